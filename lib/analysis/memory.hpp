@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "analysis/phases.hpp"
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+/// What one step allocates. Storage is freed after the last op that reads its contents; outputs stay.
+struct Memory {
+  std::int64_t peak = 0;
+  OpId peak_op = kNone;
+  std::int64_t host_peak = 0;
+
+  // What the peak is made of.
+  std::int64_t activations = 0;  ///< Made by the forward pass.
+  std::int64_t recomputed = 0;   ///< Made by clones.
+  std::int64_t gradients = 0;    ///< Made by the backward pass for the update or as outputs.
+  std::int64_t temporaries = 0;
+
+  // Resident before the step, and not part of the peak.
+  std::int64_t data = 0;
+  std::int64_t parameters = 0;
+  std::int64_t state = 0;
+};
+
+Memory measure_memory(const Program& program, const Phases& phases);
+
+}  // namespace graphopt

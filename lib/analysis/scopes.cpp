@@ -1,0 +1,108 @@
+#include "analysis/scopes.hpp"
+
+#include <map>
+#include <unordered_map>
+
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+constexpr std::string_view kSeparators = "/.";
+
+/// `a`, `a/b` and `a/b/c` for `a/b/c`.
+std::vector<std::string_view> prefixes_of(std::string_view scope) {
+  std::vector<std::string_view> prefixes;
+  for (std::size_t at = 0; at != std::string_view::npos && !scope.empty();) {
+    at = scope.find_first_of(kSeparators, at + 1);
+    prefixes.push_back(scope.substr(0, at));
+  }
+  return prefixes;
+}
+
+std::string_view matching_prefix(std::string_view scope, const std::string& glob) {
+  const bool anchored = glob.starts_with('/');
+  const std::string pattern(trim(glob, "/"));
+  for (const std::string_view prefix : prefixes_of(scope)) {
+    for (std::string_view tail = prefix;;) {
+      if (glob_matches(pattern, std::string(tail))) return prefix;
+      const std::size_t separator = tail.find_first_of(kSeparators);
+      if (anchored || separator == std::string_view::npos) break;
+      tail.remove_prefix(separator + 1);
+    }
+  }
+  return {};
+}
+
+/// `Net/Block` for `Net/Block_3`; `net.h.` for `net.h.3`.
+std::string without_numbers(std::string_view path) {
+  std::string pattern;
+  for (std::size_t at = 0; at < path.size();) {
+    const std::size_t stop = std::min(path.find_first_of(kSeparators, at), path.size());
+    std::string_view module = path.substr(at, stop - at);
+    module = module.substr(0, module.find_last_not_of("0123456789") + 1);
+    if (module.ends_with('_')) module.remove_suffix(1);
+    (pattern += module) += '/';
+    at = stop + 1;
+  }
+  return pattern;
+}
+
+class Calls {
+ public:
+  /// `previous` is the last op before `op` that has a scope.
+  void add(std::string_view path, OpId op, OpId previous) {
+    if (ranges_.empty() || path != last_path_ || ranges_.back().end != previous + 1) ranges_.push_back({op, op});
+    ranges_.back().end = op + 1;
+    last_path_ = path;
+    ++ops_;
+  }
+  [[nodiscard]] const std::vector<OpRange>& ranges() const { return ranges_; }
+  [[nodiscard]] std::size_t ops() const { return ops_; }
+
+ private:
+  std::vector<OpRange> ranges_;
+  std::string_view last_path_;
+  std::size_t ops_ = 0;
+};
+
+template <typename Visit>
+void for_each_scoped_op(const Program& program, OpId end, const Visit& visit) {
+  OpId previous = kNone;
+  for (OpId id = 0; id < end; ++id) {
+    if (program.ops[id].marks.scope.empty()) continue;
+    visit(std::string_view(program.ops[id].marks.scope), id, previous);
+    previous = id;
+  }
+}
+
+}  // namespace
+
+std::vector<OpRange> find_module_calls(const Program& program, const std::string& glob, OpId end) {
+  Calls calls;
+  std::unordered_map<std::string_view, std::string_view> matches;
+  for_each_scoped_op(program, end, [&](std::string_view scope, OpId id, OpId previous) {
+    const auto [match, is_new] = matches.try_emplace(scope);
+    if (is_new) match->second = matching_prefix(scope, glob);
+    if (!match->second.empty()) calls.add(match->second, id, previous);
+  });
+  return calls.ranges();
+}
+
+std::vector<OpRange> find_layers(const Program& program, OpId end) {
+  std::map<std::string, Calls> by_pattern;
+  for_each_scoped_op(program, end, [&](std::string_view scope, OpId id, OpId previous) {
+    for (const std::string_view prefix : prefixes_of(scope)) by_pattern[without_numbers(prefix)].add(prefix, id, previous);
+  });
+  std::erase_if(by_pattern, [](const auto& entry) { return entry.second.ranges().size() < 2; });
+
+  std::size_t most_ops = 0;
+  for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops());
+  std::vector<OpRange> layers;
+  for (const auto& [pattern, calls] : by_pattern) {
+    if (calls.ops() * 10 >= most_ops * 9 && calls.ranges().size() > layers.size()) layers = calls.ranges();
+  }
+  return layers;
+}
+
+}  // namespace graphopt

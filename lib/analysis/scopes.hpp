@@ -1,0 +1,27 @@
+#pragma once
+
+// A scope is a path of modules, separated by `/` (Paddle) or `.` (PyTorch).
+
+#include <string>
+#include <vector>
+
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+/// Ops `begin` up to, not including, `end`.
+struct OpRange {
+  OpId begin = 0;
+  OpId end = 0;
+  bool operator==(const OpRange&) const = default;
+};
+
+/// Each call of a module whose path matches `glob`, among the first `end` ops. The glob may match from any
+/// module on, unless it starts with `/`; the outermost match wins. Ops without a scope do not end a call.
+std::vector<OpRange> find_module_calls(const Program& program, const std::string& glob, OpId end);
+
+/// The calls of the model's repeated block: of the paths that differ only in their numbers, those that
+/// cover the most ops, taken at the finest level that still covers nearly as many. Empty if nothing repeats.
+std::vector<OpRange> find_layers(const Program& program, OpId end);
+
+}  // namespace graphopt

@@ -1,0 +1,89 @@
+#include "analysis/selector.hpp"
+
+#include "analysis/scopes.hpp"
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+Selection select_values(const Program& program, const std::vector<bool>& chosen) {
+  Selection selection;
+  const std::vector<OpId> producers = program.producers();
+  for (ValueId value = 0; value < chosen.size(); ++value) {
+    if (!chosen[value]) continue;
+    selection.values.push_back(value);
+    if (!program.values[value].is_input() && producers[value] != kNone) selection.ops.push_back(producers[value]);
+  }
+  selection.results = selection.values;
+  return selection;
+}
+
+// A PIR value that has no name goes by its id, `%12`.
+Selection by_name(const Program& program, const std::string& glob, OpId /*end*/) {
+  std::vector<bool> chosen(program.values.size());
+  const auto id = parse_integer(std::string_view(glob).substr(glob.starts_with('%') ? 1 : 0));
+  for (ValueId value = 0; value < chosen.size(); ++value) {
+    const Value& entry = program.values[value];
+    chosen[value] = (!entry.name.empty() && glob_matches(glob, entry.name)) || (entry.number > 0 && id == entry.number);
+  }
+  for (const Output& output : program.outputs) {
+    if (glob_matches(glob, output.name)) chosen[output.value] = true;
+  }
+  return select_values(program, chosen);
+}
+
+Selection by_op_type(const Program& program, const std::string& glob, OpId end) {
+  Selection selection;
+  for (OpId id = 0; id < end; ++id) {
+    const Op& op = program.ops[id];
+    if (!op_type_matches(glob, op)) continue;
+    selection.ops.push_back(id);
+    selection.values.insert(selection.values.end(), op.results.begin(), op.results.end());
+    if (!op.results.empty()) selection.results.push_back(op.results[0]);
+  }
+  return selection;
+}
+
+Selection by_scope(const Program& program, const std::string& glob, OpId end) {
+  std::vector<OpId> last_use(program.values.size(), 0);
+  for (OpId id = 0; id < end; ++id) {
+    program.ops[id].for_each_use([&](Slot /*slot*/, ValueId value) { last_use[value] = id; });
+  }
+  Selection selection;
+  for (const OpRange call : find_module_calls(program, glob, end)) {
+    for (OpId id = call.begin; id < call.end; ++id) {
+      selection.ops.push_back(id);
+      for (const ValueId result : program.ops[id].results) {
+        selection.values.push_back(result);
+        const bool ends_the_forward = id + 1 == call.end && result == program.ops[id].results[0];
+        if (last_use[result] >= call.end || ends_the_forward) selection.results.push_back(result);
+      }
+    }
+  }
+  return selection;
+}
+
+}  // namespace
+
+bool op_type_matches(const std::string& glob, const Op& op) {
+  if (glob_matches(glob, op.name)) return true;
+  const std::size_t dot = op.name.find('.');
+  if (dot == std::string::npos) return false;
+  const std::string tail = op.name.substr(dot + 1);
+  return glob_matches(glob, tail) || glob_matches(glob, tail.substr(0, tail.find('.')));
+}
+
+Selection select(const Program& program, const std::string& selector, OpId end) {
+  using Method = Selection (*)(const Program&, const std::string&, OpId);
+  const std::vector<std::pair<std::string, Method>> methods{{"name:", by_name}, {"op:", by_op_type}, {"scope:", by_scope}};
+  const bool prefixed = std::ranges::any_of(methods, [&](const auto& method) { return selector.starts_with(method.first); });
+  for (const auto& [prefix, method] : methods) {
+    if (prefixed && !selector.starts_with(prefix)) continue;
+    Selection selection = method(program, selector.substr(prefixed ? prefix.size() : 0), end);
+    if (!selection.values.empty() || !selection.ops.empty()) return selection;
+  }
+  fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them", selector);
+}
+
+}  // namespace graphopt

@@ -1,0 +1,23 @@
+#include "analysis/stats.hpp"
+
+#include <set>
+
+namespace graphopt {
+
+Stats gather_stats(const Program& program, const Device& device) {
+  const Phases phases = infer_phases(program);
+  Stats stats{.memory = measure_memory(program, phases), .cost = cost_of(program, device), .unbound = program.unbound};
+  if (stats.memory.peak_op != kNone) stats.peak_place = program.place(stats.memory.peak_op);
+  std::set<std::string> unknown;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.is_declaration()) continue;
+    ++stats.ops;
+    ++stats.in_phase.at(static_cast<std::size_t>(phases.of_op[id]));
+    if (op.facts.effect == Effect::Unknown && op.nested_ops.empty()) unknown.insert(op.name);
+  }
+  stats.unknown_ops.assign(unknown.begin(), unknown.end());
+  return stats;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,176 @@
+#include <array>
+#include <unordered_map>
+
+#include "formats/graphopt_json.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+template <typename Enum>
+Enum read_choice(Node node, std::initializer_list<std::pair<std::string_view, Enum>> choices) {
+  std::vector<std::string> names;
+  for (const auto& [name, choice] : choices) {
+    if (name == node.string()) return choice;
+    names.emplace_back(name);
+  }
+  node.fail("'{}' is not one of {}", node.string(), join(names));
+}
+
+bool read_flag(Node node, const char* key) {
+  const auto flag = node.find(key);
+  return flag && flag->boolean();
+}
+
+Slot read_slot(Node node) {
+  if (node.integer() < 0 || node.integer() >= kNone) node.fail("{} is not a position", node.integer());
+  return static_cast<Slot>(node.integer());
+}
+
+std::vector<Slot> read_slots(Node node, const char* key) {
+  std::vector<Slot> slots;
+  for (const Node slot : node.items(key)) slots.push_back(read_slot(slot));
+  return slots;
+}
+
+double read_amount(Node node) {
+  constexpr double kMost = 1e30;  // sums of them stay finite
+  if (node.number() < 0 || node.number() > kMost) node.fail("expected a number from 0 to {}", kMost);
+  return node.number();
+}
+
+Effect read_effect(Node facts) {
+  const bool random = read_flag(facts, "random");
+  const bool collective = read_flag(facts, "collective");
+  const auto pure = facts.find("pure");
+  if ((random || collective) && pure && pure->boolean()) pure->fail("a random or collective op is not pure");
+  if (random && collective) return Effect::Ordered;  // which keeps its order against both
+  if (random) return Effect::Random;
+  if (collective) return Effect::Collective;
+  if (!pure) return Effect::Unknown;
+  return pure->boolean() ? Effect::Pure : Effect::Ordered;
+}
+
+Facts read_facts(Node node) {
+  Facts facts{.effect = read_effect(node),
+              .writes = read_slots(node, "writes"),
+              .statistics = read_slots(node, "statistics"),
+              .shape_only = read_slots(node, "shape_only")};
+  for (const Node view : node.items("views")) facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
+  if (const auto update = node.find("update")) {
+    facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
+  }
+  if (read_flag(node, "gradient")) facts.purpose = Purpose::Gradient;
+  if (read_flag(node, "selects")) facts.purpose = Purpose::Select;
+  if (const auto fusion = node.find("fusion")) {
+    facts.fusion = read_choice<Fusion>(
+        *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
+  }
+  if (const auto flops = node.find("flops")) facts.flops = read_amount(*flops);
+  if (const auto seconds = node.find("seconds")) facts.seconds = read_amount(*seconds);
+  return facts;
+}
+
+Marks read_marks(Node op) {
+  Marks marks{.keep = read_flag(op, "keep"), .recomputed = read_flag(op, "recomputed")};
+  if (const auto scope = op.find("scope")) marks.scope = scope->string();
+  if (const auto mesh = op.find("mesh")) marks.mesh = mesh->string();
+  if (const auto segment = op.find("segment")) marks.segment = segment->integer();
+  if (const auto phase = op.find("phase")) {
+    marks.phase = read_choice<Phase>(
+        *phase, {{"forward", Phase::Forward}, {"backward", Phase::Backward}, {"update", Phase::Update}});
+  }
+  return marks;
+}
+
+// A key that graphopt does not know might change what the op computes, so the proof compares it.
+std::string unknown_keys(const Json& op) {
+  constexpr std::array<std::string_view, 12> kKnown{"op",    "in",   "out",     "attrs", "facts",      "scope",
+                                                    "phase", "mesh", "segment", "keep",  "recomputed", "source"};
+  std::string text;
+  for (const auto& entry : op.items()) {
+    if (std::ranges::count(kKnown, entry.key()) == 0) text += fmt::format("{}={} ", entry.key(), entry.value().dump());
+  }
+  return text;
+}
+
+class Reader {
+ public:
+  Program read(Node root) && {
+    for (const Node input : root.items("inputs")) read_input(input);
+    for (const Node op : root["ops"].items()) program_.ops.push_back(read_op(op));
+    for (const Node output : root["outputs"].items()) program_.outputs.push_back({output.string(), use(output)});
+    return std::move(program_);
+  }
+
+ private:
+  void read_input(Node node) {
+    program_.inputs.push_back(define(node));
+    Value& value = program_.values.back();
+    const auto kind = node.find("kind");
+    value.origin = !kind ? Origin::Data
+                         : read_choice<Origin>(*kind, {{"data", Origin::Data},
+                                                       {"parameter", Origin::Parameter},
+                                                       {"state", Origin::State},
+                                                       {"gradient", Origin::Gradient}});
+    value.persistent = value.origin == Origin::Parameter || value.origin == Origin::State;
+  }
+
+  Op read_op(Node node) {
+    Op op{.name = node["op"].string(), .marks = read_marks(node), .body = unknown_keys(node.json()),
+          .source = one_line(node.json())};
+    for (const Node operand : node.items("in")) op.operands.push_back(operand.json().is_null() ? kNone : use(operand));
+    for (const Node result : node.items("out")) op.results.push_back(define(result));
+    if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
+    if (const auto attributes = node.find("attrs")) {
+      if (!attributes->json().is_object()) attributes->fail("expected an object");
+      for (const auto& entry : attributes->json().items()) {
+        op.attributes.push_back({entry.key(), entry.value().dump(), decode(entry.value())});
+      }
+    }
+    return op;
+  }
+
+  ValueId use(Node name) {
+    const auto known = ids_.find(name.string());
+    if (known == ids_.end()) name.fail("'{}' is not defined before this point", name.string());
+    return known->second;
+  }
+
+  ValueId define(Node node) {
+    const Node name = node["name"];
+    if (name.string().empty()) name.fail("a name must not be empty");
+    const auto value = static_cast<ValueId>(program_.values.size());
+    if (!ids_.emplace(name.string(), value).second) name.fail("'{}' is defined twice", name.string());
+    const TypeId type = read_type(node["type"]);
+    program_.values.push_back({.name = name.string(), .type = type, .sized = type});
+    return value;
+  }
+
+  TypeId read_type(Node node) {
+    const std::string& text = node.string();
+    if (const auto known = types_.find(text); known != types_.end()) return known->second;
+    return types_[text] = node.locate([&] { return program_.types.intern(parse_type(text)); });
+  }
+
+  Program program_;
+  std::unordered_map<std::string_view, ValueId> ids_;
+  std::unordered_map<std::string_view, TypeId> types_;
+};
+
+}  // namespace
+
+Program read_graphopt_json(Json document) {
+  const Node root(document);
+  if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
+  const std::int64_t version = root["version"].integer();
+  if (version != kGraphoptJsonVersion) {
+    root["version"].fail("this release reads version {} of the format, not {}", kGraphoptJsonVersion, version);
+  }
+  Program program = Reader().read(root);
+  document.erase("ops");
+  program.envelope = {.format = Format::Graphopt, .version = version, .json = document.dump()};
+  return program;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,77 @@
+// PIR's spellings of op names and types.
+
+#include <array>
+#include <utility>
+
+#include "formats/pir.hpp"
+
+namespace graphopt {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kDialects{
+    {{"0.", "builtin."}, {"1.", "pd_op."}, {"2.", "cf."}, {"3.", "custom_op."}, {"4.", "dist_op."}}};
+
+constexpr std::string_view kElementPrefix = "0.t_";
+
+std::optional<Element> read_element(std::string_view tag) {
+  if (!tag.starts_with(kElementPrefix)) return std::nullopt;
+  tag.remove_prefix(kElementPrefix.size());
+  if (tag == "ui8") return Element::U8;
+  if (tag == "index") return Element::I64;
+  return element_named(tag);
+}
+
+std::vector<std::int64_t> read_dims(Node node) {
+  std::vector<std::int64_t> dims;
+  for (const Node dim : node.items()) dims.push_back(std::max(dim.integer(), kDynamic));
+  return dims;
+}
+
+}  // namespace
+
+std::string expand_op_name(const std::string& name) {
+  for (const auto& [digit, dialect] : kDialects) {
+    if (name.starts_with(digit)) return std::string(dialect) + name.substr(digit.size());
+  }
+  return name == "p" ? "builtin.parameter" : name;
+}
+
+std::string compress_op_name(const std::string& name) {
+  for (const auto& [digit, dialect] : kDialects) {
+    if (name.starts_with(dialect)) return std::string(digit) + name.substr(dialect.size());
+  }
+  return name;
+}
+
+Type read_pir_type(Node node) {
+  const std::string& tag = node["#"].string();
+  Type type;
+  type.kind = tag == "NULL" ? Type::Kind::Absent : Type::Kind::Opaque;
+  if (tag == "0.t_dtensor") {
+    const auto element = read_element(node["D"].item(0)["#"].string());
+    if (element) type = Type::tensor(*element, read_dims(node["D"].item(1)));
+  } else if (tag == "4.t_dist_dtensor") {  // one rank holds only its own shard
+    type = read_pir_type(node["D"].item(0));
+    type.dims = read_dims(node["D"].item(2));
+  } else if (tag == "0.t_vec") {
+    type.kind = Type::Kind::Tuple;
+    for (const Node member : node.items("D")) type.members.push_back(read_pir_type(member));
+  }
+  type.spelling = node.json().dump();
+  return type;
+}
+
+Json write_pir_type(const Type& type) {
+  if (!type.spelling.empty()) return Json::parse(type.spelling);
+  if (type.kind == Type::Kind::Tuple) {
+    Json members = Json::array();
+    for (const Type& member : type.members) members.push_back(write_pir_type(member));
+    return {{"#", "0.t_vec"}, {"D", members}};
+  }
+  if (!type.is_tensor()) return {{"#", "NULL"}};
+  const std::string_view name = type.element == Element::U8 ? "ui8" : name_of(type.element);
+  const Json element = {{"#", fmt::format("{}{}", kElementPrefix, name)}};
+  return {{"#", "0.t_dtensor"}, {"D", {element, type.dims, "NCHW", Json::array(), 0}}};
+}
+
+}  // namespace graphopt

@@ -1,0 +1,197 @@
+#include <unordered_map>
+
+#include "formats/pir.hpp"
+#include "formats/pir_attributes.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+constexpr std::int64_t kMostValueId = std::int64_t{1} << 53;  // leaves room to number new values
+
+// Lists wrap each item in a tag of its own.
+Json untagged(const Json& data) {
+  if (!data.is_array()) return data;
+  Json items = Json::array();
+  for (const Json& item : data) items.push_back(item.is_object() && item.contains("D") ? item["D"] : item);
+  return items;
+}
+
+Attribute read_attribute(Node node) {
+  const Node tagged = node["AT"];
+  Attribute attribute{.name = node["N"].string(), .json = tagged.json().dump()};
+  if (const auto data = tagged.find("D")) attribute.content = decode(untagged(data->json()));
+  attribute.annotation = pir::is_annotation(attribute.name);
+  return attribute;
+}
+
+Phase phase_of_role(std::int64_t role) {
+  constexpr std::int64_t kBackwardBit = 1;
+  constexpr std::int64_t kOptimizeBit = 2;
+  if ((role & kBackwardBit) != 0) return Phase::Backward;
+  return (role & kOptimizeBit) != 0 ? Phase::Update : Phase::Forward;
+}
+
+// Auto-parallel names a segment's scope `/auto_parallel/rc_3`, or `/auto_parallel/rc_3_exclude_rc`.
+void read_scope_marks(std::string_view scope, Marks& marks) {
+  constexpr std::string_view kPrefix = "/auto_parallel/rc_";
+  const std::size_t at = scope.find(kPrefix);
+  if (at == std::string_view::npos) return;
+  scope.remove_prefix(at + kPrefix.size());
+  marks.segment = parse_integer(scope.substr(0, scope.find_first_not_of("0123456789")));
+  marks.keep = scope.find("_exclude_rc") != std::string_view::npos;
+}
+
+void read_marks(Op& op) {
+  Marks& marks = op.marks;
+  for (const char* name : {"op_namescope", "struct_name"}) {
+    const auto* scope = op.find<std::string>(name);
+    if (scope == nullptr) continue;
+    marks.scope = trim(*scope, "/");
+    read_scope_marks(*scope, marks);
+  }
+  if (const auto* segment = op.find<std::int64_t>("fwd_recompute_id")) marks.segment = *segment;
+  if (const auto role = op.get<std::int64_t>("op_role", -1); role >= 0) marks.phase = phase_of_role(role);
+  marks.recomputed = op.get("is_recompute_bw_op", false);
+}
+
+// A parameter's one result is an object; other ops have a list.
+std::vector<Node> result_nodes(Node op) {
+  return op["#"].string() == "p" ? std::vector{op["O"]} : op.items("O");
+}
+
+class Reader {
+ public:
+  Program read(Node block) && {
+    if (!block.items("args").empty()) block["args"].fail("the top block must have no arguments");
+    for (const Node node : block["ops"].items()) program_.ops.push_back(read_op(node));
+    return std::move(program_);
+  }
+
+ private:
+  using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
+
+  Op read_op(Node node) {
+    Op op{.name = expand_op_name(node["#"].string()), .source = node.json().dump()};
+    for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
+    if (const auto regions = node.find("regions")) {
+      LocalIds locals;
+      op.body = canonical_regions(*regions, locals, op).dump();
+    }
+    for (const Node result : result_nodes(node)) op.results.push_back(define(result));
+    if (node["#"].string() == "p") {
+      op.attributes.push_back(pir::string("parameter_name", node["A"].item(3).string()));
+      program_.values[op.results[0]].persistent = true;
+      return op;
+    }
+    for (const Node attribute : node.items("A")) {
+      op.attributes.push_back(read_attribute(attribute));
+      if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).json().dump();
+    }
+    read_marks(op);
+    read_persistence(node, op);
+    return op;
+  }
+
+  void read_persistence(Node node, const Op& op) {
+    for (const Node flags : node.items("OA")) {
+      if (flags["N"].string() != "persistable") continue;
+      const std::vector<Node> items = flags["AT"].items("D");
+      for (std::size_t i = 0; i < std::min(items.size(), op.results.size()); ++i) {
+        program_.values[op.results[i]].persistent = items[i]["D"].boolean();
+      }
+    }
+  }
+
+  ValueId use(Node id) {
+    if (id.integer() == 0) return kNone;
+    const auto known = ids_.find(id.integer());
+    if (known == ids_.end()) id.fail("value %{} is not defined before this op", id.integer());
+    return known->second;
+  }
+
+  std::int64_t note_number(Node id) {
+    if (id.integer() > kMostValueId) id.fail("value id {} is too large", id.integer());
+    program_.last_number = std::max(program_.last_number, id.integer());
+    return id.integer();
+  }
+
+  ValueId define(Node result) {
+    const std::int64_t number = note_number(result["%"]);
+    const Type type = read_pir_type(result["TT"]);
+    const TypeId type_id = result.locate([&] { return program_.types.intern(type); });
+    const auto value = static_cast<ValueId>(program_.values.size());
+    program_.values.push_back({.number = number, .type = type_id, .sized = type_id});
+    if (number != 0 && !ids_.emplace(number, value).second) result["%"].fail("value %{} is defined twice", number);
+    return value;
+  }
+
+  // Regions with their values numbered in order of appearance, so that equal regions compare equal in any file.
+  Json canonical_regions(Node regions, LocalIds& locals, Op& outer) {
+    Json canonical = Json::array();
+    for (const Node region : regions.items()) {
+      Json& blocks = canonical.emplace_back(Json::array());
+      for (const Node block : region.items("blocks")) {
+        Json& lines = blocks.emplace_back(Json::array());
+        for (const Node argument : block.items("args")) {
+          locals.emplace(argument["#"].integer(), locals.size());
+          lines.push_back(argument["TT"].json());
+        }
+        for (const Node op : block.items("ops")) lines.push_back(canonical_op(op, locals, outer));
+      }
+    }
+    return canonical;
+  }
+
+  Json canonical_op(Node node, LocalIds& locals, Op& outer) {
+    const std::string name = expand_op_name(node["#"].string());
+    if (std::ranges::count(outer.nested_ops, name) == 0) outer.nested_ops.push_back(name);
+    Json line = Json::array({name});
+    for (const Node operand : node.items("I")) line.push_back(canonical_use(operand["%"], locals, outer));
+    if (const auto attributes = node.find("A")) line.push_back(attributes->json());
+    if (const auto regions = node.find("regions")) line.push_back(canonical_regions(*regions, locals, outer));
+    for (const Node result : result_nodes(node)) {
+      if (const std::int64_t number = note_number(result["%"]); number != 0) locals.emplace(number, locals.size());
+      line.push_back(result["TT"].json());
+    }
+    return line;
+  }
+
+  std::string canonical_use(Node id, const LocalIds& locals, Op& outer) {
+    if (const auto local = locals.find(id.integer()); local != locals.end()) return fmt::format("local {}", local->second);
+    const ValueId value = use(id);
+    if (value == kNone) return "absent";
+    if (std::ranges::count(outer.captured, value) == 0) outer.captured.push_back(value);
+    return fmt::format("outer {}", std::ranges::find(outer.captured, value) - outer.captured.begin());
+  }
+
+  Program program_;
+  std::unordered_map<std::int64_t, ValueId> ids_;
+};
+
+Node only_item(Node list, std::string_view what) {
+  if (list.items().size() != 1) list.fail("expected exactly one {}, found {}", what, list.items().size());
+  return list.item(0);
+}
+
+}  // namespace
+
+Program read_pir(Json document, std::string_view text) {
+  const Node root(document);
+  if (const Node magic = root["base_code"]["magic"]; magic.string() != "pir") magic.fail("expected \"pir\"");
+  const std::int64_t version = root["base_code"]["version"].integer();
+  const Node region = only_item(root["program"]["regions"], "region");
+  Program program = Reader().read(only_item(region["blocks"], "block"));
+
+  document["program"]["regions"][0]["blocks"][0]["ops"] = Json::array();
+  program.envelope = {
+      .format = Format::Pir, .version = version, .json = document.dump(), .ends_in_newline = text.ends_with('\n')};
+  // Paddle indents when it is asked for a readable file.
+  const std::string_view opening = text.substr(0, text.find('"'));
+  if (opening.find('\n', opening.find('{')) != std::string_view::npos) {
+    program.envelope.indent = std::min(static_cast<int>(opening.size() - opening.rfind('\n') - 1), 8);
+  }
+  return program;
+}
+
+}  // namespace graphopt

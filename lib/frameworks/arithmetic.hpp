@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/builder.hpp"
+
+namespace graphopt {
+
+struct Use {
+  OpId op = kNone;
+  Slot slot = 0;
+};
+
+/// One parameter's optimizer op, taken apart.
+struct OptimizerStep {
+  enum class Rule : std::uint8_t { Sgd, Momentum, Other };
+
+  Rule rule = Rule::Other;
+  std::string obstacle;  ///< If not empty, why its gradient must be left alone.
+  ValueId parameter = kNone;
+  ValueId master = kNone;  ///< A full-precision copy of the parameter.
+  ValueId gradient = kNone;
+  ValueId velocity = kNone;
+  Use before_decay;  ///< Where the gradient is read before other ops add weight decay to it.
+  double momentum = 0;
+  bool nesterov = false;
+  double gradient_scale = 1;  ///< Applied inside the op,
+  double l2_decay = 0;        ///< as is this.
+};
+
+/// The tensor operations from which a pass can build new computation. Binary ones broadcast one element.
+class Arithmetic {
+ public:
+  enum class Binary : std::uint8_t { Add, Subtract, Multiply, GreaterEqual };
+
+  virtual ~Arithmetic() = default;
+
+  virtual ValueId state(Builder& builder, const std::string& name, const Type& type) const = 0;
+  virtual ValueId full(Builder& builder, const Type& type, double value) const = 0;
+  virtual ValueId full_like(Builder& builder, ValueId like, double value) const = 0;
+  virtual ValueId integers(Builder& builder, const std::vector<std::int64_t>& values) const = 0;
+  virtual ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const = 0;
+  virtual ValueId abs(Builder& builder, ValueId value) const = 0;
+  virtual ValueId cast(Builder& builder, ValueId value, Element element) const = 0;
+  virtual ValueId reshape(Builder& builder, ValueId value, const std::vector<std::int64_t>& dims) const = 0;
+  virtual ValueId clip_by_norm(Builder& builder, ValueId value, double norm) const = 0;
+
+  // These work on vectors; `count` is a tensor of one element.
+  virtual ValueId positions_of_largest(Builder& builder, ValueId vector, ValueId count) const = 0;
+  virtual ValueId gather(Builder& builder, ValueId vector, ValueId positions) const = 0;
+  virtual ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const = 0;
+
+  /// Overwrites `state`.
+  virtual void store(Builder& builder, ValueId state, ValueId value) const = 0;
+
+  /// `op` must have an `update` fact.
+  [[nodiscard]] virtual OptimizerStep read_step(const Program& program, const std::vector<OpId>& producers,
+                                                OpId op) const = 0;
+
+  /// Plain SGD along `direction`, in place of `momentum_op`; `velocity` becomes the stored velocity.
+  /// It defines that op's results, so their readers need no change.
+  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const = 0;
+};
+
+}  // namespace graphopt

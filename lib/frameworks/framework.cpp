@@ -1,0 +1,40 @@
+#include "frameworks/framework.hpp"
+
+#include "frameworks/paddle/paddle.hpp"
+
+namespace graphopt {
+namespace {
+
+constexpr const char* kCopy = "graphopt.copy";
+constexpr const char* kToHost = "graphopt.to_host";
+constexpr const char* kToDevice = "graphopt.to_device";
+
+/// Programs in graphopt JSON declare their ops' facts themselves. Only graphopt's own ops are known.
+class Declared final : public Framework {
+ public:
+  void describe(Program& program) const override {
+    for (Op& op : program.ops) {
+      if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
+      if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
+      if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
+    }
+  }
+
+  ValueId copy(Builder& builder, ValueId value, Copy kind) const override {
+    const char* name = kCopy;
+    if (kind == Copy::ToHost) name = kToHost;
+    if (kind == Copy::ToDevice) name = kToDevice;
+    const ValueId result = builder.add_value_like(value, kind == Copy::ToHost ? "host" : "copy");
+    builder.append({.name = name, .operands = {value}, .results = {result}});
+    return result;
+  }
+};
+
+}  // namespace
+
+const Framework& framework_of(const Program& program) {
+  static const Declared kDeclared;
+  return program.envelope.format == Format::Pir ? paddle::framework() : kDeclared;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "frameworks/arithmetic.hpp"
+#include "ir/builder.hpp"
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+enum class Copy : std::uint8_t {
+  Local,  ///< Within the device.
+  ToHost,
+  ToDevice,
+  HostToHost,  ///< What stands in for both transfers where there is no device.
+};
+
+/// What graphopt knows of one family of ops: their facts, and how to spell the ops that rewrites add.
+class Framework {
+ public:
+  virtual ~Framework() = default;
+
+  /// Gives ops their facts and the program its inputs and outputs, from the ops alone.
+  virtual void describe(Program& program) const = 0;
+
+  /// Called once dimensions are bound.
+  [[nodiscard]] virtual double flops(const Program& /*program*/, const Op& op) const { return op.facts.flops; }
+
+  virtual ValueId copy(Builder& builder, ValueId value, Copy kind) const = 0;
+
+  /// Records, in the framework's own marks, that `clone` repeats `original` for the sake of `reader`.
+  virtual void mark_clone(Op& /*original*/, Op& /*clone*/, const Op& /*reader*/) const {}
+
+  /// Result 0 of an op that has a `mask` fact, bit for bit, from its operands and its mask.
+  virtual ValueId apply_mask(Builder& /*builder*/, const Op& /*op*/) const { return kNone; }
+
+  /// Appends the draw of a seed and returns `op`'s operands with it wired in, if the op can take one.
+  virtual std::optional<std::vector<ValueId>> draw_seed(Builder& /*builder*/, const Op& /*op*/) const {
+    return std::nullopt;
+  }
+
+  /// How to make the executor run ops in file order. Empty if it always does, which makes fences needless.
+  [[nodiscard]] virtual std::string order_advice() const { return {}; }
+
+  /// Makes later readers of each of `values` wait until `anchor` has been computed.
+  virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {}
+
+  /// Null if graphopt cannot spell arithmetic for this framework.
+  [[nodiscard]] virtual const Arithmetic* arithmetic() const { return nullptr; }
+};
+
+const Framework& framework_of(const Program& program);
+
+}  // namespace graphopt

@@ -1,0 +1,163 @@
+// The facts of each op in a Paddle program: its definition's, sharpened by its attributes and operands.
+
+#include "frameworks/paddle/op_table.hpp"
+#include "frameworks/paddle/paddle.hpp"
+#include "ir/error.hpp"
+
+namespace graphopt::paddle {
+namespace {
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::count(names, name) > 0;
+}
+
+// Paddle's convention, which custom ops follow too: only a name that ends in `_` works in place.
+bool may_work_in_place(const std::string& name) {
+  const Definition* definition = find_definition(name);
+  if (definition == nullptr) return name.ends_with('_') || name == "pd_op.share_var";
+  return definition->facts.effect == Effect::Unknown || !definition->facts.writes.empty();
+}
+
+Facts undefined_op_facts(const Op& op) {
+  if (op.name == "builtin.parameter" || op.name == "builtin.constant") return {.effect = Effect::Input};
+  if (op.name == "builtin.shadow_output") return {.effect = Effect::Output};
+  if (op.name == "builtin.combine") return {.effect = Effect::Pure, .purpose = Purpose::Pack};
+  if (op.name == "builtin.split" || op.name == "builtin.slice") {
+    const auto index = std::clamp<std::int64_t>(op.get<std::int64_t>("index", 0), 0, kNone);
+    return {.effect = Effect::Pure, .purpose = Purpose::Unpack, .first_member = static_cast<Slot>(index)};
+  }
+  const bool writes = may_work_in_place(op.name) || std::ranges::any_of(op.nested_ops, may_work_in_place);
+  return {.effect = writes ? Effect::Unknown : Effect::Ordered,
+          .purpose = op.name.ends_with("_grad") ? Purpose::Gradient : Purpose::Other};
+}
+
+void forget_absent_operands(const Op& op, Facts& facts) {
+  const auto absent = [&](Slot slot) { return op.operands[slot] == kNone; };
+  for (auto* slots : {&facts.writes, &facts.statistics, &facts.shape_only}) std::erase_if(*slots, absent);
+  for (auto* aliases : {&facts.views, &facts.reuses}) std::erase_if(*aliases, [&](Alias a) { return absent(a.operand); });
+}
+
+class Describer {
+ public:
+  explicit Describer(const Program& program) : program_(program), producers_(program.producers()) {}
+
+  [[nodiscard]] Facts facts_of(const Op& op) const {
+    const Definition* definition = find_definition(op.name);
+    if (definition == nullptr) return nests_tuples(op) ? Facts{} : undefined_op_facts(op);
+    // Another Paddle release may define the op differently; then nothing is known of it.
+    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results) return {};
+
+    Facts facts = definition->facts;
+    forget_absent_operands(op, facts);
+    if (facts.purpose == Purpose::Other) facts.purpose = purpose_of(op);
+    if (facts.purpose == Purpose::Fence) {
+      facts.writes.clear();
+      facts.fusion = Fusion::Other;
+    }
+    if (!facts.statistics.empty() && uses_stored_statistics(op)) {
+      facts.writes.clear();
+      facts.statistics.clear();
+    }
+    if (short_name(op.name) == "dropout") sharpen_dropout(op, facts);
+    return facts;
+  }
+
+ private:
+  [[nodiscard]] bool nests_tuples(const Op& op) const {
+    const auto is_tuple = [&](ValueId value) { return value != kNone && program_.type_of(value).kind == Type::Kind::Tuple; };
+    return op.name == "builtin.combine" && std::ranges::any_of(op.operands, is_tuple);
+  }
+
+  [[nodiscard]] const Op* producer(ValueId value) const {
+    return value == kNone || producers_[value] == kNone ? nullptr : &program_.ops[producers_[value]];
+  }
+
+  [[nodiscard]] std::optional<double> constant(ValueId value) const {
+    const Op* op = producer(value);
+    const auto* filling = op != nullptr && op->name == "pd_op.full" ? op->find<double>("value") : nullptr;
+    return filling == nullptr ? std::nullopt : std::optional(*filling);
+  }
+
+  [[nodiscard]] Purpose purpose_of(const Op& op) const {
+    const std::string_view name = short_name(op.name);
+    if (name == "add_n") return Purpose::Sum;
+    if (name == "assign") return Purpose::Copy;
+    if (name == "memcpy_d2h") return Purpose::ToHost;
+    if (name == "memcpy_h2d") return Purpose::ToDevice;
+    if (name == "memcpy") {
+      const auto place = op.get<std::int64_t>("dst_place_type", kCopyToCpu);
+      if (place == kCopyToCpu) return Purpose::Copy;
+      return place == kCopyToPinned ? Purpose::ToHost : Purpose::ToDevice;
+    }
+    if (name == "ones_like" || (name == "full_like" && constant(op.operands[1]) == 1.0)) return Purpose::OnesLike;
+    if (name == "unsqueeze_" && op.operands[1] != kNone && program_.type_of(op.operands[1]).dims == std::vector<std::int64_t>{0}) {
+      return Purpose::Fence;  // it is given no axis to add
+    }
+    if (is_one_of(name, {"reshape", "reshape_", "flatten", "flatten_", "squeeze", "unsqueeze", "transpose"})) {
+      return Purpose::Reshape;
+    }
+    return Purpose::Other;
+  }
+
+  static bool uses_stored_statistics(const Op& op) {
+    return op.get("use_global_stats", false) || (op.get("is_test", false) && !op.get("trainable_statistics", false));
+  }
+
+  // A seed of zero means "use the global generator", so only a seed known to be otherwise fixes the mask.
+  [[nodiscard]] bool is_real_seed(ValueId seed) const {
+    const Op* op = producer(seed);
+    if (op == nullptr) return false;
+    if (op->name == "pd_op.randint") return op->get<std::int64_t>("low", 0) > 0;
+    return op->name == "pd_op.seed" || constant(seed).value_or(0) >= 1;
+  }
+
+  void sharpen_dropout(const Op& op, Facts& facts) const {
+    const ValueId seed = op.operands[1];
+    const bool fixed = seed == kNone ? op.get("fix_seed", false) && op.get<std::int64_t>("seed", 0) != 0 : is_real_seed(seed);
+    if (fixed || op.get("is_test", false)) {
+      facts.effect = Effect::Pure;
+    } else if (op.operands[0] != kNone && op.marks.mesh.empty() && program_.type_of(op.results[1]).is_tensor()) {
+      facts.mask = 1;
+    }
+  }
+
+  const Program& program_;
+  std::vector<OpId> producers_;
+};
+
+std::string declared_name(const Program& program, OpId id) {
+  for (const char* attribute : {"name", "parameter_name", "output_name", "value"}) {
+    if (const auto* name = program.ops[id].find<std::string>(attribute)) return *name;
+  }
+  fail("{}: it has no name", program.place(id));
+}
+
+void declare(Program& program, OpId id) {
+  const Op& op = program.ops[id];
+  if (op.facts.effect == Effect::Output) {
+    if (op.operands.size() != 1) fail("{}: it must have one operand", program.place(id));
+    program.outputs.push_back({declared_name(program, id), op.operands[0]});
+    return;
+  }
+  if (op.results.size() != 1) fail("{}: it must have one result", program.place(id));
+  Value& value = program.values[op.results[0]];
+  value.name = declared_name(program, id);
+  value.origin = value.persistent ? Origin::State : Origin::Data;
+  if (op.name == "builtin.parameter") value.origin = Origin::Parameter;
+  if (value.origin == Origin::Data && value.name.starts_with("grad_input_")) value.origin = Origin::Gradient;
+  program.inputs.push_back(op.results[0]);
+}
+
+}  // namespace
+
+void describe(Program& program) {
+  program.inputs.clear();
+  program.outputs.clear();
+  const Describer describer(program);
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    program.ops[id].facts = describer.facts_of(program.ops[id]);
+    if (program.ops[id].is_declaration()) declare(program, id);
+  }
+}
+
+}  // namespace graphopt::paddle

@@ -1,0 +1,113 @@
+// How the ops that rescheduling adds are spelt, so that stock Paddle runs them.
+
+#include "frameworks/paddle/paddle.hpp"
+
+#include <limits>
+
+#include <fmt/format.h>
+
+#include "formats/pir_attributes.hpp"
+#include "frameworks/paddle/op_table.hpp"
+
+namespace graphopt::paddle {
+namespace {
+
+void copy_attribute(const Op& from, std::string_view name, Op& to) {
+  const auto attribute = std::ranges::find(from.attributes, name, &Attribute::name);
+  if (attribute != from.attributes.end()) to.set(*attribute);
+}
+
+class Paddle final : public Framework {
+ public:
+  void describe(Program& program) const override { paddle::describe(program); }
+  [[nodiscard]] double flops(const Program& program, const Op& op) const override { return paddle::flops(program, op); }
+  [[nodiscard]] const Arithmetic* arithmetic() const override { return &paddle::arithmetic(); }
+
+  ValueId copy(Builder& builder, ValueId value, Copy kind) const override {
+    const Type& type = builder.program().type_of(value);
+    if (kind == Copy::Local) return emit(builder, "assign", {value}, {}, type);
+    std::int64_t place = kCopyToCpu;
+    if (kind == Copy::ToHost) place = kCopyToPinned;
+    if (kind == Copy::ToDevice) place = kCopyToGpu;
+    return emit(builder, "memcpy", {value}, {pir::int32("dst_place_type", place)}, type);
+  }
+
+  void mark_clone(Op& original, Op& clone, const Op& reader) const override {
+    original.set(pir::boolean("is_recompute_op", true));
+    clone.erase("is_recompute_op");
+    clone.set(pir::boolean("is_recompute_bw_op", true));
+    clone.erase("op_role");
+    for (const char* name : {"op_role", "chunk_id"}) copy_attribute(reader, name, clone);
+    if (const auto* segment = original.find<std::int64_t>("fwd_recompute_id")) {
+      clone.erase("fwd_recompute_id");
+      clone.set(pir::int32("bwd_recompute_id", *segment));
+    }
+  }
+
+  // dropout_grad scales the kept elements just as dropout does. It multiplies the others by zero, which
+  // would give -0 or NaN where dropout gives 0, so those are cleared first.
+  ValueId apply_mask(Builder& builder, const Op& op) const override {
+    const ValueId input = op.operands[0];
+    const ValueId mask = op.results[1];
+    const Type& type = builder.program().type_of(input);
+    const ValueId kept = paddle::arithmetic().cast(builder, mask, Element::Bool);
+    const ValueId zeros = paddle::arithmetic().full_like(builder, input, 0);
+    const ValueId cleared = emit(builder, "where", {kept, input, zeros}, {}, type);
+    const std::vector attributes{pir::boolean("is_test", false), pir::string("mode", op.get<std::string>("mode", ""))};
+    return emit(builder, "dropout_grad", {mask, cleared, op.operands[2]}, attributes, type);
+  }
+
+  // Paddle's own `seed` op takes system entropy; `randint` obeys paddle.seed, and can leave out zero.
+  std::optional<std::vector<ValueId>> draw_seed(Builder& builder, const Op& op) const override {
+    if (op.facts.mask == kNone || op.operands[1] != kNone || op.get("fix_seed", false)) return std::nullopt;
+    const std::vector attributes{pir::int32("low", 1), pir::int32("high", std::numeric_limits<std::int32_t>::max()),
+                                 pir::dtype(Element::I32), pir::cpu_place()};
+    std::vector<ValueId> operands = op.operands;
+    operands[1] = emit(builder, "randint", {emit_int_array(builder, {1})}, attributes, Type::tensor(Element::I32, {1}));
+    return operands;
+  }
+
+  [[nodiscard]] std::string order_advice() const override {
+    return "Paddle keeps file order, and so reaches this peak, with FLAGS_enable_pir_in_executor_trace_run=1; "
+           "graphopt.paddle sets it";
+  }
+
+  // Paddle's executor orders ops only by what they read and write, and its `depend` op fails under PIR.
+  // An in-place unsqueeze counts as a write. With no axes it does nothing, and its empty list of axes can be
+  // cut from the anchor's shape.
+  void fence(Builder& builder, const std::vector<ValueId>& values, ValueId anchor) const override {
+    const auto rank = static_cast<std::int64_t>(builder.program().type_of(anchor).dims.size());
+    ValueId no_axes = emit(builder, "shape64", {anchor}, {}, Type::tensor(Element::I64, {rank}));
+    if (rank > 0) {
+      const ValueId zero = emit_int_array(builder, {0});
+      const std::vector attributes{pir::int64_list("axes", {0}), pir::int64_list("infer_flags", {1}),
+                                   pir::int64_list("decrease_axis", {})};
+      no_axes = emit(builder, "slice", {no_axes, zero, zero}, attributes, Type::tensor(Element::I64, {0}));
+    }
+    for (const ValueId value : values) emit(builder, "unsqueeze_", {value, no_axes}, {}, builder.program().type_of(value));
+  }
+};
+
+}  // namespace
+
+const Framework& framework() {
+  static const Paddle kPaddle;
+  return kPaddle;
+}
+
+ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
+             const Type& type) {
+  return builder.create(fmt::format("pd_op.{}", name), std::move(operands), std::move(attributes), {builder.intern(type)})[0];
+}
+
+ValueId emit_scalar(Builder& builder, double value, Element element) {
+  return emit(builder, "full", {}, {pir::shape({1}), pir::float64("value", value), pir::dtype(element), pir::cpu_place()},
+              Type::tensor(element, {1}));
+}
+
+ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values) {
+  return emit(builder, "full_int_array", {}, {pir::int64_list("value", values), pir::dtype(Element::I64), pir::cpu_place()},
+              Type::tensor(Element::I64, {static_cast<std::int64_t>(values.size())}));
+}
+
+}  // namespace graphopt::paddle

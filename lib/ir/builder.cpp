@@ -1,0 +1,60 @@
+#include "ir/builder.hpp"
+
+#include "ir/error.hpp"
+
+namespace graphopt {
+
+Builder::Builder(const Program& source)
+    : program_{.envelope = source.envelope,
+               .types = source.types,
+               .values = source.values,
+               .inputs = source.inputs,
+               .outputs = source.outputs,
+               .last_number = source.last_number,
+               .bindings = source.bindings} {
+  program_.ops.reserve(source.ops.size());
+  for (const Value& value : source.values) names_.insert(value.name);
+}
+
+ValueId Builder::add_value(TypeId type, const std::string& hint) {
+  Value value{.number = ++program_.last_number, .type = type, .sized = type};
+  if (program_.envelope.format == Format::Graphopt) {
+    value.name = hint;
+    for (int copy = 2; !names_.insert(value.name).second; ++copy) value.name = fmt::format("{}{}", hint, copy);
+  }
+  program_.values.push_back(std::move(value));
+  return static_cast<ValueId>(program_.values.size() - 1);
+}
+
+ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
+  const ValueId added = add_value(program_.values[value].type, fmt::format("{}.{}", program_.label(value), suffix));
+  program_.values[added].sized = program_.values[value].sized;
+  return added;
+}
+
+ValueId Builder::add_state(const std::string& name, const Type& type) {
+  if (names_.contains(name)) fail("the program already has a value named '{}'", name);
+  const ValueId state = add_value(intern(type), name);
+  names_.insert(name);
+  program_.values[state].name = name;
+  program_.values[state].origin = Origin::State;
+  program_.values[state].persistent = true;
+  program_.inputs.push_back(state);
+  return state;
+}
+
+void Builder::append(Op op, const std::vector<ValueId>& operands) {
+  op.edited |= op.operands != operands;
+  op.operands = operands;
+  append(std::move(op));
+}
+
+std::vector<ValueId> Builder::create(std::string name, std::vector<ValueId> operands,
+                                     std::vector<Attribute> attributes, const std::vector<TypeId>& types) {
+  Op op{.name = std::move(name), .operands = std::move(operands), .attributes = std::move(attributes), .marks = marks_};
+  for (const TypeId type : types) op.results.push_back(add_value(type, fmt::format("t{}_", program_.values.size())));
+  append(std::move(op));
+  return program_.ops.back().results;
+}
+
+}  // namespace graphopt

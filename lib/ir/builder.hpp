@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+/// Makes a program from another one, op by op. It starts with the source's values and none of its ops.
+class Builder {
+ public:
+  explicit Builder(const Program& source);
+
+  [[nodiscard]] const Program& program() const { return program_; }
+  TypeId intern(const Type& type) { return program_.types.intern(type); }
+
+  /// `hint` becomes a unique name in a format that names its temporaries.
+  ValueId add_value(TypeId type, const std::string& hint);
+
+  /// A new value of the same type, named after the old one.
+  ValueId add_value_like(ValueId value, std::string_view suffix);
+
+  /// Persistent state that starts at zero. Throws if the name is taken.
+  ValueId add_state(const std::string& name, const Type& type);
+
+  void append(Op op) { program_.ops.push_back(std::move(op)); }
+
+  /// Appends `op`, reading `operands` in place of its own.
+  void append(Op op, const std::vector<ValueId>& operands);
+
+  /// Appends a new op with one new result for each type, and returns the results.
+  std::vector<ValueId> create(std::string name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
+                              const std::vector<TypeId>& types);
+
+  /// The marks that `create` gives to ops from now on.
+  void set_marks(Marks marks) { marks_ = std::move(marks); }
+
+  Op& op(OpId position) { return program_.ops[position]; }
+
+  /// The new ops have no facts until the program is prepared again.
+  Program finish() && { return std::move(program_); }
+
+ private:
+  Program program_;
+  Marks marks_;
+  std::unordered_set<std::string> names_;
+};
+
+}  // namespace graphopt

@@ -1,0 +1,88 @@
+#pragma once
+
+// What an op does. Analyses, planners and the proof ask these facts, never an op's name.
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ir/ids.hpp"
+
+namespace graphopt {
+
+/// What an op touches besides its operands and results.
+enum class Effect : std::uint8_t {
+  Unknown,     ///< Neither known nor declared: it may draw, communicate, and write any operand.
+  Pure,        ///< Nothing. It may still write the operands listed in `Facts::writes`.
+  Random,      ///< Advances the random generator.
+  Collective,  ///< Talks to other ranks.
+  Ordered,     ///< Some other side effect, such as printing.
+  Input,       ///< Only declares an input of the program.
+  Output,      ///< Only declares an output of the program.
+};
+
+/// The few purposes that analyses need to tell apart.
+enum class Purpose : std::uint8_t {
+  Other,
+  Gradient,  ///< A framework's gradient op.
+  OnesLike,  ///< Ones in the shape of operand 0: how a backward pass starts.
+  Sum,       ///< Adds any number of tensors: how gradients accumulate.
+  Reshape,   ///< Result 0 has as many elements as operand 0.
+  Select,    ///< Returns positions, which a rounding difference could change; it is never run twice.
+  Pack,      ///< Makes a tuple that refers to its operands.
+  Unpack,    ///< Returns members of tuple operand 0, from `Facts::first_member` on.
+  Copy,      ///< Result 0 is operand 0 in new storage.
+  ToHost,    ///< A copy into host memory.
+  ToDevice,  ///< A copy back from it.
+  Fence,     ///< Does nothing, but later readers of operand 0 wait for it.
+};
+
+/// How a fusing compiler sees an op.
+enum class Fusion : std::uint8_t { Other, Fusible, Constant, Heavy };
+
+struct Alias {
+  Slot result = 0;
+  Slot operand = 0;
+  bool operator==(const Alias&) const = default;
+};
+
+/// The operands of an optimizer op.
+struct Update {
+  Slot parameter = 0;
+  Slot gradient = 0;
+};
+
+struct Facts {
+  Effect effect = Effect::Unknown;
+  Purpose purpose = Purpose::Other;
+  Fusion fusion = Fusion::Other;
+  std::vector<Alias> views;      ///< Results that share an operand's storage.
+  std::vector<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
+  std::vector<Slot> writes;      ///< Operands changed in place.
+  std::vector<Slot> statistics;  ///< Written operands that no result in new storage depends on.
+  std::vector<Slot> shape_only;  ///< Operands whose contents are not read.
+  Slot first_member = 0;
+  Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
+  std::optional<Update> update;
+  double flops = 0;
+  std::optional<double> seconds;  ///< Overrides the cost model.
+
+  [[nodiscard]] bool may_write(Slot operand) const { return effect == Effect::Unknown || has(writes, operand); }
+  [[nodiscard]] bool is_statistic(Slot operand) const { return has(statistics, operand); }
+  [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
+  [[nodiscard]] bool is_transfer() const { return purpose == Purpose::ToHost || purpose == Purpose::ToDevice; }
+  [[nodiscard]] bool is_copy() const { return purpose == Purpose::Copy || is_transfer(); }
+
+  /// The operand whose storage `result` shares, or kNone.
+  [[nodiscard]] Slot viewed_by(Slot result) const {
+    if (purpose == Purpose::Unpack) return 0;
+    const auto view = std::ranges::find(views, result, &Alias::result);
+    return view == views.end() ? kNone : view->operand;
+  }
+
+ private:
+  static bool has(const std::vector<Slot>& slots, Slot slot) { return std::ranges::count(slots, slot) > 0; }
+};
+
+}  // namespace graphopt

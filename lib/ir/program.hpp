@@ -1,0 +1,144 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "ir/facts.hpp"
+#include "ir/formula.hpp"
+#include "ir/ids.hpp"
+#include "ir/type.hpp"
+
+namespace graphopt {
+
+enum class Format : std::uint8_t { Graphopt, Pir };
+enum class Phase : std::uint8_t { Forward, Backward, Update };
+
+/// Where a value comes from. Everything but a temporary is an input, resident before the step starts.
+enum class Origin : std::uint8_t { Temporary, Data, Parameter, State, Gradient };
+
+std::string_view name_of(Format format);
+std::string_view name_of(Phase phase);
+std::string_view name_of(Origin origin);
+
+struct Value {
+  std::string name;         ///< Empty for a PIR temporary, which has only its number.
+  std::int64_t number = 0;  ///< Its id in a PIR file.
+  TypeId type = 0;
+  TypeId sized = 0;  ///< `type` with dynamic dimensions bound, as far as they are known.
+  Origin origin = Origin::Temporary;
+  bool persistent = false;  ///< Its storage outlives the step.
+
+  [[nodiscard]] bool is_input() const { return origin != Origin::Temporary; }
+};
+
+struct Attribute {
+  using Content = std::variant<std::monostate, bool, std::int64_t, double, std::string, std::vector<std::int64_t>>;
+
+  std::string name;
+  std::string json;         ///< Exactly what the format stores.
+  Content content;          ///< Decoded, where it is of a simple kind.
+  bool annotation = false;  ///< It does not change what the op computes.
+};
+
+/// What a file says about an op's place in the model. The proof never takes a mark as a reason for equality.
+struct Marks {
+  std::string scope;
+  std::string mesh;  ///< The process mesh of a distributed op.
+  std::optional<Phase> phase;
+  std::optional<std::int64_t> segment;  ///< The recompute segment that the user put it in.
+  bool keep = false;                    ///< Its results are not to be recomputed.
+  bool recomputed = false;              ///< It is a clone.
+};
+
+struct Op {
+  std::string name;
+  std::vector<ValueId> operands;  ///< kNone stands for an absent optional operand.
+  std::vector<ValueId> results;
+  std::vector<Attribute> attributes;
+  Marks marks;
+  Facts facts;
+
+  // What graphopt carries along whole: regions, and keys that it does not know.
+  std::string body;                     ///< A canonical form, free of the file's value ids.
+  std::vector<ValueId> captured;        ///< Outer values that its regions use.
+  std::vector<std::string> nested_ops;  ///< The distinct op names in its regions.
+
+  std::string source;   ///< Its JSON as read; empty for an op that graphopt made.
+  bool edited = false;  ///< `source` needs patching before it is written.
+
+  /// Null if the attribute is missing or of another kind.
+  template <typename Content>
+  [[nodiscard]] const Content* find(std::string_view attribute) const {
+    const auto found = std::ranges::find(attributes, attribute, &Attribute::name);
+    return found == attributes.end() ? nullptr : std::get_if<Content>(&found->content);
+  }
+
+  template <typename Content>
+  [[nodiscard]] Content get(std::string_view attribute, Content fallback) const {
+    const auto* content = find<Content>(attribute);
+    return content == nullptr ? fallback : *content;
+  }
+
+  void set(Attribute attribute);
+  void erase(std::string_view attribute);
+
+  /// Calls `visit(slot, value)` for present operands, then for captured values in the slots after them.
+  template <typename Visit>
+  void for_each_use(const Visit& visit) const {
+    Slot slot = 0;
+    for (; slot < operands.size(); ++slot) {
+      if (operands[slot] != kNone) visit(slot, operands[slot]);
+    }
+    for (const ValueId value : captured) visit(slot++, value);
+  }
+
+  [[nodiscard]] bool is_declaration() const { return facts.effect == Effect::Input || facts.effect == Effect::Output; }
+};
+
+struct Output {
+  std::string name;
+  ValueId value = kNone;
+};
+
+/// The parts of a file around its ops, kept for writing it back.
+struct Envelope {
+  Format format = Format::Graphopt;
+  std::int64_t version = 1;
+  std::string json;
+  int indent = -1;  ///< Of a PIR file; -1 is compact.
+  bool ends_in_newline = false;
+};
+
+/// One training step. Ops run in order, and each value is defined once.
+struct Program {
+  Envelope envelope;
+  TypeTable types;
+  std::vector<Value> values;
+  std::vector<Op> ops;
+  std::vector<ValueId> inputs;
+  std::vector<Output> outputs;
+  std::int64_t last_number = 0;  ///< The largest PIR value id in use, those inside regions included.
+
+  Bindings bindings;                 ///< The sizes that `Value::sized` stands on.
+  std::vector<std::string> unbound;  ///< Dimensions that `bindings` lacks.
+
+  [[nodiscard]] const Type& type_of(ValueId value) const { return types[values[value].type]; }
+  [[nodiscard]] const Type& sized_type_of(ValueId value) const { return types[values[value].sized]; }
+  [[nodiscard]] std::int64_t bytes_of(ValueId value) const { return types.bytes(values[value].sized); }
+  [[nodiscard]] OpId op_count() const { return static_cast<OpId>(ops.size()); }
+
+  /// A value's name, or `%12`.
+  [[nodiscard]] std::string label(ValueId value) const;
+
+  /// `op 12 (pd_op.matmul in Net/Linear)`.
+  [[nodiscard]] std::string place(OpId op) const;
+
+  /// For each value the op that defines it, or kNone.
+  [[nodiscard]] std::vector<OpId> producers() const;
+};
+
+}  // namespace graphopt

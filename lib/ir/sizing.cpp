@@ -1,0 +1,138 @@
+#include "ir/sizing.hpp"
+
+#include <set>
+
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+constexpr const char* kBatch = "batch";
+
+bool is_named(const Type& type, std::size_t axis) { return !type.symbols.empty() && !type.symbols[axis].empty(); }
+
+// What a user may call one dynamic dimension: all of a formula's names, or any of the alternatives.
+std::vector<std::string> names_for(const Value& value, const Type& type, std::size_t axis) {
+  if (is_named(type, axis)) return symbols_in(type.symbols[axis]);
+  if (!value.is_input()) return {};
+  std::vector names{fmt::format("{}.{}", value.name, axis)};
+  if (axis == 0) names.emplace_back(kBatch);
+  return names;
+}
+
+std::int64_t bind(const Value& value, const Type& type, std::size_t axis, const Bindings& bindings,
+                  std::set<std::string>& unbound) {
+  const std::vector<std::string> names = names_for(value, type, axis);
+  if (is_named(type, axis)) {
+    for (const std::string& name : names) {
+      if (!bindings.contains(name)) unbound.insert(name);
+    }
+    return evaluate(type.symbols[axis], bindings).value_or(kDynamic);
+  }
+  for (const std::string& name : names) {
+    if (const auto size = bindings.find(name); size != bindings.end()) return size->second;
+  }
+  if (!names.empty()) unbound.insert(names.back());
+  return kDynamic;
+}
+
+struct Known {
+  const Type* declared;
+  const Type* sized;
+};
+
+std::vector<Known> known_operands(const Program& program, const Op& op) {
+  std::vector<Known> known;
+  op.for_each_use([&](Slot /*slot*/, ValueId value) {
+    const Type& declared = program.type_of(value);
+    const Type& sized = program.sized_type_of(value);
+    if (!declared.is_dynamic() || sized.is_dynamic()) return;
+    if (declared.is_tensor()) known.push_back({&declared, &sized});
+    for (std::size_t i = 0; i < declared.members.size(); ++i) known.push_back({&declared.members[i], &sized.members[i]});
+  });
+  return known;
+}
+
+std::vector<std::size_t> dynamic_axes(const Type& type) {
+  std::vector<std::size_t> axes;
+  for (std::size_t axis = 0; axis < type.dims.size(); ++axis) {
+    if (type.dims[axis] == kDynamic) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// Follows an operand that is declared alike, or else the first with at least as many dynamic axes.
+void infer(Type& type, const std::vector<Known>& operands) {
+  for (Type& member : type.members) infer(member, operands);
+  const std::vector<std::size_t> axes = dynamic_axes(type);
+  if (axes.empty()) return;
+  auto model = std::ranges::find_if(operands, [&](Known known) { return known.declared->dims == type.dims; });
+  if (model == operands.end()) {
+    model = std::ranges::find_if(operands, [&](Known known) { return dynamic_axes(*known.declared).size() >= axes.size(); });
+  }
+  if (model == operands.end()) return;
+  const std::vector<std::size_t> model_axes = dynamic_axes(*model->declared);
+  for (std::size_t i = 0; i < axes.size(); ++i) type.dims[axes[i]] = model->sized->dims[model_axes[i]];
+}
+
+// A reshape keeps the element count, which settles its last dynamic axis.
+void conserve_elements(Type& type, const std::vector<std::size_t>& axes, const Type& source) {
+  if (axes.empty() || source.is_dynamic()) return;
+  type.dims[axes.back()] = 1;
+  const std::int64_t others = type.elements();
+  const bool settled = !type.is_dynamic() && others > 0;
+  type.dims[axes.back()] = settled ? source.elements() / others : kDynamic;
+}
+
+}  // namespace
+
+void infer_sizes(Program& program) {
+  for (const Op& op : program.ops) {
+    for (const ValueId result : op.results) {
+      if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
+      Type type = program.sized_type_of(result);
+      const std::vector<std::size_t> axes = dynamic_axes(type);
+      if (type.symbols.empty() || std::ranges::all_of(type.symbols, &std::string::empty)) {
+        infer(type, known_operands(program, op));
+      }
+      if (op.facts.purpose == Purpose::Reshape && result == op.results[0]) {
+        conserve_elements(type, axes, program.sized_type_of(op.operands[0]));
+      }
+      program.values[result].sized = program.types.intern(type);
+    }
+  }
+}
+
+void bind_sizes(Program& program) {
+  std::set<std::string> unbound;
+  for (Value& value : program.values) {
+    value.sized = value.type;
+    const Type& declared = program.types[value.type];
+    if (!declared.is_dynamic()) continue;
+    Type sized = declared;
+    for (const std::size_t axis : dynamic_axes(declared)) sized.dims[axis] = bind(value, declared, axis, program.bindings, unbound);
+    value.sized = program.types.intern(sized);
+  }
+  program.unbound.assign(unbound.begin(), unbound.end());
+  infer_sizes(program);
+
+  std::int64_t total = 0;
+  for (const Value& value : program.values) {
+    total += program.types.bytes(value.sized);
+    if (total > kMostBytes) fail("its values add up to more than {}", format_bytes(kMostBytes));
+  }
+}
+
+std::vector<std::string> dimension_names(const Program& program) {
+  std::set<std::string> names;
+  for (const Value& value : program.values) {
+    const Type& type = program.types[value.type];
+    for (const std::size_t axis : dynamic_axes(type)) {
+      for (std::string& name : names_for(value, type, axis)) names.insert(std::move(name));
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+}  // namespace graphopt

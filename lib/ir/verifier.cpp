@@ -1,0 +1,98 @@
+#include "ir/verifier.hpp"
+
+#include <unordered_set>
+
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+void verify_slots(const Op& op) {
+  const auto operand = [&](Slot slot, std::string_view fact) {
+    if (slot >= op.operands.size() || op.operands[slot] == kNone) {
+      fail("its '{}' fact names operand {}, which it does not have", fact, slot);
+    }
+  };
+  const auto result = [&](Slot slot, std::string_view fact) {
+    if (slot >= op.results.size()) fail("its '{}' fact names result {}, which it does not have", fact, slot);
+  };
+  const Facts& facts = op.facts;
+  for (const Alias view : facts.views) {
+    result(view.result, "views");
+    operand(view.operand, "views");
+  }
+  for (const Slot slot : facts.writes) operand(slot, "writes");
+  for (const Slot slot : facts.shape_only) {
+    operand(slot, "shape_only");
+    if (std::ranges::count(facts.writes, slot) > 0 || std::ranges::count(facts.views, slot, &Alias::operand) > 0) {
+      fail("operand {} is needed for its shape only, yet is written or viewed", slot);
+    }
+  }
+  for (const Slot slot : facts.statistics) {
+    if (std::ranges::count(facts.writes, slot) == 0) fail("operand {} is a statistic but is not written", slot);
+  }
+  if (facts.update) {
+    operand(facts.update->parameter, "update");
+    operand(facts.update->gradient, "update");
+  }
+}
+
+void verify_purpose(const Program& program, const Op& op) {
+  const Facts& facts = op.facts;
+  if (facts.purpose == Purpose::Pack) {
+    if (op.results.size() != 1 || program.type_of(op.results[0]).kind != Type::Kind::Tuple ||
+        program.type_of(op.results[0]).members.size() != op.operands.size()) {
+      fail("its result must be one tuple with a member for each operand");
+    }
+    return;
+  }
+  const bool needs_first = facts.is_copy() || facts.purpose == Purpose::Unpack || facts.purpose == Purpose::Fence ||
+                           facts.purpose == Purpose::OnesLike || facts.purpose == Purpose::Reshape;
+  if (!needs_first) return;
+  if (op.operands.empty() || op.operands[0] == kNone) fail("it needs an operand");
+  if (facts.purpose == Purpose::Unpack) {
+    if (facts.first_member + op.results.size() > program.type_of(op.operands[0]).members.size()) {
+      fail("it takes more members than {} has", program.label(op.operands[0]));
+    }
+  } else if (op.results.empty()) {
+    fail("it needs a result");
+  }
+}
+
+}  // namespace
+
+void verify_structure(const Program& program) {
+  const std::vector<OpId> producer = program.producers();
+  std::vector<bool> defined(program.values.size());
+  std::unordered_set<std::string_view> input_names;
+  for (const ValueId input : program.inputs) {
+    defined[input] = producer[input] == kNone;
+    if (!input_names.insert(program.values[input].name).second) {
+      fail("two inputs are named '{}'", program.values[input].name);
+    }
+  }
+
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    try {
+      op.for_each_use([&](Slot /*slot*/, ValueId value) {
+        if (!defined[value]) fail("it reads {} before that is defined", program.label(value));
+      });
+      for (const ValueId result : op.results) {
+        if (defined[result]) fail("it defines {} a second time", program.label(result));
+        defined[result] = true;
+      }
+      verify_slots(op);
+      verify_purpose(program, op);
+    } catch (const Error& error) {
+      fail("{}: {}", program.place(id), error.what());
+    }
+  }
+
+  for (const Output& output : program.outputs) {
+    if (output.value == kNone || !defined[output.value]) fail("output '{}' is never defined", output.name);
+  }
+}
+
+}  // namespace graphopt

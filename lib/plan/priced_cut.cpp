@@ -1,0 +1,92 @@
+#include <algorithm>
+
+#include "plan/cuts.hpp"
+#include "plan/min_cut.hpp"
+#include "plan/segments.hpp"
+
+namespace graphopt::plan {
+namespace {
+
+// The price at which replaying the whole forward pass costs as much as keeping all that it saves.
+double break_even_price(const Problem& problem) {
+  double seconds = 0;
+  double bytes = 0;
+  for (OpId id = 0; id < problem.backward_begin; ++id) seconds += problem.nodes[id].replay.seconds;
+  for (const Tensor& tensor : problem.tensors) {
+    if (tensor.saved && !tensor.resident) bytes += static_cast<double>(tensor.bytes);
+  }
+  return seconds > 0 && bytes > 0 ? seconds / bytes : 1;
+}
+
+// A cut counts only what is kept, not what its replays hold at once: at a high price it would keep the
+// input alone and replay everything in one go. Checkpoints, which it may keep for free, bound the replays.
+std::vector<bool> find_checkpoints(const Problem& problem) {
+  const std::vector<OpId> last_read = last_forward_reads(problem);
+  std::vector<bool> is_checkpoint(problem.tensors.size());
+  for (const Segment segment : find_segments(problem)) {
+    for (OpId id = segment.begin; id < segment.end; ++id) {
+      for (const ValueId result : problem.nodes[id].results) is_checkpoint[result] = last_read[result] >= segment.end;
+    }
+  }
+  return is_checkpoint;
+}
+
+}  // namespace
+
+// A tensor on the sink's side is needed by the backward pass, and a node there is replayed.
+Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vector<bool>& free) {
+  std::vector<Network::Vertex> vertex_of(problem.tensors.size(), kNone);
+  Network::Vertex vertices = problem.backward_begin;
+  for (OpId id = 0; id < problem.backward_begin; ++id) {
+    for (const ValueId result : problem.nodes[id].results) {
+      const Tensor& tensor = problem.tensors[result];
+      const bool costs_nothing = tensor.resident || tensor.pinned || problem.is_small_constant(result) ||
+                                 (free[result] && !tensor.stale && !tensor.is_view);
+      // Needing a view is needing its base.
+      if (!costs_nothing) vertex_of[result] = tensor.is_view ? vertex_of[tensor.base] : vertices++;
+    }
+  }
+
+  Network network(vertices);
+  for (OpId id = 0; id < problem.backward_begin; ++id) {
+    const Node& node = problem.nodes[id];
+    network.add_edge(network.source(), id, node.replay.possible ? node.replay.seconds : Network::kInfinite);
+    for (const Read read : node.replay.reads) {
+      if (vertex_of[read.tensor] != kNone) {
+        network.add_edge(vertex_of[read.tensor], id, Network::kInfinite);
+      } else if (read.intact_until < problem.backward_begin) {
+        network.add_edge(network.source(), id, Network::kInfinite);
+      }
+    }
+    for (const ValueId result : node.results) {
+      const Tensor& tensor = problem.tensors[result];
+      if (vertex_of[result] == kNone) continue;
+      if (tensor.saved) network.add_edge(vertex_of[result], network.sink(), Network::kInfinite);
+      if (tensor.is_view) continue;
+      const double keeping = tensor.stale ? Network::kInfinite : seconds_per_byte * static_cast<double>(tensor.bytes);
+      network.add_edge(tensor.replayable ? id : network.source(), vertex_of[result], keeping);
+    }
+  }
+
+  const std::vector<bool> sink_side = network.sink_side();
+  Fates fates(problem.tensors.size(), Fate::Keep);
+  for (ValueId id = 0; id < fates.size(); ++id) {
+    if (vertex_of[id] != kNone && sink_side[problem.tensors[id].producer]) fates[id] = Fate::Recompute;
+  }
+  return fates;
+}
+
+std::vector<Candidate> sweep_prices(const Problem& problem) {
+  std::vector<Candidate> candidates;
+  candidates.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
+  const double unit = break_even_price(problem);
+  for (const std::vector<bool>& free : {std::vector<bool>(problem.tensors.size()), find_checkpoints(problem)}) {
+    for (const double factor : {1.0 / 16, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0, 16.0}) {
+      Fates fates = priced_cut(problem, unit * factor, free);
+      if (std::ranges::count(candidates, fates, &Candidate::fates) == 0) candidates.emplace_back(problem, std::move(fates));
+    }
+  }
+  return candidates;
+}
+
+}  // namespace graphopt::plan

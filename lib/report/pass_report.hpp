@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "analysis/stats.hpp"
+#include "check/proof.hpp"
+
+namespace graphopt {
+
+/// What a pass did about one parameter, value or segment.
+struct Decision {
+  std::string subject;
+  std::string action;
+  std::string detail;
+};
+
+struct PassLog {
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+  std::map<std::string, std::int64_t> counts;
+  std::vector<Decision> decisions;
+};
+
+struct PassReport {
+  std::string name;
+  bool changed = false;
+  PassLog log;
+  Stats before;
+  Stats after;
+  std::optional<check::Proof> proof;
+};
+
+struct RewriteReport {
+  Stats before;
+  Stats after;
+  std::vector<PassReport> passes;
+  std::string order_advice;
+  std::optional<check::Proof> failure;  ///< The last pass broke its claim, and the program must not be used.
+};
+
+}  // namespace graphopt

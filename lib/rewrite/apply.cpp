@@ -1,0 +1,158 @@
+#include "rewrite/apply.hpp"
+
+#include <numeric>
+
+#include "frameworks/framework.hpp"
+#include "frameworks/prepare.hpp"
+#include "rewrite/fences.hpp"
+
+namespace graphopt {
+namespace {
+
+using plan::Step;
+
+class Rewriter {
+ public:
+  Rewriter(const Program& program, const plan::Problem& problem, const ApplyOptions& options)
+      : program_(program), problem_(problem), options_(options), framework_(framework_of(program)), builder_(program),
+        producers_(program.producers()), latest_(program.values.size()), on_host_(program.values.size(), kNone),
+        read_by_clone_(program.values.size()), new_position_(program.ops.size(), kNone) {
+    std::iota(latest_.begin(), latest_.end(), 0);
+  }
+
+  Program rewrite(const plan::Schedule& schedule) && {
+    std::vector<Fence> fences;
+    if (options_.fences && !framework_.order_advice().empty()) {
+      fences = place_fences(program_, problem_, schedule, options_.host_to_host);
+    }
+    auto fence = fences.begin();
+    for (std::size_t at = 0; at < schedule.size(); ++at) {
+      if (schedule[at].kind != Step::Kind::Run && (at == 0 || schedule[at - 1].kind == Step::Kind::Run)) find_reader(schedule, at);
+      if (fence != fences.end() && fence->step == at) raise(*fence++);
+      take(schedule[at]);
+    }
+    Program result = std::move(builder_).finish();
+    prepare(result);
+    return result;
+  }
+
+ private:
+  // Added steps serve the next original op, and take their role from it.
+  void find_reader(const plan::Schedule& schedule, std::size_t at) {
+    while (at < schedule.size() && schedule[at].kind != Step::Kind::Run) ++at;
+    reader_ = at < schedule.size() ? schedule[at].id : program_.op_count() - 1;
+  }
+
+  void raise(const Fence& fence) {
+    std::vector<ValueId> values;
+    for (const ValueId tensor : fence.tensors) values.push_back(latest_[tensor]);
+    for (const ValueId tensor : fence.host_copies) values.push_back(on_host_[tensor]);
+    builder_.set_marks({});
+    framework_.fence(builder_, values, fence.anchor);
+  }
+
+  void take(Step step) {
+    switch (step.kind) {
+      case Step::Kind::Run: return run(step.id);
+      case Step::Kind::Replay: return replay(step.id);
+      case Step::Kind::Offload: on_host_[step.id] = transfer(latest_[step.id], Copy::ToHost); return;
+      case Step::Kind::Fetch: latest_[step.id] = transfer(on_host_[step.id], Copy::ToDevice); return;
+    }
+  }
+
+  ValueId transfer(ValueId value, Copy direction) {
+    builder_.set_marks({});
+    return framework_.copy(builder_, value, options_.host_to_host ? Copy::HostToHost : direction);
+  }
+
+  void run(OpId id) {
+    const Op& op = program_.ops[id];
+    const std::vector<ValueId> operands = op.facts.purpose == Purpose::Pack ? op.operands : current_operands(op, false);
+    new_position_[id] = builder_.program().op_count();
+    builder_.append(op, operands);
+  }
+
+  void replay(OpId id) {
+    Op op = program_.ops[id];
+    builder_.set_marks({.recomputed = true});
+    const OpId first = builder_.program().op_count();
+    op.operands = current_operands(op, true);
+    if (op.facts.effect == Effect::Random) {
+      const ValueId result = op.results[0];
+      op.results[op.facts.mask] = latest_[op.results[op.facts.mask]];
+      latest_[result] = framework_.apply_mask(builder_, op);
+    } else {
+      // The clone updates a scratch copy, so the running statistics move once.
+      for (const Slot slot : op.facts.statistics) op.operands[slot] = framework_.copy(builder_, op.operands[slot], Copy::Local);
+      for (ValueId& result : op.results) {
+        const ValueId original = result;
+        result = builder_.add_value_like(original, "re");
+        if (problem_.tensors[original].replayable) latest_[original] = result;
+      }
+      builder_.append(std::move(op));
+    }
+    for (OpId added = first; added < builder_.program().op_count(); ++added) mark_clone(id, builder_.op(added));
+  }
+
+  void mark_clone(OpId original, Op& clone) {
+    clone.edited = true;
+    clone.marks.recomputed = true;
+    clone.marks.segment.reset();
+    if (clone.marks.phase) clone.marks.phase = Phase::Backward;
+    framework_.mark_clone(builder_.op(new_position_[original]), clone, program_.ops[reader_]);
+  }
+
+  // An operand that is needed only for its shape stays the original, whose storage may be long gone.
+  std::vector<ValueId> current_operands(const Op& op, bool for_clone) {
+    std::vector<ValueId> operands = op.operands;
+    for (Slot slot = 0; slot < operands.size(); ++slot) {
+      ValueId& operand = operands[slot];
+      if (operand == kNone) continue;
+      const bool contents = op.facts.reads_contents(slot);
+      const OpId producer = producers_[operand];
+      if (producer != kNone && program_.ops[producer].facts.purpose == Purpose::Pack) {
+        operand = repack(program_.ops[producer], contents);
+      } else if (contents) {
+        if (for_clone && latest_[operand] == operand) read_by_clone_[operand] = true;
+        operand = latest_[operand];
+      }
+    }
+    return operands;
+  }
+
+  // Paddle's executor does not see uses through an old pack, and could let a clone overwrite its member.
+  ValueId repack(Op pack, bool contents) {
+    bool needed = false;
+    for (ValueId& member : pack.operands) {
+      if (member == kNone) continue;
+      needed |= read_by_clone_[member] || (contents && latest_[member] != member);
+      if (contents) member = latest_[member];
+    }
+    if (!needed) return pack.results[0];
+    const ValueId result = pack.results[0] = builder_.add_value_like(pack.results[0], "re");
+    pack.edited = true;
+    builder_.append(std::move(pack));
+    return result;
+  }
+
+  const Program& program_;
+  const plan::Problem& problem_;
+  const ApplyOptions& options_;
+  const Framework& framework_;
+  Builder builder_;
+  std::vector<OpId> producers_;
+  std::vector<ValueId> latest_;
+  std::vector<ValueId> on_host_;
+  std::vector<bool> read_by_clone_;
+  std::vector<OpId> new_position_;
+  OpId reader_ = 0;
+};
+
+}  // namespace
+
+Program apply_schedule(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule,
+                       const ApplyOptions& options) {
+  return Rewriter(program, problem, options).rewrite(schedule);
+}
+
+}  // namespace graphopt

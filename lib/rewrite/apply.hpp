@@ -1,0 +1,17 @@
+#pragma once
+
+#include "ir/program.hpp"
+#include "plan/schedule.hpp"
+
+namespace graphopt {
+
+struct ApplyOptions {
+  bool fences = true;        ///< Keep an executor that reorders ops from running added ones early.
+  bool host_to_host = false;  ///< Spell transfers for a machine without a device.
+};
+
+/// The one place that clones, copies and rewires. The result is prepared.
+Program apply_schedule(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule,
+                       const ApplyOptions& options);
+
+}  // namespace graphopt

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "analysis/cost.hpp"
+#include "analysis/phases.hpp"
+#include "plan/problem.hpp"
+
+namespace graphopt {
+
+/// States a program as a planning problem. This is where facts become what may be replayed, and when.
+plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device);
+
+/// Why an op can never be run again; empty if it can.
+std::string_view obstacle_to_replay(const Program& program, const Op& op);
+
+}  // namespace graphopt

@@ -1,0 +1,125 @@
+#include "passes/options.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+#include "ir/type.hpp"
+
+namespace graphopt {
+namespace {
+
+using Kind = OptionSpec::Kind;
+
+std::int64_t to_count(std::string_view text) {
+  constexpr std::int64_t kMost = 1'000'000'000'000;
+  const auto count = parse_integer(text);
+  if (!count || *count < 0 || *count > kMost) fail("'{}' is not a whole number from 0 to {}", text, kMost);
+  return *count;
+}
+
+double to_number(std::string_view text) {
+  const bool percent = text.ends_with('%');
+  const auto number = parse_real(text.substr(0, text.size() - (percent ? 1 : 0)));
+  if (!number || *number < 0) fail("'{}' is not a number from 0 up", text);
+  return percent ? *number / 100 : *number;
+}
+
+// KB is 1000 bytes; KiB, and a bare K, are 1024.
+std::int64_t to_bytes(std::string_view text) {
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  std::string unit(trim(text.substr(digits)));
+  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  double scale = unit.empty() || unit == "b" ? 1 : 0;
+  double binary = 1;
+  double decimal = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    binary *= 1024;
+    decimal *= 1000;
+    if (unit == prefix || unit == prefix + "ib") scale = binary;
+    if (unit == prefix + "b") scale = decimal;
+  }
+  const auto number = parse_real(text.substr(0, digits));
+  if (!number || scale == 0 || *number * scale > static_cast<double>(kMostBytes)) fail("'{}' is not a size such as 4096 or 64KiB", text);
+  return std::llround(*number * scale);
+}
+
+void check(const OptionSpec& spec, const std::string& item) {
+  if (item.empty()) fail("a value is missing; write {}={}", spec.name, value_hint(spec));
+  if (spec.kind == Kind::Count || spec.kind == Kind::Counts) to_count(item);
+  if (spec.kind == Kind::Number || spec.kind == Kind::Numbers) to_number(item);
+  if (spec.kind == Kind::Bytes) to_bytes(item);
+  const bool bad_flag = spec.kind == Kind::Flag && item != "true" && item != "false";
+  const bool bad_choice = spec.kind == Kind::Choice && std::ranges::count(spec.choices, item) == 0;
+  if (bad_flag || bad_choice) fail("'{}' is not one of {}", item, value_hint(spec));
+}
+
+std::string with_underscores(std::string name) {
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+}  // namespace
+
+void Options::set(const std::string& name, const std::vector<std::string>& items) {
+  const OptionSpec& option = spec(name);
+  within(fmt::format("option {}", option.name), [&] {
+    if (given(option.name)) fail("it is given twice");
+    const bool is_list = option.kind == Kind::List || option.kind == Kind::Counts || option.kind == Kind::Numbers;
+    if (items.size() > 1 && !is_list) fail("it takes one value; options are separated by spaces, not commas");
+    std::vector<std::string> values = items;
+    if (values.empty()) values.emplace_back(option.kind == Kind::Flag ? "true" : "");
+    for (const std::string& value : values) check(option, value);
+    given_[option.name] = std::move(values);
+  });
+}
+
+const OptionSpec& Options::spec(const std::string& name) const {
+  std::vector<std::string> names;
+  for (const OptionSpec& option : *specs_) {
+    if (with_underscores(option.name) == with_underscores(name)) return option;
+    names.push_back(option.name);
+  }
+  fail("there is no option '{}'; it has {}", name, names.empty() ? "none" : join(names));
+}
+
+std::vector<std::string> Options::list(const std::string& name) const {
+  if (given(name)) return given_.at(name);
+  const std::vector<std::string_view> items = split(spec(name).fallback, ',');
+  return {items.begin(), items.end()};
+}
+
+std::string Options::text(const std::string& name) const { return join(list(name), ","); }
+
+std::int64_t Options::bytes(const std::string& name) const { return to_bytes(text(name)); }
+
+std::vector<std::int64_t> Options::counts(const std::string& name) const {
+  std::vector<std::int64_t> values;
+  for (const std::string& item : list(name)) values.push_back(to_count(item));
+  return values;
+}
+
+std::vector<double> Options::numbers(const std::string& name) const {
+  std::vector<double> values;
+  for (const std::string& item : list(name)) values.push_back(to_number(item));
+  return values;
+}
+
+std::string value_hint(const OptionSpec& spec) {
+  switch (spec.kind) {
+    case Kind::Flag: return "true|false";
+    case Kind::Count: return "N";
+    case Kind::Number: return "X";
+    case Kind::Bytes: return "SIZE";
+    case Kind::Choice: return join(spec.choices, "|");
+    case Kind::Text: return "TEXT";
+    case Kind::List: return "A,B,...";
+    case Kind::Counts: return "N,N,...";
+    case Kind::Numbers: break;
+  }
+  return "X,X,...";
+}
+
+}  // namespace graphopt

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace graphopt {
+
+/// A pass's option. Parsing, checking and help all follow from this.
+struct OptionSpec {
+  enum class Kind : std::uint8_t {
+    Flag,
+    Count,    ///< A whole number from 0 up.
+    Number,   ///< From 0 up; a `%` after it is allowed.
+    Bytes,    ///< `4096`, `64KiB`, `1MB`.
+    Choice,   ///< One of `choices`.
+    Text,
+    List,     ///< Of text, separated by commas.
+    Counts,
+    Numbers,
+  };
+
+  std::string name;
+  Kind kind = Kind::Text;
+  std::string fallback;  ///< Empty if the option has no default.
+  std::string help;
+  std::vector<std::string> choices;
+};
+
+/// The options of one pass in a pipeline. In their names `-` and `_` are the same.
+class Options {
+ public:
+  explicit Options(const std::vector<OptionSpec>& specs) : specs_(&specs) {}
+
+  /// Throws if the option is unknown or repeated, or the items do not fit it.
+  void set(const std::string& name, const std::vector<std::string>& items);
+
+  [[nodiscard]] bool given(const std::string& name) const { return given_.contains(name); }
+  [[nodiscard]] std::vector<std::string> list(const std::string& name) const;
+  [[nodiscard]] std::string text(const std::string& name) const;
+  [[nodiscard]] bool flag(const std::string& name) const { return text(name) == "true"; }
+  [[nodiscard]] std::int64_t count(const std::string& name) const { return counts(name).at(0); }
+  [[nodiscard]] double number(const std::string& name) const { return numbers(name).at(0); }
+  [[nodiscard]] std::int64_t bytes(const std::string& name) const;
+  [[nodiscard]] std::vector<std::int64_t> counts(const std::string& name) const;
+  [[nodiscard]] std::vector<double> numbers(const std::string& name) const;
+
+ private:
+  [[nodiscard]] const OptionSpec& spec(const std::string& name) const;
+
+  const std::vector<OptionSpec>* specs_;
+  std::map<std::string, std::vector<std::string>> given_;
+};
+
+/// `N`, `mask|seed` and so on, for help.
+std::string value_hint(const OptionSpec& spec);
+
+}  // namespace graphopt

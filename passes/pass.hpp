@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "analysis/cost.hpp"
+#include "ir/program.hpp"
+#include "passes/options.hpp"
+#include "report/pass_report.hpp"
+
+namespace graphopt {
+
+/// What a pass promises, and so what the proof after it has to show.
+enum class Claim : std::uint8_t { SameResults, SameGradients, Nothing };
+
+struct PassInput {
+  const Program& program;
+  const Options& options;
+  const Device& device;
+};
+
+struct PassResult {
+  std::optional<Program> program;  ///< Nothing if the pass made no change; a note then says why.
+
+  /// What the claim is about, if not the input: the pass first changed results in a way that the user asked for.
+  std::optional<Program> baseline;
+
+  PassLog log;
+};
+
+struct Pass {
+  std::string name;
+  std::string summary;
+  Claim claim = Claim::SameResults;
+  std::vector<OptionSpec> options;
+  PassResult (*run)(const PassInput&) = nullptr;
+};
+
+Pass recompute_pass();
+Pass auto_recompute_pass();
+Pass offload_pass();
+Pass dgc_pass();
+Pass seed_dropout_pass();
+
+const std::vector<Pass>& all_passes();
+
+}  // namespace graphopt

@@ -1,0 +1,44 @@
+#include "passes/pipeline.hpp"
+
+#include "frameworks/framework.hpp"
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+
+namespace graphopt {
+namespace {
+
+bool holds(Claim claim, const check::Proof& proof) {
+  return proof.verdict == check::Verdict::Proved || (claim == Claim::SameGradients && proof.only_updates_differ);
+}
+
+}  // namespace
+
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PipelineSettings& settings) {
+  RewriteReport report{.before = gather_stats(program, settings.device)};
+  report.after = report.before;
+  for (const auto& [pass, options] : stages) {
+    const PassInput input{program, options, settings.device};
+    PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
+    PassReport& entry = report.passes.emplace_back(PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});
+    if (result.program) {
+      entry.changed = true;
+      if (settings.prove && pass->claim != Claim::Nothing) {
+        entry.proof = check::prove(result.baseline ? *result.baseline : program, *result.program);
+        if (!holds(pass->claim, *entry.proof)) {
+          report.failure = entry.proof;
+          return report;
+        }
+      }
+      program = std::move(*result.program);
+      report.after = gather_stats(program, settings.device);
+      if (pass->claim == Claim::SameResults) report.order_advice = framework_of(program).order_advice();
+    }
+    entry.after = report.after;
+    if (pass->claim == Claim::SameResults && entry.after.memory.peak > entry.before.memory.peak) {
+      entry.log.warnings.push_back(fmt::format("the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
+    }
+  }
+  return report;
+}
+
+}  // namespace graphopt

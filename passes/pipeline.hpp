@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "passes/pass.hpp"
+
+namespace graphopt {
+
+struct Stage {
+  const Pass* pass;
+  Options options;
+};
+
+/// Reads `recompute{every=2},dgc{sparsity=0.75,0.999 rampup_step=8}`. Quotes protect spaces, commas and braces.
+std::vector<Stage> parse_pipeline(std::string_view text);
+
+struct PipelineSettings {
+  Device device;
+  bool prove = true;
+};
+
+/// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PipelineSettings& settings);
+
+}  // namespace graphopt

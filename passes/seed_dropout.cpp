@@ -1,0 +1,23 @@
+// The first half of recompute{dropout=seed} on its own, so that `verify` has a program to compare with.
+
+#include "passes/pass.hpp"
+#include "rewrite/seeds.hpp"
+
+namespace graphopt {
+namespace {
+
+PassResult run(const PassInput& input) {
+  PassResult result{.program = seed_random_ops(input.program)};
+  result.log.notes.emplace_back(result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
+                                               : "no dropout draws from the global generator");
+  return result;
+}
+
+}  // namespace
+
+Pass seed_dropout_pass() {
+  return {"seed-dropout", "Give each dropout a seed of its own, drawn every step. This changes the masks, so nothing is proved.",
+          Claim::Nothing, {}, run};
+}
+
+}  // namespace graphopt

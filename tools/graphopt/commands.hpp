@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "analysis/cost.hpp"
+#include "ir/program.hpp"
+
+namespace graphopt::cli {
+
+enum class Status : int { Done = 0, Different = 1, BadInput = 2, Undecided = 4 };
+
+struct Arguments {
+  std::vector<std::string> files;
+  std::string passes;
+  std::vector<std::string> dims;
+  Device device;
+  bool json = false;
+  bool no_verify = false;
+  bool updates_may_differ = false;
+};
+
+/// Reads and prepares the file at `position` in the arguments. Errors name it.
+Program load(const Arguments& arguments, std::size_t position);
+
+Status rewrite(const Arguments& arguments);
+Status stats(const Arguments& arguments);
+Status print(const Arguments& arguments);
+Status verify(const Arguments& arguments);
+Status list_passes(const Arguments& arguments);
+
+/// How messages call a file.
+inline std::string display_name(const std::string& path) { return path == "-" ? "standard input" : path; }
+
+}  // namespace graphopt::cli

@@ -1,0 +1,47 @@
+#include "formats/files.hpp"
+#include "formats/formats.hpp"
+#include "frameworks/prepare.hpp"
+#include "ir/error.hpp"
+#include "ir/sizing.hpp"
+#include "ir/text.hpp"
+#include "tools/graphopt/commands.hpp"
+
+namespace graphopt::cli {
+namespace {
+
+Bindings parse_bindings(const std::vector<std::string>& dims) {
+  Bindings bindings;
+  for (const std::string& dim : dims) {
+    const std::size_t equals = dim.rfind('=');
+    const auto size = equals == std::string::npos ? std::nullopt : parse_integer(dim.substr(equals + 1));
+    if (!size || *size < 0) fail("--dim: '{}' is not NAME=SIZE", dim);
+    if (!bindings.emplace(dim.substr(0, equals), *size).second) fail("--dim: '{}' is bound twice", dim.substr(0, equals));
+  }
+  return bindings;
+}
+
+void reject_unused_bindings(const Program& program) {
+  if (program.bindings.empty()) return;
+  const std::vector<std::string> names = dimension_names(program);
+  for (const auto& [name, size] : program.bindings) {
+    if (std::ranges::count(names, name) > 0) continue;
+    fail("--dim: it has no dynamic dimension '{}'; it has {}", name, names.empty() ? "none" : join_some(names, 10));
+  }
+}
+
+}  // namespace
+
+Program load(const Arguments& arguments, std::size_t position) {
+  const Bindings bindings = parse_bindings(arguments.dims);
+  const std::string& path = arguments.files.at(position);
+  const std::string text = read_file(path);
+  return within(display_name(path), [&] {
+    Program program = read_program(text);
+    program.bindings = bindings;
+    prepare(program);
+    reject_unused_bindings(program);
+    return program;
+  });
+}
+
+}  // namespace graphopt::cli

@@ -1,0 +1,14 @@
+#include "formats/files.hpp"
+#include "report/report.hpp"
+#include "tools/graphopt/commands.hpp"
+
+namespace graphopt::cli {
+
+Status stats(const Arguments& arguments) {
+  const Program program = load(arguments, 0);
+  const Stats figures = gather_stats(program, arguments.device);
+  write_file("-", arguments.json ? stats_json(program, figures) : stats_text(program, figures));
+  return Status::Done;
+}
+
+}  // namespace graphopt::cli

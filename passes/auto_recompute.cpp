@@ -23,13 +23,17 @@ std::vector<bool> find_recomputable_ops(Rescheduling& job) {
     if (!found) absent.push_back(type);
   }
   // People keep one list for many models, so only a list that misses altogether is an error.
-  if (absent.size() == job.options().list("recomputable_ops").size()) fail("recomputable_ops: no forward op is any of {}", join_some(absent));
-  if (!absent.empty()) job.log().warnings.push_back("recomputable_ops that the forward pass does not have: " + join_some(absent));
+  if (absent.size() == job.options().list("recomputable_ops").size())
+    fail("recomputable_ops: no forward op is any of {}", join_some(absent));
+  if (!absent.empty())
+    job.log().warnings.push_back("recomputable_ops that the forward pass does not have: " +
+                                 join_some(absent));
   return listed;
 }
 
 PassResult finish(Rescheduling job, const plan::Schedule& schedule, Program rewritten) {
-  job.log().notes.push_back(count_of(plan::count_steps(schedule, plan::Step::Kind::Replay), "op") + " recomputed");
+  job.log().notes.push_back(count_of(plan::count_steps(schedule, plan::Step::Kind::Replay), "op") +
+                            " recomputed");
   return std::move(job).finish(schedule, std::move(rewritten));
 }
 
@@ -39,14 +43,17 @@ PassResult run_fusion_policy(Rescheduling job) {
     const std::vector<std::string> types = job.options().list("recomputable_ops");
     for (OpId id = 0; id < job.problem().node_count(); ++id) {
       Fusion& fusion = job.problem().nodes[id].fusion;
-      const bool listed = std::ranges::any_of(types, [&](const std::string& type) { return op_type_matches(type, job.program().ops[id]); });
+      const bool listed = std::ranges::any_of(
+          types, [&](const std::string& type) { return op_type_matches(type, job.program().ops[id]); });
       if (fusion == Fusion::Constant || (fusion == Fusion::Heavy && !listed)) continue;
       fusion = listed ? Fusion::Fusible : Fusion::Other;
     }
   }
-  const plan::Schedule schedule = plan::make_schedule(job.problem(), plan::fusion_cut(job.problem(), job.options().flag("aggressive")));
+  const plan::Schedule schedule =
+      plan::make_schedule(job.problem(), plan::fusion_cut(job.problem(), job.options().flag("aggressive")));
   if (plan::count_steps(schedule, plan::Step::Kind::Replay) == 0) {
-    return std::move(job).unchanged("the fusion rules ban recomputing what the backward pass reads; they suit decomposed gradients");
+    return std::move(job).unchanged(
+        "the fusion rules ban recomputing what the backward pass reads; they suit decomposed gradients");
   }
   Program rewritten = job.apply(schedule);
   return finish(std::move(job), schedule, std::move(rewritten));
@@ -77,17 +84,20 @@ PassResult run_memory_policy(Rescheduling job) {
   const plan::Schedule schedule = plan::make_schedule(job.problem(), best.fates);
   if (plan::count_steps(schedule, plan::Step::Kind::Replay) > 0) {
     Program rewritten = job.apply(schedule);
-    if (peak_of(rewritten) < peak_of(job.program())) return finish(std::move(job), schedule, std::move(rewritten));
+    if (peak_of(rewritten) < peak_of(job.program()))
+      return finish(std::move(job), schedule, std::move(rewritten));
   }
 
   const plan::Outcome now = candidates.front().outcome;
-  const plan::Outcome lowest = std::ranges::min_element(candidates, {}, [](const auto& c) { return c.outcome.peak; })->outcome;
+  const plan::Outcome lowest =
+      std::ranges::min_element(candidates, {}, [](const auto& c) { return c.outcome.peak; })->outcome;
   if (lowest.peak == now.peak || best.outcome.peak < now.peak) {
     const std::string obstacles = job.describe_obstacles(0, job.problem().backward_begin);
     return std::move(job).unchanged("no cut lowers the peak" + (obstacles.empty() ? "" : "; " + obstacles));
   }
-  return std::move(job).unchanged(fmt::format("the best cut saves about {} for {:.1f}% more time; a max_overhead above that takes it",
-                                              format_bytes(now.peak - lowest.peak), 100 * (lowest.seconds / now.seconds - 1)));
+  return std::move(job).unchanged(
+      fmt::format("the best cut saves about {} for {:.1f}% more time; a max_overhead above that takes it",
+                  format_bytes(now.peak - lowest.peak), 100 * (lowest.seconds / now.seconds - 1)));
 }
 
 PassResult run(const PassInput& input) {
@@ -104,12 +114,19 @@ PassResult run(const PassInput& input) {
 Pass auto_recompute_pass() {
   using Kind = OptionSpec::Kind;
   return {"auto-recompute",
-          "Choose what to recompute by a minimum cut. The default policy weighs memory against time and never raises the peak.",
+          "Choose what to recompute by a minimum cut. The default policy weighs memory against time and "
+          "never raises the peak.",
           Claim::SameResults,
-          {{"policy", Kind::Choice, "memory", "price bytes against time, or follow Paddle's rules for a fusing compiler", {"memory", "fusion"}},
-           {"max_overhead", Kind::Number, "", "memory policy: take the lowest peak within this much added time, such as 10%"},
+          {{"policy",
+            Kind::Choice,
+            "memory",
+            "price bytes against time, or follow Paddle's rules for a fusing compiler",
+            {"memory", "fusion"}},
+           {"max_overhead", Kind::Number, "",
+            "memory policy: take the lowest peak within this much added time, such as 10%"},
            {"aggressive", Kind::Flag, "false", "fusion policy: ban only random and compute-intensive ops"},
-           {"recomputable_ops", Kind::List, "", "the op types that may be recomputed, in place of the policy's own choice"},
+           {"recomputable_ops", Kind::List, "",
+            "the op types that may be recomputed, in place of the policy's own choice"},
            exclude_option(),
            dropout_option(),
            fences_option()},

@@ -25,10 +25,12 @@ plan::Fates offload_saved_values(const plan::Problem& problem, std::int64_t leas
   for (ValueId id = 0; id < fates.size(); ++id) {
     if (!problem.tensors[id].saved) continue;
     const ValueId carrier = carrier_of(problem, id);
-    if (problem.tensors[carrier].bytes >= std::max<std::int64_t>(least_bytes, 1)) fates[carrier] = Fate::Offload;
+    if (problem.tensors[carrier].bytes >= std::max<std::int64_t>(least_bytes, 1))
+      fates[carrier] = Fate::Offload;
   }
   const plan::Schedule schedule = plan::make_schedule(problem, fates);
-  for (auto step = std::ranges::find(schedule, Step::Kind::Fetch, &Step::kind); step != schedule.end() && step->kind == Step::Kind::Fetch; ++step) {
+  for (auto step = std::ranges::find(schedule, Step::Kind::Fetch, &Step::kind);
+       step != schedule.end() && step->kind == Step::Kind::Fetch; ++step) {
     fates[step->id] = Fate::Keep;
   }
   return fates;
@@ -46,7 +48,8 @@ plan::Fates offload_selected_values(Rescheduling& job) {
   for (const std::string& selector : job.options().list("values")) {
     std::string reason;
     bool found = false;
-    for (const ValueId value : within("values", [&] { return select(job.program(), selector, problem.backward_begin); }).values) {
+    for (const ValueId value :
+         within("values", [&] { return select(job.program(), selector, problem.backward_begin); }).values) {
       const ValueId carrier = carrier_of(problem, value);
       const plan::Tensor& tensor = problem.tensors[carrier];
       if (tensor.resident) {
@@ -73,15 +76,17 @@ PassResult run(const PassInput& input) {
   const plan::Problem& problem = job.problem();
   const bool is_selected = input.options.given("values");
   if (!is_selected) job.require_sizes();
-  const plan::Fates fates = is_selected ? offload_selected_values(job) : offload_saved_values(problem, input.options.bytes("min_size"));
-  const plan::Schedule schedule =
-      plan::prefetch(problem, plan::make_schedule(problem, fates), static_cast<std::size_t>(input.options.count("prefetch")));
+  const plan::Fates fates = is_selected ? offload_selected_values(job)
+                                        : offload_saved_values(problem, input.options.bytes("min_size"));
+  const plan::Schedule schedule = plan::prefetch(problem, plan::make_schedule(problem, fates),
+                                                 static_cast<std::size_t>(input.options.count("prefetch")));
 
   std::int64_t bytes = 0;
   for (const Step step : schedule) {
     if (step.kind != Step::Kind::Offload) continue;
     bytes += problem.tensors[step.id].bytes;
-    job.log().decisions.push_back({job.program().label(step.id), "offloaded", format_bytes(problem.tensors[step.id].bytes)});
+    job.log().decisions.push_back(
+        {job.program().label(step.id), "offloaded", format_bytes(problem.tensors[step.id].bytes)});
   }
   const std::size_t count = job.log().decisions.size();
   if (count == 0) {
@@ -90,9 +95,12 @@ PassResult run(const PassInput& input) {
   }
   job.log().counts["offloaded_values"] = static_cast<std::int64_t>(count);
   job.log().counts["offloaded_bytes"] = bytes;
-  job.log().notes.push_back(fmt::format("{} offloaded, {} in all", count_of(count, "value"), format_bytes(bytes)));
+  job.log().notes.push_back(
+      fmt::format("{} offloaded, {} in all", count_of(count, "value"), format_bytes(bytes)));
   const bool host_to_host = input.options.text("target") == "cpu";
-  if (host_to_host) job.log().notes.emplace_back("with target=cpu the copies go from host to host: correct, but they save nothing");
+  if (host_to_host)
+    job.log().notes.emplace_back(
+        "with target=cpu the copies go from host to host: correct, but they save nothing");
   Program rewritten = job.apply(schedule, host_to_host);
   return std::move(job).finish(schedule, std::move(rewritten));
 }
@@ -101,15 +109,23 @@ PassResult run(const PassInput& input) {
 
 Pass offload_pass() {
   using Kind = OptionSpec::Kind;
-  return {"offload",
-          "Copy values to pinned host memory after their producer, and back ahead of the backward pass. Put it after any recompute pass.",
-          Claim::SameResults,
-          {{"values", Kind::List, "", "selectors of the values to offload, if not all that the backward pass waits for"},
-           {"prefetch", Kind::Count, "1", "fetch a value when the Nth offloaded value before it is needed; 0 fetches on demand"},
-           {"min_size", Kind::Bytes, "4KiB", "leave smaller values on the device; with values, only if given"},
-           {"target", Kind::Choice, "gpu", "the build that will run the program; on cpu the copies save nothing", {"gpu", "cpu"}},
-           fences_option()},
-          run};
+  return {
+      "offload",
+      "Copy values to pinned host memory after their producer, and back ahead of the backward pass. Put it "
+      "after any recompute pass.",
+      Claim::SameResults,
+      {{"values", Kind::List, "",
+        "selectors of the values to offload, if not all that the backward pass waits for"},
+       {"prefetch", Kind::Count, "1",
+        "fetch a value when the Nth offloaded value before it is needed; 0 fetches on demand"},
+       {"min_size", Kind::Bytes, "4KiB", "leave smaller values on the device; with values, only if given"},
+       {"target",
+        Kind::Choice,
+        "gpu",
+        "the build that will run the program; on cpu the copies save nothing",
+        {"gpu", "cpu"}},
+       fences_option()},
+      run};
 }
 
 }  // namespace graphopt

@@ -31,7 +31,8 @@ double to_number(std::string_view text) {
 std::int64_t to_bytes(std::string_view text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   std::string unit(trim(text.substr(digits)));
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  std::ranges::transform(unit, unit.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
   double scale = unit.empty() || unit == "b" ? 1 : 0;
   double binary = 1;
   double decimal = 1;
@@ -42,7 +43,8 @@ std::int64_t to_bytes(std::string_view text) {
     if (unit == prefix + "b") scale = decimal;
   }
   const auto number = parse_real(text.substr(0, digits));
-  if (!number || scale == 0 || *number * scale > static_cast<double>(kMostBytes)) fail("'{}' is not a size such as 4096 or 64KiB", text);
+  if (!number || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
+    fail("'{}' is not a size such as 4096 or 64KiB", text);
   return std::llround(*number * scale);
 }
 
@@ -67,7 +69,8 @@ void Options::set(const std::string& name, const std::vector<std::string>& items
   const OptionSpec& option = spec(name);
   within(fmt::format("option {}", option.name), [&] {
     if (given(option.name)) fail("it is given twice");
-    const bool is_list = option.kind == Kind::List || option.kind == Kind::Counts || option.kind == Kind::Numbers;
+    const bool is_list =
+        option.kind == Kind::List || option.kind == Kind::Counts || option.kind == Kind::Numbers;
     if (items.size() > 1 && !is_list) fail("it takes one value; options are separated by spaces, not commas");
     std::vector<std::string> values = items;
     if (values.empty()) values.emplace_back(option.kind == Kind::Flag ? "true" : "");

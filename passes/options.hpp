@@ -11,12 +11,12 @@ namespace graphopt {
 struct OptionSpec {
   enum class Kind : std::uint8_t {
     Flag,
-    Count,    ///< A whole number from 0 up.
-    Number,   ///< From 0 up; a `%` after it is allowed.
-    Bytes,    ///< `4096`, `64KiB`, `1MB`.
-    Choice,   ///< One of `choices`.
+    Count,   ///< A whole number from 0 up.
+    Number,  ///< From 0 up; a `%` after it is allowed.
+    Bytes,   ///< `4096`, `64KiB`, `1MB`.
+    Choice,  ///< One of `choices`.
     Text,
-    List,     ///< Of text, separated by commas.
+    List,  ///< Of text, separated by commas.
     Counts,
     Numbers,
   };

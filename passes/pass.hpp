@@ -24,7 +24,8 @@ struct PassInput {
 struct PassResult {
   std::optional<Program> program;  ///< Nothing if the pass made no change; a note then says why.
 
-  /// What the claim is about, if not the input: the pass first changed results in a way that the user asked for.
+  /// What the claim is about, if not the input: the pass first changed results in a way that the user asked
+  /// for.
   std::optional<Program> baseline;
 
   PassLog log;

@@ -8,18 +8,21 @@ namespace graphopt {
 namespace {
 
 bool holds(Claim claim, const check::Proof& proof) {
-  return proof.verdict == check::Verdict::Proved || (claim == Claim::SameGradients && proof.only_updates_differ);
+  return proof.verdict == check::Verdict::Proved ||
+         (claim == Claim::SameGradients && proof.only_updates_differ);
 }
 
 }  // namespace
 
-RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PipelineSettings& settings) {
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
+                           const PipelineSettings& settings) {
   RewriteReport report{.before = gather_stats(program, settings.device)};
   report.after = report.before;
   for (const auto& [pass, options] : stages) {
     const PassInput input{program, options, settings.device};
     PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
-    PassReport& entry = report.passes.emplace_back(PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});
+    PassReport& entry = report.passes.emplace_back(
+        PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});
     if (result.program) {
       entry.changed = true;
       if (settings.prove && pass->claim != Claim::Nothing) {
@@ -31,11 +34,12 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
       }
       program = std::move(*result.program);
       report.after = gather_stats(program, settings.device);
-      if (pass->claim == Claim::SameResults) report.order_advice = framework_of(program).order_advice();
+      report.order_advice = framework_of(program).order_advice();
     }
     entry.after = report.after;
     if (pass->claim == Claim::SameResults && entry.after.memory.peak > entry.before.memory.peak) {
-      entry.log.warnings.push_back(fmt::format("the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
+      entry.log.warnings.push_back(fmt::format(
+          "the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
     }
   }
   return report;

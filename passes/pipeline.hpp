@@ -12,7 +12,8 @@ struct Stage {
   Options options;
 };
 
-/// Reads `recompute{every=2},dgc{sparsity=0.75,0.999 rampup_step=8}`. Quotes protect spaces, commas and braces.
+/// Reads `recompute{every=2},dgc{sparsity=0.75,0.999 rampup_step=8}`. Quotes protect spaces, commas and
+/// braces.
 std::vector<Stage> parse_pipeline(std::string_view text);
 
 struct PipelineSettings {
@@ -21,6 +22,7 @@ struct PipelineSettings {
 };
 
 /// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
-RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PipelineSettings& settings);
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
+                           const PipelineSettings& settings);
 
 }  // namespace graphopt

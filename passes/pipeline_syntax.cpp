@@ -19,7 +19,8 @@ std::vector<std::string_view> split_outside(std::string_view text, std::string_v
       closers.pop_back();
     } else if (quoted) {
       continue;
-    } else if (const std::size_t opener = std::string_view("{[\"'").find(c); opener != std::string_view::npos) {
+    } else if (const std::size_t opener = std::string_view("{[\"'").find(c);
+               opener != std::string_view::npos) {
       closers += std::string_view("}]\"'")[opener];
     } else if (c == '}') {
       fail("'{}' has a }} that closes nothing", text);
@@ -44,7 +45,8 @@ void parse_options(std::string_view text, Options& options) {
     const std::size_t equals = option.find('=');
     std::vector<std::string> items;
     if (equals != std::string_view::npos) {
-      for (const std::string_view item : split_outside(option.substr(equals + 1), ",")) items.push_back(unquote(item));
+      for (const std::string_view item : split_outside(option.substr(equals + 1), ","))
+        items.push_back(unquote(item));
     }
     options.set(std::string(option.substr(0, equals)), items);
   }

@@ -20,7 +20,8 @@ void spare_first_chunks(Rescheduling& job, std::vector<plan::Segment>& segments)
   const std::string* current = nullptr;
   for (OpId id = 0; id < job.problem().backward_begin; ++id) {
     const Op& op = job.program().ops[id];
-    if (op.marks.mesh.empty() || op.is_declaration() || (current != nullptr && *current == op.marks.mesh)) continue;
+    if (op.marks.mesh.empty() || op.is_declaration() || (current != nullptr && *current == op.marks.mesh))
+      continue;
     current = &op.marks.mesh;
     meshes.insert(*current);
     chunk_starts.push_back(id);
@@ -29,7 +30,8 @@ void spare_first_chunks(Rescheduling& job, std::vector<plan::Segment>& segments)
   const OpId first = spared < chunk_starts.size() ? chunk_starts[spared] : job.problem().backward_begin;
   for (plan::Segment& segment : segments) segment.begin = std::max(segment.begin, first);
   std::erase_if(segments, [](plan::Segment segment) { return segment.begin >= segment.end; });
-  if (segments.empty()) job.log().notes.push_back(fmt::format("sr={} spares every segment; on one mesh, any sr does", sr));
+  if (segments.empty())
+    job.log().notes.push_back(fmt::format("sr={} spares every segment; on one mesh, any sr does", sr));
 }
 
 struct Pattern {
@@ -56,7 +58,8 @@ Pattern parse_pattern(const std::string& text) {
 
 class Matcher {
  public:
-  Matcher(const Rescheduling& job, const Pattern& pattern) : program_(job.program()), problem_(job.problem()), pattern_(pattern) {}
+  Matcher(const Rescheduling& job, const Pattern& pattern)
+      : program_(job.program()), problem_(job.problem()), pattern_(pattern) {}
 
   /// Neighbours in program order, by mesh. Constants and packs stand between the ops that users think of
   /// as adjacent, so they are passed over unless the pattern names them.
@@ -64,7 +67,8 @@ class Matcher {
     std::map<std::string, std::vector<OpId>> by_mesh;
     for (OpId id = 0; id < problem_.backward_begin; ++id) {
       const Op& op = program_.ops[id];
-      const bool is_named = std::ranges::any_of(pattern_.ops, [&](const std::string& type) { return op_type_matches(type, op); });
+      const bool is_named = std::ranges::any_of(
+          pattern_.ops, [&](const std::string& type) { return op_type_matches(type, op); });
       const bool is_glue = problem_.nodes[id].reads.empty() || op.facts.purpose == Purpose::Unpack;
       if (is_named || !is_glue) by_mesh[op.marks.mesh].push_back(id);
     }
@@ -73,7 +77,8 @@ class Matcher {
       auto& matches = groups.emplace_back();
       for (std::size_t start = 0; start + pattern_.ops.size() <= ops.size(); ++start) {
         std::vector<OpId> match;
-        while (!is_whole(match) && extends(match, ops[start + match.size()])) match.push_back(ops[start + match.size()]);
+        while (!is_whole(match) && extends(match, ops[start + match.size()]))
+          match.push_back(ops[start + match.size()]);
         if (is_whole(match)) matches.push_back(std::move(match));
       }
     }
@@ -81,7 +86,8 @@ class Matcher {
   }
 
   /// Ops that each read the one before, by segment.
-  [[nodiscard]] std::vector<std::vector<std::vector<OpId>>> chains(const std::vector<plan::Segment>& segments) const {
+  [[nodiscard]] std::vector<std::vector<std::vector<OpId>>> chains(
+      const std::vector<plan::Segment>& segments) const {
     std::vector<std::vector<std::vector<OpId>>> groups;
     for (const plan::Segment segment : segments) {
       auto& matches = groups.emplace_back();
@@ -94,13 +100,16 @@ class Matcher {
   }
 
  private:
-  [[nodiscard]] bool is_whole(const std::vector<OpId>& match) const { return match.size() == pattern_.ops.size(); }
+  [[nodiscard]] bool is_whole(const std::vector<OpId>& match) const {
+    return match.size() == pattern_.ops.size();
+  }
   [[nodiscard]] bool extends(const std::vector<OpId>& match, OpId op) const {
     return op_type_matches(pattern_.ops[match.size()], program_.ops[op]);
   }
 
   bool chain_ends_at(OpId op, std::size_t position, OpId earliest, std::vector<OpId>& match) const {
-    if (op == kNone || op < earliest || !op_type_matches(pattern_.ops[position], program_.ops[op])) return false;
+    if (op == kNone || op < earliest || !op_type_matches(pattern_.ops[position], program_.ops[op]))
+      return false;
     match[position] = op;
     return position == 0 || std::ranges::any_of(problem_.nodes[op].reads, [&](plan::Read read) {
              return chain_ends_at(problem_.tensors[read.tensor].producer, position - 1, earliest, match);
@@ -117,9 +126,11 @@ void spare_pattern(Rescheduling& job, const std::vector<plan::Segment>& segments
   const Matcher matcher(job, pattern);
   std::size_t found = 0;
   std::size_t spared = 0;
-  for (const auto& matches : job.options().text("pattern_match") == "chain" ? matcher.chains(segments) : matcher.sequences()) {
+  for (const auto& matches :
+       job.options().text("pattern_match") == "chain" ? matcher.chains(segments) : matcher.sequences()) {
     found += matches.size();
-    const std::size_t most = pattern.most_matches < 0 ? matches.size() : static_cast<std::size_t>(pattern.most_matches);
+    const std::size_t most =
+        pattern.most_matches < 0 ? matches.size() : static_cast<std::size_t>(pattern.most_matches);
     for (std::size_t i = 0; i < std::min(most, matches.size()); ++i, ++spared) {
       for (std::size_t at = pattern.main_begin; at < pattern.main_end; ++at) job.exclude(matches[i][at]);
     }
@@ -132,7 +143,9 @@ void spare_segments(const std::vector<std::int64_t>& positions, std::vector<plan
   const std::set<std::int64_t, std::greater<>> distinct(positions.begin(), positions.end());
   if (distinct.size() != positions.size()) fail("a position is given twice");
   for (const std::int64_t position : distinct) {
-    if (position >= std::ssize(segments)) fail("there is no segment {}; the {} are numbered from 0", position, count_of(segments.size(), "segment"));
+    if (position >= std::ssize(segments))
+      fail("there is no segment {}; the {} are numbered from 0", position,
+           count_of(segments.size(), "segment"));
     segments.erase(segments.begin() + position);
   }
 }
@@ -145,7 +158,8 @@ void refine(Rescheduling& job, std::vector<plan::Segment>& segments) {
   for (const std::string& pattern : job.options().list("refined_ops_patterns")) {
     within("refined_ops_patterns", [&] { spare_pattern(job, segments, pattern); });
   }
-  within("no_recompute_segments", [&] { spare_segments(job.options().counts("no_recompute_segments"), segments); });
+  within("no_recompute_segments",
+         [&] { spare_segments(job.options().counts("no_recompute_segments"), segments); });
 }
 
 }  // namespace graphopt

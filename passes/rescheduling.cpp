@@ -11,14 +11,20 @@
 namespace graphopt {
 
 OptionSpec fences_option() {
-  return {"fences", OptionSpec::Kind::Flag, "true", "add no-op writes that stop Paddle's executor from running the new ops early"};
+  return {"fences", OptionSpec::Kind::Flag, "true",
+          "add no-op writes that stop Paddle's executor from running the new ops early"};
 }
 
-OptionSpec exclude_option() { return {"exclude", OptionSpec::Kind::List, "", "selectors of ops that are never recomputed"}; }
+OptionSpec exclude_option() {
+  return {"exclude", OptionSpec::Kind::List, "", "selectors of ops that are never recomputed"};
+}
 
 OptionSpec dropout_option() {
-  return {"dropout", OptionSpec::Kind::Choice, "mask",
-          "keep dropout's mask, with identical results, or replay it from an inserted seed", {"mask", "seed"}};
+  return {"dropout",
+          OptionSpec::Kind::Choice,
+          "mask",
+          "keep dropout's mask, with identical results, or replay it from an inserted seed",
+          {"mask", "seed"}};
 }
 
 Rescheduling::Rescheduling(const PassInput& input, bool recomputes) : input_(input) {
@@ -27,25 +33,31 @@ Rescheduling::Rescheduling(const PassInput& input, bool recomputes) : input_(inp
   problem_ = pose_problem(program(), phases_, input.device);
   if (!recomputes) return;
   for (const std::string& selector : options().list("exclude")) {
-    for (const OpId op : within("exclude", [&] { return select(program(), selector, phases_.backward_begin); }).ops) exclude(op);
+    for (const OpId op :
+         within("exclude", [&] { return select(program(), selector, phases_.backward_begin); }).ops)
+      exclude(op);
   }
 }
 
 void Rescheduling::require_sizes() const {
   const std::vector<std::string>& unbound = program().unbound;
   if (unbound.empty()) return;
-  fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound), unbound[0]);
+  fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound),
+       unbound[0]);
 }
 
 Program Rescheduling::apply(const plan::Schedule& schedule, bool host_to_host) const {
-  return apply_schedule(program(), problem_, schedule, {.fences = options().flag("fences"), .host_to_host = host_to_host});
+  return apply_schedule(program(), problem_, schedule,
+                        {.fences = options().flag("fences"), .host_to_host = host_to_host});
 }
 
 PassResult Rescheduling::finish(const plan::Schedule& schedule, Program rewritten) && {
-  log().counts["recomputed_ops"] = static_cast<std::int64_t>(plan::count_steps(schedule, plan::Step::Kind::Replay));
+  log().counts["recomputed_ops"] =
+      static_cast<std::int64_t>(plan::count_steps(schedule, plan::Step::Kind::Replay));
   if (result_.baseline) {
-    log().warnings.emplace_back("dropout now draws from inserted seeds, so its masks differ from the input's; the proof "
-                                "is against the input after the seed-dropout pass");
+    log().warnings.emplace_back(
+        "dropout now draws from inserted seeds, so its masks differ from the input's; the proof "
+        "is against the input after the seed-dropout pass");
   }
   result_.program = std::move(rewritten);
   return std::move(result_);
@@ -65,7 +77,8 @@ std::string Rescheduling::describe_obstacles(OpId begin, OpId end) const {
   for (OpId id = begin; id < end; ++id) {
     const Op& op = program().ops[id];
     const std::string_view obstacle = obstacle_to_replay(program(), op);
-    if (!obstacle.empty() && !op.is_declaration()) obstacles.insert(fmt::format("{} ({})", op.name, obstacle));
+    if (!obstacle.empty() && !op.is_declaration())
+      obstacles.insert(fmt::format("{} ({})", op.name, obstacle));
   }
   return obstacles.empty() ? "" : "never run twice: " + join_some({obstacles.begin(), obstacles.end()});
 }

@@ -19,7 +19,9 @@ class Rescheduling {
   /// Obeys the `dropout` and `exclude` options if `recomputes`.
   Rescheduling(const PassInput& input, bool recomputes);
 
-  [[nodiscard]] const Program& program() const { return result_.baseline ? *result_.baseline : input_.program; }
+  [[nodiscard]] const Program& program() const {
+    return result_.baseline ? *result_.baseline : input_.program;
+  }
   [[nodiscard]] const Options& options() const { return input_.options; }
   [[nodiscard]] const plan::Problem& problem() const { return problem_; }
   [[nodiscard]] bool has_backward() const { return phases_.has_backward(); }

@@ -8,16 +8,21 @@ namespace {
 
 PassResult run(const PassInput& input) {
   PassResult result{.program = seed_random_ops(input.program)};
-  result.log.notes.emplace_back(result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
-                                               : "no dropout draws from the global generator");
+  result.log.notes.emplace_back(
+      result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
+                     : "no dropout draws from the global generator");
   return result;
 }
 
 }  // namespace
 
 Pass seed_dropout_pass() {
-  return {"seed-dropout", "Give each dropout a seed of its own, drawn every step. This changes the masks, so nothing is proved.",
-          Claim::Nothing, {}, run};
+  return {
+      "seed-dropout",
+      "Give each dropout a seed of its own, drawn every step. This changes the masks, so nothing is proved.",
+      Claim::Nothing,
+      {},
+      run};
 }
 
 }  // namespace graphopt

@@ -27,7 +27,10 @@ extern "C" void write_op_definitions(const char* path) {
       if (operand.no_need_buffer) op["shape_only"].push_back(operand.name);
     }
     for (const auto& attribute : attributes) op["attributes"].push_back(attribute.name);
-    for (const auto& result : results) op["results"].push_back(result.name);
+    for (const auto& result : results) {
+      op["results"].push_back(result.name);
+      if (result.intermediate || result.optional) op["auxiliary"].push_back(result.name);
+    }
     file << op << '\n';
   }
 }

@@ -14,8 +14,9 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import paddle
 from paddle.decomposition import recompute
+
+import paddle
 
 DIALECT = "pd_op."
 
@@ -40,6 +41,8 @@ UNDESCRIBED = re.compile(
 UNDECLARED_VIEWS = re.compile(
     r"as_strided|index_select_strided|share_data|shadow_feed(_tensors)?|tensor_unfold|view_(dtype|shape|slice)"
 )
+# Results meant for the op's own gradient, beside those that the definitions call intermediate or optional.
+PRIVATE_RESULT = re.compile(r"cache|reserve|saved_|seed_offset|workspace|xshape")
 # Paddle's in-place pass passes over these; the gradients only on a CPU.
 NEVER_MADE_IN_PLACE = {"transpose", "add_grad", "subtract_grad"}
 
@@ -54,6 +57,7 @@ class Definition:
     shape_only: list[str] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
+    auxiliary: list[str] = field(default_factory=list)
 
     @property
     def stem(self) -> str:
@@ -133,7 +137,7 @@ def row(op: Definition, twin: Definition | None) -> str:
         for sign, pairs in (("=", shared), ("<", reused)):
             if pairs.get(name) in op.operands:
                 return f"{name}{sign}{op.operands.index(pairs[name])}"
-        return name
+        return name + ("?" if name in op.auxiliary or PRIVATE_RESULT.search(name) else "")
 
     operands, results = " ".join(map(operand, op.operands)), " ".join(map(result, op.results))
     facts = f"Effect::{effect(op)}, Purpose::{purpose(op)}, Fusion::{fusion(op)}"

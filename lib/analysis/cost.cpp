@@ -39,8 +39,9 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
     cost.memory_bytes = read + written;
   }
   if (op.facts.effect == Effect::Collective) cost.collective_bytes = read;
-  cost.seconds = op.facts.seconds.value_or(std::max({cost.flops / device.flops_per_second, cost.memory_bytes / device.bytes_per_second,
-                                                     cost.link_bytes / device.link_bytes_per_second}));
+  cost.seconds = op.facts.seconds.value_or(
+      std::max({cost.flops / device.flops_per_second, cost.memory_bytes / device.bytes_per_second,
+                cost.link_bytes / device.link_bytes_per_second}));
   return cost;
 }
 

@@ -51,7 +51,8 @@ void hand_over_reused_storage(const Program& program, const Storages& storages, 
   }
 }
 
-std::pair<std::int64_t, OpId> find_peak(const Program& program, const Storages& storages, const Lifetimes& lives, bool on_host) {
+std::pair<std::int64_t, OpId> find_peak(const Program& program, const Storages& storages,
+                                        const Lifetimes& lives, bool on_host) {
   std::vector<std::int64_t> change(program.ops.size() + 2);
   for (StorageId id = 0; id < storages.all.size(); ++id) {
     const Storage& storage = storages.all[id];
@@ -73,7 +74,8 @@ std::int64_t& resident_total(Memory& memory, Origin origin) {
   return origin == Origin::State ? memory.state : memory.data;
 }
 
-std::int64_t& peak_share(Memory& memory, const Program& program, const Phases& phases, OpId born, OpId last_read) {
+std::int64_t& peak_share(Memory& memory, const Program& program, const Phases& phases, OpId born,
+                         OpId last_read) {
   if (program.ops[born].marks.recomputed) return memory.recomputed;
   if (phases.of_op[born] == Phase::Forward) return memory.activations;
   const bool outlives_backward = last_read == program.op_count() || phases.of_op[last_read] == Phase::Update;

@@ -20,8 +20,10 @@ OpId first_op(const Program& program, OpId end, const Test& test) {
 bool is_plainly_backward(const Program& program, const Op& op) {
   if (op.marks.phase) return *op.marks.phase == Phase::Backward;
   bool reads_gradient = false;
-  op.for_each_use([&](Slot /*slot*/, ValueId value) { reads_gradient |= program.values[value].origin == Origin::Gradient; });
-  return reads_gradient || op.facts.purpose == Purpose::Gradient;
+  op.for_each_use([&](Slot /*slot*/, ValueId value) {
+    reads_gradient |= program.values[value].origin == Origin::Gradient;
+  });
+  return reads_gradient || op.marks.recomputed || op.facts.purpose == Purpose::Gradient;
 }
 
 // Decomposed gradients are ordinary ops. They start at the ones that seed the gradient of the loss: ones
@@ -33,7 +35,9 @@ OpId find_seed(const Program& program, OpId end) {
   for (OpId id = 0; id < end; ++id) {
     const Op& op = program.ops[id];
     if (op.facts.purpose == Purpose::OnesLike || op.is_declaration()) continue;
-    op.for_each_use([&](Slot slot, ValueId value) { feeds_forward[value] = feeds_forward[value] || reads_contents(op, slot); });
+    op.for_each_use([&](Slot slot, ValueId value) {
+      feeds_forward[value] = feeds_forward[value] || reads_contents(op, slot);
+    });
   }
   return first_op(program, end, [&](const Op& op) {
     if (op.marks.phase || op.facts.purpose != Purpose::OnesLike) return false;
@@ -45,7 +49,8 @@ OpId find_seed(const Program& program, OpId end) {
 // With no other sign, a scalar first output is a loss, and whatever is computed after it is its backward.
 OpId find_end_of_loss(const Program& program) {
   const OpId end = program.op_count();
-  const bool updates = std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
+  const bool updates =
+      std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
   if (program.outputs.empty() || (program.outputs.size() == 1 && !updates)) return end;
   const ValueId loss = program.outputs[0].value;
   if (!is_scalar_float(program, loss) || program.values[loss].is_input()) return end;
@@ -72,8 +77,10 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
       only_gradients &= source[value] == Gradient;
     });
     const Purpose purpose = op.facts.purpose;
-    const bool gathers = only_gradients && (purpose == Purpose::Sum || purpose == Purpose::Pack || purpose == Purpose::Unpack);
-    const bool computes_gradient = id >= backward_begin && (purpose == Purpose::Gradient || reads_activation || gathers);
+    const bool gathers =
+        only_gradients && (purpose == Purpose::Sum || purpose == Purpose::Pack || purpose == Purpose::Unpack);
+    const bool computes_gradient =
+        id >= backward_begin && (purpose == Purpose::Gradient || reads_activation || gathers);
     if (computes_gradient) begin = id + 1;
     for (const ValueId result : op.results) {
       if (computes_gradient) source[result] = Gradient;
@@ -87,11 +94,14 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
 
 Phases infer_phases(const Program& program) {
   const OpId end = program.op_count();
-  OpId backward_begin = find_seed(program, first_op(program, end, [&](const Op& op) { return is_plainly_backward(program, op); }));
+  OpId backward_begin = find_seed(
+      program, first_op(program, end, [&](const Op& op) { return is_plainly_backward(program, op); }));
   if (backward_begin == end) backward_begin = find_end_of_loss(program);
 
-  const bool updates = std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
-  const OpId update_begin = updates && backward_begin < end ? find_update_begin(program, backward_begin) : end;
+  const bool updates =
+      std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
+  const OpId update_begin =
+      updates && backward_begin < end ? find_update_begin(program, backward_begin) : end;
 
   Phases phases{.backward_begin = backward_begin};
   for (OpId id = 0; id < end; ++id) {

@@ -52,7 +52,8 @@ class Calls {
  public:
   /// `previous` is the last op before `op` that has a scope.
   void add(std::string_view path, OpId op, OpId previous) {
-    if (ranges_.empty() || path != last_path_ || ranges_.back().end != previous + 1) ranges_.push_back({op, op});
+    if (ranges_.empty() || path != last_path_ || ranges_.back().end != previous + 1)
+      ranges_.push_back({op, op});
     ranges_.back().end = op + 1;
     last_path_ = path;
     ++ops_;
@@ -92,7 +93,8 @@ std::vector<OpRange> find_module_calls(const Program& program, const std::string
 std::vector<OpRange> find_layers(const Program& program, OpId end) {
   std::map<std::string, Calls> by_pattern;
   for_each_scoped_op(program, end, [&](std::string_view scope, OpId id, OpId previous) {
-    for (const std::string_view prefix : prefixes_of(scope)) by_pattern[without_numbers(prefix)].add(prefix, id, previous);
+    for (const std::string_view prefix : prefixes_of(scope))
+      by_pattern[without_numbers(prefix)].add(prefix, id, previous);
   });
   std::erase_if(by_pattern, [](const auto& entry) { return entry.second.ranges().size() < 2; });
 

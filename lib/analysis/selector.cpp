@@ -13,7 +13,8 @@ Selection select_values(const Program& program, const std::vector<bool>& chosen)
   for (ValueId value = 0; value < chosen.size(); ++value) {
     if (!chosen[value]) continue;
     selection.values.push_back(value);
-    if (!program.values[value].is_input() && producers[value] != kNone) selection.ops.push_back(producers[value]);
+    if (!program.values[value].is_input() && producers[value] != kNone)
+      selection.ops.push_back(producers[value]);
   }
   selection.results = selection.values;
   return selection;
@@ -25,7 +26,8 @@ Selection by_name(const Program& program, const std::string& glob, OpId /*end*/)
   const auto id = parse_integer(std::string_view(glob).substr(glob.starts_with('%') ? 1 : 0));
   for (ValueId value = 0; value < chosen.size(); ++value) {
     const Value& entry = program.values[value];
-    chosen[value] = (!entry.name.empty() && glob_matches(glob, entry.name)) || (entry.number > 0 && id == entry.number);
+    chosen[value] =
+        (!entry.name.empty() && glob_matches(glob, entry.name)) || (entry.number > 0 && id == entry.number);
   }
   for (const Output& output : program.outputs) {
     if (glob_matches(glob, output.name)) chosen[output.value] = true;
@@ -76,14 +78,17 @@ bool op_type_matches(const std::string& glob, const Op& op) {
 
 Selection select(const Program& program, const std::string& selector, OpId end) {
   using Method = Selection (*)(const Program&, const std::string&, OpId);
-  const std::vector<std::pair<std::string, Method>> methods{{"name:", by_name}, {"op:", by_op_type}, {"scope:", by_scope}};
-  const bool prefixed = std::ranges::any_of(methods, [&](const auto& method) { return selector.starts_with(method.first); });
+  const std::vector<std::pair<std::string, Method>> methods{
+      {"name:", by_name}, {"op:", by_op_type}, {"scope:", by_scope}};
+  const bool prefixed =
+      std::ranges::any_of(methods, [&](const auto& method) { return selector.starts_with(method.first); });
   for (const auto& [prefix, method] : methods) {
     if (prefixed && !selector.starts_with(prefix)) continue;
     Selection selection = method(program, selector.substr(prefixed ? prefix.size() : 0), end);
     if (!selection.values.empty() || !selection.ops.empty()) return selection;
   }
-  fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them", selector);
+  fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them",
+       selector);
 }
 
 }  // namespace graphopt

@@ -13,7 +13,9 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
     if (type.kind != Type::Kind::Tuple) add(program.bytes_of(value));
     for (const Type& member : type.members) add(member.bytes());
   };
-  const auto share = [&](ValueId value) { list.insert(list.end(), of_value[value].begin(), of_value[value].end()); };
+  const auto share = [&](ValueId value) {
+    list.insert(list.end(), of_value[value].begin(), of_value[value].end());
+  };
 
   for (const ValueId input : program.inputs) {
     list.clear();
@@ -33,7 +35,8 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
       } else {
         allocate(op.results[slot], id, op.facts.purpose == Purpose::ToHost);
       }
-      if (op.facts.purpose == Purpose::Unpack && list.size() == program.type_of(op.operands[0]).members.size()) {
+      if (op.facts.purpose == Purpose::Unpack &&
+          list.size() == program.type_of(op.operands[0]).members.size()) {
         list = {list[op.facts.first_member + slot]};
       }
       of_value.set(op.results[slot], list);

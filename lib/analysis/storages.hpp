@@ -27,7 +27,8 @@ struct Storages {
 
 /// Whether running `op` looks at the contents of the operand in `slot`. Packing only passes references on.
 inline bool reads_contents(const Op& op, Slot slot) {
-  return op.facts.purpose != Purpose::Pack && op.facts.purpose != Purpose::Unpack && op.facts.reads_contents(slot);
+  return op.facts.purpose != Purpose::Pack && op.facts.purpose != Purpose::Unpack &&
+         op.facts.reads_contents(slot);
 }
 
 }  // namespace graphopt

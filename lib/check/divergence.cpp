@@ -18,7 +18,8 @@ std::string describe(const Terms& terms, const Side& side, TermId id) {
   switch (term.kind) {
     case Kind::Atom: return terms.text(term.label);
     case Kind::Result: return fmt::format("{} from {}", name, place(side, term.children[0]));
-    case Kind::Reread: return fmt::format("{} after {} has overwritten it", name, place(side, term.children[1]));
+    case Kind::Reread:
+      return fmt::format("{} after {} has overwritten it", name, place(side, term.children[1]));
     case Kind::Tuple: return fmt::format("a tuple of {}", term.children.size());
     case Kind::ShapeOf: return fmt::format("the shape of {}", name);
     case Kind::OnHost: return fmt::format("{}, which is in host memory", name);
@@ -44,10 +45,13 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
 bool overwritten_by_unknown_op(const Terms& terms, const Side& side, TermId id) {
   if (terms[id].kind == Kind::Reread) id = terms[id].children[1];
   const OpId op = side.numbering.site(id).op;
-  return terms[id].kind == Kind::Written && op != kNone && side.program.ops[op].facts.effect == Effect::Unknown;
+  return terms[id].kind == Kind::Written && op != kNone &&
+         side.program.ops[op].facts.effect == Effect::Unknown;
 }
 
-TermId as_defined(const Terms& terms, TermId id) { return terms[id].kind == Kind::Reread ? terms[id].children[0] : id; }
+TermId as_defined(const Terms& terms, TermId id) {
+  return terms[id].kind == Kind::Reread ? terms[id].children[0] : id;
+}
 
 // Of the children that differ, the one that B computed first.
 std::size_t first_difference(const Term& in_a, const Term& in_b) {
@@ -71,7 +75,12 @@ Divergence trace_divergence(const Comparison& comparison, const Observable& obse
   while (!a.numbering.site(in_b).occurs) {
     const Term& left = terms[in_a];
     const Term& right = terms[in_b];
-    if (left.kind != right.kind || left.label != right.label || left.children.size() != right.children.size()) break;
+    if (right.kind == Kind::Written && right.children[1] == in_a && !calls) {
+      return {b.numbering.site(in_b).op,
+              fmt::format("{} of B writes {} once more than A does", place(b, in_b), observable.name)};
+    }
+    if (left.kind != right.kind || left.label != right.label || left.children.size() != right.children.size())
+      break;
     const std::size_t child = first_difference(left, right);
     if (left.kind == Kind::Call) {
       calls = {in_a, in_b};
@@ -82,22 +91,27 @@ Divergence trace_divergence(const Comparison& comparison, const Observable& obse
   }
 
   Divergence divergence;
-  divergence.hangs_on_unknown_op = as_defined(terms, in_a) == as_defined(terms, in_b) &&
-                                   (overwritten_by_unknown_op(terms, a, in_a) || overwritten_by_unknown_op(terms, b, in_b));
-  const bool other_op = terms[in_a].kind == Kind::Call && terms[in_b].kind == Kind::Call && !a.numbering.site(in_b).occurs;
+  divergence.hangs_on_unknown_op =
+      as_defined(terms, in_a) == as_defined(terms, in_b) &&
+      (overwritten_by_unknown_op(terms, a, in_a) || overwritten_by_unknown_op(terms, b, in_b));
+  const bool other_op =
+      terms[in_a].kind == Kind::Call && terms[in_b].kind == Kind::Call && !a.numbering.site(in_b).occurs;
   if (other_op) {
     divergence.op = b.numbering.site(in_b).op;
-    divergence.text = fmt::format("{} of B stands where A has {}: {}", place(b, in_b), place(a, in_a),
-                                  explain_signatures(a.program.ops[a.numbering.site(in_a).op], b.program.ops[divergence.op]));
+    divergence.text = fmt::format(
+        "{} of B stands where A has {}: {}", place(b, in_b), place(a, in_a),
+        explain_signatures(a.program.ops[a.numbering.site(in_a).op], b.program.ops[divergence.op]));
   } else if (calls) {
     divergence.op = b.numbering.site(calls->second).op;
     const Op& op = b.program.ops[divergence.op];
     std::string role = fmt::format("takes as operand {}", slot);
-    if (slot >= op.operands.size() + op.captured.size()) role = op.facts.effect == Effect::Random ? "draws from" : "runs after";
+    if (slot >= op.operands.size() + op.captured.size())
+      role = op.facts.effect == Effect::Random ? "draws from" : "runs after";
     divergence.text = fmt::format("{} of B {} {}, where {} of A has {}", place(b, calls->second), role,
                                   describe(terms, b, in_b), place(a, calls->first), describe(terms, a, in_a));
   } else {
-    divergence.text = fmt::format("in B, {} is {}; in A it is {}", observable.name, describe(terms, b, in_b), describe(terms, a, in_a));
+    divergence.text = fmt::format("in B, {} is {}; in A it is {}", observable.name, describe(terms, b, in_b),
+                                  describe(terms, a, in_a));
   }
   return divergence;
 }

@@ -14,7 +14,9 @@ using TermSet = std::unordered_set<TermId>;
 class Anatomy {
  public:
   explicit Anatomy(const Side& side)
-      : side_(side), phases_(infer_phases(side.program)), producers_(side.program.producers()),
+      : side_(side),
+        phases_(infer_phases(side.program)),
+        producers_(side.program.producers()),
         carries_gradient_(producers_.size()) {
     const Program& program = side.program;
     std::vector<bool> varies(producers_.size());
@@ -53,8 +55,10 @@ class Anatomy {
     for (std::vector<ValueId> open{op.operands[op.facts.update->gradient]}; !open.empty();) {
       const ValueId value = open.back();
       open.pop_back();
-      if (!carries_gradient_[value] || !stages.insert(term(value)).second || !made_in(value, Phase::Update)) continue;
-      side_.program.ops[producers_[value]].for_each_use([&](Slot /*slot*/, ValueId operand) { open.push_back(operand); });
+      if (!carries_gradient_[value] || !stages.insert(term(value)).second || !made_in(value, Phase::Update))
+        continue;
+      side_.program.ops[producers_[value]].for_each_use(
+          [&](Slot /*slot*/, ValueId operand) { open.push_back(operand); });
     }
     return stages;
   }
@@ -117,7 +121,8 @@ std::uint32_t count_kept_gradients(const Comparison& comparison, const std::vect
       if (!anatomy.is_update(writer)) return kNone;
       // A parameter must still move by its own gradient.
       const Op& op = a.program.ops[writer];
-      const bool is_its_parameter = op.facts.update && op.operands[op.facts.update->parameter] == contents->second.input;
+      const bool is_its_parameter =
+          op.facts.update && op.operands[op.facts.update->parameter] == contents->second.input;
       if (is_its_parameter && !meet(shared, anatomy.stages_of_gradient(op))) return kNone;
     }
   }

@@ -20,8 +20,12 @@ std::string signature(const Program& program, const Op& op) {
   std::ranges::sort(attributes, {}, &Attribute::name);
 
   std::string text;
-  const auto add = [&](std::string_view part) { fmt::format_to(std::back_inserter(text), "{}:{}", part.size(), part); };
-  const auto add_number = [&](char tag, std::size_t number) { (text += tag) += std::to_string(number) + ' '; };
+  const auto add = [&](std::string_view part) {
+    fmt::format_to(std::back_inserter(text), "{}:{}", part.size(), part);
+  };
+  const auto add_number = [&](char tag, std::size_t number) {
+    (text += tag) += std::to_string(number) + ' ';
+  };
   add(op.name);
   add(op.body);
   for (const Attribute* attribute : attributes) {
@@ -41,9 +45,16 @@ std::string signature(const Program& program, const Op& op) {
 class Numberer {
  public:
   Numberer(const Program& program, Terms& terms, bool notes_sites)
-      : program_(program), terms_(terms), notes_sites_(notes_sites), storages_(program), producers_(program.producers()),
-        untouched_(terms.atom("untouched storage")), absent_(terms.atom("nothing")),
-        versions_(storages_.all.size(), untouched_), writers_(storages_.all.size()), version_at_birth_(program.values.size()) {
+      : program_(program),
+        terms_(terms),
+        notes_sites_(notes_sites),
+        storages_(program),
+        producers_(program.producers()),
+        untouched_(terms.atom("untouched storage")),
+        absent_(terms.atom("nothing")),
+        versions_(storages_.all.size(), untouched_),
+        writers_(storages_.all.size()),
+        version_at_birth_(program.values.size()) {
     numbering_.of_value.resize(program.values.size());
     numbering_.generator = note(terms.atom("the generator's first state"));
     numbering_.world = note(terms.atom("no side effect"));
@@ -56,7 +67,8 @@ class Numberer {
     for (now_ = 0; now_ < program_.op_count(); ++now_) execute(program_.ops[now_]);
     now_ = kNone;
     if (numbering_.outputs.empty()) {  // no op declared them, so they are read at the end
-      for (const Output& output : program_.outputs) numbering_.outputs.push_back(read_on_device(output.value));
+      for (const Output& output : program_.outputs)
+        numbering_.outputs.push_back(read_on_device(output.value));
     }
     for (const ValueId input : program_.inputs) {
       Numbering::Contents contents{input, numbering_.of_value[input], read(input)};
@@ -102,7 +114,8 @@ class Numberer {
 
   // Only a copy can make use of host memory, so to any other op it is not the same value.
   TermId read_on_device(ValueId value) {
-    const bool on_host = std::ranges::any_of(storages_.of_value[value], [&](StorageId id) { return storages_.all[id].on_host; });
+    const bool on_host = std::ranges::any_of(storages_.of_value[value],
+                                             [&](StorageId id) { return storages_.all[id].on_host; });
     return on_host ? make(Kind::OnHost, 0, {read(value)}, value) : read(value);
   }
 
@@ -121,13 +134,15 @@ class Numberer {
       return contents ? read_on_device(value) : read_shape(value);
     }
     std::vector<TermId> members;
-    for (const ValueId member : program_.ops[producer].operands) members.push_back(read_operand(member, contents));
+    for (const ValueId member : program_.ops[producer].operands)
+      members.push_back(read_operand(member, contents));
     return make(Kind::Tuple, 0, std::move(members), value);
   }
 
   [[nodiscard]] bool passes_operand_on(const Op& op) const {
     return (op.facts.is_copy() || op.facts.purpose == Purpose::Fence) && op.results.size() == 1 &&
-           program_.types.text(program_.values[op.operands[0]].type) == program_.types.text(program_.values[op.results[0]].type);
+           program_.types.text(program_.values[op.operands[0]].type) ==
+               program_.types.text(program_.values[op.results[0]].type);
   }
 
   void execute(const Op& op) {
@@ -147,7 +162,8 @@ class Numberer {
   void call(const Op& op) {
     const Facts& facts = op.facts;
     std::vector<TermId> arguments;
-    for (Slot slot = 0; slot < op.operands.size(); ++slot) arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
+    for (Slot slot = 0; slot < op.operands.size(); ++slot)
+      arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
     const bool draws = facts.effect != Effect::Pure && facts.effect != Effect::Collective;
     const bool acts = facts.effect != Effect::Pure && facts.effect != Effect::Random;
@@ -181,7 +197,8 @@ class Numberer {
     op.for_each_use([&](Slot slot, ValueId /*value*/) { inputs.push_back(arguments[slot]); });
     inputs.push_back(numbering_.of_value[op.results[op.facts.mask]]);
     const Program replay = mask_replay(program_, op);
-    terms_.identify(Numberer(replay, terms_, false).run(inputs).outputs[0], numbering_.of_value[op.results[0]]);
+    terms_.identify(Numberer(replay, terms_, false).run(inputs).outputs[0],
+                    numbering_.of_value[op.results[0]]);
   }
 
   const Program& program_;
@@ -204,7 +221,8 @@ Numbering number(const Program& program, Terms& terms) {
   std::vector<TermId> inputs;
   for (const ValueId input : program.inputs) {
     const Value& value = program.values[input];
-    inputs.push_back(terms.atom(fmt::format("input '{}' of type {}", value.name, program.types.text(value.type))));
+    inputs.push_back(
+        terms.atom(fmt::format("input '{}' of type {}", value.name, program.types.text(value.type))));
   }
   return Numberer(program, terms, true).run(inputs);
 }

@@ -14,7 +14,8 @@ namespace {
 std::map<std::string, std::size_t> output_keys(const Program& program) {
   std::map<std::string, std::size_t> keys;
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
-    std::string key = program.envelope.format == Format::Pir ? fmt::format("'{}'", program.outputs[i].name) : fmt::format("{}", i);
+    std::string key = program.envelope.format == Format::Pir ? fmt::format("'{}'", program.outputs[i].name)
+                                                             : fmt::format("{}", i);
     while (keys.contains(key)) key += " again";
     keys[key] = i;
   }
@@ -35,7 +36,8 @@ std::string compare_interfaces(const Comparison& comparison) {
   for (const auto& [name, contents] : a.numbering.inputs) {
     const auto twin = b.numbering.inputs.find(name);
     if (twin == b.numbering.inputs.end() || twin->second.before == contents.before) continue;
-    return fmt::format("A has {}, and B {}", terms.text(terms[contents.before].label), terms.text(terms[twin->second.before].label));
+    return fmt::format("A has {}, and B {}", terms.text(terms[contents.before].label),
+                       terms.text(terms[twin->second.before].label));
   }
   return {};
 }
@@ -45,7 +47,8 @@ std::vector<Observable> observe_outputs(const Comparison& comparison) {
   const auto in_b = output_keys(b.program);
   std::vector<Observable> outputs(a.program.outputs.size());
   for (const auto& [key, position] : output_keys(a.program)) {
-    outputs[position] = {a.program.outputs[position].name, a.numbering.outputs[position], b.numbering.outputs[in_b.at(key)]};
+    outputs[position] = {a.program.outputs[position].name, a.numbering.outputs[position],
+                         b.numbering.outputs[in_b.at(key)]};
   }
   return outputs;
 }
@@ -56,7 +59,8 @@ std::vector<Observable> observe_state(const Comparison& comparison) {
   for (const Side* side : {&comparison.a, &comparison.b}) {
     for (const auto& [name, contents] : side->numbering.inputs) {
       if (contents.writers.empty()) continue;
-      Observable& state = by_name.try_emplace(name, Observable{name, contents.before, contents.before}).first->second;
+      Observable& state =
+          by_name.try_emplace(name, Observable{name, contents.before, contents.before}).first->second;
       (side == &comparison.a ? state.in_a : state.in_b) = contents.after;
     }
   }
@@ -72,11 +76,14 @@ std::string find_lost_value(const Comparison& comparison) {
   const Phases phases = infer_phases(a.program);
   for (OpId id = 0; id < a.program.op_count(); ++id) {
     const Op& op = a.program.ops[id];
-    const bool is_scaffolding = op.marks.recomputed || op.facts.purpose == Purpose::Pack || op.is_declaration();
+    const bool is_scaffolding =
+        op.marks.recomputed || op.facts.purpose == Purpose::Pack || op.is_declaration();
     for (const ValueId result : op.results) {
-      const bool counts = a.program.values[result].persistent || (a.program.outputs.empty() && phases.of_op[id] == Phase::Forward);
+      const bool counts = a.program.values[result].persistent ||
+                          (a.program.outputs.empty() && phases.of_op[id] == Phase::Forward);
       if (counts && !is_scaffolding && !b.numbering.site(a.numbering.of_value[result]).occurs) {
-        return fmt::format("B does not compute {} from {} of A", a.program.label(result), a.program.place(id));
+        return fmt::format("B does not compute {} from {} of A", a.program.label(result),
+                           a.program.place(id));
       }
     }
   }
@@ -87,7 +94,8 @@ void keep_different(std::vector<Observable>& observables) {
   std::erase_if(observables, [](const Observable& observable) { return observable.in_a == observable.in_b; });
 }
 
-Divergence first_divergence(const Comparison& comparison, std::initializer_list<const std::vector<Observable>*> groups) {
+Divergence first_divergence(const Comparison& comparison,
+                            std::initializer_list<const std::vector<Observable>*> groups) {
   // One fault spreads to most of the state, and each trace can be as long as the program.
   constexpr std::size_t kMostTraces = 64;
   Divergence first;
@@ -105,17 +113,22 @@ Divergence first_divergence(const Comparison& comparison, std::initializer_list<
 
 }  // namespace
 
-std::string_view name_of(Verdict verdict) { return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict)); }
+std::string_view name_of(Verdict verdict) {
+  return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
+}
 
 Proof prove(const Program& a, const Program& b) {
-  if (a.envelope.format != b.envelope.format) return {Verdict::Unknown, "the programs are in different formats"};
+  if (a.envelope.format != b.envelope.format)
+    return {Verdict::Unknown, "the programs are in different formats"};
   const Comparison comparison(a, b);
-  if (std::string mismatch = compare_interfaces(comparison); !mismatch.empty()) return {Verdict::Different, std::move(mismatch)};
+  if (std::string mismatch = compare_interfaces(comparison); !mismatch.empty())
+    return {Verdict::Different, std::move(mismatch)};
 
   std::vector<Observable> outputs = observe_outputs(comparison);
   std::vector<Observable> states = observe_state(comparison);
-  std::vector<Observable> streams{{"the random generator", comparison.a.numbering.generator, comparison.b.numbering.generator},
-                                  {"the last side effect", comparison.a.numbering.world, comparison.b.numbering.world}};
+  std::vector<Observable> streams{
+      {"the random generator", comparison.a.numbering.generator, comparison.b.numbering.generator},
+      {"the last side effect", comparison.a.numbering.world, comparison.b.numbering.world}};
   Proof proof{.outputs = outputs.size(), .states = states.size()};
   for (auto* group : {&outputs, &states, &streams}) keep_different(*group);
   const std::string lost = find_lost_value(comparison);
@@ -128,7 +141,8 @@ Proof prove(const Program& a, const Program& b) {
   const Divergence divergence = first_divergence(comparison, {&outputs, &states, &streams});
   proof.verdict = divergence.hangs_on_unknown_op ? Verdict::Unknown : Verdict::Different;
   proof.divergence = divergence.text;
-  if (divergence.hangs_on_unknown_op) proof.divergence += "; declare that op's facts to settle whether it writes";
+  if (divergence.hangs_on_unknown_op)
+    proof.divergence += "; declare that op's facts to settle whether it writes";
   for (const Observable& output : outputs) proof.different_outputs.push_back(output.name);
   for (const Observable& state : states) proof.different_states.push_back(state.name);
   if (outputs.empty() && streams.empty() && lost.empty()) {

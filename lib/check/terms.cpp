@@ -10,7 +10,8 @@ std::size_t Terms::Hash::operator()(const Term& term) const {
 }
 
 TermId Terms::make(Term::Kind kind, std::uint32_t label, std::vector<TermId> children) {
-  const auto [entry, is_new] = ids_.try_emplace({kind, label, std::move(children)}, static_cast<TermId>(terms_.size()));
+  const auto [entry, is_new] =
+      ids_.try_emplace({kind, label, std::move(children)}, static_cast<TermId>(terms_.size()));
   if (is_new) terms_.push_back(&entry->first);
   return entry->second;
 }

@@ -24,8 +24,8 @@ using File = std::unique_ptr<std::FILE, Close>;
 std::error_code last_error() { return {errno, std::generic_category()}; }
 
 std::error_code write_all(std::FILE* file, std::string_view text) {
-  const bool written =
-      file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size() && std::fflush(file) == 0;
+  const bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size() &&
+                       std::fflush(file) == 0;
   return written ? std::error_code() : last_error();
 }
 
@@ -39,7 +39,8 @@ std::error_code replace(const fs::path& path, std::string_view text) {
   error = write_all(file.get(), text);
   if (!error && fsync(fileno(file.get())) != 0) error = last_error();
   std::error_code ignored;
-  if (const auto old = fs::status(target, ignored); fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
+  if (const auto old = fs::status(target, ignored); fs::exists(old))
+    fs::permissions(draft, old.permissions(), ignored);
   if (!error) fs::rename(draft, target, error);
   if (error) fs::remove(draft, ignored);
   return error;
@@ -53,7 +54,8 @@ std::string read_file(const std::string& path) {
   std::string text;
   if (file != nullptr) {
     std::array<char, 1 << 16> block{};
-    while (const std::size_t size = std::fread(block.data(), 1, block.size(), file)) text.append(block.data(), size);
+    while (const std::size_t size = std::fread(block.data(), 1, block.size(), file))
+      text.append(block.data(), size);
   }
   if (file == nullptr || std::ferror(file) != 0) fail("{}: cannot read it: {}", path, last_error().message());
   return text;

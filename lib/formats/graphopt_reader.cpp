@@ -56,7 +56,8 @@ Facts read_facts(Node node) {
               .writes = read_slots(node, "writes"),
               .statistics = read_slots(node, "statistics"),
               .shape_only = read_slots(node, "shape_only")};
-  for (const Node view : node.items("views")) facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
+  for (const Node view : node.items("views"))
+    facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
   if (const auto update = node.find("update")) {
     facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
   }
@@ -85,11 +86,13 @@ Marks read_marks(Node op) {
 
 // A key that graphopt does not know might change what the op computes, so the proof compares it.
 std::string unknown_keys(const Json& op) {
-  constexpr std::array<std::string_view, 12> kKnown{"op",    "in",   "out",     "attrs", "facts",      "scope",
-                                                    "phase", "mesh", "segment", "keep",  "recomputed", "source"};
+  constexpr std::array<std::string_view, 12> kKnown{"op",      "in",    "out",        "attrs",
+                                                    "facts",   "scope", "phase",      "mesh",
+                                                    "segment", "keep",  "recomputed", "source"};
   std::string text;
   for (const auto& entry : op.items()) {
-    if (std::ranges::count(kKnown, entry.key()) == 0) text += fmt::format("{}={} ", entry.key(), entry.value().dump());
+    if (std::ranges::count(kKnown, entry.key()) == 0)
+      text += fmt::format("{}={} ", entry.key(), entry.value().dump());
   }
   return text;
 }
@@ -99,7 +102,8 @@ class Reader {
   Program read(Node root) && {
     for (const Node input : root.items("inputs")) read_input(input);
     for (const Node op : root["ops"].items()) program_.ops.push_back(read_op(op));
-    for (const Node output : root["outputs"].items()) program_.outputs.push_back({output.string(), use(output)});
+    for (const Node output : root["outputs"].items())
+      program_.outputs.push_back({output.string(), use(output)});
     return std::move(program_);
   }
 
@@ -117,9 +121,12 @@ class Reader {
   }
 
   Op read_op(Node node) {
-    Op op{.name = node["op"].string(), .marks = read_marks(node), .body = unknown_keys(node.json()),
+    Op op{.name = node["op"].string(),
+          .marks = read_marks(node),
+          .body = unknown_keys(node.json()),
           .source = one_line(node.json())};
-    for (const Node operand : node.items("in")) op.operands.push_back(operand.json().is_null() ? kNone : use(operand));
+    for (const Node operand : node.items("in"))
+      op.operands.push_back(operand.json().is_null() ? kNone : use(operand));
     for (const Node result : node.items("out")) op.results.push_back(define(result));
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
@@ -165,7 +172,8 @@ Program read_graphopt_json(Json document) {
   if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
   const std::int64_t version = root["version"].integer();
   if (version != kGraphoptJsonVersion) {
-    root["version"].fail("this release reads version {} of the format, not {}", kGraphoptJsonVersion, version);
+    root["version"].fail("this release reads version {} of the format, not {}", kGraphoptJsonVersion,
+                         version);
   }
   Program program = Reader().read(root);
   document.erase("ops");

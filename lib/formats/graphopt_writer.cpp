@@ -27,7 +27,8 @@ void append_object(const Json::object_t& object, std::string& text) {
   for (const auto& entry : object) {
     entries.emplace_back(std::ranges::find(kLeadingKeys, entry.first) - kLeadingKeys.begin(), &entry);
   }
-  std::ranges::sort(entries, {}, [](const auto& entry) { return std::tie(entry.first, entry.second->first); });
+  std::ranges::sort(entries, {},
+                    [](const auto& entry) { return std::tie(entry.first, entry.second->first); });
   text += '{';
   for (std::size_t i = 0; i < entries.size(); ++i) {
     if (i > 0) text += ", ";
@@ -66,13 +67,15 @@ std::string op_line(const Program& program, const Op& op) {
   if (!op.source.empty() && !op.edited) return op.source;
   Json json = op.source.empty() ? Json{{"op", op.name}} : Json::parse(op.source);
   json["in"] = Json::array();
-  for (const ValueId operand : op.operands) json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
+  for (const ValueId operand : op.operands)
+    json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
   for (std::size_t i = 0; i < op.results.size(); ++i) {
     const Value& value = program.values[op.results[i]];
     json["out"][i]["name"] = value.name;
     json["out"][i]["type"] = program.types.text(value.type);
   }
-  for (const Attribute& attribute : op.attributes) json["attrs"][attribute.name] = Json::parse(attribute.json);
+  for (const Attribute& attribute : op.attributes)
+    json["attrs"][attribute.name] = Json::parse(attribute.json);
   write_marks(op.marks, json);
   return one_line(json);
 }
@@ -102,14 +105,17 @@ std::string write_graphopt_json(const Program& program) {
   for (const char* key : {"format", "version", "inputs", "outputs"}) rest.erase(key);
 
   std::string text = fmt::format(R"({{"format": "graphopt", "version": {})", program.envelope.version);
-  for (const auto& entry : rest.items()) text += fmt::format(",\n {}: {}", Json(entry.key()).dump(), one_line(entry.value()));
+  for (const auto& entry : rest.items())
+    text += fmt::format(",\n {}: {}", Json(entry.key()).dump(), one_line(entry.value()));
   const auto input_line = [&](std::size_t i) {
     if (i < old_inputs.size()) return one_line(old_inputs[i]);  // passes only add inputs
     const Value& value = program.values[program.inputs[i]];
-    return one_line({{"name", value.name}, {"type", program.types.text(value.type)}, {"kind", name_of(value.origin)}});
+    return one_line(
+        {{"name", value.name}, {"type", program.types.text(value.type)}, {"kind", name_of(value.origin)}});
   };
   append_list("inputs", program.inputs.size(), input_line, text);
-  append_list("ops", program.ops.size(), [&](std::size_t i) { return op_line(program, program.ops[i]); }, text);
+  append_list(
+      "ops", program.ops.size(), [&](std::size_t i) { return op_line(program, program.ops[i]); }, text);
   return text + fmt::format(",\n \"outputs\": {}}}\n", one_line(outputs));
 }
 

@@ -125,7 +125,8 @@ Attribute::Content decode(const Json& json) {
   if (is_int64(json)) return json.get<std::int64_t>();
   if (json.is_number()) return json.get<double>();
   if (json.is_string()) return json.get<std::string>();
-  if (json.is_array() && std::all_of(json.begin(), json.end(), is_int64)) return json.get<std::vector<std::int64_t>>();
+  if (json.is_array() && std::all_of(json.begin(), json.end(), is_int64))
+    return json.get<std::vector<std::int64_t>>();
   return {};
 }
 

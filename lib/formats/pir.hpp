@@ -14,6 +14,9 @@ std::string write_pir(const Program& program);
 std::string expand_op_name(const std::string& name);
 std::string compress_op_name(const std::string& name);
 
+/// Paddle writes a NaN attribute as `NaN`, but reads only `NAN`. `json` must be compact.
+std::string with_loadable_nans(std::string json);
+
 Type read_pir_type(Node node);
 Json write_pir_type(const Type& type);
 

@@ -14,9 +14,9 @@ Attribute make(std::string name, std::string_view kind, const Json& data) {
 
 std::string_view dtype_name(Element element) {
   // In the order of the enumeration.
-  constexpr std::array kNames{"bool",  "uint8",   "uint16",        "uint32",      "uint64",  "int8",
-                              "int16", "int32",   "int64",         "float8_e4m3fn", "float8_e5m2", "float16",
-                              "bfloat16", "float32", "float64", "complex64", "complex128"};
+  constexpr std::array kNames{"bool",     "uint8",   "uint16",  "uint32",        "uint64",      "int8",
+                              "int16",    "int32",   "int64",   "float8_e4m3fn", "float8_e5m2", "float16",
+                              "bfloat16", "float32", "float64", "complex64",     "complex128"};
   return kNames.at(static_cast<std::size_t>(element));
 }
 
@@ -24,9 +24,13 @@ std::string_view dtype_name(Element element) {
 
 Attribute boolean(std::string name, bool value) { return make(std::move(name), "0.a_bool", value); }
 Attribute int32(std::string name, std::int64_t value) { return make(std::move(name), "0.a_i32", value); }
-Attribute float32(std::string name, double value) { return make(std::move(name), "0.a_f32", static_cast<float>(value)); }
+Attribute float32(std::string name, double value) {
+  return make(std::move(name), "0.a_f32", static_cast<float>(value));
+}
 Attribute float64(std::string name, double value) { return make(std::move(name), "0.a_f64", value); }
-Attribute string(std::string name, const std::string& value) { return make(std::move(name), "0.a_str", value); }
+Attribute string(std::string name, const std::string& value) {
+  return make(std::move(name), "0.a_str", value);
+}
 Attribute shape(const std::vector<std::int64_t>& dims) { return make("shape", "1.a_intarray", dims); }
 Attribute dtype(Element element) { return make("dtype", "1.a_dtype", dtype_name(element)); }
 Attribute cpu_place() { return make("place", "1.a_place", {1, 0, ""}); }

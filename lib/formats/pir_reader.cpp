@@ -19,7 +19,7 @@ Json untagged(const Json& data) {
 
 Attribute read_attribute(Node node) {
   const Node tagged = node["AT"];
-  Attribute attribute{.name = node["N"].string(), .json = tagged.json().dump()};
+  Attribute attribute{.name = node["N"].string(), .json = with_loadable_nans(tagged.json().dump())};
   if (const auto data = tagged.find("D")) attribute.content = decode(untagged(data->json()));
   attribute.annotation = pir::is_annotation(attribute.name);
   return attribute;
@@ -76,7 +76,7 @@ class Reader {
     for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
     if (const auto regions = node.find("regions")) {
       LocalIds locals;
-      op.body = canonical_regions(*regions, locals, op).dump();
+      op.body = with_loadable_nans(canonical_regions(*regions, locals, op).dump());
     }
     for (const Node result : result_nodes(node)) op.results.push_back(define(result));
     if (node["#"].string() == "p") {
@@ -86,7 +86,8 @@ class Reader {
     }
     for (const Node attribute : node.items("A")) {
       op.attributes.push_back(read_attribute(attribute));
-      if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).json().dump();
+      if (op.attributes.back().name == "op_dist_attr")
+        op.marks.mesh = attribute["AT"]["D"].item(0).json().dump();
     }
     read_marks(op);
     read_persistence(node, op);
@@ -122,11 +123,13 @@ class Reader {
     const TypeId type_id = result.locate([&] { return program_.types.intern(type); });
     const auto value = static_cast<ValueId>(program_.values.size());
     program_.values.push_back({.number = number, .type = type_id, .sized = type_id});
-    if (number != 0 && !ids_.emplace(number, value).second) result["%"].fail("value %{} is defined twice", number);
+    if (number != 0 && !ids_.emplace(number, value).second)
+      result["%"].fail("value %{} is defined twice", number);
     return value;
   }
 
-  // Regions with their values numbered in order of appearance, so that equal regions compare equal in any file.
+  // Regions with their values numbered in order of appearance, so that equal regions compare equal in any
+  // file.
   Json canonical_regions(Node regions, LocalIds& locals, Op& outer) {
     Json canonical = Json::array();
     for (const Node region : regions.items()) {
@@ -151,14 +154,16 @@ class Reader {
     if (const auto attributes = node.find("A")) line.push_back(attributes->json());
     if (const auto regions = node.find("regions")) line.push_back(canonical_regions(*regions, locals, outer));
     for (const Node result : result_nodes(node)) {
-      if (const std::int64_t number = note_number(result["%"]); number != 0) locals.emplace(number, locals.size());
+      if (const std::int64_t number = note_number(result["%"]); number != 0)
+        locals.emplace(number, locals.size());
       line.push_back(result["TT"].json());
     }
     return line;
   }
 
   std::string canonical_use(Node id, const LocalIds& locals, Op& outer) {
-    if (const auto local = locals.find(id.integer()); local != locals.end()) return fmt::format("local {}", local->second);
+    if (const auto local = locals.find(id.integer()); local != locals.end())
+      return fmt::format("local {}", local->second);
     const ValueId value = use(id);
     if (value == kNone) return "absent";
     if (std::ranges::count(outer.captured, value) == 0) outer.captured.push_back(value);
@@ -184,8 +189,10 @@ Program read_pir(Json document, std::string_view text) {
   Program program = Reader().read(only_item(region["blocks"], "block"));
 
   document["program"]["regions"][0]["blocks"][0]["ops"] = Json::array();
-  program.envelope = {
-      .format = Format::Pir, .version = version, .json = document.dump(), .ends_in_newline = text.ends_with('\n')};
+  program.envelope = {.format = Format::Pir,
+                      .version = version,
+                      .json = document.dump(),
+                      .ends_in_newline = text.ends_with('\n')};
   // Paddle indents when it is asked for a readable file.
   const std::string_view opening = text.substr(0, text.find('"'));
   if (opening.find('\n', opening.find('{')) != std::string_view::npos) {

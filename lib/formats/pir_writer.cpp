@@ -12,7 +12,8 @@ Json result_flags(const char* name, const std::vector<bool>& flags) {
 }
 
 Json blank_op(const Program& program, const Op& op) {
-  Json json = {{"#", compress_op_name(op.name)}, {"A", Json::array()}, {"I", Json::array()}, {"O", Json::array()}};
+  Json json = {
+      {"#", compress_op_name(op.name)}, {"A", Json::array()}, {"I", Json::array()}, {"O", Json::array()}};
   std::vector<bool> persistent;
   for (const ValueId result : op.results) {
     json["O"].push_back({{"TT", write_pir_type(program.type_of(result))}});
@@ -27,7 +28,8 @@ Json blank_op(const Program& program, const Op& op) {
 Json attribute_list(const Op& op, const Json& old) {
   Json list = Json::array();
   for (const Attribute& attribute : op.attributes) {
-    const auto same = std::find_if(old.begin(), old.end(), [&](const Json& item) { return item["N"] == attribute.name; });
+    const auto same =
+        std::find_if(old.begin(), old.end(), [&](const Json& item) { return item["N"] == attribute.name; });
     Json& item = list.emplace_back(same == old.end() ? Json{{"N", attribute.name}} : *same);
     item["AT"] = Json::parse(attribute.json);
   }
@@ -41,7 +43,8 @@ std::string op_text(const Program& program, const Op& op) {
   for (std::size_t i = 0; i < op.operands.size(); ++i) {
     json["I"][i]["%"] = op.operands[i] == kNone ? 0 : program.values[op.operands[i]].number;
   }
-  for (std::size_t i = 0; i < op.results.size(); ++i) json["O"][i]["%"] = program.values[op.results[i]].number;
+  for (std::size_t i = 0; i < op.results.size(); ++i)
+    json["O"][i]["%"] = program.values[op.results[i]].number;
   return json.dump();
 }
 
@@ -62,6 +65,9 @@ std::string write_pir(const Program& program) {
     text += op_text(program, program.ops[op]);
   }
   text += frame.substr(at + kMarker.size());
+  // An untouched program comes back byte for byte; a rewritten one has to load.
+  if (std::ranges::any_of(program.ops, [](const Op& op) { return op.edited || op.source.empty(); }))
+    text = with_loadable_nans(std::move(text));
   if (program.envelope.indent >= 0) text = Json::parse(text).dump(program.envelope.indent);
   if (program.envelope.ends_in_newline) text += '\n';
   return text;

@@ -62,7 +62,8 @@ class Arithmetic {
 
   /// Plain SGD along `direction`, in place of `momentum_op`; `velocity` becomes the stored velocity.
   /// It defines that op's results, so their readers need no change.
-  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const = 0;
+  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction,
+                       ValueId velocity) const = 0;
 };
 
 }  // namespace graphopt

@@ -25,7 +25,7 @@ class Declared final : public Framework {
     if (kind == Copy::ToHost) name = kToHost;
     if (kind == Copy::ToDevice) name = kToDevice;
     const ValueId result = builder.add_value_like(value, kind == Copy::ToHost ? "host" : "copy");
-    builder.append({.name = name, .operands = {value}, .results = {result}});
+    builder.create({.name = name, .operands = {value}, .results = {result}});
     return result;
   }
 };

@@ -27,7 +27,9 @@ class Framework {
   virtual void describe(Program& program) const = 0;
 
   /// Called once dimensions are bound.
-  [[nodiscard]] virtual double flops(const Program& /*program*/, const Op& op) const { return op.facts.flops; }
+  [[nodiscard]] virtual double flops(const Program& /*program*/, const Op& op) const {
+    return op.facts.flops;
+  }
 
   virtual ValueId copy(Builder& builder, ValueId value, Copy kind) const = 0;
 
@@ -46,7 +48,8 @@ class Framework {
   [[nodiscard]] virtual std::string order_advice() const { return {}; }
 
   /// Makes later readers of each of `values` wait until `anchor` has been computed.
-  virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {}
+  virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {
+  }
 
   /// Null if graphopt cannot spell arithmetic for this framework.
   [[nodiscard]] virtual const Arithmetic* arithmetic() const { return nullptr; }

@@ -27,7 +27,8 @@ Program mask_replay(const Program& program, const Op& op) {
   };
   Op alone = op;
   for (ValueId& operand : alone.operands) stand_in(operand, true);
-  for (Slot slot = 0; slot < alone.results.size(); ++slot) stand_in(alone.results[slot], slot == op.facts.mask);
+  for (Slot slot = 0; slot < alone.results.size(); ++slot)
+    stand_in(alone.results[slot], slot == op.facts.mask);
 
   Builder builder(frame);
   const ValueId result = framework_of(program).apply_mask(builder, alone);

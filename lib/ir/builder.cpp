@@ -20,14 +20,16 @@ ValueId Builder::add_value(TypeId type, const std::string& hint) {
   Value value{.number = ++program_.last_number, .type = type, .sized = type};
   if (program_.envelope.format == Format::Graphopt) {
     value.name = hint;
-    for (int copy = 2; !names_.insert(value.name).second; ++copy) value.name = fmt::format("{}{}", hint, copy);
+    for (int copy = 2; !names_.insert(value.name).second; ++copy)
+      value.name = fmt::format("{}{}", hint, copy);
   }
   program_.values.push_back(std::move(value));
   return static_cast<ValueId>(program_.values.size() - 1);
 }
 
 ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
-  const ValueId added = add_value(program_.values[value].type, fmt::format("{}.{}", program_.label(value), suffix));
+  const ValueId added =
+      add_value(program_.values[value].type, fmt::format("{}.{}", program_.label(value), suffix));
   program_.values[added].sized = program_.values[value].sized;
   return added;
 }
@@ -51,9 +53,10 @@ void Builder::append(Op op, const std::vector<ValueId>& operands) {
 
 std::vector<ValueId> Builder::create(std::string name, std::vector<ValueId> operands,
                                      std::vector<Attribute> attributes, const std::vector<TypeId>& types) {
-  Op op{.name = std::move(name), .operands = std::move(operands), .attributes = std::move(attributes), .marks = marks_};
-  for (const TypeId type : types) op.results.push_back(add_value(type, fmt::format("t{}_", program_.values.size())));
-  append(std::move(op));
+  Op op{.name = std::move(name), .operands = std::move(operands), .attributes = std::move(attributes)};
+  for (const TypeId type : types)
+    op.results.push_back(add_value(type, fmt::format("t{}_", program_.values.size())));
+  create(std::move(op));
   return program_.ops.back().results;
 }
 

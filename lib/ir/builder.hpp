@@ -30,9 +30,15 @@ class Builder {
   /// Appends `op`, reading `operands` in place of its own.
   void append(Op op, const std::vector<ValueId>& operands);
 
+  /// Appends a new op with the current marks.
+  void create(Op op) {
+    op.marks = marks_;
+    append(std::move(op));
+  }
+
   /// Appends a new op with one new result for each type, and returns the results.
-  std::vector<ValueId> create(std::string name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
-                              const std::vector<TypeId>& types);
+  std::vector<ValueId> create(std::string name, std::vector<ValueId> operands,
+                              std::vector<Attribute> attributes, const std::vector<TypeId>& types);
 
   /// The marks that `create` gives to ops from now on.
   void set_marks(Marks marks) { marks_ = std::move(marks); }

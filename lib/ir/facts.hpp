@@ -62,16 +62,22 @@ struct Facts {
   std::vector<Slot> writes;      ///< Operands changed in place.
   std::vector<Slot> statistics;  ///< Written operands that no result in new storage depends on.
   std::vector<Slot> shape_only;  ///< Operands whose contents are not read.
+  std::vector<Slot>
+      unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
   std::optional<Update> update;
   double flops = 0;
   std::optional<double> seconds;  ///< Overrides the cost model.
 
-  [[nodiscard]] bool may_write(Slot operand) const { return effect == Effect::Unknown || has(writes, operand); }
+  [[nodiscard]] bool may_write(Slot operand) const {
+    return effect == Effect::Unknown || has(writes, operand);
+  }
   [[nodiscard]] bool is_statistic(Slot operand) const { return has(statistics, operand); }
   [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
-  [[nodiscard]] bool is_transfer() const { return purpose == Purpose::ToHost || purpose == Purpose::ToDevice; }
+  [[nodiscard]] bool is_transfer() const {
+    return purpose == Purpose::ToHost || purpose == Purpose::ToDevice;
+  }
   [[nodiscard]] bool is_copy() const { return purpose == Purpose::Copy || is_transfer(); }
 
   /// The operand whose storage `result` shares, or kNone.

@@ -59,7 +59,8 @@ std::optional<std::int64_t> evaluate(std::string_view formula, const Bindings& b
     }
     overflowed |= __builtin_add_overflow(sum, term, &sum);
   }
-  if (overflowed || sum < 0) fail("dimension '{}' is {} at the given sizes", formula, overflowed ? "too large" : "negative");
+  if (overflowed || sum < 0)
+    fail("dimension '{}' is {} at the given sizes", formula, overflowed ? "too large" : "negative");
   return sum;
 }
 

@@ -13,7 +13,8 @@ std::string_view name_of(Phase phase) {
 }
 
 std::string_view name_of(Origin origin) {
-  return std::array{"temporary", "data", "parameter", "state", "gradient"}.at(static_cast<std::size_t>(origin));
+  return std::array{"temporary", "data", "parameter", "state", "gradient"}.at(
+      static_cast<std::size_t>(origin));
 }
 
 void Op::set(Attribute attribute) {

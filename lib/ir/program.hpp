@@ -36,7 +36,8 @@ struct Value {
 };
 
 struct Attribute {
-  using Content = std::variant<std::monostate, bool, std::int64_t, double, std::string, std::vector<std::int64_t>>;
+  using Content =
+      std::variant<std::monostate, bool, std::int64_t, double, std::string, std::vector<std::int64_t>>;
 
   std::string name;
   std::string json;         ///< Exactly what the format stores.
@@ -96,7 +97,9 @@ struct Op {
     for (const ValueId value : captured) visit(slot++, value);
   }
 
-  [[nodiscard]] bool is_declaration() const { return facts.effect == Effect::Input || facts.effect == Effect::Output; }
+  [[nodiscard]] bool is_declaration() const {
+    return facts.effect == Effect::Input || facts.effect == Effect::Output;
+  }
 };
 
 struct Output {

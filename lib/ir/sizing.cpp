@@ -10,7 +10,9 @@ namespace {
 
 constexpr const char* kBatch = "batch";
 
-bool is_named(const Type& type, std::size_t axis) { return !type.symbols.empty() && !type.symbols[axis].empty(); }
+bool is_named(const Type& type, std::size_t axis) {
+  return !type.symbols.empty() && !type.symbols[axis].empty();
+}
 
 // What a user may call one dynamic dimension: all of a formula's names, or any of the alternatives.
 std::vector<std::string> names_for(const Value& value, const Type& type, std::size_t axis) {
@@ -49,7 +51,8 @@ std::vector<Known> known_operands(const Program& program, const Op& op) {
     const Type& sized = program.sized_type_of(value);
     if (!declared.is_dynamic() || sized.is_dynamic()) return;
     if (declared.is_tensor()) known.push_back({&declared, &sized});
-    for (std::size_t i = 0; i < declared.members.size(); ++i) known.push_back({&declared.members[i], &sized.members[i]});
+    for (std::size_t i = 0; i < declared.members.size(); ++i)
+      known.push_back({&declared.members[i], &sized.members[i]});
   });
   return known;
 }
@@ -69,7 +72,8 @@ void infer(Type& type, const std::vector<Known>& operands) {
   if (axes.empty()) return;
   auto model = std::ranges::find_if(operands, [&](Known known) { return known.declared->dims == type.dims; });
   if (model == operands.end()) {
-    model = std::ranges::find_if(operands, [&](Known known) { return dynamic_axes(*known.declared).size() >= axes.size(); });
+    model = std::ranges::find_if(
+        operands, [&](Known known) { return dynamic_axes(*known.declared).size() >= axes.size(); });
   }
   if (model == operands.end()) return;
   const std::vector<std::size_t> model_axes = dynamic_axes(*model->declared);
@@ -111,7 +115,8 @@ void bind_sizes(Program& program) {
     const Type& declared = program.types[value.type];
     if (!declared.is_dynamic()) continue;
     Type sized = declared;
-    for (const std::size_t axis : dynamic_axes(declared)) sized.dims[axis] = bind(value, declared, axis, program.bindings, unbound);
+    for (const std::size_t axis : dynamic_axes(declared))
+      sized.dims[axis] = bind(value, declared, axis, program.bindings, unbound);
     value.sized = program.types.intern(sized);
   }
   program.unbound.assign(unbound.begin(), unbound.end());

@@ -17,8 +17,23 @@ struct ElementInfo {
 
 // In the order of the enumeration.
 constexpr std::array<ElementInfo, 17> kElements{{
-    {"bool", 1}, {"u8", 1}, {"u16", 2}, {"u32", 4}, {"u64", 8}, {"i8", 1}, {"i16", 2}, {"i32", 4}, {"i64", 8},
-    {"f8e4m3fn", 1}, {"f8e5m2", 1}, {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}, {"c64", 8}, {"c128", 16},
+    {"bool", 1},
+    {"u8", 1},
+    {"u16", 2},
+    {"u32", 4},
+    {"u64", 8},
+    {"i8", 1},
+    {"i16", 2},
+    {"i32", 4},
+    {"i64", 8},
+    {"f8e4m3fn", 1},
+    {"f8e5m2", 1},
+    {"f16", 2},
+    {"bf16", 2},
+    {"f32", 4},
+    {"f64", 8},
+    {"c64", 8},
+    {"c128", 16},
 }};
 
 std::string dim_text(const Type& type, std::size_t axis) {
@@ -107,7 +122,8 @@ Type parse_type(std::string_view text) {
     return type;
   }
   const std::size_t open = text.find('[');
-  if (open == std::string_view::npos || !text.ends_with(']')) fail("'{}' is not a type such as f32[64,784]", text);
+  if (open == std::string_view::npos || !text.ends_with(']'))
+    fail("'{}' is not a type such as f32[64,784]", text);
   const auto element = element_named(trim(text.substr(0, open)));
   if (!element) {
     std::vector<std::string> known;
@@ -116,7 +132,8 @@ Type parse_type(std::string_view text) {
     fail("unknown element type '{}' (known: {})", text.substr(0, open), join(known));
   }
   type = Type::tensor(*element, {});
-  for (const auto dim : split(trim(text.substr(open + 1, text.size() - open - 2)), ',')) add_dim(type, trim(dim));
+  for (const auto dim : split(trim(text.substr(open + 1, text.size() - open - 2)), ','))
+    add_dim(type, trim(dim));
   if (!type.is_dynamic()) type.symbols.clear();
   return type;
 }

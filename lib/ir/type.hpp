@@ -13,7 +13,23 @@
 namespace graphopt {
 
 enum class Element : std::uint8_t {
-  Bool, U8, U16, U32, U64, I8, I16, I32, I64, F8E4M3, F8E5M2, F16, BF16, F32, F64, C64, C128
+  Bool,
+  U8,
+  U16,
+  U32,
+  U64,
+  I8,
+  I16,
+  I32,
+  I64,
+  F8E4M3,
+  F8E5M2,
+  F16,
+  BF16,
+  F32,
+  F64,
+  C64,
+  C128
 };
 
 std::string_view name_of(Element element);

@@ -25,12 +25,14 @@ void verify_slots(const Op& op) {
   for (const Slot slot : facts.writes) operand(slot, "writes");
   for (const Slot slot : facts.shape_only) {
     operand(slot, "shape_only");
-    if (std::ranges::count(facts.writes, slot) > 0 || std::ranges::count(facts.views, slot, &Alias::operand) > 0) {
+    if (std::ranges::count(facts.writes, slot) > 0 ||
+        std::ranges::count(facts.views, slot, &Alias::operand) > 0) {
       fail("operand {} is needed for its shape only, yet is written or viewed", slot);
     }
   }
   for (const Slot slot : facts.statistics) {
-    if (std::ranges::count(facts.writes, slot) == 0) fail("operand {} is a statistic but is not written", slot);
+    if (std::ranges::count(facts.writes, slot) == 0)
+      fail("operand {} is a statistic but is not written", slot);
   }
   if (facts.update) {
     operand(facts.update->parameter, "update");
@@ -47,8 +49,9 @@ void verify_purpose(const Program& program, const Op& op) {
     }
     return;
   }
-  const bool needs_first = facts.is_copy() || facts.purpose == Purpose::Unpack || facts.purpose == Purpose::Fence ||
-                           facts.purpose == Purpose::OnesLike || facts.purpose == Purpose::Reshape;
+  const bool needs_first = facts.is_copy() || facts.purpose == Purpose::Unpack ||
+                           facts.purpose == Purpose::Fence || facts.purpose == Purpose::OnesLike ||
+                           facts.purpose == Purpose::Reshape;
   if (!needs_first) return;
   if (op.operands.empty() || op.operands[0] == kNone) fail("it needs an operand");
   if (facts.purpose == Purpose::Unpack) {

@@ -13,14 +13,18 @@ constexpr std::uint32_t kFar = 100;
 class FusionRules {
  public:
   FusionRules(const Problem& problem, bool aggressive)
-      : problem_(problem), aggressive_(aggressive), readers_(problem.tensors.size()), distance_(problem.tensors.size(), kFar) {
+      : problem_(problem),
+        aggressive_(aggressive),
+        readers_(problem.tensors.size()),
+        distance_(problem.tensors.size(), kFar) {
     for (OpId id = 0; id < problem.node_count(); ++id) {
       for (const Read read : problem.nodes[id].reads) readers_[read.tensor].push_back(id);
     }
     for (OpId id = problem.node_count(); id-- > 0;) {
       std::uint32_t nearest = id < problem.backward_begin ? kFar : 0;
       for (const ValueId result : problem.nodes[id].results) nearest = std::min(nearest, distance_[result]);
-      for (const Read read : problem.nodes[id].reads) distance_[read.tensor] = std::min(distance_[read.tensor], nearest + 1);
+      for (const Read read : problem.nodes[id].reads)
+        distance_[read.tensor] = std::min(distance_[read.tensor], nearest + 1);
     }
   }
 
@@ -30,7 +34,8 @@ class FusionRules {
     if (tensor.resident || tensor.pinned) return 0;
     double weight = std::max(static_cast<double>(tensor.bytes), 0.1);
     for (std::uint32_t step = 0; step < distance_[id]; ++step) weight *= 1.1;
-    const bool fused_away = is_fusible(tensor.producer) && std::ranges::all_of(readers_[id], [&](OpId op) { return is_fusible(op); });
+    const bool fused_away = is_fusible(tensor.producer) &&
+                            std::ranges::all_of(readers_[id], [&](OpId op) { return is_fusible(op); });
     return fused_away ? 2 * weight : weight;
   }
 
@@ -41,7 +46,9 @@ class FusionRules {
     if (aggressive_) return is_unrecomputable(tensor.producer);
     if (node.fusion == Fusion::Constant || tensor.is_view) return false;
     if (node.fusion != Fusion::Fusible || distance_[id] > kMostDistance) return true;
-    if (std::ranges::any_of(readers_[id], [&](OpId op) { return op >= problem_.backward_begin && !is_fusible(op); })) return true;
+    if (std::ranges::any_of(readers_[id],
+                            [&](OpId op) { return op >= problem_.backward_begin && !is_fusible(op); }))
+      return true;
     std::set<ValueId> operands;
     std::int64_t operand_bytes = 0;
     for (const Read read : node.reads) {
@@ -80,7 +87,9 @@ class FusionRules {
     return node.fusion == Fusion::Fusible || node.fusion == Fusion::Constant || node.is_random;
   }
 
-  [[nodiscard]] bool is_unrecomputable(OpId id) const { return problem_.nodes[id].is_random || problem_.nodes[id].fusion == Fusion::Heavy; }
+  [[nodiscard]] bool is_unrecomputable(OpId id) const {
+    return problem_.nodes[id].is_random || problem_.nodes[id].fusion == Fusion::Heavy;
+  }
 
   const Problem& problem_;
   bool aggressive_;
@@ -99,10 +108,12 @@ Fates fusion_cut(const Problem& problem, bool aggressive) {
   for (OpId node = 0; node < problem.backward_begin; ++node) {
     for (const ValueId id : problem.nodes[node].results) {
       network.add_edge(entry(id), exit(id), rules.weight(id));
-      for (const Read read : problem.nodes[node].reads) network.add_edge(exit(read.tensor), entry(id), Network::kInfinite);
+      for (const Read read : problem.nodes[node].reads)
+        network.add_edge(exit(read.tensor), entry(id), Network::kInfinite);
       const bool in_loop = problem.nodes[node].fusion != Fusion::Constant && rules.closes_fusion_loop(id);
       if (in_loop || rules.is_banned(id)) network.add_edge(network.source(), entry(id), Network::kInfinite);
-      if (in_loop || problem.tensors[id].saved) network.add_edge(exit(id), network.sink(), Network::kInfinite);
+      if (in_loop || problem.tensors[id].saved)
+        network.add_edge(exit(id), network.sink(), Network::kInfinite);
     }
   }
   const std::vector<bool> sink_side = network.sink_side();

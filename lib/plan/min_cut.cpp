@@ -49,12 +49,16 @@ std::vector<bool> Network::sink_side() const {
     ends[back] = {edge.to, edge.from};
     reverse[forth] = Arc(edge.to, back);
     reverse[back] = Arc(edge.from, forth);
-    capacity[forth] = edge.capacity == kInfinite ? kInfiniteCapacity : std::llround(std::ldexp(edge.capacity, kFiniteBits - exponent));
+    capacity[forth] = edge.capacity == kInfinite
+                          ? kInfiniteCapacity
+                          : std::llround(std::ldexp(edge.capacity, kFiniteBits - exponent));
   }
   const Graph graph(boost::edges_are_sorted, ends.begin(), ends.end(), vertex_count);
 
   std::vector<std::int64_t> residual(ends.size());
-  const auto by_arc = [&](auto& items) { return boost::make_iterator_property_map(items.begin(), get(boost::edge_index, graph)); };
+  const auto by_arc = [&](auto& items) {
+    return boost::make_iterator_property_map(items.begin(), get(boost::edge_index, graph));
+  };
   boost::boykov_kolmogorov_max_flow(graph, by_arc(capacity), by_arc(residual), by_arc(reverse),
                                     get(boost::vertex_index, graph), source(), sink());
 

@@ -25,7 +25,8 @@ std::vector<bool> find_checkpoints(const Problem& problem) {
   std::vector<bool> is_checkpoint(problem.tensors.size());
   for (const Segment segment : find_segments(problem)) {
     for (OpId id = segment.begin; id < segment.end; ++id) {
-      for (const ValueId result : problem.nodes[id].results) is_checkpoint[result] = last_read[result] >= segment.end;
+      for (const ValueId result : problem.nodes[id].results)
+        is_checkpoint[result] = last_read[result] >= segment.end;
     }
   }
   return is_checkpoint;
@@ -63,7 +64,8 @@ Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vec
       if (vertex_of[result] == kNone) continue;
       if (tensor.saved) network.add_edge(vertex_of[result], network.sink(), Network::kInfinite);
       if (tensor.is_view) continue;
-      const double keeping = tensor.stale ? Network::kInfinite : seconds_per_byte * static_cast<double>(tensor.bytes);
+      const double keeping =
+          tensor.stale ? Network::kInfinite : seconds_per_byte * static_cast<double>(tensor.bytes);
       network.add_edge(tensor.replayable ? id : network.source(), vertex_of[result], keeping);
     }
   }
@@ -80,10 +82,12 @@ std::vector<Candidate> sweep_prices(const Problem& problem) {
   std::vector<Candidate> candidates;
   candidates.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
   const double unit = break_even_price(problem);
-  for (const std::vector<bool>& free : {std::vector<bool>(problem.tensors.size()), find_checkpoints(problem)}) {
+  for (const std::vector<bool>& free :
+       {std::vector<bool>(problem.tensors.size()), find_checkpoints(problem)}) {
     for (const double factor : {1.0 / 16, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0, 16.0}) {
       Fates fates = priced_cut(problem, unit * factor, free);
-      if (std::ranges::count(candidates, fates, &Candidate::fates) == 0) candidates.emplace_back(problem, std::move(fates));
+      if (std::ranges::count(candidates, fates, &Candidate::fates) == 0)
+        candidates.emplace_back(problem, std::move(fates));
     }
   }
   return candidates;

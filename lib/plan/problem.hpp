@@ -21,6 +21,7 @@ struct Tensor {
   bool pinned = false;      ///< Every reader must get the original.
   bool stale = false;       ///< It is overwritten during the forward pass.
   bool replayable = false;  ///< Replaying its producer yields it.
+  bool tangible = false;    ///< It is certain to be allocated as its type says.
   bool copyable = false;    ///< It is a plain tensor that can travel to the host and back.
   bool saved = false;       ///< An op after the forward pass reads it.
 

@@ -6,14 +6,16 @@ namespace graphopt::plan {
 namespace {
 
 // For each forward node, the last op that might ask for a replay of it.
-std::vector<OpId> find_horizons(const Problem& problem) {
+std::vector<OpId> find_horizons(const Problem& problem, const Fates& wishes) {
   std::vector<OpId> horizon(problem.nodes.size(), 0);
   for (OpId id = problem.node_count(); id-- > 0;) {
     const bool is_forward = id < problem.backward_begin;
     const Node& node = problem.nodes[id];
     for (const Read read : is_forward ? node.replay.reads : node.reads) {
-      const OpId producer = problem.tensors[read.tensor].producer;
-      if (producer != kNone) horizon[producer] = std::max(horizon[producer], is_forward ? horizon[id] : id);
+      const Tensor& tensor = problem.tensors[read.tensor];
+      if (tensor.pinned || !(wishes[read.tensor] == Fate::Recompute || tensor.stale || tensor.is_view))
+        continue;
+      horizon[tensor.producer] = std::max(horizon[tensor.producer], is_forward ? horizon[id] : id);
     }
   }
   return horizon;
@@ -29,14 +31,17 @@ Fate grant(const Tensor& tensor, Fate wish, bool can_replay, const Fates& settle
 }
 
 Fates settle(const Problem& problem, const Fates& wishes) {
-  const std::vector<OpId> horizon = find_horizons(problem);
+  const std::vector<OpId> horizon = find_horizons(problem, wishes);
   Fates settled(wishes.size(), Fate::Keep);
   for (OpId id = 0; id < problem.backward_begin; ++id) {
     const Node& node = problem.nodes[id];
-    const bool can_replay = node.replay.possible && std::ranges::all_of(node.replay.reads, [&](Read read) {
-      return settled[read.tensor] == Fate::Recompute || (read.intact_until >= horizon[id] && read.intact_until >= problem.backward_begin);
-    });
-    for (const ValueId result : node.results) settled[result] = grant(problem.tensors[result], wishes[result], can_replay, settled);
+    const bool can_replay =
+        node.replay.possible && std::ranges::all_of(node.replay.reads, [&](Read read) {
+          return settled[read.tensor] == Fate::Recompute ||
+                 (read.intact_until >= horizon[id] && read.intact_until >= problem.backward_begin);
+        });
+    for (const ValueId result : node.results)
+      settled[result] = grant(problem.tensors[result], wishes[result], can_replay, settled);
   }
   return settled;
 }
@@ -44,9 +49,13 @@ Fates settle(const Problem& problem, const Fates& wishes) {
 class Scheduler {
  public:
   Scheduler(const Problem& problem, Fates fates)
-      : problem_(problem), fates_(std::move(fates)), at_hand_(fates_.size()), fetched_(fates_.size()),
+      : problem_(problem),
+        fates_(std::move(fates)),
+        at_hand_(fates_.size()),
+        fetched_(fates_.size()),
         replayed_for_(problem.nodes.size(), kNone) {
-    for (ValueId tensor = 0; tensor < fates_.size(); ++tensor) at_hand_[tensor] = fates_[tensor] == Fate::Keep;
+    for (ValueId tensor = 0; tensor < fates_.size(); ++tensor)
+      at_hand_[tensor] = fates_[tensor] == Fate::Keep;
   }
 
   Schedule run() && {
@@ -107,7 +116,9 @@ class Scheduler {
 
 }  // namespace
 
-Schedule make_schedule(const Problem& problem, const Fates& wishes) { return Scheduler(problem, settle(problem, wishes)).run(); }
+Schedule make_schedule(const Problem& problem, const Fates& wishes) {
+  return Scheduler(problem, settle(problem, wishes)).run();
+}
 
 std::size_t count_steps(const Schedule& schedule, Step::Kind kind) {
   return static_cast<std::size_t>(std::ranges::count(schedule, kind, &Step::kind));

@@ -13,6 +13,34 @@ bool can_be_recomputed(const Problem& problem, ValueId id) {
   return tensor.replayable && !tensor.pinned && problem.nodes[tensor.producer].replay.possible;
 }
 
+// For each position in the forward pass, what the backward pass holds of its own making, gradients above all,
+// when it lets go of the tensors made just before that position.
+std::vector<std::int64_t> backward_bytes(const Problem& problem) {
+  std::vector<OpId> last_read(problem.tensors.size(), 0);
+  for (OpId id = problem.backward_begin; id < problem.node_count(); ++id) {
+    for (const Read read : problem.nodes[id].reads) last_read[problem.owner(read.tensor)] = id;
+  }
+  std::vector<std::int64_t> live(problem.nodes.size() + 1);
+  for (ValueId id = 0; id < problem.tensors.size(); ++id) {
+    const Tensor& tensor = problem.tensors[id];
+    if (tensor.is_output) last_read[problem.owner(id)] = problem.node_count() - 1;
+  }
+  for (ValueId id = 0; id < problem.tensors.size(); ++id) {
+    const Tensor& tensor = problem.tensors[id];
+    if (!tensor.owns_storage() || tensor.producer == kNone || tensor.producer < problem.backward_begin)
+      continue;
+    live[tensor.producer] += tensor.bytes;
+    live[std::max(last_read[id], tensor.producer) + 1] -= tensor.bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  std::vector<std::int64_t> bytes(problem.backward_begin + 1);
+  for (OpId id = 0; id < problem.backward_begin; ++id) {
+    for (const ValueId result : problem.nodes[id].results)
+      bytes[id + 1] = std::max(bytes[id + 1], live[last_read[result]]);
+  }
+  return bytes;
+}
+
 /// The forward pass as a line, with running totals of the bytes that the backward pass reads.
 struct Line {
   explicit Line(const Problem& problem)
@@ -28,33 +56,44 @@ struct Line {
     }
     std::partial_sum(recomputable.begin(), recomputable.end(), recomputable.begin());
     std::partial_sum(fixed.begin(), fixed.end(), fixed.begin());
+    std::ranges::transform(fixed, backward_bytes(problem), fixed.begin(), std::plus());
   }
 
   std::vector<std::int64_t> crossing;
   std::vector<std::int64_t> recomputable;
-  std::vector<std::int64_t> fixed;
+  std::vector<std::int64_t> fixed;  ///< What no cut changes: masks and the like, and the gradients.
 };
 
-// While a segment's gradients are computed, memory holds the earlier checkpoints, what cannot be recomputed
-// so far, and the segment's own saved tensors. This finds cuts that keep that within `limit` with the fewest
-// checkpoint bytes. The stretch after the last cut is not recomputed.
-std::optional<std::vector<Segment>> cut_line(const Line& line, std::int64_t limit) {
+// While a segment's gradients are computed, memory holds the earlier checkpoints, the fixed bytes,
+// and the segment's own saved tensors. This finds cuts that keep that within `limit` with the fewest
+// checkpoint bytes. The stretch after the last cut is not recomputed. A segment's own gradients may or may
+// not need the checkpoint that ends it; `frees_checkpoint` assumes that they do not.
+std::optional<std::vector<Segment>> cut_line(const Line& line, std::int64_t limit, bool frees_checkpoint) {
   struct Cut {
     std::int64_t checkpoint_bytes;
     OpId position;
   };
-  const auto is_worse = [](Cut a, Cut b) { return std::pair(a.checkpoint_bytes, a.position) > std::pair(b.checkpoint_bytes, b.position); };
+  const auto is_worse = [](Cut a, Cut b) {
+    return std::pair(a.checkpoint_bytes, a.position) > std::pair(b.checkpoint_bytes, b.position);
+  };
   std::priority_queue<Cut, std::vector<Cut>, decltype(is_worse)> cuts(is_worse);
   cuts.push({0, 0});
   std::vector<OpId> previous(line.crossing.size(), 0);
   for (OpId position = 1; position < previous.size(); ++position) {
     const auto in_reach = [&](Cut cut) {
-      return cut.checkpoint_bytes + line.fixed[position] + line.recomputable[position] - line.recomputable[cut.position] <= limit;
+      return cut.checkpoint_bytes + line.fixed[position] + line.recomputable[position] -
+                 line.recomputable[cut.position] <=
+             limit;
     };
+    Cut best = cuts.top();
     while (!cuts.empty() && !in_reach(cuts.top())) cuts.pop();
-    if (cuts.empty()) return std::nullopt;
-    previous[position] = cuts.top().position;
-    cuts.push({std::min(cuts.top().checkpoint_bytes + line.crossing[position], limit + 1), position});
+    if (!frees_checkpoint || position + 1 == previous.size()) {
+      if (cuts.empty()) return std::nullopt;
+      best = cuts.top();
+    }
+    if (best.checkpoint_bytes > limit) return std::nullopt;
+    previous[position] = best.position;
+    cuts.push({best.checkpoint_bytes + line.crossing[position], position});
   }
   std::vector<Segment> segments;
   for (OpId end = previous.back(); end > 0; end = previous[end]) segments.push_back({previous[end], end});
@@ -62,12 +101,12 @@ std::optional<std::vector<Segment>> cut_line(const Line& line, std::int64_t limi
   return segments;
 }
 
-std::int64_t lowest_limit(const Line& line) {
+std::int64_t lowest_limit(const Line& line, bool frees_checkpoint) {
   std::int64_t low = 0;
-  std::int64_t high = line.recomputable.back() + line.fixed.back();
+  std::int64_t high = line.recomputable.back() + std::ranges::max(line.fixed);
   while (high - low > high / 256) {
     const std::int64_t middle = low + (high - low) / 2;
-    if (cut_line(line, middle)) {
+    if (cut_line(line, middle, frees_checkpoint)) {
       high = middle;
     } else {
       low = middle + 1;
@@ -111,9 +150,11 @@ Fates recompute_segments(const Problem& problem, const std::vector<Segment>& seg
   const std::vector<OpId> last_read = last_forward_reads(problem);
   Fates fates(problem.tensors.size(), Fate::Keep);
   for (const Segment segment : segments) {
-    for (OpId id = segment.begin; id < segment.end; ++id) {
+    // A segment's last results are its checkpoint, even where no forward node follows.
+    for (OpId id = segment.begin; id + 1 < segment.end; ++id) {
       for (const ValueId result : problem.nodes[id].results) {
-        if (last_read[result] < segment.end && !problem.is_small_constant(result)) fates[result] = Fate::Recompute;
+        if (last_read[result] < segment.end && !problem.is_small_constant(result))
+          fates[result] = Fate::Recompute;
       }
     }
   }
@@ -121,15 +162,20 @@ Fates recompute_segments(const Problem& problem, const std::vector<Segment>& seg
 }
 
 std::vector<Segment> find_segments(const Problem& problem) {
-  // The line leaves out gradients and temporaries, so looser limits are tried too and judged by simulation.
+  // The line leaves out the temporaries of replays, so looser limits are tried too and judged by simulation.
   const Line line(problem);
-  const std::int64_t lowest = lowest_limit(line);
   std::vector<std::pair<std::vector<Segment>, Outcome>> trials;
-  trials.emplace_back(std::vector<Segment>{}, Candidate(problem, recompute_segments(problem, {})).outcome);
-  for (const std::int64_t sixteenths : {16, 17, 18, 20, 22, 24, 28, 32, 40, 48, 64, 96}) {
-    const auto segments = cut_line(line, lowest / 16 * sixteenths + lowest % 16);
-    if (!segments || *segments == trials.back().first) continue;
-    trials.emplace_back(*segments, Candidate(problem, recompute_segments(problem, *segments)).outcome);
+  const auto try_out = [&](const std::vector<Segment>& segments) {
+    if (std::ranges::any_of(trials, [&](const auto& trial) { return trial.first == segments; })) return;
+    trials.emplace_back(segments, Candidate(problem, recompute_segments(problem, segments)).outcome);
+  };
+  try_out({});
+  for (const bool frees_checkpoint : {false, true}) {
+    const std::int64_t lowest = lowest_limit(line, frees_checkpoint);
+    for (const std::int64_t sixteenths : {0, 1, 2, 4, 6, 10, 16}) {
+      if (const auto segments = cut_line(line, lowest + lowest / 16 * sixteenths, frees_checkpoint))
+        try_out(*segments);
+    }
   }
   const auto peak_of = [](const auto& trial) { return trial.second.peak; };
   const std::int64_t best_peak = peak_of(*std::ranges::min_element(trials, {}, peak_of));

@@ -8,7 +8,9 @@ namespace {
 class Simulator {
  public:
   Simulator(const Problem& problem, const Schedule& schedule)
-      : problem_(problem), latest_(problem.tensors.size(), kNone), end_(static_cast<std::uint32_t>(schedule.size())) {
+      : problem_(problem),
+        latest_(problem.tensors.size(), kNone),
+        end_(static_cast<std::uint32_t>(schedule.size())) {
     for (; now_ < end_; ++now_) take(schedule[now_]);
   }
 
@@ -74,7 +76,9 @@ class Simulator {
 
 }  // namespace
 
-Outcome simulate(const Problem& problem, const Schedule& schedule) { return Simulator(problem, schedule).outcome(); }
+Outcome simulate(const Problem& problem, const Schedule& schedule) {
+  return Simulator(problem, schedule).outcome();
+}
 
 Candidate keep_tail(const Problem& problem, Candidate candidate) {
   const std::int64_t peak = candidate.outcome.peak;

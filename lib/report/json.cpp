@@ -11,21 +11,35 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // A selector on the command line need not be UTF-8, and messages quote it.
-std::string dump(const Json& json, int indent = 2) { return json.dump(indent, ' ', false, Json::error_handler_t::replace); }
+std::string dump(const Json& json, int indent = 2) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
 
 Json to_json(const Stats& stats) {
   const Memory& memory = stats.memory;
-  return {{"peak_bytes", memory.peak},
-          {"peak_op", memory.peak_op == kNone ? Json() : Json(memory.peak_op)},
-          {"at_peak", {{"activations", memory.activations}, {"recomputed", memory.recomputed}, {"gradients", memory.gradients}, {"temporaries", memory.temporaries}}},
-          {"host_peak_bytes", memory.host_peak},
-          {"resident_bytes", {{"parameters", memory.parameters}, {"state", memory.state}, {"data", memory.data}}},
-          {"seconds", stats.cost.seconds},
-          {"flops", stats.cost.flops},
-          {"traffic_bytes", {{"memory", stats.cost.memory_bytes}, {"link", stats.cost.link_bytes}, {"collectives", stats.cost.collective_bytes}}},
-          {"ops", {{"total", stats.ops}, {"forward", stats.in_phase[0]}, {"backward", stats.in_phase[1]}, {"update", stats.in_phase[2]}}},
-          {"unbound_dims", stats.unbound},
-          {"unknown_ops", stats.unknown_ops}};
+  return {
+      {"peak_bytes", memory.peak},
+      {"peak_op", memory.peak_op == kNone ? Json() : Json(memory.peak_op)},
+      {"at_peak",
+       {{"activations", memory.activations},
+        {"recomputed", memory.recomputed},
+        {"gradients", memory.gradients},
+        {"temporaries", memory.temporaries}}},
+      {"host_peak_bytes", memory.host_peak},
+      {"resident_bytes", {{"parameters", memory.parameters}, {"state", memory.state}, {"data", memory.data}}},
+      {"seconds", stats.cost.seconds},
+      {"flops", stats.cost.flops},
+      {"traffic_bytes",
+       {{"memory", stats.cost.memory_bytes},
+        {"link", stats.cost.link_bytes},
+        {"collectives", stats.cost.collective_bytes}}},
+      {"ops",
+       {{"total", stats.ops},
+        {"forward", stats.in_phase[0]},
+        {"backward", stats.in_phase[1]},
+        {"update", stats.in_phase[2]}}},
+      {"unbound_dims", stats.unbound},
+      {"unknown_ops", stats.unknown_ops}};
 }
 
 Json to_json(const check::Proof& proof) {
@@ -41,7 +55,8 @@ Json to_json(const check::Proof& proof) {
 Json to_json(const PassReport& pass) {
   Json decisions = Json::array();
   for (const Decision& decision : pass.log.decisions) {
-    decisions.push_back({{"subject", decision.subject}, {"action", decision.action}, {"detail", decision.detail}});
+    decisions.push_back(
+        {{"subject", decision.subject}, {"action", decision.action}, {"detail", decision.detail}});
   }
   return {{"name", pass.name},
           {"changed", pass.changed},
@@ -55,14 +70,22 @@ Json to_json(const PassReport& pass) {
 }
 
 Json value_json(const Program& program, ValueId value) {
-  return {{"name", program.label(value)}, {"type", program.types.text(program.values[value].type)}, {"bytes", program.bytes_of(value)}};
+  return {{"name", program.label(value)},
+          {"type", program.types.text(program.values[value].type)},
+          {"bytes", program.bytes_of(value)}};
 }
 
 Json op_json(const Program& program, OpId id, Phase phase) {
   const Op& op = program.ops[id];
-  Json json = {{"index", id}, {"op", op.name}, {"in", Json::array()}, {"out", Json::array()}, {"phase", name_of(phase)},
-               {"scope", op.marks.scope}, {"recomputed", op.marks.recomputed}};
-  for (const ValueId operand : op.operands) json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
+  Json json = {{"index", id},
+               {"op", op.name},
+               {"in", Json::array()},
+               {"out", Json::array()},
+               {"phase", name_of(phase)},
+               {"scope", op.marks.scope},
+               {"recomputed", op.marks.recomputed}};
+  for (const ValueId operand : op.operands)
+    json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
   for (const ValueId result : op.results) json["out"].push_back(value_json(program, result));
   return json;
 }
@@ -95,7 +118,10 @@ std::string passes_json(const std::vector<PassHelp>& passes) {
   for (const PassHelp& pass : passes) {
     Json options = Json::array();
     for (const auto& [name, value, fallback, help] : pass.options) {
-      options.push_back({{"name", name}, {"value", value}, {"default", fallback.empty() ? Json() : Json(fallback)}, {"help", help}});
+      options.push_back({{"name", name},
+                         {"value", value},
+                         {"default", fallback.empty() ? Json() : Json(fallback)},
+                         {"help", help}});
     }
     json.push_back({{"name", pass.name}, {"summary", pass.summary}, {"options", options}});
   }
@@ -105,15 +131,18 @@ std::string passes_json(const std::vector<PassHelp>& passes) {
 std::string program_json(const Program& program) {
   Json inputs = Json::array();
   Json outputs = Json::array();
-  for (const ValueId input : program.inputs) inputs.emplace_back(value_json(program, input))["kind"] = name_of(program.values[input].origin);
-  for (const Output& output : program.outputs) outputs.push_back({{"name", output.name}, {"value", program.label(output.value)}});
+  for (const ValueId input : program.inputs)
+    inputs.emplace_back(value_json(program, input))["kind"] = name_of(program.values[input].origin);
+  for (const Output& output : program.outputs)
+    outputs.push_back({{"name", output.name}, {"value", program.label(output.value)}});
   const Phases phases = infer_phases(program);
   std::string ops;
   for (OpId id = 0; id < program.op_count(); ++id) {
     if (program.ops[id].is_declaration()) continue;
     ops += (ops.empty() ? "\n  " : ",\n  ") + dump(op_json(program, id, phases.of_op[id]), -1);
   }
-  return "{\"inputs\": " + dump(inputs, -1) + ",\n \"ops\": [" + ops + "],\n \"outputs\": " + dump(outputs, -1) + "}\n";
+  return "{\"inputs\": " + dump(inputs, -1) + ",\n \"ops\": [" + ops +
+         "],\n \"outputs\": " + dump(outputs, -1) + "}\n";
 }
 
 }  // namespace graphopt

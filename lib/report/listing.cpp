@@ -32,9 +32,11 @@ std::string op_line(const Program& program, const Op& op) {
   for (const ValueId result : op.results) results.push_back(typed(program, result));
   for (const ValueId operand : op.operands) operands.push_back(program.label(operand));
   for (const Attribute& attribute : op.attributes) {
-    if (!attribute.annotation) attributes.push_back(attribute.name + '=' + std::visit(ContentText{attribute}, attribute.content));
+    if (!attribute.annotation)
+      attributes.push_back(attribute.name + '=' + std::visit(ContentText{attribute}, attribute.content));
   }
-  std::string line = fmt::format("{}{}{}({})", join(results), results.empty() ? "" : " = ", op.name, join(operands));
+  std::string line =
+      fmt::format("{}{}{}({})", join(results), results.empty() ? "" : " = ", op.name, join(operands));
   if (!attributes.empty()) line += fmt::format(" {{{}}}", join(attributes, " "));
   if (!op.nested_ops.empty()) {
     std::vector<std::string> captured;
@@ -65,7 +67,8 @@ void append_line(std::string_view line, std::string& text) {
 
 std::string program_text(const Program& program) {
   std::string text;
-  for (const ValueId input : program.inputs) append_line(fmt::format("{} {}", name_of(program.values[input].origin), typed(program, input)), text);
+  for (const ValueId input : program.inputs)
+    append_line(fmt::format("{} {}", name_of(program.values[input].origin), typed(program, input)), text);
   const Phases phases = infer_phases(program);
   std::optional<Phase> heading;
   for (OpId id = 0; id < program.op_count(); ++id) {
@@ -74,7 +77,8 @@ std::string program_text(const Program& program) {
     heading = phases.of_op[id];
     append_line(op_line(program, program.ops[id]), text);
   }
-  for (const Output& output : program.outputs) append_line(fmt::format("output {} = {}", output.name, program.label(output.value)), text);
+  for (const Output& output : program.outputs)
+    append_line(fmt::format("output {} = {}", output.name, program.label(output.value)), text);
   return text;
 }
 

@@ -25,14 +25,17 @@ std::string traffic(double bytes) { return format_bytes(static_cast<std::int64_t
 
 std::string unbound_line(const Stats& stats) {
   if (stats.unbound.empty()) return {};
-  return fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n", join_some(stats.unbound), stats.unbound[0]);
+  return fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n",
+                     join_some(stats.unbound), stats.unbound[0]);
 }
 
 std::string proved_line(const check::Proof& proof) {
   if (proof.only_updates_differ) {
-    return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"), count_of(proof.gradients, "gradient"));
+    return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"),
+                       count_of(proof.gradients, "gradient"));
   }
-  return fmt::format("proved: {} and {} are the same", count_of(proof.outputs, "output"), count_of(proof.states, "state tensor"));
+  return fmt::format("proved: {} and {} are the same", count_of(proof.outputs, "output"),
+                     count_of(proof.states, "state tensor"));
 }
 
 // A skip needs its reason, and many parameters share one.
@@ -42,18 +45,22 @@ std::string skip_lines(const std::vector<Decision>& decisions) {
     if (decision.action == "skipped") by_reason[decision.detail].push_back(decision.subject);
   }
   std::string text;
-  for (const auto& [reason, subjects] : by_reason) text += fmt::format("  skipped, as {}: {}\n", reason, join_some(subjects, 3));
+  for (const auto& [reason, subjects] : by_reason)
+    text += fmt::format("  skipped, as {}: {}\n", reason, join_some(subjects, 3));
   return text;
 }
 
 std::string pass_text(const PassReport& pass) {
-  std::string text = pass.changed ? fmt::format("{}: peak {}, time {}\n", pass.name, peak_change(pass.before, pass.after), time_change(pass.before, pass.after))
-                                  : fmt::format("{}: no change\n", pass.name);
+  std::string text =
+      pass.changed ? fmt::format("{}: peak {}, time {}\n", pass.name, peak_change(pass.before, pass.after),
+                                 time_change(pass.before, pass.after))
+                   : fmt::format("{}: no change\n", pass.name);
   for (const std::string& note : pass.log.notes) text += fmt::format("  {}\n", note);
   text += skip_lines(pass.log.decisions);
   if (!pass.proof) return pass.changed ? text + "  not proved\n" : text;
   text += "  " + proved_line(*pass.proof);
-  if (pass.proof->only_updates_differ) text += "; the updates differ for " + join_some(pass.proof->different_states, 3);
+  if (pass.proof->only_updates_differ)
+    text += "; the updates differ for " + join_some(pass.proof->different_states, 3);
   return text + '\n';
 }
 
@@ -61,16 +68,23 @@ std::string pass_text(const PassReport& pass) {
 
 std::string stats_text(const Program& program, const Stats& stats) {
   const Memory& memory = stats.memory;
-  std::string text = fmt::format("format         {}, version {}\n", name_of(program.envelope.format), program.envelope.version);
-  text += fmt::format("ops            {} ({} forward, {} backward, {} update)\n", stats.ops, stats.in_phase[0], stats.in_phase[1], stats.in_phase[2]);
-  text += fmt::format("peak memory    {}{}\n", format_bytes(memory.peak), stats.peak_place.empty() ? "" : " at " + stats.peak_place);
-  text += fmt::format("  activations  {}\n  recomputed   {}\n  gradients    {}\n  temporaries  {}\n", format_bytes(memory.activations),
-                      format_bytes(memory.recomputed), format_bytes(memory.gradients), format_bytes(memory.temporaries));
+  std::string text = fmt::format("format         {}, version {}\n", name_of(program.envelope.format),
+                                 program.envelope.version);
+  text += fmt::format("ops            {} ({} forward, {} backward, {} update)\n", stats.ops,
+                      stats.in_phase[0], stats.in_phase[1], stats.in_phase[2]);
+  text += fmt::format("peak memory    {}{}\n", format_bytes(memory.peak),
+                      stats.peak_place.empty() ? "" : " at " + stats.peak_place);
+  text += fmt::format("  activations  {}\n  recomputed   {}\n  gradients    {}\n  temporaries  {}\n",
+                      format_bytes(memory.activations), format_bytes(memory.recomputed),
+                      format_bytes(memory.gradients), format_bytes(memory.temporaries));
   if (memory.host_peak > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host_peak));
-  text += fmt::format("resident       {} parameters, {} state, {} data\n", format_bytes(memory.parameters), format_bytes(memory.state), format_bytes(memory.data));
-  text += fmt::format("modelled time  {} ({:.3g} FLOPs)\n", format_seconds(stats.cost.seconds), stats.cost.flops);
-  text += fmt::format("traffic        {} device memory, {} host link, {} collectives\n", traffic(stats.cost.memory_bytes),
-                      traffic(stats.cost.link_bytes), traffic(stats.cost.collective_bytes));
+  text += fmt::format("resident       {} parameters, {} state, {} data\n", format_bytes(memory.parameters),
+                      format_bytes(memory.state), format_bytes(memory.data));
+  text +=
+      fmt::format("modelled time  {} ({:.3g} FLOPs)\n", format_seconds(stats.cost.seconds), stats.cost.flops);
+  text += fmt::format("traffic        {} device memory, {} host link, {} collectives\n",
+                      traffic(stats.cost.memory_bytes), traffic(stats.cost.link_bytes),
+                      traffic(stats.cost.collective_bytes));
   if (!stats.unknown_ops.empty()) text += fmt::format("unknown ops    {}\n", join_some(stats.unknown_ops));
   return text + unbound_line(stats);
 }
@@ -78,19 +92,24 @@ std::string stats_text(const Program& program, const Stats& stats) {
 std::string proof_text(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return proved_line(proof) + '\n';
   if (proof.only_updates_differ) {
-    return fmt::format("{}\ndifferent: the updates of\n  {}\n", proved_line(proof), join(proof.different_states, "\n  "));
+    return fmt::format("{}\ndifferent: the updates of\n  {}\n", proved_line(proof),
+                       join(proof.different_states, "\n  "));
   }
   std::string text = fmt::format("{}: {}\n", name_of(proof.verdict), proof.divergence);
-  if (!proof.different_outputs.empty()) text += fmt::format("outputs affected: {}\n", join_some(proof.different_outputs));
-  if (!proof.different_states.empty()) text += fmt::format("state affected: {}\n", join_some(proof.different_states));
+  if (!proof.different_outputs.empty())
+    text += fmt::format("outputs affected: {}\n", join_some(proof.different_outputs));
+  if (!proof.different_states.empty())
+    text += fmt::format("state affected: {}\n", join_some(proof.different_states));
   return text;
 }
 
 std::string rewrite_text(const RewriteReport& report) {
   std::string text;
   for (const PassReport& pass : report.passes) text += pass_text(pass);
-  text += fmt::format("peak memory    {}\nmodelled time  {}\n", peak_change(report.before, report.after), time_change(report.before, report.after));
-  if (report.after.memory.host_peak > 0) text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
+  text += fmt::format("peak memory    {}\nmodelled time  {}\n", peak_change(report.before, report.after),
+                      time_change(report.before, report.after));
+  if (report.after.memory.host_peak > 0)
+    text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);
   return text + unbound_line(report.after);
 }
@@ -100,7 +119,8 @@ std::string passes_text(const std::vector<PassHelp>& passes) {
   for (const PassHelp& pass : passes) {
     text += fmt::format("{}{}\n  {}\n", text.empty() ? "" : "\n", pass.name, pass.summary);
     for (const auto& [name, value, fallback, help] : pass.options) {
-      text += fmt::format("    {:<32} {}{}\n", fmt::format("{}={}", name, value), help, fallback.empty() ? "" : " (default " + fallback + ")");
+      text += fmt::format("    {:<32} {}{}\n", fmt::format("{}={}", name, value), help,
+                          fallback.empty() ? "" : " (default " + fallback + ")");
     }
   }
   return text;

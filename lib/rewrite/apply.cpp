@@ -14,9 +14,16 @@ using plan::Step;
 class Rewriter {
  public:
   Rewriter(const Program& program, const plan::Problem& problem, const ApplyOptions& options)
-      : program_(program), problem_(problem), options_(options), framework_(framework_of(program)), builder_(program),
-        producers_(program.producers()), latest_(program.values.size()), on_host_(program.values.size(), kNone),
-        read_by_clone_(program.values.size()), new_position_(program.ops.size(), kNone) {
+      : program_(program),
+        problem_(problem),
+        options_(options),
+        framework_(framework_of(program)),
+        builder_(program),
+        producers_(program.producers()),
+        latest_(program.values.size()),
+        on_host_(program.values.size(), kNone),
+        read_by_clone_(program.values.size()),
+        new_position_(program.ops.size(), kNone) {
     std::iota(latest_.begin(), latest_.end(), 0);
   }
 
@@ -27,7 +34,8 @@ class Rewriter {
     }
     auto fence = fences.begin();
     for (std::size_t at = 0; at < schedule.size(); ++at) {
-      if (schedule[at].kind != Step::Kind::Run && (at == 0 || schedule[at - 1].kind == Step::Kind::Run)) find_reader(schedule, at);
+      if (schedule[at].kind != Step::Kind::Run && (at == 0 || schedule[at - 1].kind == Step::Kind::Run))
+        find_reader(schedule, at);
       if (fence != fences.end() && fence->step == at) raise(*fence++);
       take(schedule[at]);
     }
@@ -61,13 +69,14 @@ class Rewriter {
   }
 
   ValueId transfer(ValueId value, Copy direction) {
-    builder_.set_marks({});
+    builder_.set_marks({.phase = direction == Copy::ToHost ? Phase::Forward : Phase::Backward});
     return framework_.copy(builder_, value, options_.host_to_host ? Copy::HostToHost : direction);
   }
 
   void run(OpId id) {
     const Op& op = program_.ops[id];
-    const std::vector<ValueId> operands = op.facts.purpose == Purpose::Pack ? op.operands : current_operands(op, false);
+    const std::vector<ValueId> operands =
+        op.facts.purpose == Purpose::Pack ? op.operands : current_operands(op, false);
     new_position_[id] = builder_.program().op_count();
     builder_.append(op, operands);
   }
@@ -83,7 +92,8 @@ class Rewriter {
       latest_[result] = framework_.apply_mask(builder_, op);
     } else {
       // The clone updates a scratch copy, so the running statistics move once.
-      for (const Slot slot : op.facts.statistics) op.operands[slot] = framework_.copy(builder_, op.operands[slot], Copy::Local);
+      for (const Slot slot : op.facts.statistics)
+        op.operands[slot] = framework_.copy(builder_, op.operands[slot], Copy::Local);
       for (ValueId& result : op.results) {
         const ValueId original = result;
         result = builder_.add_value_like(original, "re");
@@ -91,7 +101,8 @@ class Rewriter {
       }
       builder_.append(std::move(op));
     }
-    for (OpId added = first; added < builder_.program().op_count(); ++added) mark_clone(id, builder_.op(added));
+    for (OpId added = first; added < builder_.program().op_count(); ++added)
+      mark_clone(id, builder_.op(added));
   }
 
   void mark_clone(OpId original, Op& clone) {

@@ -6,7 +6,7 @@
 namespace graphopt {
 
 struct ApplyOptions {
-  bool fences = true;        ///< Keep an executor that reorders ops from running added ones early.
+  bool fences = true;         ///< Keep an executor that reorders ops from running added ones early.
   bool host_to_host = false;  ///< Spell transfers for a machine without a device.
 };
 

@@ -19,7 +19,10 @@ using Rule = OptimizerStep::Rule;
 class Compressor {
  public:
   Compressor(const Program& program, const DgcSettings& settings)
-      : program_(program), settings_(settings), math_(*framework_of(program).arithmetic()), builder_(program) {
+      : program_(program),
+        settings_(settings),
+        math_(*framework_of(program).arithmetic()),
+        builder_(program) {
     builder_.set_marks({.phase = Phase::Update});
   }
 
@@ -57,10 +60,18 @@ class Compressor {
 
   [[nodiscard]] const Type& type_of(ValueId value) const { return builder_.program().type_of(value); }
   ValueId add(ValueId left, ValueId right) { return math_.binary(builder_, Binary::Add, left, right); }
-  ValueId subtract(ValueId left, ValueId right) { return math_.binary(builder_, Binary::Subtract, left, right); }
-  ValueId multiply(ValueId left, ValueId right) { return math_.binary(builder_, Binary::Multiply, left, right); }
-  ValueId scalar(Element element, double value) { return math_.full(builder_, Type::tensor(element, {1}), value); }
-  ValueId times(ValueId value, double factor) { return factor == 1 ? value : multiply(value, scalar(type_of(value).element, factor)); }
+  ValueId subtract(ValueId left, ValueId right) {
+    return math_.binary(builder_, Binary::Subtract, left, right);
+  }
+  ValueId multiply(ValueId left, ValueId right) {
+    return math_.binary(builder_, Binary::Multiply, left, right);
+  }
+  ValueId scalar(Element element, double value) {
+    return math_.full(builder_, Type::tensor(element, {1}), value);
+  }
+  ValueId times(ValueId value, double factor) {
+    return factor == 1 ? value : multiply(value, scalar(type_of(value).element, factor));
+  }
 
   ValueId flatten(ValueId value, Element element) {
     return math_.cast(builder_, math_.reshape(builder_, value, {type_of(value).elements()}), element);
@@ -72,15 +83,18 @@ class Compressor {
 
   void clip(Op& op, Slot slot) {
     const Element element = type_of(op.operands[slot]).element;
-    const ValueId precise = math_.cast(builder_, op.operands[slot], element == Element::F64 ? element : Element::F32);
-    op.operands[slot] = math_.cast(builder_, math_.clip_by_norm(builder_, precise, settings_.clip_norm.value_or(0)), element);
+    const ValueId precise =
+        math_.cast(builder_, op.operands[slot], element == Element::F64 ? element : Element::F32);
+    op.operands[slot] =
+        math_.cast(builder_, math_.clip_by_norm(builder_, precise, settings_.clip_norm.value_or(0)), element);
     op.edited = true;
   }
 
   // Works out the stage from the counter, which then counts this step.
   void advance(ValueId counter) {
     for (const std::int64_t start : stage_starts(settings_)) {
-      const ValueId reached = math_.binary(builder_, Binary::GreaterEqual, counter, math_.integers(builder_, {start}));
+      const ValueId reached =
+          math_.binary(builder_, Binary::GreaterEqual, counter, math_.integers(builder_, {start}));
       if (is_sparse_ == kNone) is_sparse_ = reached;
       const ValueId one_more = math_.cast(builder_, reached, Element::I64);
       stage_ = stage_ == kNone ? one_more : add(stage_, one_more);
@@ -101,18 +115,20 @@ class Compressor {
   }
 
   ValueId times(ValueId value, double dense, double sparse) {
-    return starts_dense() ? multiply(value, switched(type_of(value).element, dense, sparse)) : times(value, sparse);
+    return starts_dense() ? multiply(value, switched(type_of(value).element, dense, sparse))
+                          : times(value, sparse);
   }
 
   /// Zero at the k entries of largest magnitude, and one elsewhere.
   ValueId unsent_mask(ValueId residual) {
     const Type& type = type_of(residual);
     std::vector<std::int64_t> counts{1};  // a dense step ignores the selection, so make it cheap
-    for (const double sparsity : settings_.sparsity) counts.push_back(entries_sent(type.elements(), sparsity));
+    for (const double sparsity : settings_.sparsity)
+      counts.push_back(entries_sent(type.elements(), sparsity));
     const ValueId count = math_.gather(builder_, math_.integers(builder_, counts), stage_);
     const ValueId largest = math_.positions_of_largest(builder_, math_.abs(builder_, residual), count);
     const ValueId zeros = math_.full_like(builder_, math_.gather(builder_, residual, largest), 0);
-    return math_.scatter(builder_, math_.full(builder_, type, 1), largest, zeros);
+    return math_.scatter(builder_, math_.full_like(builder_, residual, 1), largest, zeros);
   }
 
   /// The new velocity, and what it adds to the residual.
@@ -121,7 +137,8 @@ class Compressor {
     const double m = step.momentum;
     gradient = times(gradient, step.gradient_scale);
     if (step.l2_decay != 0) {
-      gradient = add(gradient, times(flatten(step.master == kNone ? step.parameter : step.master, element), step.l2_decay));
+      gradient = add(gradient, times(flatten(step.master == kNone ? step.parameter : step.master, element),
+                                     step.l2_decay));
     }
     ValueId velocity = flatten(step.velocity, element);
     if (!step.nesterov) {
@@ -185,7 +202,8 @@ std::vector<std::int64_t> stage_starts(const DgcSettings& settings) {
   return starts;
 }
 
-Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets, const DgcSettings& settings) {
+Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets,
+                           const DgcSettings& settings) {
   return Compressor(program, settings).compress(targets);
 }
 

@@ -30,6 +30,7 @@ struct DgcTarget {
 };
 
 /// Compresses the gradients of `targets`, which are in program order. The result is prepared.
-Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets, const DgcSettings& settings);
+Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets,
+                           const DgcSettings& settings);
 
 }  // namespace graphopt

@@ -5,9 +5,13 @@ namespace {
 
 using plan::Step;
 
+bool is_plain_tensor(const Program& program, const plan::Problem& problem, ValueId id) {
+  return program.type_of(id).is_tensor() && problem.tensors[id].tangible;
+}
+
 // For each op, the latest value so far that cannot exist before the forward pass is over: one that stands at
 // the end of a longer chain of ops than any forward value.
-std::vector<ValueId> find_anchors(const Program& program, OpId backward_begin) {
+std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& problem) {
   std::vector<std::uint32_t> depth(program.values.size());
   std::uint32_t forward_depth = 0;
   std::vector<ValueId> anchors;
@@ -17,10 +21,12 @@ std::vector<ValueId> find_anchors(const Program& program, OpId backward_begin) {
     std::uint32_t deepest = 0;
     op.for_each_use([&](Slot /*slot*/, ValueId value) { deepest = std::max(deepest, depth[value]); });
     for (const ValueId result : op.results) depth[result] = deepest + 1;
-    const auto tensor = std::ranges::find_if(op.results, [&](ValueId result) { return program.type_of(result).is_tensor(); });
-    const bool is_late = deepest >= forward_depth && !op.is_declaration() && !op.marks.recomputed && op.facts.purpose != Purpose::Fence;
+    const auto tensor = std::ranges::find_if(
+        op.results, [&](ValueId result) { return is_plain_tensor(program, problem, result); });
+    const bool is_late = deepest >= forward_depth && !op.is_declaration() && !op.marks.recomputed &&
+                         op.facts.purpose != Purpose::Fence;
     if (is_late && tensor != op.results.end()) anchor = op.marks.mesh.empty() ? *tensor : kNone;
-    if (id < backward_begin) forward_depth = std::max(forward_depth, deepest);
+    if (id < problem.backward_begin) forward_depth = std::max(forward_depth, deepest);
     anchors.push_back(anchor);
   }
   return anchors;
@@ -34,7 +40,7 @@ ValueId pick_operand(const Program& program, const plan::Problem& problem, const
   };
   ValueId best = kNone;
   for (const plan::Read read : node.replay.reads) {
-    if (!program.type_of(read.tensor).is_tensor() || problem.is_small_constant(read.tensor)) continue;
+    if (!is_plain_tensor(program, problem, read.tensor) || problem.is_small_constant(read.tensor)) continue;
     if (best == kNone || merit(read.tensor) > merit(best)) best = read.tensor;
   }
   return best;
@@ -42,9 +48,9 @@ ValueId pick_operand(const Program& program, const plan::Problem& problem, const
 
 }  // namespace
 
-std::vector<Fence> place_fences(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule,
-                                bool fence_host_copies) {
-  const std::vector<ValueId> anchors = find_anchors(program, problem.backward_begin);
+std::vector<Fence> place_fences(const Program& program, const plan::Problem& problem,
+                                const plan::Schedule& schedule, bool fence_host_copies) {
+  const std::vector<ValueId> anchors = find_anchors(program, problem);
   std::vector<Fence> fences;
   Fence fence;
   // For each tensor, the run in which it was last held back, and the run in which it was last made.
@@ -53,7 +59,8 @@ std::vector<Fence> place_fences(const Program& program, const plan::Problem& pro
   for (std::size_t at = 0; at < schedule.size(); ++at) {
     const Step step = schedule[at];
     if (step.kind == Step::Kind::Run) {
-      if (fence.anchor != kNone && !(fence.tensors.empty() && fence.host_copies.empty())) fences.push_back(fence);
+      if (fence.anchor != kNone && !(fence.tensors.empty() && fence.host_copies.empty()))
+        fences.push_back(fence);
       fence = {.step = at + 1, .anchor = anchors[step.id]};
     } else if (step.kind == Step::Kind::Offload) {
       fence.step = at + 1;
@@ -62,8 +69,10 @@ std::vector<Fence> place_fences(const Program& program, const plan::Problem& pro
       held_in[step.id] = made_in[step.id] = fence.step;
     } else {
       const plan::Node& node = problem.nodes[step.id];
-      bool held = std::ranges::any_of(node.replay.reads, [&](plan::Read read) { return held_in[read.tensor] == fence.step; });
-      const ValueId operand = held || !program.ops[step.id].marks.mesh.empty() ? kNone : pick_operand(program, problem, node);
+      bool held = std::ranges::any_of(node.replay.reads,
+                                      [&](plan::Read read) { return held_in[read.tensor] == fence.step; });
+      const ValueId operand =
+          held || !program.ops[step.id].marks.mesh.empty() ? kNone : pick_operand(program, problem, node);
       if (operand != kNone && made_in[operand] != fence.step) {
         fence.tensors.push_back(operand);
         held_in[operand] = fence.step;

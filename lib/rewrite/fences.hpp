@@ -18,7 +18,7 @@ struct Fence {
 /// An executor that runs whatever is ready would start a clone as soon as its checkpoint exists, and save
 /// nothing. This picks, in the order of the schedule, one operand to fence for each step that could.
 /// Pinned host memory is fenced only if `fence_host_copies`, since a fence is an op for ordinary memory.
-std::vector<Fence> place_fences(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule,
-                                bool fence_host_copies);
+std::vector<Fence> place_fences(const Program& program, const plan::Problem& problem,
+                                const plan::Schedule& schedule, bool fence_host_copies);
 
 }  // namespace graphopt

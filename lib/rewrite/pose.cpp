@@ -9,8 +9,12 @@ namespace {
 class Poser {
  public:
   Poser(const Program& program, const Phases& phases, const Device& device)
-      : program_(program), device_(device), storages_(program), producers_(program.producers()),
-        writers_(storages_.all.size()), frozen_(storages_.all.size()) {
+      : program_(program),
+        device_(device),
+        storages_(program),
+        producers_(program.producers()),
+        writers_(storages_.all.size()),
+        frozen_(storages_.all.size()) {
     problem_.tensors.resize(program.values.size());
     problem_.nodes.resize(program.ops.size());
     problem_.backward_begin = phases.backward_begin;
@@ -20,7 +24,8 @@ class Poser {
     find_writers();
     find_frozen_storages();
     for (const ValueId input : program_.inputs) {
-      problem_.tensors[input] = {.bytes = program_.bytes_of(input), .resident = true, .pinned = true};
+      problem_.tensors[input] = {
+          .bytes = program_.bytes_of(input), .resident = true, .pinned = true, .tangible = true};
     }
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
@@ -76,15 +81,17 @@ class Poser {
   void find_frozen_storages() {
     for (const Output& output : program_.outputs) freeze(output.value);
     for (ValueId value = 0; value < program_.values.size(); ++value) {
-      if (program_.values[value].persistent || next_write(value, problem_.backward_begin) != kNone) freeze(value);
+      if (program_.values[value].persistent || next_write(value, problem_.backward_begin) != kNone)
+        freeze(value);
     }
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
       op.for_each_use([&](Slot slot, ValueId value) {
         const bool sees_a_write = op.facts.reads_contents(slot) && first_overwrite(value) < id;
         const bool is_captured = slot >= op.operands.size() && id >= problem_.backward_begin;
-        const bool aliases_pack = is_pack(value) && (op.facts.purpose == Purpose::Unpack ||
-                                                     std::ranges::count(op.facts.views, slot, &Alias::operand) > 0);
+        const bool aliases_pack =
+            is_pack(value) && (op.facts.purpose == Purpose::Unpack ||
+                               std::ranges::count(op.facts.views, slot, &Alias::operand) > 0);
         if (sees_a_write || is_captured || aliases_pack) freeze(value);
       });
     }
@@ -97,7 +104,8 @@ class Poser {
     node.seconds = cost_of(program_, op, device_).seconds;
     node.fusion = op.facts.fusion;
     node.is_random = op.facts.effect == Effect::Random;
-    node.replay = {.possible = id < problem_.backward_begin && obstacle_to_replay(program_, op).empty(), .seconds = node.seconds};
+    node.replay = {.possible = id < problem_.backward_begin && obstacle_to_replay(program_, op).empty(),
+                   .seconds = node.seconds};
     op.for_each_use([&](Slot slot, ValueId value) {
       if (!op.facts.reads_contents(slot)) {
         node.replay.possible &= next_write(value, id) == kNone;  // a write can change a shape
@@ -105,7 +113,8 @@ class Poser {
       }
       for_each_member(value, [&](ValueId member) {
         node.reads.push_back({member, next_write(member, id)});
-        if (node.replay.possible && !op.facts.is_statistic(slot)) node.replay.reads.push_back(node.reads.back());
+        if (node.replay.possible && !op.facts.is_statistic(slot))
+          node.replay.reads.push_back(node.reads.back());
         plan::Tensor& tensor = problem_.tensors[member];
         tensor.saved |= id >= problem_.backward_begin && tensor.producer < problem_.backward_begin;
       });
@@ -131,8 +140,12 @@ class Poser {
     const Type::Kind kind = program_.type_of(value).kind;
     tensor.pinned |= tensor.resident || kind == Type::Kind::Opaque;
     tensor.stale = first_overwrite(value) < problem_.backward_begin;
-    tensor.replayable = !tensor.pinned && !op.facts.is_statistic(viewed) && (op.facts.effect != Effect::Random || slot == 0);
-    tensor.copyable = kind == Type::Kind::Tensor && (!tensor.is_view || op.facts.purpose == Purpose::Unpack);
+    tensor.replayable =
+        !tensor.pinned && !op.facts.is_statistic(viewed) && (op.facts.effect != Effect::Random || slot == 0);
+    tensor.tangible = std::ranges::count(op.facts.unreliable, slot) == 0 &&
+                      (viewed == kNone || problem_.tensors[tensor.base].tangible);
+    tensor.copyable = tensor.tangible && kind == Type::Kind::Tensor &&
+                      (!tensor.is_view || op.facts.purpose == Purpose::Unpack);
     problem_.tensors[value] = tensor;
   }
 

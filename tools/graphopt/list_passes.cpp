@@ -9,7 +9,8 @@ Status list_passes(const Arguments& arguments) {
   std::vector<PassHelp> passes;
   for (const Pass& pass : all_passes()) {
     PassHelp& help = passes.emplace_back(PassHelp{pass.name, pass.summary});
-    for (const OptionSpec& option : pass.options) help.options.push_back({option.name, value_hint(option), option.fallback, option.help});
+    for (const OptionSpec& option : pass.options)
+      help.options.push_back({option.name, value_hint(option), option.fallback, option.help});
   }
   write_file("-", arguments.json ? passes_json(passes) : passes_text(passes));
   return Status::Done;

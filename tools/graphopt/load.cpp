@@ -15,7 +15,8 @@ Bindings parse_bindings(const std::vector<std::string>& dims) {
     const std::size_t equals = dim.rfind('=');
     const auto size = equals == std::string::npos ? std::nullopt : parse_integer(dim.substr(equals + 1));
     if (!size || *size < 0) fail("--dim: '{}' is not NAME=SIZE", dim);
-    if (!bindings.emplace(dim.substr(0, equals), *size).second) fail("--dim: '{}' is bound twice", dim.substr(0, equals));
+    if (!bindings.emplace(dim.substr(0, equals), *size).second)
+      fail("--dim: '{}' is bound twice", dim.substr(0, equals));
   }
   return bindings;
 }
@@ -25,7 +26,8 @@ void reject_unused_bindings(const Program& program) {
   const std::vector<std::string> names = dimension_names(program);
   for (const auto& [name, size] : program.bindings) {
     if (std::ranges::count(names, name) > 0) continue;
-    fail("--dim: it has no dynamic dimension '{}'; it has {}", name, names.empty() ? "none" : join_some(names, 10));
+    fail("--dim: it has no dynamic dimension '{}'; it has {}", name,
+         names.empty() ? "none" : join_some(names, 10));
   }
 }
 

@@ -31,13 +31,16 @@ const std::vector<Command>& commands() {
 std::string footer() {
   std::string text = "Other commands, each with its own --help:\n";
   for (const Command& command : commands()) {
-    if (!command.name.empty()) text += fmt::format("  graphopt {:<12} {}\n", command.name + ' ' + join(command.files, " "), command.summary);
+    if (!command.name.empty())
+      text += fmt::format("  graphopt {:<12} {}\n", command.name + ' ' + join(command.files, " "),
+                          command.summary);
   }
   return text + "\nExit status: 0 done or equal, 1 different, 2 bad usage or input, 4 cannot be decided.";
 }
 
 void add_sizing_options(CLI::App& app, Arguments& arguments) {
-  app.add_option("--dim", arguments.dims, "Bind dynamic dimensions: batch=32, x.1=128 (input x, axis 1) or n=8")
+  app.add_option("--dim", arguments.dims,
+                 "Bind dynamic dimensions: batch=32, x.1=128 (input x, axis 1) or n=8")
       ->type_name("NAME=SIZE")
       ->delimiter(',')
       ->allow_extra_args(false);
@@ -45,7 +48,9 @@ void add_sizing_options(CLI::App& app, Arguments& arguments) {
 
 void add_device_options(CLI::App& app, Device& device) {
   const auto add = [&](const char* name, double& rate, const std::string& help) {
-    const auto check = [](const std::string& text) { return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up"; };
+    const auto check = [](const std::string& text) {
+      return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up";
+    };
     app.add_option(name, rate, fmt::format("{} (default {:g})", help, rate))->check(check);
   };
   add("--flops", device.flops_per_second, "Modelled FLOP/s");
@@ -55,7 +60,8 @@ void add_device_options(CLI::App& app, Device& device) {
 
 // Subcommands are told apart here, since CLI11 would also take a file named `stats` later on for one.
 int run(std::vector<std::string> words) {
-  const auto named = words.empty() ? commands().end() : std::ranges::find(commands(), words[0], &Command::name);
+  const auto named =
+      words.empty() ? commands().end() : std::ranges::find(commands(), words[0], &Command::name);
   const Command& command = named == commands().end() ? commands().front() : *named;
   if (!command.name.empty()) words.erase(words.begin());
 
@@ -63,17 +69,21 @@ int run(std::vector<std::string> words) {
   bool lists_passes = false;
   CLI::App app(command.summary, std::string(trim("graphopt " + command.name)));
   for (std::size_t i = 0; i < command.files.size(); ++i) {
-    app.add_option(command.files[i], arguments.files[i], "Paddle PIR JSON or graphopt JSON; - is a standard stream")->type_name("FILE");
+    app.add_option(command.files[i], arguments.files[i],
+                   "Paddle PIR JSON or graphopt JSON; - is a standard stream")
+        ->type_name("FILE");
   }
   if (command.run == rewrite) {
-    app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")->type_name("PIPELINE");
+    app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")
+        ->type_name("PIPELINE");
     app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
     app.add_flag("--list-passes", lists_passes, "Describe the passes and their options");
     app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
     app.footer(footer());
   }
   if (command.run == verify) {
-    app.add_flag("--updates-may-differ", arguments.updates_may_differ, "Pass if outputs and gradients are the same, as after dgc");
+    app.add_flag("--updates-may-differ", arguments.updates_may_differ,
+                 "Pass if outputs and gradients are the same, as after dgc");
   } else {
     add_sizing_options(app, arguments);
   }
@@ -81,6 +91,7 @@ int run(std::vector<std::string> words) {
   app.add_flag("--json", arguments.json, "Report in JSON");
 
   try {
+    std::erase(words, "--passes=");  // an empty pipeline; CLI11 would take the next word for its value
     std::reverse(words.begin(), words.end());  // as CLI11 wants them
     app.parse(words);
   } catch (const CLI::ParseError& error) {
@@ -88,7 +99,8 @@ int run(std::vector<std::string> words) {
     fail("{}; see {} --help", error.what(), app.get_name());
   }
   if (lists_passes) return static_cast<int>(list_passes(arguments));
-  if (std::ranges::count(arguments.files, "") > 0) fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());
+  if (std::ranges::count(arguments.files, "") > 0)
+    fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());
   return static_cast<int>(command.run(arguments));
 }
 
@@ -97,7 +109,8 @@ int run(std::vector<std::string> words) {
 
 int main(int argc, char** argv) {
   using graphopt::cli::Status;
-  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));  // so that a write past a size limit fails and is cleaned up
+  static_cast<void>(
+      std::signal(SIGXFSZ, SIG_IGN));  // so that a write past a size limit fails and is cleaned up
   try {
     spdlog::set_default_logger(spdlog::stderr_logger_st("graphopt"));
     spdlog::set_pattern("%n: %l: %v");

@@ -16,13 +16,17 @@ Status rewrite(const Arguments& arguments) {
   Program program = load(arguments, 0);
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
-  const RewriteReport report = within(in, [&] { return run_pipeline(program, stages, {arguments.device, !arguments.no_verify}); });
+  const RewriteReport report = within(in, [&] {
+    return run_pipeline(program, stages, {arguments.device, !arguments.no_verify});
+  });
   for (const PassReport& pass : report.passes) {
     for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);
   }
   if (report.failure) {
-    spdlog::error("{}: {}: nothing was written, as the result failed its proof (A is the pass's input, B its output): {}", in,
-                  report.passes.back().name, report.failure->divergence);
+    spdlog::error(
+        "{}: {}: nothing was written, as the result failed its proof (A is the pass's input, B its output): "
+        "{}",
+        in, report.passes.back().name, report.failure->divergence);
     return report.failure->verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
   }
 

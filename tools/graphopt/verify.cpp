@@ -6,11 +6,13 @@
 namespace graphopt::cli {
 
 Status verify(const Arguments& arguments) {
-  if (arguments.files[0] == "-" && arguments.files[1] == "-") fail("only one of A and B can be standard input");
+  if (arguments.files[0] == "-" && arguments.files[1] == "-")
+    fail("only one of A and B can be standard input");
   const Program a = load(arguments, 0);
   const Program b = load(arguments, 1);
   const check::Proof proof = check::prove(a, b);
-  const bool accepted = proof.verdict == check::Verdict::Proved || (proof.only_updates_differ && arguments.updates_may_differ);
+  const bool accepted =
+      proof.verdict == check::Verdict::Proved || (proof.only_updates_differ && arguments.updates_may_differ);
   write_file("-", arguments.json ? proof_json(proof, accepted) : proof_text(proof));
   if (accepted) return Status::Done;
   return proof.verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;

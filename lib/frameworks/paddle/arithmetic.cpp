@@ -16,7 +16,8 @@ ValueId operand_named(const Op& op, std::string_view name) {
 }
 
 // Paddle adds weight decay that the optimizer op cannot as add_n(gradient, scale(w or sign(w))).
-std::optional<Use> use_before_decay(const Program& program, const std::vector<OpId>& producers, const OptimizerStep& step) {
+std::optional<Use> use_before_decay(const Program& program, const std::vector<OpId>& producers,
+                                    const OptimizerStep& step) {
   const auto through = [&](ValueId value, std::string_view name, Slot slot) {
     if (value == kNone || producers[value] == kNone) return kNone;
     const Op& op = program.ops[producers[value]];
@@ -34,18 +35,22 @@ class PaddleArithmetic final : public Arithmetic {
     const ValueId state = builder.add_state(name, type);
     builder.append({.name = "pd_op.data",
                     .results = {state},
-                    .attributes = {pir::string("name", name), pir::shape(type.dims), pir::dtype(type.element), pir::default_place()}});
+                    .attributes = {pir::string("name", name), pir::shape(type.dims), pir::dtype(type.element),
+                                   pir::default_place()}});
     return state;
   }
 
   ValueId full(Builder& builder, const Type& type, double value) const override {
-    return emit(builder, "full", {},
-                {pir::shape(type.dims), pir::float64("value", value), pir::dtype(type.element), pir::default_place()}, type);
+    return emit(
+        builder, "full", {},
+        {pir::shape(type.dims), pir::float64("value", value), pir::dtype(type.element), pir::default_place()},
+        type);
   }
 
   ValueId full_like(Builder& builder, ValueId like, double value) const override {
     const Type& type = type_of(builder, like);
-    return emit(builder, "full_like", {like, emit_scalar(builder, value)}, {pir::dtype(type.element), pir::default_place()}, type);
+    return emit(builder, "full_like", {like, emit_scalar(builder, value)},
+                {pir::dtype(type.element), pir::default_place()}, type);
   }
 
   ValueId integers(Builder& builder, const std::vector<std::int64_t>& values) const override {
@@ -54,12 +59,16 @@ class PaddleArithmetic final : public Arithmetic {
 
   ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
     constexpr std::array kNames{"add", "subtract", "multiply", "greater_equal"};
-    const Type& larger = type_of(builder, type_of(builder, right).elements() > type_of(builder, left).elements() ? right : left);
-    const Type type = Type::tensor(kind == Binary::GreaterEqual ? Element::Bool : larger.element, larger.dims);
+    const Type& larger = type_of(
+        builder, type_of(builder, right).elements() > type_of(builder, left).elements() ? right : left);
+    const Type type =
+        Type::tensor(kind == Binary::GreaterEqual ? Element::Bool : larger.element, larger.dims);
     return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, type);
   }
 
-  ValueId abs(Builder& builder, ValueId value) const override { return emit(builder, "abs", {value}, {}, type_of(builder, value)); }
+  ValueId abs(Builder& builder, ValueId value) const override {
+    return emit(builder, "abs", {value}, {}, type_of(builder, value));
+  }
 
   ValueId cast(Builder& builder, ValueId value, Element element) const override {
     const Type& type = type_of(builder, value);
@@ -70,22 +79,26 @@ class PaddleArithmetic final : public Arithmetic {
   ValueId reshape(Builder& builder, ValueId value, const std::vector<std::int64_t>& dims) const override {
     const Type& type = type_of(builder, value);
     if (type.dims == dims) return value;
-    return emit(builder, "reshape", {value, emit_int_array(builder, dims)}, {}, Type::tensor(type.element, dims));
+    return emit(builder, "reshape", {value, emit_int_array(builder, dims)}, {},
+                Type::tensor(type.element, dims));
   }
 
   // x * (norm / max(|x|, norm)), since Paddle's clip_by_norm has only a float32 kernel on a CPU.
   ValueId clip_by_norm(Builder& builder, ValueId value, double norm) const override {
     const Type one = Type::tensor(type_of(builder, value).element, {1});
     const ValueId limit = full(builder, one, norm);
-    const ValueId length = emit(builder, "sqrt", {emit(builder, "squared_l2_norm", {value}, {}, one)}, {}, one);
-    const ValueId factor = emit(builder, "divide", {limit, emit(builder, "maximum", {length, limit}, {}, one)}, {}, one);
+    const ValueId length =
+        emit(builder, "sqrt", {emit(builder, "squared_l2_norm", {value}, {}, one)}, {}, one);
+    const ValueId factor =
+        emit(builder, "divide", {limit, emit(builder, "maximum", {length, limit}, {}, one)}, {}, one);
     return binary(builder, Binary::Multiply, value, factor);
   }
 
   ValueId positions_of_largest(Builder& builder, ValueId vector, ValueId count) const override {
     const std::vector types{builder.intern(Type::tensor(type_of(builder, vector).element, {kDynamic})),
                             builder.intern(Type::tensor(Element::I64, {kDynamic}))};
-    const std::vector attributes{pir::int32("axis", -1), pir::boolean("largest", true), pir::boolean("sorted", false)};
+    const std::vector attributes{pir::int32("axis", -1), pir::boolean("largest", true),
+                                 pir::boolean("sorted", false)};
     return builder.create("pd_op.topk", {vector, count}, attributes, types)[1];
   }
 
@@ -95,14 +108,16 @@ class PaddleArithmetic final : public Arithmetic {
   }
 
   ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const override {
-    return emit(builder, "scatter", {vector, positions, items}, {pir::boolean("overwrite", true)}, type_of(builder, vector));
+    return emit(builder, "scatter", {vector, positions, items}, {pir::boolean("overwrite", true)},
+                type_of(builder, vector));
   }
 
   void store(Builder& builder, ValueId state, ValueId value) const override {
     emit(builder, "assign_out_", {value, state}, {}, type_of(builder, state));
   }
 
-  [[nodiscard]] OptimizerStep read_step(const Program& program, const std::vector<OpId>& producers, OpId id) const override {
+  [[nodiscard]] OptimizerStep read_step(const Program& program, const std::vector<OpId>& producers,
+                                        OpId id) const override {
     const Op& op = program.ops[id];
     const Update update = op.facts.update.value_or(Update{});
     OptimizerStep step{.parameter = op.operands[update.parameter],
@@ -122,18 +137,21 @@ class PaddleArithmetic final : public Arithmetic {
     step.momentum = op.get("mu", 0.0);
     step.nesterov = op.get("use_nesterov", false);
     step.gradient_scale = op.get("rescale_grad", 1.0);
-    if (op.get<std::string>("regularization_method", "") == "l2_decay") step.l2_decay = op.get("regularization_coeff", 0.0);
+    if (op.get<std::string>("regularization_method", "") == "l2_decay")
+      step.l2_decay = op.get("regularization_coeff", 0.0);
     return step;
   }
 
   void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const override {
     const auto operand = [&](std::string_view name) { return operand_named(momentum_op, name); };
     const std::vector<ValueId>& results = momentum_op.results;
-    builder.append({.name = "pd_op.assign_out_", .operands = {velocity, operand("velocity")}, .results = {results[1]}});
-    builder.append({.name = "pd_op.sgd_",
-                    .operands = {operand("param"), operand("learning_rate"), direction, operand("master_param")},
-                    .results = {results[0], results[2]},
-                    .attributes = {pir::boolean("multi_precision", momentum_op.get("multi_precision", false))}});
+    builder.append(
+        {.name = "pd_op.assign_out_", .operands = {velocity, operand("velocity")}, .results = {results[1]}});
+    builder.append(
+        {.name = "pd_op.sgd_",
+         .operands = {operand("param"), operand("learning_rate"), direction, operand("master_param")},
+         .results = {results[0], results[2]},
+         .attributes = {pir::boolean("multi_precision", momentum_op.get("multi_precision", false))}});
   }
 };
 

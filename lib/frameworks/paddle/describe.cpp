@@ -34,7 +34,8 @@ Facts undefined_op_facts(const Op& op) {
 void forget_absent_operands(const Op& op, Facts& facts) {
   const auto absent = [&](Slot slot) { return op.operands[slot] == kNone; };
   for (auto* slots : {&facts.writes, &facts.statistics, &facts.shape_only}) std::erase_if(*slots, absent);
-  for (auto* aliases : {&facts.views, &facts.reuses}) std::erase_if(*aliases, [&](Alias a) { return absent(a.operand); });
+  for (auto* aliases : {&facts.views, &facts.reuses})
+    std::erase_if(*aliases, [&](Alias a) { return absent(a.operand); });
 }
 
 class Describer {
@@ -45,7 +46,8 @@ class Describer {
     const Definition* definition = find_definition(op.name);
     if (definition == nullptr) return nests_tuples(op) ? Facts{} : undefined_op_facts(op);
     // Another Paddle release may define the op differently; then nothing is known of it.
-    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results) return {};
+    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results)
+      return {};
 
     Facts facts = definition->facts;
     forget_absent_operands(op, facts);
@@ -64,7 +66,9 @@ class Describer {
 
  private:
   [[nodiscard]] bool nests_tuples(const Op& op) const {
-    const auto is_tuple = [&](ValueId value) { return value != kNone && program_.type_of(value).kind == Type::Kind::Tuple; };
+    const auto is_tuple = [&](ValueId value) {
+      return value != kNone && program_.type_of(value).kind == Type::Kind::Tuple;
+    };
     return op.name == "builtin.combine" && std::ranges::any_of(op.operands, is_tuple);
   }
 
@@ -89,18 +93,22 @@ class Describer {
       if (place == kCopyToCpu) return Purpose::Copy;
       return place == kCopyToPinned ? Purpose::ToHost : Purpose::ToDevice;
     }
-    if (name == "ones_like" || (name == "full_like" && constant(op.operands[1]) == 1.0)) return Purpose::OnesLike;
-    if (name == "unsqueeze_" && op.operands[1] != kNone && program_.type_of(op.operands[1]).dims == std::vector<std::int64_t>{0}) {
+    if (name == "ones_like" || (name == "full_like" && constant(op.operands[1]) == 1.0))
+      return Purpose::OnesLike;
+    if (name == "unsqueeze_" && op.operands[1] != kNone &&
+        program_.type_of(op.operands[1]).dims == std::vector<std::int64_t>{0}) {
       return Purpose::Fence;  // it is given no axis to add
     }
-    if (is_one_of(name, {"reshape", "reshape_", "flatten", "flatten_", "squeeze", "unsqueeze", "transpose"})) {
+    if (is_one_of(name,
+                  {"reshape", "reshape_", "flatten", "flatten_", "squeeze", "unsqueeze", "transpose"})) {
       return Purpose::Reshape;
     }
     return Purpose::Other;
   }
 
   static bool uses_stored_statistics(const Op& op) {
-    return op.get("use_global_stats", false) || (op.get("is_test", false) && !op.get("trainable_statistics", false));
+    return op.get("use_global_stats", false) ||
+           (op.get("is_test", false) && !op.get("trainable_statistics", false));
   }
 
   // A seed of zero means "use the global generator", so only a seed known to be otherwise fixes the mask.
@@ -112,11 +120,14 @@ class Describer {
   }
 
   void sharpen_dropout(const Op& op, Facts& facts) const {
+    if (!op.get("is_test", false)) facts.unreliable.clear();  // in training there is always a mask
     const ValueId seed = op.operands[1];
-    const bool fixed = seed == kNone ? op.get("fix_seed", false) && op.get<std::int64_t>("seed", 0) != 0 : is_real_seed(seed);
+    const bool fixed = seed == kNone ? op.get("fix_seed", false) && op.get<std::int64_t>("seed", 0) != 0
+                                     : is_real_seed(seed);
     if (fixed || op.get("is_test", false)) {
       facts.effect = Effect::Pure;
-    } else if (op.operands[0] != kNone && op.marks.mesh.empty() && program_.type_of(op.results[1]).is_tensor()) {
+    } else if (op.operands[0] != kNone && op.marks.mesh.empty() &&
+               program_.type_of(op.results[1]).is_tensor()) {
       facts.mask = 1;
     }
   }

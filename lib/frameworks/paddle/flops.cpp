@@ -23,7 +23,8 @@ class Shapes {
 
   /// The forward op's result, whose shape a gradient op gets as `out_grad`.
   [[nodiscard]] const Type& out() const {
-    return op_.facts.purpose == Purpose::Gradient ? operand({"out_grad"}) : program_.sized_type_of(op_.results[0]);
+    return op_.facts.purpose == Purpose::Gradient ? operand({"out_grad"})
+                                                  : program_.sized_type_of(op_.results[0]);
   }
 
  private:
@@ -42,16 +43,19 @@ double forward_flops(std::string_view name, const Op& op, const Shapes& shapes) 
   if (name.starts_with("conv") || name.starts_with("depthwise_conv")) {
     // Each element on the filter's first axis meets the rest of the filter once.
     const Type& filter = shapes.operand({"filter"});
-    const Type& image = name.find("transpose") == std::string_view::npos ? shapes.out() : shapes.operand({"x"});
+    const Type& image =
+        name.find("transpose") == std::string_view::npos ? shapes.out() : shapes.operand({"x"});
     return 2 * elements(image) * elements(filter) / dim(filter, 0);
   }
   if (name == "flash_attn" || name == "memory_efficient_attention") {
     return 4 * elements(shapes.operand({"q", "query"})) * dim(shapes.operand({"k", "key"}), 1);
   }
-  for (const std::string_view product : {"matmul", "bmm", "mv", "addmm", "baddbmm", "linear_v2", "fc", "fused_gemm_epilogue"}) {
+  for (const std::string_view product :
+       {"matmul", "bmm", "mv", "addmm", "baddbmm", "linear_v2", "fc", "fused_gemm_epilogue"}) {
     if (name != product) continue;
     const Type& left = shapes.operand({"x", "input"});
-    const bool transposed = (op.get("transpose_x", false) || op.get("trans_x", false)) && left.dims.size() > 1;
+    const bool transposed =
+        (op.get("transpose_x", false) || op.get("trans_x", false)) && left.dims.size() > 1;
     return 2 * elements(shapes.out()) * dim(left, left.dims.size() - (transposed ? 2 : 1));
   }
   return 0;
@@ -70,7 +74,8 @@ double flops(const Program& program, const Op& op) {
 
   // The gradient of each of the two factors costs as much as the product.
   name.remove_suffix(kGradient.size());
-  const auto computed = std::ranges::count_if(op.results, [&](ValueId result) { return program.type_of(result).is_tensor(); });
+  const auto computed =
+      std::ranges::count_if(op.results, [&](ValueId result) { return program.type_of(result).is_tensor(); });
   return forward_flops(name, op, shapes) * static_cast<double>(std::min<std::ptrdiff_t>(computed, 2));
 }
 

@@ -33,6 +33,7 @@ Definition parse(const Row& row) {
   }
   for (const std::string_view word : split(row.results, ' ')) {
     const auto slot = static_cast<Slot>(definition.results++);
+    if (word.ends_with('?')) facts.unreliable.push_back(slot);
     const std::size_t sign = word.find_first_of("=<");
     if (sign == std::string_view::npos) continue;
     const auto operand = static_cast<Slot>(parse_integer(word.substr(sign + 1)).value_or(0));
@@ -40,7 +41,8 @@ Definition parse(const Row& row) {
   }
   for (const auto& [parameter, gradient] : {std::pair{"param", "grad"}, std::pair{"params", "grads"}}) {
     const Update update{definition.operand(parameter), definition.operand(gradient)};
-    if (update.gradient != kNone && std::ranges::count(facts.writes, update.parameter) > 0) facts.update = update;
+    if (update.gradient != kNone && std::ranges::count(facts.writes, update.parameter) > 0)
+      facts.update = update;
   }
   return definition;
 }

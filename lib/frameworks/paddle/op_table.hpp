@@ -11,7 +11,7 @@ namespace graphopt::paddle {
 ///
 ///     x~     only its shape is needed        out=0   shares the storage of operand 0
 ///     x!     written in place                out<0   is built over operand 0 if that dies here
-///     mean+  a running statistic
+///     mean+  a running statistic             out?    may be left unallocated
 struct Definition {
   std::vector<std::string_view> operands;
   std::size_t results = 0;

@@ -20,7 +20,9 @@ void copy_attribute(const Op& from, std::string_view name, Op& to) {
 class Paddle final : public Framework {
  public:
   void describe(Program& program) const override { paddle::describe(program); }
-  [[nodiscard]] double flops(const Program& program, const Op& op) const override { return paddle::flops(program, op); }
+  [[nodiscard]] double flops(const Program& program, const Op& op) const override {
+    return paddle::flops(program, op);
+  }
   [[nodiscard]] const Arithmetic* arithmetic() const override { return &paddle::arithmetic(); }
 
   ValueId copy(Builder& builder, ValueId value, Copy kind) const override {
@@ -53,23 +55,28 @@ class Paddle final : public Framework {
     const ValueId kept = paddle::arithmetic().cast(builder, mask, Element::Bool);
     const ValueId zeros = paddle::arithmetic().full_like(builder, input, 0);
     const ValueId cleared = emit(builder, "where", {kept, input, zeros}, {}, type);
-    const std::vector attributes{pir::boolean("is_test", false), pir::string("mode", op.get<std::string>("mode", ""))};
+    const std::vector attributes{pir::boolean("is_test", false),
+                                 pir::string("mode", op.get<std::string>("mode", ""))};
     return emit(builder, "dropout_grad", {mask, cleared, op.operands[2]}, attributes, type);
   }
 
   // Paddle's own `seed` op takes system entropy; `randint` obeys paddle.seed, and can leave out zero.
   std::optional<std::vector<ValueId>> draw_seed(Builder& builder, const Op& op) const override {
     if (op.facts.mask == kNone || op.operands[1] != kNone || op.get("fix_seed", false)) return std::nullopt;
-    const std::vector attributes{pir::int32("low", 1), pir::int32("high", std::numeric_limits<std::int32_t>::max()),
+    const std::vector attributes{pir::int32("low", 1),
+                                 pir::int32("high", std::numeric_limits<std::int32_t>::max()),
                                  pir::dtype(Element::I32), pir::cpu_place()};
     std::vector<ValueId> operands = op.operands;
-    operands[1] = emit(builder, "randint", {emit_int_array(builder, {1})}, attributes, Type::tensor(Element::I32, {1}));
+    operands[1] =
+        emit(builder, "randint", {emit_int_array(builder, {1})}, attributes, Type::tensor(Element::I32, {1}));
     return operands;
   }
 
   [[nodiscard]] std::string order_advice() const override {
-    return "Paddle keeps file order, and so reaches this peak, with FLAGS_enable_pir_in_executor_trace_run=1; "
-           "graphopt.paddle sets it";
+    return "Paddle keeps file order, and so reaches this peak, with "
+           "FLAGS_enable_pir_in_executor_trace_run=1; "
+           "graphopt.paddle sets it. Paddle's CSE pass, which Executor.run does not apply, would merge "
+           "clones";
   }
 
   // Paddle's executor orders ops only by what they read and write, and its `depend` op fails under PIR.
@@ -84,7 +91,8 @@ class Paddle final : public Framework {
                                    pir::int64_list("decrease_axis", {})};
       no_axes = emit(builder, "slice", {no_axes, zero, zero}, attributes, Type::tensor(Element::I64, {0}));
     }
-    for (const ValueId value : values) emit(builder, "unsqueeze_", {value, no_axes}, {}, builder.program().type_of(value));
+    for (const ValueId value : values)
+      emit(builder, "unsqueeze_", {value, no_axes}, {}, builder.program().type_of(value));
   }
 };
 
@@ -95,18 +103,21 @@ const Framework& framework() {
   return kPaddle;
 }
 
-ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
-             const Type& type) {
-  return builder.create(fmt::format("pd_op.{}", name), std::move(operands), std::move(attributes), {builder.intern(type)})[0];
+ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands,
+             std::vector<Attribute> attributes, const Type& type) {
+  return builder.create(fmt::format("pd_op.{}", name), std::move(operands), std::move(attributes),
+                        {builder.intern(type)})[0];
 }
 
 ValueId emit_scalar(Builder& builder, double value, Element element) {
-  return emit(builder, "full", {}, {pir::shape({1}), pir::float64("value", value), pir::dtype(element), pir::cpu_place()},
+  return emit(builder, "full", {},
+              {pir::shape({1}), pir::float64("value", value), pir::dtype(element), pir::cpu_place()},
               Type::tensor(element, {1}));
 }
 
 ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values) {
-  return emit(builder, "full_int_array", {}, {pir::int64_list("value", values), pir::dtype(Element::I64), pir::cpu_place()},
+  return emit(builder, "full_int_array", {},
+              {pir::int64_list("value", values), pir::dtype(Element::I64), pir::cpu_place()},
               Type::tensor(Element::I64, {static_cast<std::int64_t>(values.size())}));
 }
 

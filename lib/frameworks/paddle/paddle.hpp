@@ -17,8 +17,8 @@ inline constexpr std::int64_t kCopyToGpu = 1;
 inline constexpr std::int64_t kCopyToPinned = 2;
 
 /// Appends a `pd_op.` op with one result.
-ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
-             const Type& type);
+ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands,
+             std::vector<Attribute> attributes, const Type& type);
 
 /// The constants that Paddle passes as operands.
 ValueId emit_scalar(Builder& builder, double value, Element element = Element::F32);

@@ -1,4 +1,4 @@
-// PIR's spellings of op names and types.
+// PIR's spellings of op names, types and NaN.
 
 #include <array>
 #include <utility>
@@ -41,6 +41,13 @@ std::string compress_op_name(const std::string& name) {
     if (name.starts_with(dialect)) return std::string(digit) + name.substr(dialect.size());
   }
   return name;
+}
+
+std::string with_loadable_nans(std::string json) {
+  constexpr std::string_view kWritten = R"("VD":"NaN")";
+  for (std::size_t at = 0; (at = json.find(kWritten, at)) != std::string::npos;)
+    json.replace(at, kWritten.size(), R"("VD":"NAN")");
+  return json;
 }
 
 Type read_pir_type(Node node) {

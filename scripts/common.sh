@@ -1,0 +1,36 @@
+# Sourced by the other scripts: moves to the repository's root and defines the set-up steps.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Installs those of the Debian or Ubuntu packages that are missing.
+need_packages() {
+  command -v apt-get >/dev/null || return 0
+  local missing=() package sudo=()
+  for package in "$@"; do
+    [ "$(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Builds build/graphopt. Arguments go to CMake.
+build() {
+  need_packages g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libspdlog-dev nlohmann-json3-dev
+  local generator=(-G Ninja)
+  [ ! -f build/CMakeCache.txt ] || generator=()
+  cmake -S . -B build "${generator[@]}" --log-level=WARNING "$@"
+  cmake --build build --parallel "$(nproc)"
+}
+
+# Makes .venv, with the bridges, the frameworks and the linters.
+python_environment() {
+  need_packages python3 python3-venv libgomp1
+  [ -x .venv/bin/pip ] || python3 -m venv .venv
+  if ! cmp -s pyproject.toml .venv/installed.toml; then
+    .venv/bin/pip install --quiet --editable '.[dev]'
+    cp pyproject.toml .venv/installed.toml
+  fi
+}

@@ -1,0 +1,151 @@
+"""Bad input gets status 2 and a message naming the file, the place and the cause; OUT is left alone."""
+
+import json
+import random
+import subprocess
+
+import pytest
+
+from graphopt._program import find_program
+from pir import Pir
+
+
+def refusal(tool, *words):
+    (tool.folder / "out.json").write_text("old")
+    done = tool(*words, "out.json", status=2)
+    assert (tool.folder / "out.json").read_text() == "old"
+    assert done.stdout == ""
+    return done.stderr
+
+
+def native(op=None, **more):
+    ops = [{"op": "f", "in": ["x"], "out": [{"name": "y", "type": "f32[2]"}]} | (op or {})]
+    document = {
+        "format": "graphopt",
+        "version": 1,
+        "inputs": [{"name": "x", "type": "f32[2]"}],
+        "ops": ops,
+        "outputs": ["y"],
+    }
+    return json.dumps(document | more).encode()
+
+
+def typed(text):
+    return native({"out": [{"name": "y", "type": text}]})
+
+
+FILES = [
+    (b"", "the file is empty"),
+    (b'{"format": "graphopt",\n "ops": [1 2]}', "line 2, column"),
+    (native()[:-20], "not valid JSON"),
+    (b"[1]", "neither Paddle PIR JSON"),
+    (b"[" * 100_000, "nested more than"),
+    (b"\n\xb1\x02\x08\x00\x10\xff", ".pdmodel"),
+    (native().decode().encode("utf-16"), "UTF-16"),
+    (native(version=2), "at version: this release reads version 1"),
+    (native(ops={}), "at ops: expected a list, found an object"),
+    (native(outputs=["z"]), "at outputs[0]: 'z' is not defined"),
+    (native({"in": ["y"]}), "at ops[0].in[0]: 'y' is not defined before"),
+    (native({"out": [{"name": "x", "type": "f32[2]"}]}), "at ops[0].out[0].name: 'x' is defined twice"),
+    (native({"facts": {"pure": "yes"}}), "at ops[0].facts.pure: expected true or false"),
+    (native({"facts": {"writes": [3]}}), "op 0 (f): its 'writes' fact names operand 3"),
+    (native({"facts": {"seconds": -1}}), "at ops[0].facts.seconds"),
+    (native({"op": "graphopt.copy", "in": []}), "op 0 (graphopt.copy): it needs an operand"),
+    (typed("float[2]"), "at ops[0].out[0].type: unknown element type 'float'"),
+    (typed("f32[-1]"), "negative"),
+    (typed("f32[2,]"), "is not a number"),
+    (typed("f32[4294967296,4294967296]"), "larger than"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), FILES, ids=[message for _, message in FILES])
+def test_bad_files(tool, content, message):
+    (tool.folder / "in.json").write_bytes(content)
+    error = refusal(tool, "in.json")
+    assert error.startswith("graphopt: error: in.json: ")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda op: op["I"][0].update({"%": 9999}), "I[0].%: value %9999 is not defined"),
+        (lambda op: op["O"][0].update({"%": 1}), "O[0].%: value %1 is defined twice"),
+        (lambda op: op["O"][0].pop("TT"), 'O[0]: the key "TT" is missing'),
+        (
+            lambda op: op["O"][0]["TT"]["D"][1].append("2"),
+            'O[0].TT.D[1][2]: expected a whole number, found "2"',
+        ),
+    ],
+)
+def test_bad_pir(tool, testdata, damage, message):
+    program = Pir(testdata / "paddle" / "mlp.json")
+    op = program.find("matmul")[0]
+    damage(op)
+    program.write(tool.folder / "in.json")
+    assert f"in.json: at program.regions[0].blocks[0].ops[{program.ops.index(op)}].{message}" in refusal(
+        tool, "in.json"
+    )
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("--passes=recompute{checkpoints=nothing}", "mlp.json: recompute: checkpoints: 'nothing' matches no"),
+        ("--passes=recompute{segments=Conv*}", "segments: 'Conv*' matches the scope of no forward op"),
+        ("--passes=recompute{segments=marked}", "no marked segment"),
+        ("--passes=recompute{segments=Dense,Linear}", "is in two of them"),
+        ("--passes=recompute{exclude=conv2d}", "exclude: 'conv2d' matches no"),
+        ("--passes=recompute{every=0}", "at least 1"),
+        ("--passes=recompute{every=2 checkpoints=gelu}", "only one of"),
+        ("--passes=auto-recompute{recomputable_ops=conv2d}", "no forward op is any of conv2d"),
+        ("--passes=auto-recompute{aggressive}", "belongs to policy=fusion"),
+        ("--passes=recompute,offload{values=%99999}", "offload: values: '%99999' matches no"),
+        ("--passes=dgc{rampup_step=0}", "at least 1"),
+        ("--passes=dgc{sparsity=99.9}", "at most 1"),
+        ("--passes=dgc{nranks=8}", "one rank only"),
+        ("--dim=batch=8", "no dynamic dimension 'batch'"),
+        ("--dim=batch", "not NAME=SIZE"),
+        ("--flops=0", "from 1 up"),
+        ("--frobnicate", "--frobnicate"),
+    ],
+)
+def test_bad_usage(tool, testdata, word, message):
+    assert message in refusal(tool, word, testdata / "paddle" / "mlp.json")
+
+
+def test_missing_files_and_arguments(tool):
+    assert "in.json: cannot read it: No such file" in refusal(tool, "in.json")
+    assert "Is a directory" in refusal(tool, ".")
+    assert "expected IN and OUT" in tool(status=2).stderr
+    assert "expected A and B" in tool("verify", "a.json", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["recompute", "auto-recompute", "offload", "dgc", "seed-dropout"])
+def test_a_pass_that_changes_nothing_says_why(tool, name):
+    (tool.folder / "in.json").write_bytes(native())
+    headline, reason, *_ = tool(f"--passes={name}", "in.json", "out.json").stdout.splitlines()
+    assert headline == f"{name}: no change"
+    assert reason.startswith("  ") and len(reason.split()) > 4
+
+
+def places(node):
+    for key in range(len(node)) if isinstance(node, list) else node if isinstance(node, dict) else ():
+        yield node, key
+        yield from places(node[key])
+
+
+@pytest.mark.parametrize("name", ["paddle/mlp.json", "graphopt/v1.json"])
+def test_damage_anywhere_is_refused_or_harmless(testdata, name):
+    text = (testdata / name).read_text().replace("[n", "[64").replace("*n", "*64")
+    for seed in range(300):
+        chance, document = random.Random(seed), json.loads(text)
+        spots = list(places(document))
+        if seed % 2:  # names and value ids decide the most
+            spots = [(node, key) for node, key in spots if key in ("#", "%", "op", "in") and "D" not in node]
+        node, key = chance.choice(spots)
+        twins = [other[key] for other, same in spots if same == key]
+        node[key] = chance.choice([None, 0, -1, 2**63, 1.5, "", [], {}, *chance.choices(twins, k=12)])
+        command = [find_program(), "--passes=recompute,auto-recompute,offload,dgc{clip_norm=1}", "-", "-"]
+        done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
+        assert done.returncode in (0, 2), (seed, done.stderr)

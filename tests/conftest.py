@@ -1,0 +1,47 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from graphopt._program import find_program
+
+os.environ.setdefault("GLOG_minloglevel", "2")
+
+
+class Tool:
+    """The graphopt program, run in a scratch folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *words, status=0, **options):
+        done = subprocess.run(
+            [find_program(), *map(str, words)], cwd=self.folder, capture_output=True, text=True, **options
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def json(self, *words, status=0):
+        return json.loads(self(*words, "--json", status=status).stdout)
+
+    def rewrite(self, passes, source, target="out.json"):
+        """The report of the last pass."""
+        return self.json(f"--passes={passes}", source, target)["passes"][-1]
+
+    def ops(self, path="out.json"):
+        return self.json("print", path)["ops"]
+
+    def clones(self, path="out.json"):
+        return [op for op in self.ops(path) if op["recomputed"]]
+
+
+@pytest.fixture
+def tool(tmp_path):
+    return Tool(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def testdata():
+    return Path(__file__).parents[1] / "testdata"

@@ -1,0 +1,13 @@
+find_package(Catch2 CONFIG REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(unit_tests ${test_sources})
+target_compile_options(unit_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
+target_link_libraries(unit_tests PRIVATE graphopt_core)
+if(Catch2_VERSION VERSION_GREATER_EQUAL 3)
+  target_link_libraries(unit_tests PRIVATE Catch2::Catch2WithMain)
+else()
+  target_link_libraries(unit_tests PRIVATE Catch2::Catch2)
+  target_compile_definitions(unit_tests PRIVATE GRAPHOPT_CATCH2_V2)
+endif()
+add_test(NAME unit COMMAND unit_tests)

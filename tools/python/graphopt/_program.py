@@ -1,0 +1,63 @@
+"""Runs the graphopt program, which makes every decision."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+Report = dict[str, Any]
+
+
+class GraphoptError(RuntimeError):
+    """Carries graphopt's message, and its exit status if the program ran."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def find_program() -> str:
+    """$GRAPHOPT, else the build of the checkout that this package is in, else `graphopt` on the PATH."""
+    if chosen := os.environ.get("GRAPHOPT"):
+        return chosen
+    built = Path(__file__).parent / ".." / ".." / ".." / "build" / "graphopt"
+    found = str(built.resolve()) if built.is_file() else shutil.which("graphopt")
+    if found is None:
+        raise GraphoptError("the graphopt program was not found: put it on the PATH or set GRAPHOPT")
+    return found
+
+
+def _report(words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None) -> Report:
+    bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
+    command = [find_program(), *words, *bindings, "--json", *map(os.path.abspath, files)]
+    try:
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    except OSError as error:
+        raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
+    if not done.stdout:
+        raise GraphoptError(
+            done.stderr.strip() or f"graphopt ended with status {done.returncode}", done.returncode
+        )
+    report: Report = json.loads(done.stdout)
+    return report
+
+
+def rewrite(
+    source: StrPath, target: StrPath, passes: str, *, dims: Mapping[str, int] | None = None
+) -> Report:
+    """Run a pipeline such as `recompute,dgc`, and return the report, which holds any warnings."""
+    return _report([f"--passes={passes}"], [source, target], dims)
+
+
+def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
+    """Peak memory, modelled time and traffic."""
+    return _report(["stats"], [path], dims)
+
+
+def verify(a: StrPath, b: StrPath, *, updates_may_differ: bool = False) -> Report:
+    """The proof's report. Programs that differ are no exception: see its `accepted` and `verdict`."""
+    return _report(["verify", *(["--updates-may-differ"] if updates_may_differ else [])], [a, b])

@@ -1,0 +1,171 @@
+"""Training a saved program with Paddle's own executor."""
+
+import os
+import pickle
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from paddle.base import core, framework
+from paddle.base.data_feeder import convert_dtype
+from paddle.pir import Value
+
+import paddle
+from graphopt._program import GraphoptError, StrPath
+from graphopt.paddle._modes import flag, static_mode
+
+Arrays = dict[str, NDArray[Any]]
+
+ADDED_STATE_PREFIX = "graphopt."
+FILE_ORDER_FLAG = "FLAGS_enable_pir_in_executor_trace_run"
+PARAMETER_FILE, OPTIMIZER_FILE = ".pdparams", ".pdopt"
+
+
+class TrainingProgram:
+    """A program together with its parameters and optimizer state. Make one with `load`."""
+
+    def __init__(self, path: StrPath, state: Mapping[str, ArrayLike], place: Any = None) -> None:
+        self.program = _read_program(path)
+        self.scope = paddle.static.Scope()
+        self.keeps_file_order = True
+        """Runs ops on one thread in the order that graphopt planned, which its predicted peak assumes."""
+        self._place = place or framework._current_expected_place()
+        self._executor = paddle.static.Executor(self._place)
+
+        ops = self.program.global_block().ops
+        if isinstance(self._place, paddle.CPUPlace) and any(_needs_device(op) for op in ops):
+            raise GraphoptError(
+                f"{path}: it offloads from a GPU; to run it on a CPU, use offload{{target=cpu}}"
+            )
+        inputs = [op.result(0) for op in ops if op.name() in ("builtin.parameter", "pd_op.data")]
+        self._state = {value.name: value for value in inputs if value.persistable}
+        self._fed = {
+            value.name: value for value in inputs if not value.persistable and not _is_parameter(value)
+        }
+        self._fetched = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
+
+        missing = [
+            name for name in self._state if name not in state and not name.startswith(ADDED_STATE_PREFIX)
+        ]
+        if missing:
+            raise GraphoptError(
+                f"{path}: the state has no value for {missing[0]!r} ({len(missing)} missing in all)"
+            )
+        for value in filter(_is_parameter, inputs):
+            self.scope.var(value.name).get_tensor()  # an RNN's dropout state has no value, but must exist
+        for name, value in self._state.items():
+            self._set(name, state[name] if name in state else np.zeros(value.shape))
+
+    def step(self, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike) -> Arrays:
+        """Train on one batch, given by input name. Returns what the program fetches, such as "loss"."""
+        given = {**(feed or {}), **more}
+        if given.keys() != self._fed.keys():
+            raise GraphoptError(f"the program is fed {sorted(self._fed)}, not {sorted(given)}")
+        arrays = {name: _conform(array, self._fed[name]) for name, array in given.items()}
+        with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
+            results = self._executor.run(
+                self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
+            )
+        return dict(zip(self._fetched, results, strict=True))
+
+    def set_learning_rate(self, rate: float) -> None:
+        """A scheduler lives outside the program: pass its rate on before each step."""
+        names = [name for name in self._state if name.startswith("learning_rate")]
+        if len(names) != 1:
+            raise GraphoptError(f"expected the program to have one learning rate, but it has {names}")
+        self._set(names[0], np.full(self._state[names[0]].shape, rate))
+
+    def state(self) -> Arrays:
+        """A copy of every parameter, buffer and optimizer tensor, by name."""
+        return {name: np.array(self.scope.find_var(name).get_tensor()) for name in self._state}
+
+    def save_state(self, prefix: StrPath) -> None:
+        """Write PREFIX.pdparams and PREFIX.pdopt, from which `load` resumes."""
+        files: dict[str, Arrays] = {PARAMETER_FILE: {}, OPTIMIZER_FILE: {}}
+        for name, array in self.state().items():
+            files[PARAMETER_FILE if _is_parameter(self._state[name]) else OPTIMIZER_FILE][name] = array
+        Path(prefix).parent.mkdir(parents=True, exist_ok=True)
+        # Both are written before either is replaced, so a failure leaves the older pair whole.
+        for suffix, arrays in files.items():
+            with open(f"{os.fspath(prefix)}{suffix}.tmp", "wb") as file:
+                pickle.dump(arrays, file, protocol=4)
+        for suffix in files:
+            os.replace(f"{os.fspath(prefix)}{suffix}.tmp", f"{os.fspath(prefix)}{suffix}")
+
+    def copy_to(self, layer: paddle.nn.Layer) -> None:
+        """Put the trained parameters and buffers back into the layer that was saved."""
+        tensors = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.name in self._state]
+        if not tensors:
+            raise GraphoptError("none of the layer's tensors has the name of one in the program")
+        for tensor in tensors:
+            tensor.set_value(np.array(self.scope.find_var(tensor.name).get_tensor()))
+
+    def _set(self, name: str, array: ArrayLike) -> None:
+        self.scope.var(name).get_tensor().set(_conform(array, self._state[name]), self._place)
+
+
+def load(path: StrPath, state: StrPath | Mapping[str, ArrayLike], *, place: Any = None) -> TrainingProgram:
+    """Load a program, rewritten or not, ready to train.
+
+    `state` is the prefix that was given to `save` or `save_state`, or arrays by name. State that a pass
+    added starts at zero unless it is there too.
+    """
+    return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place)
+
+
+def _read_program(path: StrPath) -> paddle.static.Program:
+    if not Path(path).is_file():
+        raise GraphoptError(f"{path}: there is no such file")
+    program = paddle.static.Program()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            loadable = Path(folder, "program.json")  # Paddle writes NaN, but reads only NAN
+            loadable.write_bytes(re.sub(rb'("VD": ?)"NaN"', rb'\1"NAN"', Path(path).read_bytes()))
+            core.deserialize_pir_program(str(loadable), program)
+    except (RuntimeError, ValueError) as error:
+        raise GraphoptError(f"{path}: Paddle cannot load it: {error}") from error
+    return program
+
+
+def _read_state(prefix: StrPath) -> Arrays:
+    parameters, optimizer = (
+        Path(f"{os.fspath(prefix)}{suffix}") for suffix in (PARAMETER_FILE, OPTIMIZER_FILE)
+    )
+    if not parameters.is_file():
+        raise GraphoptError(
+            f"{parameters}: there is no such file; `state` is the prefix that was given to save"
+        )
+    state: Arrays = {}
+    for path in filter(Path.is_file, (parameters, optimizer)):
+        state |= paddle.load(str(path), return_numpy=True)
+    return state
+
+
+def _is_parameter(value: Value) -> bool:
+    return bool(value.get_defining_op().name() == "builtin.parameter")
+
+
+def _needs_device(op: paddle.pir.Operation) -> bool:
+    return bool(op.name() == "pd_op.memcpy" and op.attrs()["dst_place_type"] != 0)
+
+
+def _conform(array: ArrayLike, value: Value) -> NDArray[Any]:
+    """Paddle takes an array of the wrong shape without a word, and goes wrong later."""
+    dtype = np.dtype(convert_dtype(value.dtype))
+    result = np.asarray(array)
+    if value.dtype == paddle.bfloat16 and result.dtype != dtype:  # NumPy holds bfloat16 as uint16
+        result = paddle.base.data_feeder.convert_float_to_uint16(result.astype("float32"))
+    if result.size == 1 and value.shape in ([], [1]):
+        result = result.reshape(value.shape)
+    fits = result.ndim == len(value.shape) and all(
+        want in (-1, have) for want, have in zip(value.shape, result.shape, strict=True)
+    )
+    if not fits:
+        raise GraphoptError(
+            f"{value.name!r} has shape {list(result.shape)}, but the program expects {value.shape}"
+        )
+    return result.astype(dtype, copy=False)

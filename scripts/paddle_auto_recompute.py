@@ -71,9 +71,8 @@ def main() -> None:
         original = joint.save(state)
         before = graphopt.stats(original)
         print(f"{before['ops']['total']} ops\n")
-        print(
-            "| Planner | Measured peak, MiB | Predicted | Modelled time | Planning, s | Proof |\n|---|---|---|---|---|---|"
-        )
+        print("| Planner | Measured peak, MiB | Predicted | Modelled time | Planning, s | Proof |")
+        print("|---|---|---|---|---|---|")
 
         def report(planner: str, path: Path, seconds: float) -> None:
             stats = graphopt.stats(path)

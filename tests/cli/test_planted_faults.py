@@ -78,7 +78,7 @@ def test_statistics_updated_twice(plant):
         redirect(program, copied_mean["O"][0]["%"], copied_mean["I"][0]["%"])
 
     proof = plant("resnet", "recompute", damage)
-    assert "batch_norm2d_0.w_1" in proof["different_states"]
+    assert sum(name.endswith(".w_1") for name in proof["different_states"]) == 1  # one running mean
     assert not proof["only_updates_differ"]
 
 
@@ -92,10 +92,9 @@ def test_a_parameter_updated_twice(plant):
 
 def test_a_read_after_a_write(plant):
     def damage(program):
-        """Changes a weight in place just before a clone reads it."""
-        clone = program.find("matmul", clone=True)[-1]
-        weight = clone["I"][1]
-        write = twin_of(program.find("gelu")[0]) | {"#": "1.tanh_", "A": [], "I": [dict(weight)]}
+        """Changes a checkpoint in place just before a clone reads it."""
+        clone = program.find("matmul", clone=True)[0]
+        write = twin_of(program.find("gelu")[0]) | {"#": "1.tanh_", "A": [], "I": [dict(clone["I"][0])]}
         program.ops.insert(program.ops.index(clone), write)
 
     assert "(pd_op.tanh_) has overwritten it" in plant("mlp", "recompute", damage)["divergence"]

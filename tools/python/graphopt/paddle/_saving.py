@@ -54,10 +54,10 @@ def save(
         with _tracing(main, layer, segments) as traced:
             loss_value = loss(layer(*fed[: len(inputs)]), *fed[len(inputs) :])
         accumulated = _append_update(optimizer, loss_value, traced)
-        paddle.static.Executor().run(startup, scope=scope)
-    place = framework._current_expected_place()
+        executor = paddle.static.Executor()
+        executor.run(startup, scope=scope)
     for name, tensor in [*((name, tensor) for name, (tensor, _) in traced.items()), *accumulated.items()]:
-        scope.var(name).get_tensor().set(np.asarray(tensor.numpy()), place)
+        scope.var(name).get_tensor().set(np.asarray(tensor.numpy()), executor.place)
     return save_program(prefix, main, {"loss": loss_value}, scope)
 
 
@@ -87,7 +87,7 @@ def save_program(
 def _tracing(
     program: Program, layer: paddle.nn.Layer, segments: Iterable[paddle.nn.Layer]
 ) -> Iterator[dict[str, tuple[Any, Value]]]:
-    """Lets dynamic-mode layers add ops to `program`. The result then maps names to the tensors that they used."""
+    """Lets dynamic-mode layers add ops to `program`. The result then holds their tensors by name."""
     traced: dict[str, tuple[Any, Value]] = {}
     starts: list[set[int]] = []
     calls = 0
@@ -113,7 +113,7 @@ def _tracing(
         stack.enter_context(to_static_mode_guard(is_to_static=True))
         stack.enter_context(static_op_arg_cast_guard(_convert_into_value))
         try:
-            # Declared on first use, a parameter would shift the ops, and Paddle would give them the wrong scopes.
+            # Declared on first use, a parameter would shift the ops, which then get the wrong scopes.
             for tensor in (*layer.parameters(), *layer.buffers()):
                 if tensor._is_initialized():
                     _convert_into_value(tensor)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from paddle.base import core, framework
+from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 
@@ -33,8 +33,8 @@ class TrainingProgram:
         self.scope = paddle.static.Scope()
         self.keeps_file_order = True
         """Runs ops on one thread in the order that graphopt planned, which its predicted peak assumes."""
-        self._place = place or framework._current_expected_place()
-        self._executor = paddle.static.Executor(self._place)
+        self._executor = paddle.static.Executor(place)
+        self._place = self._executor.place
 
         ops = self.program.global_block().ops
         if isinstance(self._place, paddle.CPUPlace) and any(_needs_device(op) for op in ops):

@@ -60,15 +60,14 @@ PassResult run_fusion_policy(Rescheduling job) {
 }
 
 // Without a limit on time, 1% more of it has to buy 2% less memory.
-const plan::Candidate& choose(const std::vector<plan::Candidate>& candidates, const Options& options) {
+plan::Candidate choose(const Rescheduling& job, const std::vector<plan::Candidate>& candidates) {
   const double seconds = candidates.front().outcome.seconds;
-  const bool is_limited = options.given("max_overhead");
-  const double most_seconds = is_limited ? seconds * (1 + options.number("max_overhead")) : 0;
+  if (job.options().given("max_overhead")) {
+    return plan::best_within(job.problem(), candidates, seconds * (1 + job.options().number("max_overhead")));
+  }
   return *std::ranges::min_element(candidates, {}, [&](const plan::Candidate& candidate) {
-    const auto peak = static_cast<double>(candidate.outcome.peak);
     const double slowdown = seconds > 0 ? candidate.outcome.seconds / seconds : 1;
-    if (!is_limited) return std::tuple(false, peak * slowdown * slowdown, slowdown);
-    return std::tuple(candidate.outcome.seconds > most_seconds, peak, slowdown);
+    return std::pair(static_cast<double>(candidate.outcome.peak) * slowdown * slowdown, slowdown);
   });
 }
 
@@ -80,7 +79,7 @@ PassResult run_memory_policy(Rescheduling job) {
     if (!listed[id]) job.exclude(id);
   }
   const std::vector<plan::Candidate> candidates = plan::sweep_prices(job.problem());
-  const plan::Candidate best = plan::keep_tail(job.problem(), choose(candidates, job.options()));
+  const plan::Candidate best = plan::keep_tail(job.problem(), choose(job, candidates));
   const plan::Schedule schedule = plan::make_schedule(job.problem(), best.fates);
   if (plan::count_steps(schedule, plan::Step::Kind::Replay) > 0) {
     Program rewritten = job.apply(schedule);

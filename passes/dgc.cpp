@@ -50,7 +50,7 @@ std::vector<DgcTarget> choose_targets(const PassInput& input, const DgcSettings&
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Facts& facts = program.ops[id].facts;
     if (facts.update)
-      steps.push_back({id, framework_of(program).arithmetic()->read_step(program, producers, id)});
+      steps.push_back({id, framework_of(program).arithmetic().read_step(program, producers, id)});
     if (!facts.update && phases.of_op[id] == Phase::Update) continue;  // a constraint on the weights, say
     program.ops[id].for_each_use([&](Slot slot, ValueId value) {
       for (const StorageId storage : storages.of_value[value])
@@ -112,9 +112,7 @@ PassResult run(const PassInput& input) {
   const Program& program = input.program;
   PassResult result;
   const auto is_counter = [&](ValueId value) { return program.values[value].name == kDgcCounter; };
-  if (framework_of(program).arithmetic() == nullptr) {
-    result.log.notes.emplace_back("it can compress only Paddle programs");
-  } else if (std::ranges::any_of(program.inputs, is_counter)) {
+  if (std::ranges::any_of(program.inputs, is_counter)) {
     result.log.notes.emplace_back("the program is compressed already");
   } else if (const std::vector<DgcTarget> targets = choose_targets(input, settings, result.log);
              targets.empty()) {

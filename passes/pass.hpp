@@ -19,6 +19,7 @@ struct PassInput {
   const Program& program;
   const Options& options;
   const Device& device;
+  double budget_share = 1;  ///< The part of a budget in bytes that is this program's.
 };
 
 struct PassResult {
@@ -44,6 +45,7 @@ Pass auto_recompute_pass();
 Pass offload_pass();
 Pass dgc_pass();
 Pass seed_dropout_pass();
+Pass simplify_pass();
 
 const std::vector<Pass>& all_passes();
 

@@ -19,7 +19,7 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
   RewriteReport report{.before = gather_stats(program, settings.device)};
   report.after = report.before;
   for (const auto& [pass, options] : stages) {
-    const PassInput input{program, options, settings.device};
+    const PassInput input{program, options, settings.device, settings.budget_share};
     PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
     PassReport& entry = report.passes.emplace_back(
         PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});

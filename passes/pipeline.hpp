@@ -19,6 +19,7 @@ std::vector<Stage> parse_pipeline(std::string_view text);
 struct PipelineSettings {
   Device device;
   bool prove = true;
+  double budget_share = 1;
 };
 
 /// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.

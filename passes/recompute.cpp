@@ -20,17 +20,24 @@ void hint_at_poor_checkpoints(Rescheduling& job, const Segmentation& division) {
   constexpr std::size_t kMostHints = 3;
   std::size_t poor = 0;
   for (const plan::Segment segment : division.segments) {
-    std::vector<std::string> passing;
-    std::int64_t passing_bytes = 0;
-    for (OpId id = segment.begin; id + 1 < segment.end; ++id) {
+    std::vector<ValueId> held;
+    for (OpId id = segment.begin; id < segment.end; ++id) {
       for (const ValueId result : problem.nodes[id].results) {
         const plan::Tensor& tensor = problem.tensors[result];
         if (last_read[result] < segment.end || is_checkpoint[result] || !tensor.owns_storage() ||
             problem.is_small_constant(result))
           continue;
-        passing.push_back(job.program().label(result));
-        passing_bytes += tensor.bytes;
+        held.push_back(result);
       }
+    }
+    // Where the user named no checkpoint, the largest value that leaves the segment is meant.
+    if (division.checkpoints.empty() && !held.empty())
+      held.erase(std::ranges::max_element(held, {}, [&](ValueId id) { return std::pair(problem.tensors[id].bytes, id); }));
+    std::vector<std::string> passing;
+    std::int64_t passing_bytes = 0;
+    for (const ValueId id : held) {
+      passing.push_back(job.program().label(id));
+      passing_bytes += problem.tensors[id].bytes;
     }
     // Is there a much narrower place in the later half of the segment or as far after it?
     const OpId reach = (segment.end - segment.begin) / 2;

@@ -77,7 +77,8 @@ std::string Rescheduling::describe_obstacles(OpId begin, OpId end) const {
   for (OpId id = begin; id < end; ++id) {
     const Op& op = program().ops[id];
     const std::string_view obstacle = obstacle_to_replay(program(), op);
-    if (!obstacle.empty() && !op.is_declaration())
+    const bool is_by_choice = op.marks.keep || op.facts.purpose == Purpose::SaveGenerator;
+    if (!obstacle.empty() && !op.is_declaration() && !is_by_choice)
       obstacles.insert(fmt::format("{} ({})", op.name, obstacle));
   }
   return obstacles.empty() ? "" : "never run twice: " + join_some({obstacles.begin(), obstacles.end()});

@@ -36,7 +36,7 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   if (op.facts.is_transfer()) {
     cost.link_bytes = written;
   } else {
-    cost.memory_bytes = read + written;
+    cost.memory_bytes = op.facts.bytes.value_or(read + written);
   }
   if (op.facts.effect == Effect::Collective) cost.collective_bytes = read;
   cost.seconds = op.facts.seconds.value_or(

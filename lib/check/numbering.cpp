@@ -35,6 +35,7 @@ std::string signature(const Program& program, const Op& op) {
   add_number('e', static_cast<std::size_t>(op.facts.effect));
   for (const ValueId result : op.results) add(program.types.text(program.values[result].type));
   for (const Slot slot : op.facts.writes) add_number('w', slot);
+  add_number('g', op.facts.replayable ? 1 : 0);
   for (const Alias view : op.facts.views) {
     add_number('r', view.result);
     add_number('o', view.operand);
@@ -152,6 +153,8 @@ class Numberer {
       for (const ValueId result : op.results) define(result, numbering_.outputs.back());
     } else if (op.facts.purpose == Purpose::Pack) {
       define(op.results[0], read_operand(op.results[0], true));
+    } else if (op.facts.purpose == Purpose::SaveGenerator) {
+      for (const ValueId result : op.results) define(result, numbering_.generator);
     } else if (passes_operand_on(op)) {
       define(op.results[0], read(op.operands[0]));
     } else {
@@ -165,7 +168,8 @@ class Numberer {
     for (Slot slot = 0; slot < op.operands.size(); ++slot)
       arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
-    const bool draws = facts.effect != Effect::Pure && facts.effect != Effect::Collective;
+    // A saved state is the last operand, so it stands just where the generator would.
+    const bool draws = facts.effect != Effect::Pure && facts.effect != Effect::Collective && facts.generator == kNone;
     const bool acts = facts.effect != Effect::Pure && facts.effect != Effect::Random;
     if (draws) arguments.push_back(numbering_.generator);
     if (acts) arguments.push_back(numbering_.world);
@@ -185,7 +189,7 @@ class Numberer {
     for (const Slot slot : facts.statistics) arguments[slot] = absent_;
     const TermId without_statistics = facts.statistics.empty() ? whole : make(Kind::Call, label, arguments);
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
-      const TermId source = facts.viewed_by(slot) == kNone ? without_statistics : whole;
+      const TermId source = facts.viewed_by(slot) == kNone && !facts.is_next_statistic(slot) ? without_statistics : whole;
       define(op.results[slot], terms_.make(Kind::Result, slot, {source}));
     }
     if (facts.mask != kNone) learn_mask_identity(op, arguments);

@@ -24,9 +24,10 @@ void reject_near_miss(std::string_view text) {
 
 Program read_program(std::string_view text) {
   reject_near_miss(text);
-  Json document = parse_json(text);
-  if (document.is_object() && document.contains("base_code")) return read_pir(std::move(document), text);
-  if (document.is_object() && document.contains("format")) return read_graphopt_json(std::move(document));
+  Document document;
+  const Node root = document.parse(text);
+  if (root.is_object() && root.find("base_code")) return read_pir(root, text);
+  if (root.is_object() && root.find("format")) return read_graphopt_json(root);
   fail(
       R"(at the top level: this is neither Paddle PIR JSON (no "base_code") nor graphopt JSON (no "format"))");
 }

@@ -17,7 +17,7 @@ Enum read_choice(Node node, std::initializer_list<std::pair<std::string_view, En
   node.fail("'{}' is not one of {}", node.string(), join(names));
 }
 
-bool read_flag(Node node, const char* key) {
+bool read_flag(Node node, std::string_view key) {
   const auto flag = node.find(key);
   return flag && flag->boolean();
 }
@@ -27,7 +27,7 @@ Slot read_slot(Node node) {
   return static_cast<Slot>(node.integer());
 }
 
-std::vector<Slot> read_slots(Node node, const char* key) {
+std::vector<Slot> read_slots(Node node, std::string_view key) {
   std::vector<Slot> slots;
   for (const Node slot : node.items(key)) slots.push_back(read_slot(slot));
   return slots;
@@ -54,13 +54,17 @@ Effect read_effect(Node facts) {
 Facts read_facts(Node node) {
   Facts facts{.effect = read_effect(node),
               .writes = read_slots(node, "writes"),
-              .statistics = read_slots(node, "statistics"),
+              .statistics = read_slots(node, "statistics"), .next_statistics = read_slots(node, "next_statistics"),
               .shape_only = read_slots(node, "shape_only")};
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
   if (const auto update = node.find("update")) {
     facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
   }
+  facts.replayable = facts.effect == Effect::Random && read_flag(node, "replayable");
+  if (const auto bytes = node.find("generator_bytes")) facts.generator_bytes = read_slot(*bytes);
+  if (const auto generator = node.find("generator")) facts.generator = read_slot(*generator);
+  if (read_flag(node, "copy") && facts.effect == Effect::Pure && facts.writes.empty()) facts.purpose = Purpose::Copy;
   if (read_flag(node, "gradient")) facts.purpose = Purpose::Gradient;
   if (read_flag(node, "selects")) facts.purpose = Purpose::Select;
   if (const auto fusion = node.find("fusion")) {
@@ -68,6 +72,7 @@ Facts read_facts(Node node) {
         *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
   }
   if (const auto flops = node.find("flops")) facts.flops = read_amount(*flops);
+  if (const auto bytes = node.find("bytes")) facts.bytes = read_amount(*bytes);
   if (const auto seconds = node.find("seconds")) facts.seconds = read_amount(*seconds);
   return facts;
 }
@@ -75,6 +80,7 @@ Facts read_facts(Node node) {
 Marks read_marks(Node op) {
   Marks marks{.keep = read_flag(op, "keep"), .recomputed = read_flag(op, "recomputed")};
   if (const auto scope = op.find("scope")) marks.scope = scope->string();
+  if (const auto source = op.find("source")) marks.source = source->string();
   if (const auto mesh = op.find("mesh")) marks.mesh = mesh->string();
   if (const auto segment = op.find("segment")) marks.segment = segment->integer();
   if (const auto phase = op.find("phase")) {
@@ -85,14 +91,13 @@ Marks read_marks(Node op) {
 }
 
 // A key that graphopt does not know might change what the op computes, so the proof compares it.
-std::string unknown_keys(const Json& op) {
+std::string unknown_keys(Node op) {
   constexpr std::array<std::string_view, 12> kKnown{"op",      "in",    "out",        "attrs",
                                                     "facts",   "scope", "phase",      "mesh",
                                                     "segment", "keep",  "recomputed", "source"};
   std::string text;
-  for (const auto& entry : op.items()) {
-    if (std::ranges::count(kKnown, entry.key()) == 0)
-      text += fmt::format("{}={} ", entry.key(), entry.value().dump());
+  for (const auto& [key, value] : op.members()) {
+    if (std::ranges::find(kKnown, key) == kKnown.end()) text += fmt::format("{}={} ", key, value.compact());
   }
   return text;
 }
@@ -100,14 +105,25 @@ std::string unknown_keys(const Json& op) {
 class Reader {
  public:
   Program read(Node root) && {
+    if (const auto dims = root.find("dims")) read_example_sizes(*dims);
+    const std::vector<Node> ops = root["ops"].items();
+    program_.ops.reserve(ops.size());
+    ids_.reserve(2 * ops.size());
     for (const Node input : root.items("inputs")) read_input(input);
-    for (const Node op : root["ops"].items()) program_.ops.push_back(read_op(op));
+    for (const Node op : ops) program_.ops.push_back(read_op(op));
     for (const Node output : root["outputs"].items())
-      program_.outputs.push_back({output.string(), use(output)});
+      program_.outputs.push_back({std::string(output.string()), use(output)});
     return std::move(program_);
   }
 
  private:
+  void read_example_sizes(Node dims) {
+    for (const auto& [name, size] : dims.members()) {
+      if (size.integer() < 0) size.fail("a size must not be negative");
+      program_.bindings[std::string(name)] = size.integer();
+    }
+  }
+
   void read_input(Node node) {
     program_.inputs.push_back(define(node));
     Value& value = program_.values.back();
@@ -121,19 +137,16 @@ class Reader {
   }
 
   Op read_op(Node node) {
-    Op op{.name = node["op"].string(),
+    Op op{.name = std::string(node["op"].string()),
           .marks = read_marks(node),
-          .body = unknown_keys(node.json()),
-          .source = one_line(node.json())};
+          .body = unknown_keys(node),
+          .source = node.one_line()};
     for (const Node operand : node.items("in"))
-      op.operands.push_back(operand.json().is_null() ? kNone : use(operand));
+      op.operands.push_back(operand.is_null() ? kNone : use(operand));
     for (const Node result : node.items("out")) op.results.push_back(define(result));
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
-      if (!attributes->json().is_object()) attributes->fail("expected an object");
-      for (const auto& entry : attributes->json().items()) {
-        op.attributes.push_back({entry.key(), entry.value().dump(), decode(entry.value())});
-      }
+      for (const auto& [name, value] : attributes->members()) op.attributes.push_back({std::string(name), value.compact(), value.content()});
     }
     return op;
   }
@@ -150,12 +163,12 @@ class Reader {
     const auto value = static_cast<ValueId>(program_.values.size());
     if (!ids_.emplace(name.string(), value).second) name.fail("'{}' is defined twice", name.string());
     const TypeId type = read_type(node["type"]);
-    program_.values.push_back({.name = name.string(), .type = type, .sized = type});
+    program_.values.push_back({.name = std::string(name.string()), .type = type, .sized = type});
     return value;
   }
 
   TypeId read_type(Node node) {
-    const std::string& text = node.string();
+    const std::string_view text = node.string();
     if (const auto known = types_.find(text); known != types_.end()) return known->second;
     return types_[text] = node.locate([&] { return program_.types.intern(parse_type(text)); });
   }
@@ -167,8 +180,7 @@ class Reader {
 
 }  // namespace
 
-Program read_graphopt_json(Json document) {
-  const Node root(document);
+Program read_graphopt_json(Node root) {
   if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
   const std::int64_t version = root["version"].integer();
   if (version != kGraphoptJsonVersion) {
@@ -176,8 +188,7 @@ Program read_graphopt_json(Json document) {
                          version);
   }
   Program program = Reader().read(root);
-  document.erase("ops");
-  program.envelope = {.format = Format::Graphopt, .version = version, .json = document.dump()};
+  program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};
   return program;
 }
 

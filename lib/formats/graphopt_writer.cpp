@@ -1,122 +1,151 @@
-#include <array>
-
 #include "formats/graphopt_json.hpp"
 
 namespace graphopt {
 namespace {
 
-// These keys come first in any object; the others follow in alphabetical order.
-constexpr std::array<std::string_view, 10> kLeadingKeys{"op",   "in",    "out",   "name",  "type",
-                                                        "kind", "attrs", "scope", "phase", "facts"};
-
-void append_string(const std::string& string, std::string& text) {
-  const auto is_plain = [](unsigned char c) { return c >= ' ' && c != '"' && c != '\\'; };
-  if (!std::ranges::all_of(string, is_plain)) {
-    text += Json(string).dump();
-    return;
-  }
-  text += '"';
-  text += string;
-  text += '"';
-}
-
-void append(const Json& json, std::string& text);
-
-void append_object(const Json::object_t& object, std::string& text) {
-  std::vector<std::pair<std::ptrdiff_t, const Json::object_t::value_type*>> entries;
-  for (const auto& entry : object) {
-    entries.emplace_back(std::ranges::find(kLeadingKeys, entry.first) - kLeadingKeys.begin(), &entry);
-  }
-  std::ranges::sort(entries, {},
-                    [](const auto& entry) { return std::tie(entry.first, entry.second->first); });
-  text += '{';
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    if (i > 0) text += ", ";
-    append_string(entries[i].second->first, text);
-    text += ": ";
-    append(entries[i].second->second, text);
-  }
-  text += '}';
-}
-
-void append(const Json& json, std::string& text) {
-  if (json.is_object()) {
-    append_object(json.get_ref<const Json::object_t&>(), text);
-  } else if (json.is_array()) {
-    text += '[';
-    for (std::size_t i = 0; i < json.size(); ++i) {
-      if (i > 0) text += ", ";
-      append(json[i], text);
-    }
-    text += ']';
-  } else if (json.is_string()) {
-    append_string(json.get_ref<const std::string&>(), text);
-  } else {
-    text += json.dump();
-  }
-}
-
-void write_marks(const Marks& marks, Json& json) {
-  if (!marks.scope.empty()) json["scope"] = marks.scope;
-  if (marks.phase) json["phase"] = name_of(*marks.phase);
-  if (marks.recomputed) json["recomputed"] = true;
-  if (!marks.segment) json.erase("segment");
-}
-
-std::string op_line(const Program& program, const Op& op) {
-  if (!op.source.empty() && !op.edited) return op.source;
-  Json json = op.source.empty() ? Json{{"op", op.name}} : Json::parse(op.source);
-  json["in"] = Json::array();
-  for (const ValueId operand : op.operands)
-    json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
-  for (std::size_t i = 0; i < op.results.size(); ++i) {
-    const Value& value = program.values[op.results[i]];
-    json["out"][i]["name"] = value.name;
-    json["out"][i]["type"] = program.types.text(value.type);
-  }
-  for (const Attribute& attribute : op.attributes)
-    json["attrs"][attribute.name] = Json::parse(attribute.json);
-  write_marks(op.marks, json);
-  return one_line(json);
-}
-
-template <typename Line>
-void append_list(std::string_view key, std::size_t size, const Line& line, std::string& text) {
-  text += fmt::format(",\n \"{}\": [", key);
-  for (std::size_t i = 0; i < size; ++i) {
-    text += i == 0 ? "\n  " : ",\n  ";
-    text += line(i);
-  }
-  text += size == 0 ? "]" : "\n ]";
-}
-
-}  // namespace
-
-std::string one_line(const Json& json) {
+std::string quote(std::string_view string) {
   std::string text;
-  append(json, text);
+  append_quoted(string, text);
   return text;
 }
 
-std::string write_graphopt_json(const Program& program) {
-  Json rest = Json::parse(program.envelope.json);
-  const Json old_inputs = rest["inputs"];
-  const Json outputs = rest["outputs"];
-  for (const char* key : {"format", "version", "inputs", "outputs"}) rest.erase(key);
+/// An object whose values are JSON text. Its keys must outlive it.
+class Fields {
+ public:
+  explicit Fields(std::optional<Node> object) {
+    if (!object) return;
+    for (const auto& [key, value] : object->members()) fields_.emplace_back(key, value.one_line());
+  }
 
-  std::string text = fmt::format(R"({{"format": "graphopt", "version": {})", program.envelope.version);
-  for (const auto& entry : rest.items())
-    text += fmt::format(",\n {}: {}", Json(entry.key()).dump(), one_line(entry.value()));
-  const auto input_line = [&](std::size_t i) {
-    if (i < old_inputs.size()) return one_line(old_inputs[i]);  // passes only add inputs
-    const Value& value = program.values[program.inputs[i]];
-    return one_line(
-        {{"name", value.name}, {"type", program.types.text(value.type)}, {"kind", name_of(value.origin)}});
-  };
-  append_list("inputs", program.inputs.size(), input_line, text);
-  append_list(
-      "ops", program.ops.size(), [&](std::size_t i) { return op_line(program, program.ops[i]); }, text);
-  return text + fmt::format(",\n \"outputs\": {}}}\n", one_line(outputs));
-}
+  void erase(std::string_view key) { std::erase_if(fields_, [&](const Field& field) { return field.first == key; }); }
+
+  void set(std::string_view key, std::string json) {
+    erase(key);
+    fields_.emplace_back(key, std::move(json));
+  }
+
+  std::string one_line() {
+    std::ranges::sort(fields_, comes_before, &Field::first);
+    std::string text = "{";
+    for (const auto& [key, json] : fields_) {
+      if (text.size() > 1) text += ", ";
+      append_quoted(key, text);
+      (text += ": ") += json;
+    }
+    return text += '}';
+  }
+
+ private:
+  using Field = std::pair<std::string_view, std::string>;
+  std::vector<Field> fields_;
+};
+
+class Writer {
+ public:
+  explicit Writer(const Program& program) : program_(program) {}
+
+  std::string write() && {
+    Document document;
+    const Node envelope = document.parse(program_.envelope.json);
+    std::size_t size = program_.envelope.json.size();
+    for (const Op& op : program_.ops) size += op.source.size();
+    text_.reserve(size + size / 4);
+
+    text_ += fmt::format(R"({{"format": "graphopt", "version": {})", program_.envelope.version);
+    for (const auto& [key, value] : envelope.members()) {
+      if (key != "format" && key != "version" && key != "inputs" && key != "ops" && key != "outputs")
+        text_ += fmt::format(",\n {}: {}", quote(key), value.one_line());
+    }
+    const std::vector<Node> old_inputs = envelope.items("inputs");  // passes only add inputs
+    append_list("inputs", program_.inputs.size(), [&](std::size_t i) {
+      text_ += i < old_inputs.size() ? old_inputs[i].one_line() : added_input(program_.inputs[i]);
+    });
+    append_list("ops", program_.ops.size(), [&](std::size_t i) {
+      const Op& op = program_.ops[i];
+      if (op.source.empty() || op.edited) {
+        text_ += patched(op);
+      } else {
+        text_ += op.source;
+      }
+    });
+    text_ += fmt::format(",\n \"outputs\": {}}}\n", envelope["outputs"].one_line());
+    return std::move(text_);
+  }
+
+ private:
+  template <typename Append>
+  void append_list(std::string_view key, std::size_t size, const Append& append_item) {
+    text_ += fmt::format(",\n \"{}\": [", key);
+    for (std::size_t i = 0; i < size; ++i) {
+      text_ += i == 0 ? "\n  " : ",\n  ";
+      append_item(i);
+    }
+    text_ += size == 0 ? "]" : "\n ]";
+  }
+
+  [[nodiscard]] Fields value_fields(ValueId id, std::optional<Node> old) const {
+    Fields fields(old);
+    fields.set("name", quote(program_.values[id].name));
+    fields.set("type", quote(program_.types.text(program_.values[id].type)));
+    return fields;
+  }
+
+  [[nodiscard]] std::string added_input(ValueId id) const {
+    Fields fields = value_fields(id, std::nullopt);
+    fields.set("kind", quote(name_of(program_.values[id].origin)));
+    return fields.one_line();
+  }
+
+  [[nodiscard]] std::string operand_list(const Op& op) const {
+    std::string text = "[";
+    for (const ValueId operand : op.operands) {
+      if (text.size() > 1) text += ", ";
+      text += operand == kNone ? "null" : quote(program_.values[operand].name);
+    }
+    return text += ']';
+  }
+
+  [[nodiscard]] std::string result_list(const Op& op, const std::vector<Node>& old) const {
+    std::string text = "[";
+    for (std::size_t i = 0; i < op.results.size(); ++i) {
+      if (i > 0) text += ", ";
+      text += value_fields(op.results[i], i < old.size() ? std::optional(old[i]) : std::nullopt).one_line();
+    }
+    return text += ']';
+  }
+
+  // Starts from the op as it was read, which may have keys that graphopt does not know.
+  std::string patched(const Op& op) {
+    const Node old = op_document_.parse(op.source.empty() ? "{}" : std::string_view(op.source));
+    Fields fields(old);
+    fields.set("op", quote(op.name));
+    fields.set("in", operand_list(op));
+    if (!op.results.empty()) fields.set("out", result_list(op, old.items("out")));
+    if (!op.attributes.empty() && !old.find("attrs")) {  // passes leave the attributes of old ops alone
+      Fields attributes(std::nullopt);
+      for (const Attribute& attribute : op.attributes) attributes.set(attribute.name, attribute_document_.parse(attribute.json).one_line());
+      fields.set("attrs", attributes.one_line());
+    }
+    if (op.facts.generator != kNone) {
+      Fields facts(old.find("facts"));
+      facts.set("generator", std::to_string(op.facts.generator));
+      fields.set("facts", facts.one_line());
+    }
+    if (!op.marks.scope.empty()) fields.set("scope", quote(op.marks.scope));
+    if (op.marks.phase) fields.set("phase", quote(name_of(*op.marks.phase)));
+    if (op.marks.recomputed) fields.set("recomputed", "true");
+    if (!op.marks.segment) fields.erase("segment");
+    return fields.one_line();
+  }
+
+  const Program& program_;
+  Document op_document_;
+  Document attribute_document_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string write_graphopt_json(const Program& program) { return Writer(program).write(); }
 
 }  // namespace graphopt

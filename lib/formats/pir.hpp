@@ -2,22 +2,21 @@
 
 // Paddle's PIR JSON, as `serialize_pir_program` writes it.
 
-#include "formats/json.hpp"
+#include "formats/document.hpp"
 
 namespace graphopt {
 
 /// `text` tells how the document was laid out.
-Program read_pir(Json document, std::string_view text);
+Program read_pir(Node root, std::string_view text);
 std::string write_pir(const Program& program);
 
 /// `1.matmul` in a file is `pd_op.matmul` in a program.
-std::string expand_op_name(const std::string& name);
+std::string expand_op_name(std::string_view name);
 std::string compress_op_name(const std::string& name);
 
 /// Paddle writes a NaN attribute as `NaN`, but reads only `NAN`. `json` must be compact.
 std::string with_loadable_nans(std::string json);
 
 Type read_pir_type(Node node);
-Json write_pir_type(const Type& type);
 
 }  // namespace graphopt

@@ -2,14 +2,16 @@
 
 #include <array>
 
-#include "formats/json.hpp"
+#include <nlohmann/json.hpp>
 
 namespace graphopt::pir {
 namespace {
 
-Attribute make(std::string name, std::string_view kind, const Json& data) {
+using Json = nlohmann::json;
+
+Attribute make(std::string name, std::string_view kind, const Json& data, Attribute::Content content) {
   const bool annotation = is_annotation(name);
-  return {std::move(name), Json{{"#", kind}, {"D", data}}.dump(), decode(data), annotation};
+  return {std::move(name), Json{{"#", kind}, {"D", data}}.dump(), std::move(content), annotation};
 }
 
 std::string_view dtype_name(Element element) {
@@ -22,26 +24,24 @@ std::string_view dtype_name(Element element) {
 
 }  // namespace
 
-Attribute boolean(std::string name, bool value) { return make(std::move(name), "0.a_bool", value); }
-Attribute int32(std::string name, std::int64_t value) { return make(std::move(name), "0.a_i32", value); }
+Attribute boolean(std::string name, bool value) { return make(std::move(name), "0.a_bool", value, value); }
+Attribute int32(std::string name, std::int64_t value) { return make(std::move(name), "0.a_i32", value, value); }
 Attribute float32(std::string name, double value) {
-  return make(std::move(name), "0.a_f32", static_cast<float>(value));
+  return make(std::move(name), "0.a_f32", static_cast<float>(value), double{static_cast<float>(value)});
 }
-Attribute float64(std::string name, double value) { return make(std::move(name), "0.a_f64", value); }
+Attribute float64(std::string name, double value) { return make(std::move(name), "0.a_f64", value, value); }
 Attribute string(std::string name, const std::string& value) {
-  return make(std::move(name), "0.a_str", value);
+  return make(std::move(name), "0.a_str", value, value);
 }
-Attribute shape(const std::vector<std::int64_t>& dims) { return make("shape", "1.a_intarray", dims); }
-Attribute dtype(Element element) { return make("dtype", "1.a_dtype", dtype_name(element)); }
-Attribute cpu_place() { return make("place", "1.a_place", {1, 0, ""}); }
-Attribute default_place() { return make("place", "1.a_place", {0, 0, ""}); }
+Attribute shape(const std::vector<std::int64_t>& dims) { return make("shape", "1.a_intarray", dims, dims); }
+Attribute dtype(Element element) { return make("dtype", "1.a_dtype", dtype_name(element), std::string(dtype_name(element))); }
+Attribute cpu_place() { return make("place", "1.a_place", {1, 0, ""}, {}); }
+Attribute default_place() { return make("place", "1.a_place", {0, 0, ""}, {}); }
 
 Attribute int64_list(std::string name, const std::vector<std::int64_t>& values) {
   Json items = Json::array();
   for (const std::int64_t value : values) items.push_back({{"#", "0.a_i64"}, {"D", value}});
-  Attribute attribute = make(std::move(name), "0.a_array", items);
-  attribute.content = values;
-  return attribute;
+  return make(std::move(name), "0.a_array", items, values);
 }
 
 bool is_annotation(std::string_view name) {

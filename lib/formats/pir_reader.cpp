@@ -10,17 +10,21 @@ namespace {
 constexpr std::int64_t kMostValueId = std::int64_t{1} << 53;  // leaves room to number new values
 
 // Lists wrap each item in a tag of its own.
-Json untagged(const Json& data) {
-  if (!data.is_array()) return data;
-  Json items = Json::array();
-  for (const Json& item : data) items.push_back(item.is_object() && item.contains("D") ? item["D"] : item);
-  return items;
+Attribute::Content untagged(Node data) {
+  if (!data.is_list()) return data.content();
+  std::vector<std::int64_t> numbers;
+  for (const Node item : data.items()) {
+    const Attribute::Content content = (item.is_object() ? item.find("D").value_or(item) : item).content();
+    if (!std::holds_alternative<std::int64_t>(content)) return {};
+    numbers.push_back(std::get<std::int64_t>(content));
+  }
+  return numbers;
 }
 
 Attribute read_attribute(Node node) {
   const Node tagged = node["AT"];
-  Attribute attribute{.name = node["N"].string(), .json = with_loadable_nans(tagged.json().dump())};
-  if (const auto data = tagged.find("D")) attribute.content = decode(untagged(data->json()));
+  Attribute attribute{.name = std::string(node["N"].string()), .json = with_loadable_nans(tagged.compact())};
+  if (const auto data = tagged.find("D")) attribute.content = untagged(*data);
   attribute.annotation = pir::is_annotation(attribute.name);
   return attribute;
 }
@@ -72,22 +76,22 @@ class Reader {
   using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
 
   Op read_op(Node node) {
-    Op op{.name = expand_op_name(node["#"].string()), .source = node.json().dump()};
+    Op op{.name = expand_op_name(node["#"].string()), .source = node.compact()};
     for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
     if (const auto regions = node.find("regions")) {
       LocalIds locals;
-      op.body = with_loadable_nans(canonical_regions(*regions, locals, op).dump());
+      op.body = with_loadable_nans(canonical_regions(*regions, locals, op));
     }
     for (const Node result : result_nodes(node)) op.results.push_back(define(result));
     if (node["#"].string() == "p") {
-      op.attributes.push_back(pir::string("parameter_name", node["A"].item(3).string()));
+      op.attributes.push_back(pir::string("parameter_name", std::string(node["A"].item(3).string())));
       program_.values[op.results[0]].persistent = true;
       return op;
     }
     for (const Node attribute : node.items("A")) {
       op.attributes.push_back(read_attribute(attribute));
       if (op.attributes.back().name == "op_dist_attr")
-        op.marks.mesh = attribute["AT"]["D"].item(0).json().dump();
+        op.marks.mesh = attribute["AT"]["D"].item(0).compact();
     }
     read_marks(op);
     read_persistence(node, op);
@@ -130,35 +134,37 @@ class Reader {
 
   // Regions with their values numbered in order of appearance, so that equal regions compare equal in any
   // file.
-  Json canonical_regions(Node regions, LocalIds& locals, Op& outer) {
-    Json canonical = Json::array();
+  std::string canonical_regions(Node regions, LocalIds& locals, Op& outer) {
+    std::string text;
     for (const Node region : regions.items()) {
-      Json& blocks = canonical.emplace_back(Json::array());
+      text += "region{";
       for (const Node block : region.items("blocks")) {
-        Json& lines = blocks.emplace_back(Json::array());
+        text += "block{";
         for (const Node argument : block.items("args")) {
           locals.emplace(argument["#"].integer(), locals.size());
-          lines.push_back(argument["TT"].json());
+          text += argument["TT"].compact();
         }
-        for (const Node op : block.items("ops")) lines.push_back(canonical_op(op, locals, outer));
+        for (const Node op : block.items("ops")) text += canonical_op(op, locals, outer);
+        text += '}';
       }
+      text += '}';
     }
-    return canonical;
+    return text;
   }
 
-  Json canonical_op(Node node, LocalIds& locals, Op& outer) {
+  std::string canonical_op(Node node, LocalIds& locals, Op& outer) {
     const std::string name = expand_op_name(node["#"].string());
     if (std::ranges::count(outer.nested_ops, name) == 0) outer.nested_ops.push_back(name);
-    Json line = Json::array({name});
-    for (const Node operand : node.items("I")) line.push_back(canonical_use(operand["%"], locals, outer));
-    if (const auto attributes = node.find("A")) line.push_back(attributes->json());
-    if (const auto regions = node.find("regions")) line.push_back(canonical_regions(*regions, locals, outer));
+    std::string line = "op" + node["#"].compact();
+    for (const Node operand : node.items("I")) (line += ' ') += canonical_use(operand["%"], locals, outer);
+    if (const auto attributes = node.find("A")) line += attributes->compact();
+    if (const auto regions = node.find("regions")) line += canonical_regions(*regions, locals, outer);
     for (const Node result : result_nodes(node)) {
       if (const std::int64_t number = note_number(result["%"]); number != 0)
         locals.emplace(number, locals.size());
-      line.push_back(result["TT"].json());
+      (line += "->") += result["TT"].compact();
     }
-    return line;
+    return line += ';';
   }
 
   std::string canonical_use(Node id, const LocalIds& locals, Op& outer) {
@@ -181,17 +187,15 @@ Node only_item(Node list, std::string_view what) {
 
 }  // namespace
 
-Program read_pir(Json document, std::string_view text) {
-  const Node root(document);
+Program read_pir(Node root, std::string_view text) {
   if (const Node magic = root["base_code"]["magic"]; magic.string() != "pir") magic.fail("expected \"pir\"");
   const std::int64_t version = root["base_code"]["version"].integer();
   const Node region = only_item(root["program"]["regions"], "region");
-  Program program = Reader().read(only_item(region["blocks"], "block"));
-
-  document["program"]["regions"][0]["blocks"][0]["ops"] = Json::array();
+  const Node block = only_item(region["blocks"], "block");
+  Program program = Reader().read(block);
   program.envelope = {.format = Format::Pir,
                       .version = version,
-                      .json = document.dump(),
+                      .json = root.compact(block["ops"]),
                       .ends_in_newline = text.ends_with('\n')};
   // Paddle indents when it is asked for a readable file.
   const std::string_view opening = text.substr(0, text.find('"'));

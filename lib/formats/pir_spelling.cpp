@@ -29,11 +29,11 @@ std::vector<std::int64_t> read_dims(Node node) {
 
 }  // namespace
 
-std::string expand_op_name(const std::string& name) {
+std::string expand_op_name(std::string_view name) {
   for (const auto& [digit, dialect] : kDialects) {
-    if (name.starts_with(digit)) return std::string(dialect) + name.substr(digit.size());
+    if (name.starts_with(digit)) return std::string(dialect).append(name.substr(digit.size()));
   }
-  return name == "p" ? "builtin.parameter" : name;
+  return std::string(name == "p" ? "builtin.parameter" : name);
 }
 
 std::string compress_op_name(const std::string& name) {
@@ -51,7 +51,7 @@ std::string with_loadable_nans(std::string json) {
 }
 
 Type read_pir_type(Node node) {
-  const std::string& tag = node["#"].string();
+  const std::string_view tag = node["#"].string();
   Type type;
   type.kind = tag == "NULL" ? Type::Kind::Absent : Type::Kind::Opaque;
   if (tag == "0.t_dtensor") {
@@ -64,21 +64,8 @@ Type read_pir_type(Node node) {
     type.kind = Type::Kind::Tuple;
     for (const Node member : node.items("D")) type.members.push_back(read_pir_type(member));
   }
-  type.spelling = node.json().dump();
+  type.spelling = node.compact();
   return type;
-}
-
-Json write_pir_type(const Type& type) {
-  if (!type.spelling.empty()) return Json::parse(type.spelling);
-  if (type.kind == Type::Kind::Tuple) {
-    Json members = Json::array();
-    for (const Type& member : type.members) members.push_back(write_pir_type(member));
-    return {{"#", "0.t_vec"}, {"D", members}};
-  }
-  if (!type.is_tensor()) return {{"#", "NULL"}};
-  const std::string_view name = type.element == Element::U8 ? "ui8" : name_of(type.element);
-  const Json element = {{"#", fmt::format("{}{}", kElementPrefix, name)}};
-  return {{"#", "0.t_dtensor"}, {"D", {element, type.dims, "NCHW", Json::array(), 0}}};
 }
 
 }  // namespace graphopt

@@ -1,9 +1,26 @@
 // Paddle writes with the same JSON library, so dumping with sorted keys gives its bytes.
 
+#include <nlohmann/json.hpp>
+
 #include "formats/pir.hpp"
 
 namespace graphopt {
 namespace {
+
+using Json = nlohmann::json;
+
+Json write_pir_type(const Type& type) {
+  if (!type.spelling.empty()) return Json::parse(type.spelling);
+  if (type.kind == Type::Kind::Tuple) {
+    Json members = Json::array();
+    for (const Type& member : type.members) members.push_back(write_pir_type(member));
+    return {{"#", "0.t_vec"}, {"D", members}};
+  }
+  if (!type.is_tensor()) return {{"#", "NULL"}};
+  const std::string_view name = type.element == Element::U8 ? "ui8" : name_of(type.element);
+  const Json element = {{"#", fmt::format("0.t_{}", name)}};
+  return {{"#", "0.t_dtensor"}, {"D", {element, type.dims, "NCHW", Json::array(), 0}}};
+}
 
 Json result_flags(const char* name, const std::vector<bool>& flags) {
   Json items = Json::array();

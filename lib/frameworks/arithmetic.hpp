@@ -23,7 +23,7 @@ struct OptimizerStep {
   ValueId parameter = kNone;
   ValueId master = kNone;  ///< A full-precision copy of the parameter.
   ValueId gradient = kNone;
-  ValueId velocity = kNone;
+  ValueId velocity = kNone;  ///< Absent if the momentum is zero.
   Use before_decay;  ///< Where the gradient is read before other ops add weight decay to it.
   double momentum = 0;
   bool nesterov = false;
@@ -60,10 +60,17 @@ class Arithmetic {
   [[nodiscard]] virtual OptimizerStep read_step(const Program& program, const std::vector<OpId>& producers,
                                                 OpId op) const = 0;
 
-  /// Plain SGD along `direction`, in place of `momentum_op`; `velocity` becomes the stored velocity.
+  /// Plain SGD along `direction`, in place of `momentum_op`; `velocity`, if any, becomes the stored one.
   /// It defines that op's results, so their readers need no change.
-  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction,
-                       ValueId velocity) const = 0;
+  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const = 0;
+
+ protected:
+  static Type binary_type(const Builder& builder, Binary kind, ValueId left, ValueId right) {
+    const Type& first = builder.program().type_of(left);
+    const Type& second = builder.program().type_of(right);
+    const Type& larger = second.elements() > first.elements() ? second : first;
+    return Type::tensor(kind == Binary::GreaterEqual ? Element::Bool : larger.element, larger.dims);
+  }
 };
 
 }  // namespace graphopt

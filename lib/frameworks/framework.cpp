@@ -1,5 +1,6 @@
 #include "frameworks/framework.hpp"
 
+#include "frameworks/aten/arithmetic.hpp"
 #include "frameworks/paddle/paddle.hpp"
 
 namespace graphopt {
@@ -8,6 +9,7 @@ namespace {
 constexpr const char* kCopy = "graphopt.copy";
 constexpr const char* kToHost = "graphopt.to_host";
 constexpr const char* kToDevice = "graphopt.to_device";
+constexpr const char* kSaveGenerator = "graphopt.save_generator";
 
 /// Programs in graphopt JSON declare their ops' facts themselves. Only graphopt's own ops are known.
 class Declared final : public Framework {
@@ -17,7 +19,17 @@ class Declared final : public Framework {
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
       if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
       if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
+      if (op.name == kSaveGenerator) op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
     }
+  }
+
+  [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }
+
+  ValueId save_generator(Builder& builder, const Op& op) const override {
+    const std::string name = op.results.empty() ? "generator" : builder.program().label(op.results[0]) + ".generator";
+    const ValueId state = builder.add_value(builder.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})), name);
+    builder.create({.name = kSaveGenerator, .results = {state}});
+    return state;
   }
 
   ValueId copy(Builder& builder, ValueId value, Copy kind) const override {

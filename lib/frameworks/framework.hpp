@@ -39,6 +39,9 @@ class Framework {
   /// Result 0 of an op that has a `mask` fact, bit for bit, from its operands and its mask.
   virtual ValueId apply_mask(Builder& /*builder*/, const Op& /*op*/) const { return kNone; }
 
+  /// The generator's present state, for a later replay of `op`, which has the `replayable` fact.
+  virtual ValueId save_generator(Builder& /*builder*/, const Op& /*op*/) const { return kNone; }
+
   /// Appends the draw of a seed and returns `op`'s operands with it wired in, if the op can take one.
   virtual std::optional<std::vector<ValueId>> draw_seed(Builder& /*builder*/, const Op& /*op*/) const {
     return std::nullopt;
@@ -51,8 +54,7 @@ class Framework {
   virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {
   }
 
-  /// Null if graphopt cannot spell arithmetic for this framework.
-  [[nodiscard]] virtual const Arithmetic* arithmetic() const { return nullptr; }
+  [[nodiscard]] virtual const Arithmetic& arithmetic() const = 0;
 };
 
 const Framework& framework_of(const Program& program);

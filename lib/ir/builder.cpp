@@ -55,7 +55,7 @@ std::vector<ValueId> Builder::create(std::string name, std::vector<ValueId> oper
                                      std::vector<Attribute> attributes, const std::vector<TypeId>& types) {
   Op op{.name = std::move(name), .operands = std::move(operands), .attributes = std::move(attributes)};
   for (const TypeId type : types)
-    op.results.push_back(add_value(type, fmt::format("t{}_", program_.values.size())));
+    op.results.push_back(add_value(type, fmt::format("added.{}", program_.values.size())));
   create(std::move(op));
   return program_.ops.back().results;
 }

@@ -36,6 +36,7 @@ enum class Purpose : std::uint8_t {
   ToHost,    ///< A copy into host memory.
   ToDevice,  ///< A copy back from it.
   Fence,     ///< Does nothing, but later readers of operand 0 wait for it.
+  SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
 };
 
 /// How a fusing compiler sees an op.
@@ -60,20 +61,26 @@ struct Facts {
   std::vector<Alias> views;      ///< Results that share an operand's storage.
   std::vector<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
   std::vector<Slot> writes;      ///< Operands changed in place.
-  std::vector<Slot> statistics;  ///< Written operands that no result in new storage depends on.
+  std::vector<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
+  std::vector<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
   std::vector<Slot> shape_only;  ///< Operands whose contents are not read.
   std::vector<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
+  bool replayable = false;  ///< Of a random op: the same generator state gives the same results.
+  std::int64_t generator_bytes = 0;  ///< The size of that state.
+  Slot generator = kNone;  ///< Of a random op: a saved state, from which it draws in place of the generator.
   std::optional<Update> update;
   double flops = 0;
+  std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
   std::optional<double> seconds;  ///< Overrides the cost model.
 
   [[nodiscard]] bool may_write(Slot operand) const {
     return effect == Effect::Unknown || has(writes, operand);
   }
   [[nodiscard]] bool is_statistic(Slot operand) const { return has(statistics, operand); }
+  [[nodiscard]] bool is_next_statistic(Slot result) const { return has(next_statistics, result) || is_statistic(viewed_by(result)); }
   [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
   [[nodiscard]] bool is_transfer() const {
     return purpose == Purpose::ToHost || purpose == Purpose::ToDevice;

@@ -37,8 +37,8 @@ std::string Program::label(ValueId value) const {
 }
 
 std::string Program::place(OpId op) const {
-  const std::string& scope = ops[op].marks.scope;
-  return fmt::format("op {} ({}{}{})", op, ops[op].name, scope.empty() ? "" : " in ", scope);
+  const Marks& marks = ops[op].marks;
+  return fmt::format("op {} ({}{}{}{}{})", op, ops[op].name, marks.scope.empty() ? "" : " in ", marks.scope, marks.source.empty() ? "" : " at ", marks.source);
 }
 
 std::vector<OpId> Program::producers() const {

@@ -48,6 +48,7 @@ struct Attribute {
 /// What a file says about an op's place in the model. The proof never takes a mark as a reason for equality.
 struct Marks {
   std::string scope;
+  std::string source;  ///< The line of the model that it came from.
   std::string mesh;  ///< The process mesh of a distributed op.
   std::optional<Phase> phase;
   std::optional<std::int64_t> segment;  ///< The recompute segment that the user put it in.

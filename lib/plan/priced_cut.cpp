@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <tuple>
 
 #include "plan/cuts.hpp"
 #include "plan/min_cut.hpp"
@@ -76,6 +77,28 @@ Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vec
     if (vertex_of[id] != kNone && sink_side[problem.tensors[id].producer]) fates[id] = Fate::Recompute;
   }
   return fates;
+}
+
+Candidate best_within(const Problem& problem, const std::vector<Candidate>& candidates, double most_seconds) {
+  const auto rank = [&](const Candidate& candidate) {
+    return std::tuple(candidate.outcome.seconds > most_seconds, candidate.outcome.peak, candidate.outcome.seconds);
+  };
+  const Candidate& cheap = *std::ranges::min_element(candidates, {}, rank);
+  Candidate best = cheap;
+  for (const Candidate& dear : candidates) {
+    if (dear.outcome.peak >= best.outcome.peak) continue;
+    for (OpId low = 0, high = problem.backward_begin; high - low > problem.backward_begin / 256 + 1;) {
+      const OpId middle = low + (high - low) / 2;
+      Fates fates = cheap.fates;
+      for (OpId id = 0; id < middle; ++id) {
+        for (const ValueId result : problem.nodes[id].results) fates[result] = dear.fates[result];
+      }
+      Candidate blend(problem, std::move(fates));
+      (blend.outcome.seconds <= most_seconds ? low : high) = middle;
+      if (rank(blend) < rank(best)) best = std::move(blend);
+    }
+  }
+  return best;
 }
 
 std::vector<Candidate> sweep_prices(const Problem& problem) {

@@ -38,7 +38,7 @@ Json to_json(const Stats& stats) {
         {"forward", stats.in_phase[0]},
         {"backward", stats.in_phase[1]},
         {"update", stats.in_phase[2]}}},
-      {"unbound_dims", stats.unbound},
+      {"dims", stats.dims}, {"unbound_dims", stats.unbound},
       {"unknown_ops", stats.unknown_ops}};
 }
 

@@ -23,9 +23,12 @@ std::string time_change(const Stats& before, const Stats& after) {
 
 std::string traffic(double bytes) { return format_bytes(static_cast<std::int64_t>(std::min(bytes, 9e18))); }
 
-std::string unbound_line(const Stats& stats) {
-  if (stats.unbound.empty()) return {};
-  return fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n",
+std::string size_lines(const Stats& stats) {
+  std::vector<std::string> sizes;
+  for (const auto& [name, size] : stats.dims) sizes.push_back(fmt::format("{}={}", name, size));
+  std::string text = sizes.empty() ? "" : fmt::format("for the sizes  {}\n", join(sizes));
+  if (stats.unbound.empty()) return text;
+  return text + fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n",
                      join_some(stats.unbound), stats.unbound[0]);
 }
 
@@ -86,7 +89,7 @@ std::string stats_text(const Program& program, const Stats& stats) {
                       traffic(stats.cost.memory_bytes), traffic(stats.cost.link_bytes),
                       traffic(stats.cost.collective_bytes));
   if (!stats.unknown_ops.empty()) text += fmt::format("unknown ops    {}\n", join_some(stats.unknown_ops));
-  return text + unbound_line(stats);
+  return text + size_lines(stats);
 }
 
 std::string proof_text(const check::Proof& proof) {
@@ -111,7 +114,7 @@ std::string rewrite_text(const RewriteReport& report) {
   if (report.after.memory.host_peak > 0)
     text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);
-  return text + unbound_line(report.after);
+  return text + size_lines(report.after);
 }
 
 std::string passes_text(const std::vector<PassHelp>& passes) {

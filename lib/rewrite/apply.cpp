@@ -1,15 +1,19 @@
 #include "rewrite/apply.hpp"
 
+#include <map>
 #include <numeric>
 
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
 #include "rewrite/fences.hpp"
+#include "rewrite/pose.hpp"
 
 namespace graphopt {
 namespace {
 
 using plan::Step;
+
+bool needs_generator_state(const Op& op) { return op.facts.replayable && op.facts.generator == kNone; }
 
 class Rewriter {
  public:
@@ -31,6 +35,9 @@ class Rewriter {
     std::vector<Fence> fences;
     if (options_.fences && !framework_.order_advice().empty()) {
       fences = place_fences(program_, problem_, schedule, options_.host_to_host);
+    }
+    for (const Step step : schedule) {
+      if (step.kind == Step::Kind::Replay && needs_generator_state(program_.ops[step.id])) generator_states_[step.id] = kNone;
     }
     auto fence = fences.begin();
     for (std::size_t at = 0; at < schedule.size(); ++at) {
@@ -77,6 +84,10 @@ class Rewriter {
     const Op& op = program_.ops[id];
     const std::vector<ValueId> operands =
         op.facts.purpose == Purpose::Pack ? op.operands : current_operands(op, false);
+    if (const auto state = generator_states_.find(id); state != generator_states_.end()) {
+      builder_.set_marks({.phase = Phase::Forward});
+      state->second = framework_.save_generator(builder_, op);
+    }
     new_position_[id] = builder_.program().op_count();
     builder_.append(op, operands);
   }
@@ -86,14 +97,19 @@ class Rewriter {
     builder_.set_marks({.recomputed = true});
     const OpId first = builder_.program().op_count();
     op.operands = current_operands(op, true);
-    if (op.facts.effect == Effect::Random) {
+    if (op.facts.mask != kNone) {
       const ValueId result = op.results[0];
       op.results[op.facts.mask] = latest_[op.results[op.facts.mask]];
       latest_[result] = framework_.apply_mask(builder_, op);
     } else {
       // The clone updates a scratch copy, so the running statistics move once.
-      for (const Slot slot : op.facts.statistics)
-        op.operands[slot] = framework_.copy(builder_, op.operands[slot], Copy::Local);
+      for (const Slot slot : op.facts.statistics) {
+        op.operands[slot] = op.facts.may_write(slot) ? framework_.copy(builder_, op.operands[slot], Copy::Local) : latest_[statistic_for_replay(program_.ops[id], slot)];
+      }
+      if (needs_generator_state(op)) {
+        op.facts.generator = static_cast<Slot>(op.operands.size());
+        op.operands.push_back(generator_states_.at(id));
+      }
       for (ValueId& result : op.results) {
         const ValueId original = result;
         result = builder_.add_value_like(original, "re");
@@ -109,7 +125,7 @@ class Rewriter {
     clone.edited = true;
     clone.marks.recomputed = true;
     clone.marks.segment.reset();
-    if (clone.marks.phase) clone.marks.phase = Phase::Backward;
+    clone.marks.phase = Phase::Backward;
     framework_.mark_clone(builder_.op(new_position_[original]), clone, program_.ops[reader_]);
   }
 
@@ -156,6 +172,7 @@ class Rewriter {
   std::vector<ValueId> on_host_;
   std::vector<bool> read_by_clone_;
   std::vector<OpId> new_position_;
+  std::map<OpId, ValueId> generator_states_;  ///< Of the random ops that are replayed.
   OpId reader_ = 0;
 };
 

@@ -21,7 +21,7 @@ class Compressor {
   Compressor(const Program& program, const DgcSettings& settings)
       : program_(program),
         settings_(settings),
-        math_(*framework_of(program).arithmetic()),
+        math_(framework_of(program).arithmetic()),
         builder_(program) {
     builder_.set_marks({.phase = Phase::Update});
   }
@@ -140,6 +140,7 @@ class Compressor {
       gradient = add(gradient, times(flatten(step.master == kNone ? step.parameter : step.master, element),
                                      step.l2_decay));
     }
+    if (step.velocity == kNone) return {kNone, gradient};
     ValueId velocity = flatten(step.velocity, element);
     if (!step.nesterov) {
       velocity = add(times(velocity, m), gradient);
@@ -167,8 +168,11 @@ class Compressor {
     math_.store(builder_, residual_state, rounds ? subtract(residual, flatten(direction, element)) : left);
 
     if (step.rule == Rule::Momentum) {
-      const ValueId mask = starts_dense() ? add(held_back, switched(element, 1, 0)) : held_back;
-      math_.descend(builder_, op, direction, shape_like(multiply(velocity, mask), step.velocity));
+      if (velocity != kNone) {
+        const ValueId mask = starts_dense() ? add(held_back, switched(element, 1, 0)) : held_back;
+        velocity = shape_like(multiply(velocity, mask), step.velocity);
+      }
+      math_.descend(builder_, op, direction, velocity);
     } else {
       op.operands[slot] = direction;
       op.edited = true;

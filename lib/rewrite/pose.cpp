@@ -102,7 +102,7 @@ class Poser {
     plan::Node& node = problem_.nodes[id];
     node.results = op.results;
     node.seconds = cost_of(program_, op, device_).seconds;
-    node.fusion = op.facts.fusion;
+    node.fusion = op.facts.views.empty() || !op.facts.writes.empty() ? op.facts.fusion : Fusion::Fusible;
     node.is_random = op.facts.effect == Effect::Random;
     node.replay = {.possible = id < problem_.backward_begin && obstacle_to_replay(program_, op).empty(),
                    .seconds = node.seconds};
@@ -113,14 +113,14 @@ class Poser {
       }
       for_each_member(value, [&](ValueId member) {
         node.reads.push_back({member, next_write(member, id)});
-        if (node.replay.possible && !op.facts.is_statistic(slot))
-          node.replay.reads.push_back(node.reads.back());
+        // A replay takes a statistic as it finds it.
+        if (node.replay.possible) node.replay.reads.push_back(op.facts.is_statistic(slot) ? plan::Read{statistic_for_replay(op, slot), kNone} : node.reads.back());
         plan::Tensor& tensor = problem_.tensors[member];
         tensor.saved |= id >= problem_.backward_begin && tensor.producer < problem_.backward_begin;
       });
     });
     for (Slot slot = 0; slot < op.results.size(); ++slot) add_result(id, slot);
-    if (node.replay.possible && node.is_random) replay_from_mask(op, id);
+    if (node.replay.possible && op.facts.mask != kNone) replay_from_mask(op, id);
   }
 
   void add_result(OpId id, Slot slot) {
@@ -138,10 +138,10 @@ class Poser {
       tensor.is_view = !op.facts.may_write(viewed);
     }
     const Type::Kind kind = program_.type_of(value).kind;
-    tensor.pinned |= tensor.resident || kind == Type::Kind::Opaque;
+    tensor.pinned |= tensor.resident || kind == Type::Kind::Opaque || op.facts.purpose == Purpose::SaveGenerator;
     tensor.stale = first_overwrite(value) < problem_.backward_begin;
     tensor.replayable =
-        !tensor.pinned && !op.facts.is_statistic(viewed) && (op.facts.effect != Effect::Random || slot == 0);
+        !tensor.pinned && !op.facts.is_next_statistic(slot) && (op.facts.mask == kNone || slot == 0);
     tensor.tangible = std::ranges::count(op.facts.unreliable, slot) == 0 &&
                       (viewed == kNone || problem_.tensors[tensor.base].tangible);
     tensor.copyable = tensor.tangible && kind == Type::Kind::Tensor &&
@@ -178,7 +178,7 @@ std::string_view obstacle_to_replay(const Program& program, const Op& op) {
     case Effect::Input:
     case Effect::Output: return "it only declares a value";
     case Effect::Random:
-      if (op.facts.mask == kNone) return "it is random";
+      if (op.facts.mask == kNone && !op.facts.replayable) return "it is random";
       break;
     case Effect::Pure: break;
   }
@@ -189,6 +189,12 @@ std::string_view obstacle_to_replay(const Program& program, const Op& op) {
     if (program.values[result].persistent) return "its result is persistent";
   }
   return {};
+}
+
+ValueId statistic_for_replay(const Op& op, Slot slot) {
+  const Facts& facts = op.facts;
+  const auto position = static_cast<std::size_t>(std::ranges::find(facts.statistics, slot) - facts.statistics.begin());
+  return position < facts.next_statistics.size() ? op.results[facts.next_statistics[position]] : op.operands[slot];
 }
 
 plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device) {

@@ -9,6 +9,10 @@ namespace graphopt {
 /// States a program as a planning problem. This is where facts become what may be replayed, and when.
 plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device);
 
+/// What a clone reads in place of the running statistic in `slot`: its next value, if the op returns that.
+/// A framework may refuse a backward pass that holds a buffer which another call has since updated.
+ValueId statistic_for_replay(const Op& op, Slot slot);
+
 /// Why an op can never be run again; empty if it can.
 std::string_view obstacle_to_replay(const Program& program, const Op& op);
 

@@ -46,6 +46,14 @@ TEST_CASE("random draws can be neither repeated, swapped, added nor declared awa
                      "in x y; b = r y @random; a = r x @random; out a b"));
 }
 
+TEST_CASE("a draw can be replayed from the state saved just before it, and from no other") {
+  const std::string draw = "a = drop x @random @replayable;";
+  const std::string save = "s = graphopt.save_generator;";
+  const std::string replay = "b = drop x s @random @replayable @generator=1; g = d b; out g";
+  CHECK(proved("in x;" + draw + "g = d a; out g", "in x;" + save + draw + replay));
+  CHECK_FALSE(proved("in x;" + draw + "g = d a; out g", "in x;" + draw + save + replay));
+}
+
 TEST_CASE("collectives keep their number and order") {
   const std::string original = "in x y; a = gather x @collective; b = gather y @collective; out a b";
   CHECK_FALSE(proved(original, original + "; again = gather x @collective"));

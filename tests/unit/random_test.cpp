@@ -31,7 +31,7 @@ class Generator {
     const std::string first = values_[recent];
     const std::string second = values_[below(values_.size())];
     const std::string name = fmt::format("v{}", ++count_);
-    std::string results = fmt::format("{}:{}", name, 300 * (1 + below(9)));
+    std::string results = fmt::format("{}:{}", name, 300 * (1 + below(3)));
     std::string rest = first + " " + second;
     switch (below(forward ? 16 : 40)) {
       case 0:
@@ -44,6 +44,11 @@ class Generator {
       case 4: rest += "~"; break;
       case 5: rest = first + " s+"; break;
       case 6: rest += std::array{" @random", " @collective", " @unknown", "!"}.at(below(4)); break;
+      case 8: rest += " @random @replayable"; break;
+      case 9:
+        results = name + ":300";
+        rest = first + " @copy";
+        break;
       case 7:
         results += " " + name + "b";
         values_.push_back(name + "b");
@@ -51,7 +56,7 @@ class Generator {
       default: rest += below(2) == 0 ? " @fusible" : " @heavy";
     }
     values_.push_back(name);
-    return fmt::format("{} = op{} {}\n", results, count_, rest);
+    return fmt::format("{} = op{} {}\n", results, rest.find_first_of("!+~") == std::string::npos ? 0 : count_, rest);
   }
 
   std::mt19937 random_;
@@ -90,6 +95,7 @@ TEST_CASE("pipelines keep results, and auto-recompute never raises the peak") {
     const std::int64_t peak = peak_of(rewritten(program, "auto-recompute"));
     REQUIRE(peak <= peak_of(program));
     lowered += peak < peak_of(program) ? 1 : 0;
+    rewritten(program, "simplify,recompute,simplify");
     rewritten(program, "recompute,auto-recompute{policy=fusion aggressive},offload{min_size=1},recompute");
   }
   CHECK(lowered > 100);

@@ -187,6 +187,20 @@ TEST_CASE("offload takes residual links, results of one op, any shapes, and view
         "'r' is not offloaded: the backward pass does not read it from the forward pass");
 }
 
+TEST_CASE("a time limit is spent layer by layer") {
+  const Program program = parse(chain(64));
+  const Program result = rewritten(program, "auto-recompute{max_overhead=10%}");
+  CHECK(cost_of(result, {}).seconds <= 1.1 * cost_of(program, {}).seconds);
+  CHECK(peak_of(result) <= peak_of(program) * 8 / 10);
+}
+
+TEST_CASE("simplify removes repeats, copies and unused ops, but no clone and nothing that a write could tell apart") {
+  CHECK(after("simplify", "in x; a = f x; backward; s = seed a; b = f x; c = clone b @copy; z = spare c; g = d c s; out g") == "seed d");
+  CHECK(after("simplify", "state x; a = f x; backward; = add x!; b = f x; c = clone b @copy; = add c!; g = d a b c; out g") == "add f clone add d");
+  CHECK(after("simplify", "in x; backward; a = f x; b = f x; out a b") == "f f");
+  CHECK(after("recompute,simplify", chain(9)) == after("recompute", chain(9)));
+}
+
 TEST_CASE("a hundred thousand ops in stacked diamonds") {
   constexpr int kDiamonds = 20'000;
   std::string text = "in h0;";

@@ -15,6 +15,7 @@ struct Arguments {
   std::string passes;
   std::vector<std::string> dims;
   Device device;
+  double budget_share = 1;
   bool json = false;
   bool no_verify = false;
   bool updates_may_differ = false;

@@ -21,10 +21,10 @@ Bindings parse_bindings(const std::vector<std::string>& dims) {
   return bindings;
 }
 
-void reject_unused_bindings(const Program& program) {
-  if (program.bindings.empty()) return;
+void reject_unused_bindings(const Program& program, const Bindings& bindings) {
+  if (bindings.empty()) return;
   const std::vector<std::string> names = dimension_names(program);
-  for (const auto& [name, size] : program.bindings) {
+  for (const auto& [name, size] : bindings) {
     if (std::ranges::count(names, name) > 0) continue;
     fail("--dim: it has no dynamic dimension '{}'; it has {}", name,
          names.empty() ? "none" : join_some(names, 10));
@@ -39,9 +39,9 @@ Program load(const Arguments& arguments, std::size_t position) {
   const std::string text = read_file(path);
   return within(display_name(path), [&] {
     Program program = read_program(text);
-    program.bindings = bindings;
+    for (const auto& [name, size] : bindings) program.bindings[name] = size;
     prepare(program);
-    reject_unused_bindings(program);
+    reject_unused_bindings(program, bindings);
     return program;
   });
 }

@@ -76,6 +76,7 @@ int run(std::vector<std::string> words) {
   if (command.run == rewrite) {
     app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")
         ->type_name("PIPELINE");
+    app.add_option("--budget-share", arguments.budget_share, "The part of a budget in bytes that this program gets, if a step has several")->check(CLI::Range(0.0, 1.0));
     app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
     app.add_flag("--list-passes", lists_passes, "Describe the passes and their options");
     app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);

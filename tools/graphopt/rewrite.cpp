@@ -17,7 +17,7 @@ Status rewrite(const Arguments& arguments) {
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
   const RewriteReport report = within(in, [&] {
-    return run_pipeline(program, stages, {arguments.device, !arguments.no_verify});
+    return run_pipeline(program, stages, {arguments.device, !arguments.no_verify, arguments.budget_share});
   });
   for (const PassReport& pass : report.passes) {
     for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);

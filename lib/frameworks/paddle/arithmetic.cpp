@@ -59,11 +59,7 @@ class PaddleArithmetic final : public Arithmetic {
 
   ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
     constexpr std::array kNames{"add", "subtract", "multiply", "greater_equal"};
-    const Type& larger = type_of(
-        builder, type_of(builder, right).elements() > type_of(builder, left).elements() ? right : left);
-    const Type type =
-        Type::tensor(kind == Binary::GreaterEqual ? Element::Bool : larger.element, larger.dims);
-    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, type);
+    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, binary_type(builder, kind, left, right));
   }
 
   ValueId abs(Builder& builder, ValueId value) const override {

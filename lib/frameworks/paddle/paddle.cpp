@@ -23,7 +23,7 @@ class Paddle final : public Framework {
   [[nodiscard]] double flops(const Program& program, const Op& op) const override {
     return paddle::flops(program, op);
   }
-  [[nodiscard]] const Arithmetic* arithmetic() const override { return &paddle::arithmetic(); }
+  [[nodiscard]] const Arithmetic& arithmetic() const override { return paddle::arithmetic(); }
 
   ValueId copy(Builder& builder, ValueId value, Copy kind) const override {
     const Type& type = builder.program().type_of(value);

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,10 @@ class GraphoptError(RuntimeError):
         self.status = status
 
 
+class GraphoptWarning(UserWarning):
+    """Something about a plan that its user should know."""
+
+
 def find_program() -> str:
     """$GRAPHOPT, else the build of the checkout that this package is in, else `graphopt` on the PATH."""
     if chosen := os.environ.get("GRAPHOPT"):
@@ -31,11 +36,12 @@ def find_program() -> str:
     return found
 
 
-def _report(words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None) -> Report:
+def _report(words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None) -> Report:
+    """`text`, if given, is the first file, and goes by standard input."""
     bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
-    command = [find_program(), *words, *bindings, "--json", *map(os.path.abspath, files)]
+    command = [find_program(), *words, *bindings, "--json", *(["-"] if text else []), *map(os.path.abspath, files)]
     try:
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False)
     except OSError as error:
         raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
     if not done.stdout:
@@ -51,6 +57,14 @@ def rewrite(
 ) -> Report:
     """Run a pipeline such as `recompute,dgc`, and return the report, which holds any warnings."""
     return _report([f"--passes={passes}"], [source, target], dims)
+
+
+def rewrite_text(text: str, passes: str, flags: Sequence[str] = (), target: StrPath | None = None) -> tuple[str, Report]:
+    """Rewrite a program that is in memory, into `target` if that is given. Returns the result and the report."""
+    with tempfile.TemporaryDirectory(prefix="graphopt") as folder:
+        path = Path(target or Path(folder, "out.json"))
+        report = _report([f"--passes={passes}", *flags], [path], text=text)
+        return path.read_text(encoding="utf-8"), report
 
 
 def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:

@@ -1,0 +1,291 @@
+#include "formats/document.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include <nlohmann/json.hpp>
+#include <simdjson.h>
+
+namespace graphopt {
+namespace {
+
+namespace dom = simdjson::dom;
+using Kind = dom::element_type;
+
+// Copying and printing a document recurse, so its depth has to be bounded. Each level of regions takes six.
+constexpr int kMostDepth = 512;
+
+dom::element element_of(Node::Handle handle) { return std::bit_cast<dom::element>(handle); }
+Node::Handle handle_of(dom::element element) { return std::bit_cast<Node::Handle>(element); }
+dom::array list_of(dom::element element) { return element.get_array().value_unsafe(); }
+dom::object object_of(dom::element element) { return element.get_object().value_unsafe(); }
+
+void check_depth(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '[' || c == '{') {
+      if (++depth > kMostDepth) fail("at byte {}: JSON is nested more than {} deep", i, kMostDepth);
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+}
+
+// simdjson does not say where a fault is, and refuses a byte-order mark and very long whole numbers.
+std::string explain_or_mend(std::string_view text) {
+  check_depth(text);
+  try {
+    return nlohmann::json::parse(text).dump();
+  } catch (const nlohmann::json::exception& error) {
+    std::string_view message = error.what();
+    message.remove_prefix(message.find("] ") + 2);  // the library's own error code
+    fail("not valid JSON: {}", message.substr(0, message.find("; last read")));
+  }
+}
+
+// Searching for the node only when there is an error keeps paths out of the ordinary reading.
+bool find_path(dom::element from, Node::Handle target, std::string& path) {
+  if (handle_of(from) == target) return true;
+  const auto leads_there = [&](dom::element child, const std::string& step) {
+    if (!find_path(child, target, path)) return false;
+    path.insert(0, step);
+    return true;
+  };
+  if (from.is_array()) {
+    std::size_t index = 0;
+    for (const dom::element child : list_of(from)) {
+      if (leads_there(child, fmt::format("[{}]", index++))) return true;
+    }
+  } else if (from.is_object()) {
+    for (const auto [key, child] : object_of(from)) {
+      if (leads_there(child, fmt::format(".{}", key))) return true;
+    }
+  }
+  return false;
+}
+
+std::size_t rank_of(std::string_view key) {
+  constexpr std::array<std::string_view, 10> kLeadingKeys{"op",   "in",    "out",   "name",  "type",
+                                                          "kind", "attrs", "scope", "phase", "facts"};
+  return static_cast<std::size_t>(std::ranges::find(kLeadingKeys, key) - kLeadingKeys.begin());
+}
+
+class Printer {
+ public:
+  Printer(Node::Handle root, bool spaced, Node::Handle emptied) : root_(root), spaced_(spaced), emptied_(emptied) {}
+
+  std::string print(dom::element element) && {
+    if (element.is_object()) {
+      text_.reserve(512);
+      entries_.reserve(16);
+    }
+    append(element);
+    return std::move(text_);
+  }
+
+ private:
+  struct Entry {
+    std::size_t rank;
+    std::string_view key;
+    dom::element value;
+  };
+
+  void append(dom::element element) {
+    switch (element.type()) {
+      case Kind::OBJECT: return append_object(element);
+      case Kind::ARRAY: return append_list(element);
+      case Kind::STRING: return append_quoted(element.get_string().value_unsafe(), text_);
+      case Kind::INT64: text_ += fmt::format_int(element.get_int64().value_unsafe()).c_str(); return;
+      case Kind::UINT64: text_ += fmt::format_int(element.get_uint64().value_unsafe()).c_str(); return;
+      case Kind::DOUBLE: text_ += nlohmann::json(element.get_double().value_unsafe()).dump(); return;
+      case Kind::BOOL: text_ += element.get_bool().value_unsafe() ? "true" : "false"; return;
+      default: text_ += "null";
+    }
+  }
+
+  void punctuate(char mark) {
+    text_ += mark;
+    if (spaced_) text_ += ' ';
+  }
+
+  void append_list(dom::element list) {
+    text_ += '[';
+    if (handle_of(list) != emptied_) {
+      bool is_first = true;
+      for (const dom::element item : list_of(list)) {
+        if (!std::exchange(is_first, false)) punctuate(',');
+        append(item);
+      }
+    }
+    text_ += ']';
+  }
+
+  void append_object(dom::element object) {
+    const std::size_t begin = entries_.size();
+    for (const auto [key, value] : object_of(object)) entries_.push_back({spaced_ ? rank_of(key) : 0, key, value});
+    const std::size_t end = entries_.size();
+    std::sort(entries_.begin() + static_cast<std::ptrdiff_t>(begin), entries_.end(),
+              [](const Entry& a, const Entry& b) { return a.rank != b.rank ? a.rank < b.rank : a.key < b.key; });
+    text_ += '{';
+    for (std::size_t i = begin; i < end; ++i) {
+      const Entry entry = entries_[i];
+      if (i > begin && entry.key == entries_[i - 1].key)
+        Node(root_, handle_of(object)).fail("the key \"{}\" is given twice", entry.key);
+      if (i > begin) punctuate(',');
+      append_quoted(entry.key, text_);
+      punctuate(':');
+      append(entry.value);
+    }
+    text_ += '}';
+    entries_.resize(begin);
+  }
+
+  Node::Handle root_;
+  bool spaced_;
+  Node::Handle emptied_;
+  std::string text_;
+  std::vector<Entry> entries_;  ///< Of all the objects that are open.
+};
+
+}  // namespace
+
+struct Document::Parser : dom::parser {};
+
+Document::Document() : parser_(std::make_unique<Parser>()) {}
+Document::~Document() = default;
+
+Node Document::parse(std::string_view text) {
+  dom::element root;
+  const auto attempt = [&](std::string_view json) {
+    const simdjson::error_code error = parser_->allocate(std::max(json.size(), parser_->capacity()), kMostDepth + 1);
+    return error != simdjson::SUCCESS ? error : parser_->parse(json.data(), json.size()).get(root);
+  };
+  if (attempt(text) != simdjson::SUCCESS) {
+    if (const auto error = attempt(explain_or_mend(text))) fail("cannot read the JSON: {}", simdjson::error_message(error));
+  }
+  return {handle_of(root), handle_of(root)};
+}
+
+bool Node::is_null() const { return element_of(self_).is_null(); }
+bool Node::is_list() const { return element_of(self_).is_array(); }
+bool Node::is_object() const { return element_of(self_).is_object(); }
+
+Node Node::operator[](std::string_view key) const {
+  const auto child = find(key);
+  if (!child) fail("the key \"{}\" is missing", key);
+  return *child;
+}
+
+std::optional<Node> Node::find(std::string_view key) const {
+  expect(is_object(), "an object");
+  dom::element child;
+  if (object_of(element_of(self_)).at_key(key).get(child) != simdjson::SUCCESS) return std::nullopt;
+  return Node(root_, handle_of(child));
+}
+
+Node Node::item(std::size_t index) const {
+  const std::vector<Node> all = items();
+  if (index >= all.size()) fail("expected at least {} items, found {}", index + 1, all.size());
+  return all[index];
+}
+
+std::vector<Node> Node::items() const {
+  expect(is_list(), "a list");
+  const dom::array list = list_of(element_of(self_));
+  std::vector<Node> children;
+  children.reserve(list.size());
+  for (const dom::element child : list) children.emplace_back(root_, handle_of(child));
+  return children;
+}
+
+std::vector<Node> Node::items(std::string_view key) const {
+  const auto child = find(key);
+  return child ? child->items() : std::vector<Node>{};
+}
+
+std::vector<Member> Node::members() const {
+  expect(is_object(), "an object");
+  const dom::object object = object_of(element_of(self_));
+  std::vector<Member> members;
+  members.reserve(object.size());
+  for (const auto [key, value] : object) members.push_back({key, Node(root_, handle_of(value))});
+  std::ranges::sort(members, {}, &Member::key);
+  return members;
+}
+
+std::string_view Node::string() const {
+  expect(element_of(self_).is_string(), "a string");
+  return element_of(self_).get_string().value_unsafe();
+}
+
+std::int64_t Node::integer() const {
+  expect(element_of(self_).is_int64(), "a whole number");
+  return element_of(self_).get_int64().value_unsafe();
+}
+
+double Node::number() const {
+  expect(element_of(self_).is_number(), "a number");
+  return element_of(self_).get_double().value_unsafe();
+}
+
+bool Node::boolean() const {
+  expect(element_of(self_).is_bool(), "true or false");
+  return element_of(self_).get_bool().value_unsafe();
+}
+
+Attribute::Content Node::content() const {
+  const dom::element self = element_of(self_);
+  if (self.is_bool()) return boolean();
+  if (self.is_int64()) return integer();
+  if (self.is_number()) return number();
+  if (self.is_string()) return std::string(string());
+  if (!is_list()) return {};
+  std::vector<std::int64_t> numbers;
+  numbers.reserve(list_of(self).size());
+  for (const dom::element item : list_of(self)) {
+    if (!item.is_int64()) return {};
+    numbers.push_back(item.get_int64().value_unsafe());
+  }
+  return numbers;
+}
+
+std::string Node::compact(std::optional<Node> emptied) const {
+  return Printer(root_, false, emptied ? emptied->self_ : Handle{}).print(element_of(self_));
+}
+
+std::string Node::one_line() const { return Printer(root_, true, {}).print(element_of(self_)); }
+
+void Node::expect(bool holds, std::string_view kind) const {
+  if (holds) return;
+  if (is_list() || is_object()) fail("expected {}, found {}", kind, is_list() ? "a list" : "an object");
+  fail("expected {}, found {:.60}", kind, compact());
+}
+
+std::string Node::path() const {
+  std::string path;
+  find_path(element_of(root_), self_, path);
+  return path.empty() ? "the top level" : path.substr(path[0] == '.' ? 1 : 0);
+}
+
+bool comes_before(std::string_view key, std::string_view other) {
+  return std::pair(rank_of(key), key) < std::pair(rank_of(other), other);
+}
+
+void append_quoted(std::string_view string, std::string& text) {
+  const auto is_plain = [](unsigned char c) { return c >= ' ' && c != '"' && c != '\\'; };
+  if (!std::ranges::all_of(string, is_plain)) {
+    text += nlohmann::json(string).dump();
+    return;
+  }
+  text += '"';
+  text += string;
+  text += '"';
+}
+
+}  // namespace graphopt

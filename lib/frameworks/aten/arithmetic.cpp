@@ -1,0 +1,157 @@
+#include "frameworks/aten/arithmetic.hpp"
+
+#include <array>
+
+#include <fmt/format.h>
+
+#include "ir/text.hpp"
+
+namespace graphopt::aten {
+namespace {
+
+constexpr const char* kSgd = "graphopt.sgd.default";  // parameter, gradient, rate, velocity
+constexpr const char* kAdam = "graphopt.adam.default";
+constexpr const char* kNextOperand = "{}";
+
+const Type& type_of(const Builder& builder, ValueId value) { return builder.program().type_of(value); }
+
+Attribute real(std::string name, double value) { return {std::move(name), fmt::format("{:.17e}", value), value}; }
+
+Attribute list(std::string name, const std::vector<std::int64_t>& values) {
+  std::vector<std::string> items;
+  for (const std::int64_t value : values) items.push_back(std::to_string(value));
+  return {std::move(name), '[' + join(items, ",") + ']', values};
+}
+
+Attribute dtype(Element element) {
+  std::string_view name = "float32";
+  if (element == Element::F64) name = "float64";
+  if (element == Element::F16) name = "float16";
+  if (element == Element::BF16) name = "bfloat16";
+  if (element == Element::I64) name = "int64";
+  return {"dtype", fmt::format(R"({{"dtype":"{}"}})", name)};
+}
+
+// In graphopt JSON an op declares its own facts, so each is given both as text and as read.
+struct Declaration {
+  std::string_view json;
+  Facts facts;
+};
+
+Declaration pure() { return {R"("pure": true)", {.effect = Effect::Pure}}; }
+
+std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
+                              const std::vector<Type>& types, const Declaration& declared = pure()) {
+  std::vector<TypeId> ids;
+  for (const Type& type : types) ids.push_back(builder.intern(type));
+  std::vector<ValueId> results = builder.create(name, std::move(operands), std::move(attributes), ids);
+  Op& op = builder.op(builder.program().op_count() - 1);
+  op.facts = declared.facts;
+  op.source = fmt::format(R"({{"op": "{}", "facts": {{{}}}}})", name, declared.json);
+  op.edited = true;
+  return results;
+}
+
+ValueId emit(Builder& builder, const std::string& name, std::vector<ValueId> operands, std::vector<Attribute> attributes, const Type& type) {
+  return emit_all(builder, name, std::move(operands), std::move(attributes), {type})[0];
+}
+
+class AtenArithmetic final : public Arithmetic {
+ public:
+  ValueId state(Builder& builder, const std::string& name, const Type& type) const override { return builder.add_state(name, type); }
+
+  ValueId full(Builder& builder, const Type& type, double value) const override {
+    return emit(builder, "aten.full.default", {}, {list("size", type.dims), real("fill_value", value), dtype(type.element)}, type);
+  }
+
+  ValueId full_like(Builder& builder, ValueId like, double value) const override {
+    return emit(builder, "aten.full_like.default", {like}, {real("fill_value", value)}, type_of(builder, like));
+  }
+
+  ValueId integers(Builder& builder, const std::vector<std::int64_t>& values) const override {
+    return emit(builder, "graphopt.integers.default", {}, {list("values", values)}, Type::tensor(Element::I64, {std::ssize(values)}));
+  }
+
+  ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
+    constexpr std::array kNames{"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.ge.Tensor"};
+    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, binary_type(builder, kind, left, right));
+  }
+
+  ValueId abs(Builder& builder, ValueId value) const override { return emit(builder, "aten.abs.default", {value}, {}, type_of(builder, value)); }
+
+  ValueId cast(Builder& builder, ValueId value, Element element) const override {
+    const Type& type = type_of(builder, value);
+    if (type.element == element) return value;
+    return emit(builder, "aten._to_copy.default", {value}, {dtype(element)}, Type::tensor(element, type.dims));
+  }
+
+  // It copies a tensor that is not contiguous; taking it for a view is the safe assumption.
+  ValueId reshape(Builder& builder, ValueId value, const std::vector<std::int64_t>& dims) const override {
+    const Type& type = type_of(builder, value);
+    if (type.dims == dims) return value;
+    const Declaration view{R"("pure": true, "views": [{"result": 0, "operand": 0}])", {.effect = Effect::Pure, .views = {{0, 0}}}};
+    return emit_all(builder, "aten.reshape.default", {value}, {list("shape", dims)}, {Type::tensor(type.element, dims)}, view)[0];
+  }
+
+  ValueId clip_by_norm(Builder& builder, ValueId value, double norm) const override {
+    const Type one = Type::tensor(type_of(builder, value).element, {});
+    const ValueId limit = full(builder, one, norm);
+    const ValueId length = emit(builder, "aten.linalg_vector_norm.default", {value}, {}, one);
+    const ValueId larger = emit(builder, "aten.maximum.default", {length, limit}, {}, one);
+    return binary(builder, Binary::Multiply, value, emit(builder, "aten.div.Tensor", {limit, larger}, {}, one));
+  }
+
+  ValueId positions_of_largest(Builder& builder, ValueId vector, ValueId count) const override {
+    const ValueId number = emit(builder, "aten._local_scalar_dense.default", {count}, {}, parse_type("opaque"));
+    const std::vector types{Type::tensor(type_of(builder, vector).element, {kDynamic}), Type::tensor(Element::I64, {kDynamic})};
+    return emit_all(builder, "aten.topk.default", {vector, number}, {{"k", kNextOperand}, {"sorted", "false"}}, types)[1];
+  }
+
+  ValueId gather(Builder& builder, ValueId vector, ValueId positions) const override {
+    return emit(builder, "aten.index_select.default", {vector, positions}, {{"dim", "0"}},
+                Type::tensor(type_of(builder, vector).element, type_of(builder, positions).dims));
+  }
+
+  ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const override {
+    return emit(builder, "aten.scatter.src", {vector, positions, items}, {{"dim", "0"}}, type_of(builder, vector));
+  }
+
+  void store(Builder& builder, ValueId state, ValueId value) const override {
+    emit_all(builder, "aten.copy_.default", {state, value}, {}, {}, {R"("pure": true, "writes": [0])", {.effect = Effect::Pure, .writes = {0}}});
+  }
+
+  [[nodiscard]] OptimizerStep read_step(const Program& program, const std::vector<OpId>& /*producers*/, OpId id) const override {
+    const Op& op = program.ops[id];
+    const Update update = op.facts.update.value_or(Update{});
+    OptimizerStep step{.parameter = op.operands[update.parameter], .gradient = op.operands[update.gradient], .before_decay = {id, update.gradient}};
+    if (op.name == kAdam) return step;
+    if (op.name != kSgd || op.operands.size() != 4 || !op.results.empty()) {
+      step.obstacle = "its optimizer op is not one that graphopt.torch exports";
+      return step;
+    }
+    // With no momentum, weight decay still has to pass through the residual, so that too takes this rule.
+    step.rule = OptimizerStep::Rule::Momentum;
+    step.velocity = op.operands[3];
+    step.momentum = op.get("momentum", 0.0);
+    step.nesterov = op.get("nesterov", false);
+    step.l2_decay = op.get("weight_decay", 0.0);
+    return step;
+  }
+
+  void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const override {
+    const std::vector<ValueId>& operands = momentum_op.operands;
+    if (velocity != kNone) store(builder, operands[3], velocity);
+    const Declaration update{R"("pure": true, "writes": [0], "update": {"parameter": 0, "gradient": 1})",
+                             {.effect = Effect::Pure, .writes = {0}, .update = Update{0, 1}}};
+    emit_all(builder, kSgd, {operands[0], direction, operands[2], kNone}, {}, {}, update);
+  }
+};
+
+}  // namespace
+
+const Arithmetic& arithmetic() {
+  static const AtenArithmetic kArithmetic;
+  return kArithmetic;
+}
+
+}  // namespace graphopt::aten

@@ -1,0 +1,65 @@
+"""Two ranks over gloo, on loopback."""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _functional_collectives as collectives
+
+
+class Wide(nn.Sequential):
+    def __init__(self, sums=False):
+        torch.manual_seed(0)
+        super().__init__(*(nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.Dropout(0.1)) for _ in range(6)))
+        self.sums = sums
+
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+            x = x + collectives.all_reduce(x.detach().mean(0), "sum", dist.group.WORLD).sin() * x if self.sums else x
+        return x.square().mean()
+
+
+def gradients(model, backend, **settings):
+    torch.compiler.reset()
+    torch.manual_seed(dist.get_rank())
+    torch.compile(model, backend=backend, **settings)(torch.randn(512 + 64 * dist.get_rank(), 256)).backward()
+    return [p.grad for p in model.parameters()]
+
+
+def run_rank():
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+    options = {"passes": "recompute"}
+
+    def ddp():
+        return nn.parallel.DistributedDataParallel(Wide(), bucket_cap_mb=1)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = gradients(ddp(), "graphopt", options=options)
+    assert all(map(torch.equal, got, gradients(ddp(), "aot_eager")))
+    shares = [int(str(w.message).split("gets ")[1].split("%")[0]) for w in caught if "has split the step" in str(w.message)]
+    assert len(shares) > 1
+    assert abs(sum(shares) - 100) <= len(shares)
+
+    got = gradients(Wide(sums=True), "graphopt", options=options, fullgraph=True)
+    assert all(map(torch.equal, got, gradients(Wide(sums=True), "aot_eager", fullgraph=True)))
+    dist.destroy_process_group()
+
+
+def test_split_graphs_and_collectives(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen([sys.executable, __file__, tmp_path / "store", str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    run_rank()

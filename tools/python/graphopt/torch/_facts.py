@@ -1,0 +1,148 @@
+"""What an op does, according to its schema, its tags, its FLOP formula and its fake tensors."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tag, fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils.flop_counter import flop_registry
+
+from graphopt.torch._arguments import by_name
+from graphopt.torch._types import example, example_bytes, example_shape, is_dense
+
+Facts = dict[str, Any]
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
+_UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.nondeterministic_bitwise}
+
+
+def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) -> Facts:
+    """The facts of a call of an operator."""
+    given = by_name(node)
+    values = [operand and operand.meta.get("val") for operand in operands]
+    facts = _effect(node, given, results) | _aliasing(node, given, operands, results)
+    facts |= _statistics(node, given, operands)
+    name = node.target.overloadpacket.__name__
+    finds_positions = name.startswith("arg") or any(r.name == "indices" for r in node.target._schema.returns)
+    if finds_positions or _UNREPEATABLE.intersection(node.target.tags):
+        facts["selects"] = True
+    if name in ("clone", "_to_copy", "alias", "detach") and _is_same_layout(values[0], results[0]):
+        facts["copy"] = True
+    if flops := _flops(node):
+        facts |= {"flops": flops, "fusion": "heavy"}
+    elif Tag.pointwise in node.target.tags or "random" in facts:
+        facts["fusion"] = "fusible"
+    elif not any(map(is_dense, values)):
+        facts["fusion"] = "constant"
+    if "views" not in facts or "writes" in facts:
+        facts |= _traffic(name, list(filter(is_dense, values)), list(filter(is_dense, results)))
+    return facts
+
+
+def _effect(node: fx.Node, given: dict[str, Any], results: list[Any]) -> Facts:
+    target = node.target
+    if target.namespace in _COLLECTIVE_NAMESPACES:
+        return {"collective": True}
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    is_switched_off = (defaults | given).get("dropout_p") == 0 or given.get("train") is False
+    if Tag.nondeterministic_seeded in target.tags and not is_switched_off:
+        devices = [result.device for result in results if is_dense(result)]
+        # Inductor's own random primitives cannot be wrapped, and other generators are not saved.
+        if not devices or target.namespace == "prims" or given.get("generator") is not None:
+            return {"random": True}
+        return {"random": True, "replayable": True, "generator_bytes": _generator_bytes(devices[0].type)}
+    has_purpose = target._schema.is_mutable or any(result is not None for result in results)
+    return {"pure": has_purpose and target not in fx.node._side_effectful_functions}
+
+
+@functools.cache
+def _generator_bytes(device_type: str) -> int:
+    """An accelerator's generator is a seed and an offset, which the host holds."""
+    with unset_fake_temporarily():
+        return torch.get_rng_state().numel() if device_type == "cpu" else 0
+
+
+def _aliasing(node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None], results: list[Any]) -> Facts:
+    schema = node.target._schema
+    writes: list[int] = []
+    aliased: dict[frozenset[str], int] = {}
+    for argument in schema.arguments:
+        if argument.alias_info is None:
+            continue
+        nodes: list[fx.Node] = []
+        fx.map_arg(given.get(argument.name), nodes.append)
+        slots = [operands.index(operand) for operand in nodes]
+        writes += slots if argument.alias_info.is_write else []
+        aliased |= {frozenset(argument.alias_info.before_set): slot for slot in slots[:1]}
+
+    # The fake tensors know of sharing that a schema leaves out, as _unsafe_view's does.
+    storages = [_storage(operand and operand.meta.get("val")) for operand in operands]
+    views = []
+    for slot, result in enumerate(results):
+        declared = schema.returns[slot].alias_info if len(schema.returns) == len(results) else None
+        if is_dense(result) and _storage(result) in storages:
+            views.append({"result": slot, "operand": storages.index(_storage(result))})
+        elif declared is not None and frozenset(declared.before_set) in aliased:
+            views.append({"result": slot, "operand": aliased[frozenset(declared.before_set)]})
+    return {key: slots for key, slots in (("writes", writes), ("views", views)) if slots}
+
+
+def _storage(value: Any) -> int | None:
+    return value.untyped_storage()._cdata if is_dense(value) else None
+
+
+def _statistics(node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None]) -> Facts:
+    """A functional batch norm returns `running_mean_out` for its `running_mean`, and so on."""
+    pairs = [
+        (operands.index(given[name]), slot)
+        for slot, result in enumerate(node.target._schema.returns)
+        if (name := result.name.removesuffix("_out")).startswith("running_") and given.get(name) is not None
+    ]
+    if not pairs or not given.get("training", True):
+        return {}
+    return {"statistics": [pair[0] for pair in pairs], "next_statistics": [pair[1] for pair in pairs]}
+
+
+def _is_same_layout(operand: Any, result: Any) -> bool:
+    """Later views and kernels depend on strides, so only such a copy can be left out."""
+
+    def layout(tensor: torch.Tensor) -> Any:
+        return tensor.device, tensor.dtype, str(tensor.stride()), str(tensor.storage_offset()), tensor.is_conj()
+
+    return is_dense(operand) and is_dense(result) and layout(operand) == layout(result)
+
+
+@functools.cache
+def _flop_formula(packet: Any) -> Any:
+    """The CPU's fused attention has no formula, but does the same sums as the GPU's."""
+    twin = getattr(torch.ops.aten, packet.__name__.replace("_for_cpu", ""), None) if "_for_cpu" in packet.__name__ else None
+    return flop_registry.get(packet) or flop_registry.get(twin)
+
+
+def _flops(node: fx.Node) -> int:
+    formula = _flop_formula(node.target.overloadpacket)
+    if formula is None:
+        return 0
+
+    def at_example_sizes(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return fx.node.map_aggregate(value.meta.get("val"), at_example_sizes)
+        if is_dense(value) and not all(isinstance(size, int) for size in value.shape):
+            return torch.empty(example_shape(value), dtype=value.dtype, device="meta")
+        return example(value) if isinstance(value, torch.SymInt) else value
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), at_example_sizes)
+    return int(formula(*args, **kwargs, out_val=at_example_sizes(node)))
+
+
+def _traffic(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> Facts:
+    """Given only where it is not the size of the operands and results."""
+
+    def touched(tensor: torch.Tensor) -> int:
+        sizes = zip(example_shape(tensor), tensor.stride(), strict=True)
+        return tensor.element_size() * math.prod(size for size, stride in sizes if example(stride))
+
+    reads_only_shape = name.endswith("_like") or name.startswith(("new_", "sym_"))
+    moved = 0 if "empty" in name else sum(map(touched, results if reads_only_shape else operands + results))
+    return {} if moved == sum(map(example_bytes, operands + results)) else {"bytes": moved}

@@ -1,0 +1,57 @@
+"""A step that torch.compile hands over in several graphs, and how they share a budget."""
+
+from dataclasses import dataclass
+
+from torch import fx
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils._pytree import tree_leaves
+
+from graphopt._program import Report
+from graphopt.torch._types import example_bytes, is_dense
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of several graphs. `share` is its part of the step, or 1 if the rest has not been traced yet."""
+
+    cause: str
+    share: float = 1.0
+
+    def explain(self, report: Report, chosen_share: float | None) -> str:
+        text = (
+            f"{self.cause}, so this graph is planned alone, to a peak of {report['after']['peak_bytes']} bytes; "
+            "the step's peak is at most the sum over its graphs. A budget in percent is of each graph's own peak. "
+        )
+        if chosen_share is not None:
+            return text + f"Of a budget in bytes this graph gets {chosen_share:.0%}, as the option share says."
+        if self.share < 1:
+            return text + (
+                f"Of a budget in bytes this graph gets {self.share:.0%}, its part of the forward pass's values. "
+                "torch._dynamo.config.optimize_ddp = False keeps the step whole."
+            )
+        return text + (
+            "A budget in bytes goes in full to each graph, as later ones are not traced yet: "
+            "give each a fraction with the option share, or remove the break."
+        )
+
+
+def find_piece(gm: fx.GraphModule | None = None) -> Piece | None:
+    """What the graph now being compiled is a part of, if anything. `gm` is that graph as Dynamo gave it."""
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:  # AOTAutograd is being used without Dynamo
+        return None
+    if frame is None:
+        return None
+    whole = frame.output
+    if whole.compile_subgraph_reason.graph_break or TORCH_DYNAMO_RESUME_IN_PREFIX in frame.f_code.co_name:
+        return Piece("the step has a graph break")
+    if gm is not None and (part := _value_bytes(gm.graph)) < (total := _value_bytes(whole.graph)):
+        return Piece("DistributedDataParallel has split the step", max(part, 1) / total)
+    return None
+
+
+def _value_bytes(graph: fx.Graph) -> int:
+    values = tree_leaves([node.meta.get("example_value") for node in graph.nodes if node.op.startswith("call_")])
+    return sum(example_bytes(value) for value in values if is_dense(value))

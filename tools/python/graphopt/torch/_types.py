@@ -1,0 +1,104 @@
+"""Tensor types as graphopt JSON spells them, with dynamic dimensions as formulas."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+ELEMENTS = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "f8e4m3fn",
+    torch.float8_e5m2: "f8e5m2",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
+}
+_DTYPES = {name: dtype for dtype, name in ELEMENTS.items()}
+_GUESS = 4096  # for a size that depends on the data
+
+
+def example(size: int | torch.SymInt) -> int:
+    """A size's value at the example inputs. Asking adds no guard."""
+    return size if isinstance(size, int) else int(optimization_hint(size, fallback=_GUESS))
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def example_shape(tensor: torch.Tensor) -> list[int]:
+    return [example(size) for size in tensor.shape]
+
+
+def example_bytes(tensor: torch.Tensor) -> int:
+    return tensor.element_size() * math.prod(example_shape(tensor))
+
+
+def dim_order(tensor: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost."""
+    strides = [example(stride) for stride in tensor.stride()]
+    long = [axis for axis, size in enumerate(example_shape(tensor)) if size != 1]
+    ranked = iter(sorted(long, key=lambda axis: -strides[axis]))
+    return [next(ranked) if axis in long else axis for axis in range(tensor.dim())]
+
+
+def parse_type(text: str) -> tuple[torch.dtype, list[int | None]]:
+    """The element type and the shape, with None for a dynamic dimension."""
+    element, _, dims = text.replace(" ", "").removesuffix("]").partition("[")
+    return _DTYPES[element], [int(dim) if dim.isdigit() else None for dim in dims.split(",") if dim]
+
+
+class TypeSpeller:
+    """Spells types, and gathers the example size of each name that they use."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self.names: dict[Any, str] = {}  # by SymPy expression
+        self._formulas: dict[Any, str] = {}
+
+    def __call__(self, value: Any) -> str:
+        if not is_dense(value):
+            return "none" if value is None else "opaque"
+        element = ELEMENTS.get(value.dtype) or f"u{8 * value.element_size()}"
+        return f"{element}[{','.join(map(self._dimension, value.shape))}]"
+
+    def _dimension(self, size: int | torch.SymInt) -> str:
+        if isinstance(size, int):
+            return str(size)
+        expression = size.node.expr
+        if expression not in self._formulas:
+            self._formulas[expression] = self._formula(expression.expand(), size.node.shape_env)
+        return self._formulas[expression]
+
+    def _formula(self, polynomial: Any, shapes: Any) -> str:
+        text = ""
+        for term in sorted(polynomial.as_ordered_terms(), key=lambda term: term.could_extract_minus_sign()):
+            coefficient, product = term.as_coeff_Mul(rational=True)
+            if not coefficient.is_Integer:
+                return self._name(polynomial, shapes)
+            factors = [] if abs(coefficient) == 1 and product != 1 else [str(abs(coefficient))]
+            for factor in product.as_ordered_factors() if product != 1 else []:
+                base, power = factor.as_base_exp()
+                base, power = (base, power) if power.is_Integer and power > 0 else (factor, 1)
+                factors += [self._name(base, shapes)] * int(power)
+            text += ("-" if coefficient < 0 else "+") + "*".join(factors)
+        return text[1:] if text[0] == "+" else "0" + text
+
+    def _name(self, expression: Any, shapes: Any) -> str:
+        """What formulas cannot express, such as a division, gets a name of its own."""
+        default = str(expression) if expression.is_Symbol else f"derived{len(self.names)}"
+        name = self.names.setdefault(expression, default)
+        self.sizes[name] = max(0, int(shapes.optimization_hint(expression, fallback=_GUESS)))
+        return name

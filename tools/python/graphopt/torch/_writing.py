@@ -1,0 +1,170 @@
+"""From FX nodes to graphopt JSON."""
+
+import functools
+import json
+import operator
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils.checkpoint import CheckpointPolicy
+
+from graphopt._program import GraphoptError
+from graphopt.torch import _names
+from graphopt.torch._arguments import encode, encode_call
+from graphopt.torch._facts import describe
+from graphopt.torch._types import TypeSpeller
+
+Json = dict[str, Any]
+Path = tuple[int, ...]
+_RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class ProgramWriter:
+    """Gathers a program. A value is named after its node, and `getitem` nodes become an op's results."""
+
+    def __init__(self, *, for_file: bool) -> None:
+        self._for_file = for_file
+        self.spell = TypeSpeller()
+        self.inputs: list[Json] = []
+        self.ops: list[Json] = []
+        self.names: dict[fx.Node, str] = {}
+        self.origins: dict[str, tuple[fx.Node, fx.Node | None]] = {}  # by value: its op, and its own node
+        self.objects: list[Any] = []  # what the ops refer to that JSON cannot hold
+        self._taken: set[str] = set()
+        self._segments: dict[Any, int] = {}
+        self._written: set[fx.Node] = set()
+
+    def value(self, hint: str, example: Any, node: fx.Node | None = None) -> Json:
+        name = hint
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        if node is not None:
+            self.names[node] = name
+        return {"name": name, "type": self.spell(example)}
+
+    def add_input(self, value: Json, kind: str, **keys: Any) -> str:
+        self.inputs.append(value | {"kind": kind} | keys)
+        return str(value["name"])
+
+    def add_calls(self, nodes: list[fx.Node], phase: str) -> None:
+        for node in nodes:
+            self._add_with_sizes(node, phase)
+
+    def add_sizes_of_inputs(self, inputs: list[fx.Node]) -> None:
+        for node in inputs:
+            self._add_sizes(node, "forward")
+
+    def text(self, outputs: list[str], **header: Any) -> str:
+        sizes = {"dims": self.spell.sizes} if self.spell.sizes else {}
+        body = {"inputs": self.inputs, "ops": self.ops, "outputs": outputs}
+        return json.dumps({"format": "graphopt", "version": 1} | header | sizes | body, separators=(",", ":"))
+
+    def _add_with_sizes(self, node: fx.Node, phase: str) -> None:
+        if node in self.names or node in self._written:
+            return
+        self._written.add(node)
+        self._add_call(node, phase)
+        for _, _, results in _results_of(node.meta.get("val"), [node], ()):
+            for result in results:
+                self._add_sizes(result, phase)
+
+    def _add_sizes(self, node: fx.Node, phase: str) -> None:
+        """A tensor is asked for its size as soon as it exists, so that nothing keeps it for that alone."""
+        for user in node.users:
+            if isinstance(user.target, OpOverload) and user.target.__name__.startswith("sym_") and isinstance(user.meta.get("val"), _SCALARS):
+                self._add_with_sizes(user, phase)
+
+    def _add_call(self, node: fx.Node, phase: str) -> None:
+        results = list(_results_of(node.meta.get("val"), [node], ()))
+        operands: list[fx.Node | None] = []
+        name = _names.name_of(node.target)
+        if isinstance(node.target, OpOverload):
+            operands, attributes = encode_call(node, self.objects)
+            facts = describe(node, operands, [value for _, value, _ in results])
+        elif name is not None:
+            attributes, facts = {"args": encode(node.args, operands, self.objects)}, {"pure": True}
+        else:
+            name = _names.PYTHON + getattr(node.target, "__name__", "call")
+            fx.map_arg((node.args, node.kwargs), operands.append)
+            attributes, facts = {"call": encode(lambda: node, [], self.objects)}, {"pure": False}
+        if self._for_file and self.objects:
+            raise GraphoptError(f'{_place(node)} cannot be written to a file; backend="graphopt" can run it')
+        if any(operand is not None and operand not in self.names for operand in operands):
+            raise GraphoptError(f"{_place(node)}: an operand is a tuple, or is not yet defined")
+        op = {"op": name, "in": [operand and self.names[operand] for operand in operands], "out": []}
+        is_flat = isinstance(node.target, OpOverload) and all(len(path) <= 1 for path, _, _ in results)
+        for path, value, nodes in results if _has_results(node) else []:
+            entry = self.value("_".join([node.name, *map(str, path)]), value)
+            self.names |= dict.fromkeys(nodes, entry["name"])
+            self.origins[entry["name"]] = (node, nodes[0] if nodes else None)
+            op["out"].append(entry if is_flat or not path else entry | {"at": list(path)})
+        self._written.update(_getitems(node))
+        self.ops.append(op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts})
+
+    def _marks(self, node: fx.Node, phase: str) -> Json:
+        marks: Json = {"scope": _scope(node), "source": _source(node.meta.get("stack_trace") or "")}
+        marks = {key: text for key, text in marks.items() if text}
+        if phase != "forward":
+            return marks | {"phase": phase}
+        policies = [part.meta.get("recompute") for part in (node, *_getitems(node))]
+        if any(policy is not None and policy not in _RECOMPUTE for policy in policies):
+            marks["keep"] = True
+        if (region := node.meta.get("ac_graph_id")) is not None and policies[0] is not None:
+            marks["segment"] = self._segments.setdefault(region, len(self._segments))
+        return marks
+
+
+def _has_results(node: fx.Node) -> bool:
+    return not isinstance(node.target, OpOverload) or bool(node.target._schema.returns)
+
+
+def _getitems(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        if user.target is operator.getitem:
+            yield user
+            yield from _getitems(user)
+
+
+def _results_of(value: Any, nodes: list[fx.Node], path: Path) -> Iterator[tuple[Path, Any, list[fx.Node]]]:
+    """Each leaf of an op's value, with its place there and the nodes that stand for it."""
+    pickers = [user for node in nodes for user in node.users if user.target is operator.getitem]
+    if value is None and pickers:  # a higher-order op may record its results only on their own nodes
+        examples = {picker.args[1]: picker.meta.get("val") for picker in pickers}
+        value = [examples.get(index) for index in range(max(examples) + 1)]
+    if not isinstance(value, list | tuple):
+        yield path, value, nodes
+        return
+    for index, item in enumerate(value):
+        yield from _results_of(item, [p for p in pickers if p.args[1] % len(value) == index], (*path, index))
+
+
+def _place(node: fx.Node) -> str:
+    source = _source(node.meta.get("stack_trace") or "")
+    return f"{node.target} at {source}" if source else str(node.target)
+
+
+def _scope(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return _module_path(next(reversed(stack.values()))[0]) if stack else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _module_path(expression: str) -> str:
+    """`h.0.mlp` from the expression by which Dynamo reached it, such as `L['self'].h._modules['0'].mlp`."""
+    words = re.findall(r"\w+", re.sub(r"\b[LG]\['\w+'\]|getattr\(|slice\([^)]*\)", "", expression))
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(stack_trace: str) -> str:
+    """The innermost line outside PyTorch itself."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
+    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)] or frames
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""

@@ -26,11 +26,12 @@ find_package(fmt CONFIG REQUIRED)
 find_package(nlohmann_json 3.10 CONFIG REQUIRED)
 find_package(simdjson CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS lib/*.cpp passes/*.cpp)
 add_library(graphopt_core STATIC ${core_sources})
 target_include_directories(graphopt_core PUBLIC lib .)
-target_link_libraries(graphopt_core PUBLIC fmt::fmt PRIVATE Boost::headers nlohmann_json::nlohmann_json
+target_link_libraries(graphopt_core PUBLIC fmt::fmt Threads::Threads PRIVATE Boost::headers nlohmann_json::nlohmann_json
                       simdjson::simdjson)
 
 file(GLOB tool_sources CONFIGURE_DEPENDS tools/graphopt/*.cpp)

@@ -104,7 +104,7 @@ PassResult run(const PassInput& input) {
   if (!fusion && input.options.flag("aggressive")) fail("aggressive belongs to policy=fusion");
   Rescheduling job(input, true);
   if (!job.has_backward()) return std::move(job).unchanged_for_lack_of_backward();
-  job.require_sizes();
+  require_sizes(job.program());
   return fusion ? run_fusion_policy(std::move(job)) : run_memory_policy(std::move(job));
 }
 

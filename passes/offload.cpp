@@ -75,7 +75,7 @@ PassResult run(const PassInput& input) {
   if (!job.has_backward()) return std::move(job).unchanged_for_lack_of_backward();
   const plan::Problem& problem = job.problem();
   const bool is_selected = input.options.given("values");
-  if (!is_selected) job.require_sizes();
+  if (!is_selected) require_sizes(job.program());
   const plan::Fates fates = is_selected ? offload_selected_values(job)
                                         : offload_saved_values(problem, input.options.bytes("min_size"));
   const plan::Schedule schedule = plan::prefetch(problem, plan::make_schedule(problem, fates),
@@ -119,11 +119,7 @@ Pass offload_pass() {
        {"prefetch", Kind::Count, "1",
         "fetch a value when the Nth offloaded value before it is needed; 0 fetches on demand"},
        {"min_size", Kind::Bytes, "4KiB", "leave smaller values on the device; with values, only if given"},
-       {"target",
-        Kind::Choice,
-        "gpu",
-        "the build that will run the program; on cpu the copies save nothing",
-        {"gpu", "cpu"}},
+       target_option(),
        fences_option()},
       run};
 }

@@ -53,6 +53,11 @@ void check(const OptionSpec& spec, const std::string& item) {
   if (spec.kind == Kind::Count || spec.kind == Kind::Counts) to_count(item);
   if (spec.kind == Kind::Number || spec.kind == Kind::Numbers) to_number(item);
   if (spec.kind == Kind::Bytes) to_bytes(item);
+  if (spec.kind == Kind::Budget && item.ends_with('%')) {
+    to_number(item);
+  } else if (spec.kind == Kind::Budget && item != "min") {
+    to_bytes(item);
+  }
   const bool bad_flag = spec.kind == Kind::Flag && item != "true" && item != "false";
   const bool bad_choice = spec.kind == Kind::Choice && std::ranges::count(spec.choices, item) == 0;
   if (bad_flag || bad_choice) fail("'{}' is not one of {}", item, value_hint(spec));
@@ -116,6 +121,7 @@ std::string value_hint(const OptionSpec& spec) {
     case Kind::Count: return "N";
     case Kind::Number: return "X";
     case Kind::Bytes: return "SIZE";
+    case Kind::Budget: return "SIZE|X%|min";
     case Kind::Choice: return join(spec.choices, "|");
     case Kind::Text: return "TEXT";
     case Kind::List: return "A,B,...";

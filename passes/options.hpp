@@ -14,6 +14,7 @@ struct OptionSpec {
     Count,   ///< A whole number from 0 up.
     Number,  ///< From 0 up; a `%` after it is allowed.
     Bytes,   ///< `4096`, `64KiB`, `1MB`.
+    Budget,  ///< Bytes, a percentage or `min`.
     Choice,  ///< One of `choices`.
     Text,
     List,  ///< Of text, separated by commas.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -15,11 +16,18 @@ namespace graphopt {
 /// What a pass promises, and so what the proof after it has to show.
 enum class Claim : std::uint8_t { SameResults, SameGradients, Nothing };
 
+struct PipelineSettings {
+  Device device;
+  bool prove = true;
+  double budget_share = 1;  ///< The part of a budget in bytes that is this program's.
+  std::function<void(const std::string&)> progress = [](const std::string&) {};
+};
+
 struct PassInput {
   const Program& program;
   const Options& options;
   const Device& device;
-  double budget_share = 1;  ///< The part of a budget in bytes that is this program's.
+  const PipelineSettings& settings;
 };
 
 struct PassResult {
@@ -43,6 +51,7 @@ struct Pass {
 Pass recompute_pass();
 Pass auto_recompute_pass();
 Pass offload_pass();
+Pass fit_pass();
 Pass dgc_pass();
 Pass seed_dropout_pass();
 Pass simplify_pass();

@@ -2,6 +2,7 @@
 
 #include "frameworks/framework.hpp"
 #include "ir/error.hpp"
+#include "ir/parallel.hpp"
 #include "ir/text.hpp"
 
 namespace graphopt {
@@ -19,21 +20,24 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
   RewriteReport report{.before = gather_stats(program, settings.device)};
   report.after = report.before;
   for (const auto& [pass, options] : stages) {
-    const PassInput input{program, options, settings.device, settings.budget_share};
+    const PassInput input{program, options, settings.device, settings};
     PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
     PassReport& entry = report.passes.emplace_back(
         PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});
     if (result.program) {
       entry.changed = true;
-      if (settings.prove && pass->claim != Claim::Nothing) {
-        entry.proof = check::prove(result.baseline ? *result.baseline : program, *result.program);
-        if (!holds(pass->claim, *entry.proof)) {
-          report.failure = entry.proof;
-          return report;
+      for_each_in_parallel(2, [&, claim = pass->claim](std::size_t task) {
+        if (task == 1) {
+          report.after = gather_stats(*result.program, settings.device);
+        } else if (settings.prove && claim != Claim::Nothing) {
+          entry.proof = check::prove(result.baseline ? *result.baseline : program, *result.program);
         }
+      });
+      if (entry.proof && !holds(pass->claim, *entry.proof)) {
+        report.failure = entry.proof;
+        return report;
       }
       program = std::move(*result.program);
-      report.after = gather_stats(program, settings.device);
       report.order_advice = framework_of(program).order_advice();
     }
     entry.after = report.after;

@@ -16,12 +16,6 @@ struct Stage {
 /// braces.
 std::vector<Stage> parse_pipeline(std::string_view text);
 
-struct PipelineSettings {
-  Device device;
-  bool prove = true;
-  double budget_share = 1;
-};
-
 /// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
 RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
                            const PipelineSettings& settings);

@@ -27,6 +27,15 @@ OptionSpec dropout_option() {
           {"mask", "seed"}};
 }
 
+OptionSpec target_option() {
+  return {"target", OptionSpec::Kind::Choice, "gpu", "the build that will run the program; on cpu, copies to the host save nothing", {"gpu", "cpu"}};
+}
+
+std::string seeded_dropout_warning() {
+  return "dropout now draws from inserted seeds, so its masks differ from the input's; the proof is against the "
+         "input after the seed-dropout pass";
+}
+
 Rescheduling::Rescheduling(const PassInput& input, bool recomputes) : input_(input) {
   if (recomputes && options().text("dropout") == "seed") result_.baseline = seed_random_ops(input.program);
   phases_ = infer_phases(program());
@@ -39,8 +48,8 @@ Rescheduling::Rescheduling(const PassInput& input, bool recomputes) : input_(inp
   }
 }
 
-void Rescheduling::require_sizes() const {
-  const std::vector<std::string>& unbound = program().unbound;
+void require_sizes(const Program& program) {
+  const std::vector<std::string>& unbound = program.unbound;
   if (unbound.empty()) return;
   fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound),
        unbound[0]);
@@ -54,11 +63,7 @@ Program Rescheduling::apply(const plan::Schedule& schedule, bool host_to_host) c
 PassResult Rescheduling::finish(const plan::Schedule& schedule, Program rewritten) && {
   log().counts["recomputed_ops"] =
       static_cast<std::int64_t>(plan::count_steps(schedule, plan::Step::Kind::Replay));
-  if (result_.baseline) {
-    log().warnings.emplace_back(
-        "dropout now draws from inserted seeds, so its masks differ from the input's; the proof "
-        "is against the input after the seed-dropout pass");
-  }
+  if (result_.baseline) log().warnings.push_back(seeded_dropout_warning());
   result_.program = std::move(rewritten);
   return std::move(result_);
 }

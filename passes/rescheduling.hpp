@@ -12,6 +12,11 @@ namespace graphopt {
 OptionSpec fences_option();
 OptionSpec exclude_option();
 OptionSpec dropout_option();
+OptionSpec target_option();
+std::string seeded_dropout_warning();
+
+/// For choices that would be wrong if a dynamic dimension counted as 1.
+void require_sizes(const Program& program);
 
 /// A pass's program, posed as a problem, and the result in the making.
 class Rescheduling {
@@ -30,9 +35,6 @@ class Rescheduling {
 
   /// Keeps an op's results instead of recomputing them.
   void exclude(OpId op) { problem_.nodes[op].replay.possible = false; }
-
-  /// For choices that would be wrong if a dynamic dimension counted as 1.
-  void require_sizes() const;
 
   [[nodiscard]] Program apply(const plan::Schedule& schedule, bool host_to_host = false) const;
   PassResult finish(const plan::Schedule& schedule, Program rewritten) &&;

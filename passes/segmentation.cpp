@@ -148,7 +148,7 @@ Segmentation divide_forward_pass(Rescheduling& job) {
   } else if (options.text("checkpoints") != "auto") {
     return by_checkpoints(job);
   }
-  job.require_sizes();
+  require_sizes(job.program());
   return {.segments = plan::find_segments(job.problem()),
           .method = "chosen for the lowest peak",
           .is_automatic = true};

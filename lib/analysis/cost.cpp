@@ -1,10 +1,17 @@
 #include "analysis/cost.hpp"
 
+#include <array>
+
+#include "analysis/storages.hpp"
+#include "frameworks/framework.hpp"
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+
 namespace graphopt {
 namespace {
 
 bool moves_no_data(const Op& op) {
-  if (op.is_declaration() || op.facts.purpose == Purpose::Pack) return true;
+  if (op.is_declaration() || op.facts.purpose == Purpose::Pack || op.facts.purpose == Purpose::Wait) return true;
   if (op.results.empty() || op.facts.effect != Effect::Pure) return false;
   for (Slot slot = 0; slot < op.results.size(); ++slot) {
     if (op.facts.viewed_by(slot) == kNone) return false;
@@ -12,7 +19,61 @@ bool moves_no_data(const Op& op) {
   return op.facts.writes.empty() || op.facts.purpose == Purpose::Reshape;
 }
 
+struct Preset {
+  std::string_view name;
+  double flops;  ///< Dense, in half precision.
+  double memory;
+  double link;  ///< What its PCIe generation gives in practice.
+};
+constexpr std::array<Preset, 5> kPresets{{{"v100", 125e12, 0.9e12, 12e9}, {"a100", 312e12, 2.039e12, 25e9}, {"h100", 989e12, 3.35e12, 50e9}, {"h200", 989e12, 4.8e12, 50e9}, {"l40s", 362e12, 0.864e12, 25e9}}};
+
+double seconds_with_overlap(const Program& program, const Device& device) {
+  const Storages storages(program);
+  std::vector<OpId> last_read(storages.all.size());
+  const auto for_each_read = [&](const Op& op, const auto& visit) {
+    op.for_each_use([&](Slot slot, ValueId value) {
+      if (reads_contents(op, slot)) std::ranges::for_each(storages.of_value[value], visit);
+    });
+  };
+  for (OpId id = 0; id < program.op_count(); ++id)
+    for_each_read(program.ops[id], [&](StorageId storage) { last_read[storage] = id; });
+
+  std::vector<double> arrives(storages.all.size());
+  std::vector<double> has_left(storages.all.size());
+  double now = 0;
+  double link_is_free = 0;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    const double seconds = cost_of(program, op, device).seconds;
+    if (op.facts.is_transfer()) {
+      link_is_free = std::max(now, link_is_free) + seconds;
+      for (const StorageId storage : storages.of_value[op.results[0]]) arrives[storage] = link_is_free;
+      if (op.facts.purpose == Purpose::ToHost) for_each_read(op, [&](StorageId storage) { has_left[storage] = link_is_free; });
+    } else {
+      for_each_read(op, [&](StorageId storage) { now = std::max(now, arrives[storage]); });
+      now += seconds;
+    }
+    for_each_read(op, [&](StorageId storage) {
+      if (last_read[storage] == id) now = std::max(now, has_left[storage]);
+    });
+  }
+  return std::max(now, link_is_free);
+}
+
 }  // namespace
+
+Device device_named(std::string_view name) {
+  const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
+  if (preset == kPresets.end()) fail("'{}' is not one of {}", name, join(device_names()));
+  return {preset->flops, preset->memory, preset->link};
+}
+
+std::vector<std::string> device_names() {
+  std::vector<std::string> names;
+  names.reserve(kPresets.size());
+  for (const Preset& preset : kPresets) names.emplace_back(preset.name);
+  return names;
+}
 
 Cost& Cost::operator+=(const Cost& other) {
   seconds += other.seconds;
@@ -42,12 +103,14 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   cost.seconds = op.facts.seconds.value_or(
       std::max({cost.flops / device.flops_per_second, cost.memory_bytes / device.bytes_per_second,
                 cost.link_bytes / device.link_bytes_per_second}));
+  cost.seconds = device.profile.seconds_of(program, op).value_or(cost.seconds);
   return cost;
 }
 
 Cost cost_of(const Program& program, const Device& device) {
   Cost total;
   for (const Op& op : program.ops) total += cost_of(program, op, device);
+  if (total.link_bytes > 0 && framework_of(program).overlaps_transfers()) total.seconds = seconds_with_overlap(program, device);
   return total;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ir/profile.hpp"
 #include "ir/program.hpp"
 
 namespace graphopt {
@@ -8,7 +9,12 @@ struct Device {
   double flops_per_second = 400e12;
   double bytes_per_second = 3e12;
   double link_bytes_per_second = 25e9;  ///< Between device and host.
+  Profile profile;
 };
+
+/// The rates that a card's maker publishes. Throws if there is no such preset.
+Device device_named(std::string_view name);
+std::vector<std::string> device_names();
 
 struct Cost {
   double seconds = 0;
@@ -23,7 +29,8 @@ struct Cost {
 /// A roofline: the slower of the op's arithmetic and its memory traffic, unfused. Views are free.
 Cost cost_of(const Program& program, const Op& op, const Device& device);
 
-/// Ops run one after another, transfers too.
+/// Ops run one after another. Where the framework lets transfers run beside them, those queue on one link,
+/// and an op waits for a fetch that it reads, or for a copy to the host before the original can be freed.
 Cost cost_of(const Program& program, const Device& device);
 
 }  // namespace graphopt

@@ -1,5 +1,8 @@
 #include "check/numbering.hpp"
 
+#include <array>
+#include <bit>
+
 #include <fmt/format.h>
 
 #include "analysis/storages.hpp"
@@ -12,19 +15,21 @@ using Kind = Term::Kind;
 
 // Everything that decides what an op computes from its operands. Its facts are included, because in
 // graphopt JSON they are declared, and a rewrite must not pass by declaring others.
-std::string signature(const Program& program, const Op& op) {
+void write_signature(const Program& program, const Op& op, std::string& text) {
   std::vector<const Attribute*> attributes;
   for (const Attribute& attribute : op.attributes) {
     if (!attribute.annotation) attributes.push_back(&attribute);
   }
   std::ranges::sort(attributes, {}, &Attribute::name);
 
-  std::string text;
-  const auto add = [&](std::string_view part) {
-    fmt::format_to(std::back_inserter(text), "{}:{}", part.size(), part);
-  };
+  text.clear();
   const auto add_number = [&](char tag, std::size_t number) {
-    (text += tag) += std::to_string(number) + ' ';
+    const auto bytes = std::bit_cast<std::array<char, 4>>(static_cast<std::uint32_t>(number));
+    (text += tag).append(bytes.data(), bytes.size());
+  };
+  const auto add = [&](std::string_view part) {
+    add_number('s', part.size());
+    text += part;
   };
   add(op.name);
   add(op.body);
@@ -40,7 +45,6 @@ std::string signature(const Program& program, const Op& op) {
     add_number('r', view.result);
     add_number('o', view.operand);
   }
-  return text;
 }
 
 class Numberer {
@@ -90,8 +94,8 @@ class Numberer {
     return term;
   }
 
-  TermId make(Kind kind, std::uint32_t label, std::vector<TermId> children, ValueId value = kNone) {
-    return note(terms_.make(kind, label, std::move(children)), value);
+  TermId make(Kind kind, std::uint32_t label, std::span<const TermId> children, ValueId value = kNone) {
+    return note(terms_.make(kind, label, children), value);
   }
 
   TermId version_of(ValueId value) {
@@ -99,7 +103,7 @@ class Numberer {
     if (storages.size() == 1) return versions_[storages[0]];
     std::vector<TermId> versions;
     for (const StorageId storage : storages) versions.push_back(versions_[storage]);
-    return make(Kind::Tuple, 0, std::move(versions));
+    return make(Kind::Tuple, 0, versions);
   }
 
   void define(ValueId value, TermId term) {
@@ -110,20 +114,20 @@ class Numberer {
   TermId read(ValueId value) {
     const TermId version = version_of(value);
     const TermId term = numbering_.of_value[value];
-    return version == version_at_birth_[value] ? term : make(Kind::Reread, 0, {term, version}, value);
+    return version == version_at_birth_[value] ? term : make(Kind::Reread, 0, std::array{term, version}, value);
   }
 
   // Only a copy can make use of host memory, so to any other op it is not the same value.
   TermId read_on_device(ValueId value) {
     const bool on_host = std::ranges::any_of(storages_.of_value[value],
                                              [&](StorageId id) { return storages_.all[id].on_host; });
-    return on_host ? make(Kind::OnHost, 0, {read(value)}, value) : read(value);
+    return on_host ? make(Kind::OnHost, 0, std::array{read(value)}, value) : read(value);
   }
 
   TermId read_shape(ValueId value) {
     const bool is_known = program_.type_of(value).is_tensor() && !program_.type_of(value).is_dynamic() &&
                           version_of(value) == version_at_birth_[value];
-    if (!is_known) return make(Kind::ShapeOf, 0, {read(value)}, value);
+    if (!is_known) return make(Kind::ShapeOf, 0, std::array{read(value)}, value);
     return note(terms_.atom("the shape " + program_.types.text(program_.values[value].type)));
   }
 
@@ -137,7 +141,7 @@ class Numberer {
     std::vector<TermId> members;
     for (const ValueId member : program_.ops[producer].operands)
       members.push_back(read_operand(member, contents));
-    return make(Kind::Tuple, 0, std::move(members), value);
+    return make(Kind::Tuple, 0, members, value);
   }
 
   [[nodiscard]] bool passes_operand_on(const Op& op) const {
@@ -165,6 +169,7 @@ class Numberer {
   void call(const Op& op) {
     const Facts& facts = op.facts;
     std::vector<TermId> arguments;
+    arguments.reserve(op.operands.size() + 2);
     for (Slot slot = 0; slot < op.operands.size(); ++slot)
       arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
@@ -174,14 +179,15 @@ class Numberer {
     if (draws) arguments.push_back(numbering_.generator);
     if (acts) arguments.push_back(numbering_.world);
 
-    const std::uint32_t label = terms_.label_of(signature(program_, op));
+    write_signature(program_, op, signature_);
+    const std::uint32_t label = terms_.label_of(signature_);
     const TermId whole = make(Kind::Call, label, arguments);
     if (draws) numbering_.generator = whole;
     if (acts) numbering_.world = whole;
     op.for_each_use([&](Slot slot, ValueId value) {
       if (!facts.may_write(slot)) return;
       for (const StorageId storage : storages_.of_value[value]) {
-        versions_[storage] = make(Kind::Written, slot, {whole, versions_[storage]});
+        versions_[storage] = make(Kind::Written, slot, std::array{whole, versions_[storage]});
         writers_[storage].push_back(now_);
       }
     });
@@ -190,7 +196,7 @@ class Numberer {
     const TermId without_statistics = facts.statistics.empty() ? whole : make(Kind::Call, label, arguments);
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const TermId source = facts.viewed_by(slot) == kNone && !facts.is_next_statistic(slot) ? without_statistics : whole;
-      define(op.results[slot], terms_.make(Kind::Result, slot, {source}));
+      define(op.results[slot], terms_.make(Kind::Result, slot, std::array{source}));
     }
     if (facts.mask != kNone) learn_mask_identity(op, arguments);
   }
@@ -216,6 +222,7 @@ class Numberer {
   std::vector<std::vector<OpId>> writers_;
   std::vector<TermId> version_at_birth_;  ///< By value.
   Numbering numbering_;
+  std::string signature_;
   OpId now_ = kNone;
 };
 

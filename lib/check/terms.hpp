@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <memory_resource>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -25,30 +27,34 @@ struct Term {
 
   Kind kind = Kind::Atom;
   std::uint32_t label = 0;
-  std::vector<TermId> children;
-  bool operator==(const Term&) const = default;
+  std::span<const TermId> children;
 };
 
 /// Gives equal terms one id. It compares whole terms, so no hash collision can prove anything.
 class Terms {
  public:
-  TermId make(Term::Kind kind, std::uint32_t label, std::vector<TermId> children);
+  TermId make(Term::Kind kind, std::uint32_t label, std::span<const TermId> children);
   TermId atom(const std::string& text) { return make(Term::Kind::Atom, label_of(text), {}); }
   std::uint32_t label_of(const std::string& text);
 
   /// From now on, making `term` gives `meaning`.
-  void identify(TermId term, TermId meaning);
+  void identify(TermId term, TermId meaning) { meanings_[term] = meaning; }
 
-  const Term& operator[](TermId id) const { return *terms_[id]; }
+  const Term& operator[](TermId id) const { return terms_[id]; }
   [[nodiscard]] const std::string& text(std::uint32_t label) const { return *texts_[label]; }
   [[nodiscard]] std::size_t size() const { return terms_.size(); }
 
  private:
-  struct Hash {
-    std::size_t operator()(const Term& term) const;
+  struct Entry {
+    std::uint32_t hash;
+    TermId id;
   };
-  std::unordered_map<Term, TermId, Hash> ids_;
-  std::vector<const Term*> terms_;  ///< Into `ids_`, whose nodes never move.
+  void grow();
+
+  std::vector<Entry> table_;  ///< Open addressing, as most of a proof's time goes into looking terms up.
+  std::deque<Term> terms_;
+  std::vector<TermId> meanings_;
+  std::pmr::monotonic_buffer_resource children_;
   std::unordered_map<std::string, std::uint32_t> labels_;
   std::vector<const std::string*> texts_;
 };

@@ -234,6 +234,12 @@ double Node::number() const {
   return element_of(self_).get_double().value_unsafe();
 }
 
+double Node::amount() const {
+  constexpr double kMost = 1e30;
+  if (number() < 0 || number() > kMost) fail("expected a number from 0 to {}", kMost);
+  return number();
+}
+
 bool Node::boolean() const {
   expect(element_of(self_).is_bool(), "true or false");
   return element_of(self_).get_bool().value_unsafe();

@@ -40,6 +40,9 @@ class Node {
   [[nodiscard]] double number() const;
   [[nodiscard]] bool boolean() const;
 
+  /// A number from 0 up, small enough that sums of them stay finite.
+  [[nodiscard]] double amount() const;
+
   /// A boolean, number, string or list of whole numbers; otherwise empty.
   [[nodiscard]] Attribute::Content content() const;
 

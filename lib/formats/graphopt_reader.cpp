@@ -33,12 +33,6 @@ std::vector<Slot> read_slots(Node node, std::string_view key) {
   return slots;
 }
 
-double read_amount(Node node) {
-  constexpr double kMost = 1e30;  // sums of them stay finite
-  if (node.number() < 0 || node.number() > kMost) node.fail("expected a number from 0 to {}", kMost);
-  return node.number();
-}
-
 Effect read_effect(Node facts) {
   const bool random = read_flag(facts, "random");
   const bool collective = read_flag(facts, "collective");
@@ -71,9 +65,9 @@ Facts read_facts(Node node) {
     facts.fusion = read_choice<Fusion>(
         *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
   }
-  if (const auto flops = node.find("flops")) facts.flops = read_amount(*flops);
-  if (const auto bytes = node.find("bytes")) facts.bytes = read_amount(*bytes);
-  if (const auto seconds = node.find("seconds")) facts.seconds = read_amount(*seconds);
+  if (const auto flops = node.find("flops")) facts.flops = flops->amount();
+  if (const auto bytes = node.find("bytes")) facts.bytes = bytes->amount();
+  if (const auto seconds = node.find("seconds")) facts.seconds = seconds->amount();
   return facts;
 }
 

@@ -9,6 +9,7 @@ namespace {
 constexpr const char* kCopy = "graphopt.copy";
 constexpr const char* kToHost = "graphopt.to_host";
 constexpr const char* kToDevice = "graphopt.to_device";
+constexpr const char* kWait = "graphopt.wait";
 constexpr const char* kSaveGenerator = "graphopt.save_generator";
 
 /// Programs in graphopt JSON declare their ops' facts themselves. Only graphopt's own ops are known.
@@ -16,6 +17,8 @@ class Declared final : public Framework {
  public:
   void describe(Program& program) const override {
     for (Op& op : program.ops) {
+      if (!op.name.starts_with("graphopt.")) continue;
+      if (op.name == kWait) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Wait};
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
       if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
       if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
@@ -25,8 +28,11 @@ class Declared final : public Framework {
 
   [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }
 
+  [[nodiscard]] bool overlaps_transfers() const override { return true; }
+  void wait_for_copy(Builder& builder, ValueId value) const override { builder.create({.name = kWait, .operands = {value}}); }
+
   ValueId save_generator(Builder& builder, const Op& op) const override {
-    const std::string name = op.results.empty() ? "generator" : builder.program().label(op.results[0]) + ".generator";
+    const std::string name = op.results.empty() ? "added.generator" : builder.program().label(op.results[0]) + ".generator";
     const ValueId state = builder.add_value(builder.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})), name);
     builder.create({.name = kSaveGenerator, .results = {state}});
     return state;

@@ -33,6 +33,10 @@ class Framework {
 
   virtual ValueId copy(Builder& builder, ValueId value, Copy kind) const = 0;
 
+  /// Whether transfers run beside other ops. If so, `wait_for_copy` can hold a value while it is copied.
+  [[nodiscard]] virtual bool overlaps_transfers() const { return false; }
+  virtual void wait_for_copy(Builder& /*builder*/, ValueId /*value*/) const {}
+
   /// Records, in the framework's own marks, that `clone` repeats `original` for the sake of `reader`.
   virtual void mark_clone(Op& /*original*/, Op& /*clone*/, const Op& /*reader*/) const {}
 

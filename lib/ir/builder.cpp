@@ -12,8 +12,9 @@ Builder::Builder(const Program& source)
                .outputs = source.outputs,
                .last_number = source.last_number,
                .bindings = source.bindings} {
-  program_.ops.reserve(source.ops.size());
-  for (const Value& value : source.values) names_.insert(value.name);
+  for (const Value& value : source.values) {
+    if (value.is_input() || value.name.find('.') != std::string::npos) names_.insert(value.name);
+  }
 }
 
 ValueId Builder::add_value(TypeId type, const std::string& hint) {

@@ -16,7 +16,7 @@ class Builder {
   [[nodiscard]] const Program& program() const { return program_; }
   TypeId intern(const Type& type) { return program_.types.intern(type); }
 
-  /// `hint` becomes a unique name in a format that names its temporaries.
+  /// `hint`, which must contain a dot, becomes a unique name in a format that names its temporaries.
   ValueId add_value(TypeId type, const std::string& hint);
 
   /// A new value of the same type, named after the old one.
@@ -25,6 +25,7 @@ class Builder {
   /// Persistent state that starts at zero. Throws if the name is taken.
   ValueId add_state(const std::string& name, const Type& type);
 
+  void reserve(std::size_t ops) { program_.ops.reserve(ops); }
   void append(Op op) { program_.ops.push_back(std::move(op)); }
 
   /// Appends `op`, reading `operands` in place of its own.
@@ -51,7 +52,7 @@ class Builder {
  private:
   Program program_;
   Marks marks_;
-  std::unordered_set<std::string> names_;
+  std::unordered_set<std::string> names_;  ///< Those that an added one, which has a dot, could clash with.
 };
 
 }  // namespace graphopt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -8,10 +9,16 @@
 
 namespace graphopt {
 
-/// Bad input or usage. The message names the place and the cause.
+/// Bad input or usage, or a request that cannot be met. The message names the place and the cause.
 class Error : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  enum class Cause : std::uint8_t { BadInput, BudgetNotMet };
+
+  explicit Error(const std::string& message, Cause cause = Cause::BadInput) : runtime_error(message), cause_(cause) {}
+  [[nodiscard]] Cause cause() const { return cause_; }
+
+ private:
+  Cause cause_;
 };
 
 template <typename... Args>
@@ -25,7 +32,7 @@ auto within(const std::string& place, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
-    fail("{}: {}", place, error.what());
+    throw Error(fmt::format("{}: {}", place, error.what()), error.cause());
   }
 }
 

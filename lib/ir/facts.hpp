@@ -35,6 +35,7 @@ enum class Purpose : std::uint8_t {
   Copy,      ///< Result 0 is operand 0 in new storage.
   ToHost,    ///< A copy into host memory.
   ToDevice,  ///< A copy back from it.
+  Wait,      ///< Holds operand 0 until its copy to the host has ended.
   Fence,     ///< Does nothing, but later readers of operand 0 wait for it.
   SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
 };

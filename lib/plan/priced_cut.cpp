@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <array>
 #include <tuple>
 
+#include "ir/parallel.hpp"
 #include "plan/cuts.hpp"
 #include "plan/min_cut.hpp"
 #include "plan/segments.hpp"
@@ -102,18 +104,20 @@ Candidate best_within(const Problem& problem, const std::vector<Candidate>& cand
 }
 
 std::vector<Candidate> sweep_prices(const Problem& problem) {
-  std::vector<Candidate> candidates;
-  candidates.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
+  constexpr std::array kFactors{1.0 / 16, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0, 16.0};
   const double unit = break_even_price(problem);
-  for (const std::vector<bool>& free :
-       {std::vector<bool>(problem.tensors.size()), find_checkpoints(problem)}) {
-    for (const double factor : {1.0 / 16, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 4.0, 16.0}) {
+  std::array<std::vector<Candidate>, 2> sweeps;
+  for_each_in_parallel(sweeps.size(), [&](std::size_t with_checkpoints) {
+    std::vector<Candidate>& sweep = sweeps.at(with_checkpoints);
+    const std::vector<bool> free = with_checkpoints != 0 ? find_checkpoints(problem) : std::vector<bool>(problem.tensors.size());
+    if (with_checkpoints == 0) sweep.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
+    for (const double factor : kFactors) {
       Fates fates = priced_cut(problem, unit * factor, free);
-      if (std::ranges::count(candidates, fates, &Candidate::fates) == 0)
-        candidates.emplace_back(problem, std::move(fates));
+      if (sweep.empty() || sweep.back().fates != fates) sweep.emplace_back(problem, std::move(fates));
     }
-  }
-  return candidates;
+  });
+  std::ranges::move(sweeps[1], std::back_inserter(sweeps[0]));
+  return std::move(sweeps[0]);
 }
 
 }  // namespace graphopt::plan

@@ -46,14 +46,24 @@ struct Node {
     bool possible = false;
     std::vector<Read> reads;
     double seconds = 0;
-    std::int64_t scratch_bytes = 0;
+    std::int64_t scratch_bytes = 0;  ///< Of what it allocates besides its results.
+    std::int64_t state_bytes = 0;    ///< Of the generator state that the first run would save for it.
   } replay;
+};
+
+/// What a planner that reorders nodes has to know of one, beyond what it reads.
+struct Ties {
+  std::vector<OpId> needs;      ///< The nodes that define its operands, whether it reads those or not.
+  std::vector<ValueId> shapes;  ///< Operands of which it needs only the shape.
+  std::vector<OpId> after;      ///< Nodes that it must follow, because of a write or an effect.
+  enum class Role : std::uint8_t { Computes, DeclaresInput, Packs } role = Role::Computes;
 };
 
 struct Problem {
   std::vector<Tensor> tensors;
   std::vector<Node> nodes;
   OpId backward_begin = 0;
+  std::vector<Ties> ties;  ///< By node; only in a problem that is posed for search.
 
   [[nodiscard]] OpId node_count() const { return static_cast<OpId>(nodes.size()); }
 

@@ -13,6 +13,7 @@ struct Step {
     Replay,   ///< The node again.
     Offload,  ///< Copies a tensor to the host.
     Fetch,    ///< Copies it back.
+    Wait,     ///< Holds a tensor until it has been copied to the host.
   };
   Kind kind = Kind::Run;
   std::uint32_t id = 0;  ///< A node for the first two kinds, a tensor for the others.

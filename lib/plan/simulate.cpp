@@ -11,6 +11,7 @@ class Simulator {
       : problem_(problem),
         latest_(problem.tensors.size(), kNone),
         end_(static_cast<std::uint32_t>(schedule.size())) {
+    buffers_.reserve(schedule.size());
     for (; now_ < end_; ++now_) take(schedule[now_]);
   }
 
@@ -34,7 +35,7 @@ class Simulator {
   };
 
   void take(Step step) {
-    if (step.kind == Step::Kind::Offload) {
+    if (step.kind == Step::Kind::Offload || step.kind == Step::Kind::Wait) {
       use(step.id, now_);
     } else if (step.kind == Step::Kind::Fetch) {
       latest_[step.id] = allocate(problem_.tensors[step.id].bytes);
@@ -83,7 +84,7 @@ Outcome simulate(const Problem& problem, const Schedule& schedule) {
 Candidate keep_tail(const Problem& problem, Candidate candidate) {
   const std::int64_t peak = candidate.outcome.peak;
   // Bisects for the first node from which on everything can be kept.
-  for (OpId low = 0, high = problem.backward_begin; low < high;) {
+  for (OpId low = 0, high = problem.backward_begin; high - low > problem.backward_begin / 512;) {
     const OpId middle = low + (high - low) / 2;
     Fates fates = candidate.fates;
     for (OpId id = middle; id < high; ++id) {

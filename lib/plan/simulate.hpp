@@ -14,6 +14,7 @@ Outcome simulate(const Problem& problem, const Schedule& schedule);
 
 /// Wishes, and what they come to.
 struct Candidate {
+  Candidate() = default;
   Candidate(const Problem& problem, Fates wishes)
       : fates(std::move(wishes)), outcome(simulate(problem, make_schedule(problem, fates))) {}
 

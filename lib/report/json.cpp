@@ -58,6 +58,8 @@ Json to_json(const PassReport& pass) {
     decisions.push_back(
         {{"subject", decision.subject}, {"action", decision.action}, {"detail", decision.detail}});
   }
+  Json curve = Json::array();
+  for (const CurvePoint point : pass.log.curve) curve.push_back({{"peak_bytes", point.peak}, {"seconds", point.seconds}});
   return {{"name", pass.name},
           {"changed", pass.changed},
           {"peak_bytes", pass.after.memory.peak},
@@ -65,7 +67,7 @@ Json to_json(const PassReport& pass) {
           {"notes", pass.log.notes},
           {"warnings", pass.log.warnings},
           {"counts", pass.log.counts},
-          {"decisions", decisions},
+          {"figures", pass.log.figures}, {"decisions", decisions}, {"curve", curve},
           {"proof", pass.proof ? to_json(*pass.proof) : Json()}};
 }
 

@@ -17,11 +17,19 @@ struct Decision {
   std::string detail;
 };
 
+/// A plan on the trade-off curve.
+struct CurvePoint {
+  std::int64_t peak = 0;
+  double seconds = 0;
+};
+
 struct PassLog {
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
   std::map<std::string, std::int64_t> counts;
+  std::map<std::string, double> figures;
   std::vector<Decision> decisions;
+  std::vector<CurvePoint> curve;
 };
 
 struct PassReport {

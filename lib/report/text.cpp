@@ -60,6 +60,10 @@ std::string pass_text(const PassReport& pass) {
                    : fmt::format("{}: no change\n", pass.name);
   for (const std::string& note : pass.log.notes) text += fmt::format("  {}\n", note);
   text += skip_lines(pass.log.decisions);
+  for (const auto [peak, seconds] : pass.log.curve) {
+    text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak), change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
+                        format_seconds(seconds), change(pass.before.cost.seconds, seconds));
+  }
   if (!pass.proof) return pass.changed ? text + "  not proved\n" : text;
   text += "  " + proved_line(*pass.proof);
   if (pass.proof->only_updates_differ)

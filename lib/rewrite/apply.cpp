@@ -32,6 +32,7 @@ class Rewriter {
   }
 
   Program rewrite(const plan::Schedule& schedule) && {
+    builder_.reserve(schedule.size() + schedule.size() / 16);
     std::vector<Fence> fences;
     if (options_.fences && !framework_.order_advice().empty()) {
       fences = place_fences(program_, problem_, schedule, options_.host_to_host);
@@ -71,6 +72,7 @@ class Rewriter {
       case Step::Kind::Run: return run(step.id);
       case Step::Kind::Replay: return replay(step.id);
       case Step::Kind::Offload: on_host_[step.id] = transfer(latest_[step.id], Copy::ToHost); return;
+      case Step::Kind::Wait: builder_.set_marks({}); return framework_.wait_for_copy(builder_, step.id);
       case Step::Kind::Fetch: latest_[step.id] = transfer(on_host_[step.id], Copy::ToDevice); return;
     }
   }

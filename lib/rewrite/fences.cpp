@@ -11,12 +11,13 @@ bool is_plain_tensor(const Program& program, const plan::Problem& problem, Value
 
 // For each op, the latest value so far that cannot exist before the forward pass is over: one that stands at
 // the end of a longer chain of ops than any forward value.
-std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& problem) {
+std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule) {
   std::vector<std::uint32_t> depth(program.values.size());
   std::uint32_t forward_depth = 0;
-  std::vector<ValueId> anchors;
+  std::vector<ValueId> anchors(program.ops.size());
   ValueId anchor = kNone;
-  for (OpId id = 0; id < program.op_count(); ++id) {
+  for (const auto [kind, id] : schedule) {
+    if (kind != Step::Kind::Run) continue;
     const Op& op = program.ops[id];
     std::uint32_t deepest = 0;
     op.for_each_use([&](Slot /*slot*/, ValueId value) { deepest = std::max(deepest, depth[value]); });
@@ -27,7 +28,7 @@ std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& p
                          op.facts.purpose != Purpose::Fence;
     if (is_late && tensor != op.results.end()) anchor = op.marks.mesh.empty() ? *tensor : kNone;
     if (id < problem.backward_begin) forward_depth = std::max(forward_depth, deepest);
-    anchors.push_back(anchor);
+    anchors[id] = anchor;
   }
   return anchors;
 }
@@ -50,7 +51,7 @@ ValueId pick_operand(const Program& program, const plan::Problem& problem, const
 
 std::vector<Fence> place_fences(const Program& program, const plan::Problem& problem,
                                 const plan::Schedule& schedule, bool fence_host_copies) {
-  const std::vector<ValueId> anchors = find_anchors(program, problem);
+  const std::vector<ValueId> anchors = find_anchors(program, problem, schedule);
   std::vector<Fence> fences;
   Fence fence;
   // For each tensor, the run in which it was last held back, and the run in which it was last made.
@@ -62,7 +63,7 @@ std::vector<Fence> place_fences(const Program& program, const plan::Problem& pro
       if (fence.anchor != kNone && !(fence.tensors.empty() && fence.host_copies.empty()))
         fences.push_back(fence);
       fence = {.step = at + 1, .anchor = anchors[step.id]};
-    } else if (step.kind == Step::Kind::Offload) {
+    } else if (step.kind == Step::Kind::Offload || step.kind == Step::Kind::Wait) {
       fence.step = at + 1;
     } else if (step.kind == Step::Kind::Fetch) {
       if (fence_host_copies) fence.host_copies.push_back(step.id);

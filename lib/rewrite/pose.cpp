@@ -2,22 +2,24 @@
 
 #include "analysis/storages.hpp"
 #include "frameworks/prepare.hpp"
+#include "rewrite/ties.hpp"
 
 namespace graphopt {
 namespace {
 
 class Poser {
  public:
-  Poser(const Program& program, const Phases& phases, const Device& device)
+  Poser(const Program& program, OpId backward_begin, OpId replay_end, const Device& device)
       : program_(program),
         device_(device),
+        replay_end_(replay_end),
         storages_(program),
         producers_(program.producers()),
         writers_(storages_.all.size()),
         frozen_(storages_.all.size()) {
     problem_.tensors.resize(program.values.size());
     problem_.nodes.resize(program.ops.size());
-    problem_.backward_begin = phases.backward_begin;
+    problem_.backward_begin = backward_begin;
   }
 
   plan::Problem pose() && {
@@ -101,10 +103,11 @@ class Poser {
     const Op& op = program_.ops[id];
     plan::Node& node = problem_.nodes[id];
     node.results = op.results;
+    node.reads.reserve(op.operands.size());
     node.seconds = cost_of(program_, op, device_).seconds;
     node.fusion = op.facts.views.empty() || !op.facts.writes.empty() ? op.facts.fusion : Fusion::Fusible;
     node.is_random = op.facts.effect == Effect::Random;
-    node.replay = {.possible = id < problem_.backward_begin && obstacle_to_replay(program_, op).empty(),
+    node.replay = {.possible = id < replay_end_ && obstacle_to_replay(program_, op).empty(),
                    .seconds = node.seconds};
     op.for_each_use([&](Slot slot, ValueId value) {
       if (!op.facts.reads_contents(slot)) {
@@ -120,7 +123,10 @@ class Poser {
       });
     });
     for (Slot slot = 0; slot < op.results.size(); ++slot) add_result(id, slot);
-    if (node.replay.possible && op.facts.mask != kNone) replay_from_mask(op, id);
+    if (!node.replay.possible) return;
+    if (op.facts.mask != kNone) return replay_from_mask(op, id);
+    if (op.facts.generator == kNone) node.replay.state_bytes = op.facts.generator_bytes;
+    for (const Slot slot : op.facts.statistics) node.replay.scratch_bytes += op.facts.may_write(slot) ? program_.bytes_of(op.operands[slot]) : 0;
   }
 
   void add_result(OpId id, Slot slot) {
@@ -160,6 +166,7 @@ class Poser {
 
   const Program& program_;
   const Device& device_;
+  OpId replay_end_;
   Storages storages_;
   std::vector<OpId> producers_;
   std::vector<std::vector<OpId>> writers_;  ///< By storage, in order.
@@ -198,7 +205,15 @@ ValueId statistic_for_replay(const Op& op, Slot slot) {
 }
 
 plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device) {
-  return Poser(program, phases, device).pose();
+  return Poser(program, phases.backward_begin, phases.backward_begin, device).pose();
+}
+
+plan::Problem pose_for_search(const Program& program, const Phases& phases, const Device& device) {
+  // With no forward pass to speak of, every storage that is ever written is pinned.
+  plan::Problem problem = Poser(program, 0, program.op_count(), device).pose();
+  problem.backward_begin = phases.backward_begin;
+  problem.ties = find_ties(program, phases);
+  return problem;
 }
 
 }  // namespace graphopt

@@ -10,7 +10,7 @@
 namespace graphopt {
 namespace {
 
-bool only_makes_results(const Op& op) { return op.facts.effect == Effect::Pure && op.facts.writes.empty(); }
+bool only_makes_results(const Op& op) { return op.facts.effect == Effect::Pure && op.facts.writes.empty() && op.facts.purpose != Purpose::Wait; }
 
 class Simplifier {
  public:
@@ -31,6 +31,7 @@ class Simplifier {
     }
     drop_unused();
     Builder builder(program_);
+    builder.reserve(program_.ops.size());
     for (OpId id = 0; id < program_.op_count(); ++id) {
       if (!removed_[id]) builder.append(program_.ops[id], operands_of(program_.ops[id]));
     }
@@ -93,7 +94,7 @@ class Simplifier {
 
     const auto [first, is_new] = first_.try_emplace(std::move(key), id);
     const Op& twin = program_.ops[first->second];
-    if (is_new || twin.facts.views != op.facts.views) return false;
+    if (is_new || twin.facts.views != op.facts.views || (op.marks.keep && !twin.marks.keep)) return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) stand_in_[op.results[slot]] = twin.results[slot];
     ++result_.duplicates;
     return true;

@@ -3,6 +3,7 @@ find_package(Catch2 CONFIG REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(unit_tests ${test_sources})
 target_compile_options(unit_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
+set_source_files_properties(optimality_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(unit_tests PRIVATE graphopt_core)
 if(Catch2_VERSION VERSION_GREATER_EQUAL 3)
   target_link_libraries(unit_tests PRIVATE Catch2::Catch2WithMain)

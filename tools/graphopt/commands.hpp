@@ -8,13 +8,14 @@
 
 namespace graphopt::cli {
 
-enum class Status : int { Done = 0, Different = 1, BadInput = 2, Undecided = 4 };
+enum class Status : int { Done = 0, Different = 1, BadInput = 2, BudgetNotMet = 3, Undecided = 4 };
 
 struct Arguments {
   std::vector<std::string> files;
   std::string passes;
   std::vector<std::string> dims;
   Device device;
+  std::string profile;
   double budget_share = 1;
   bool json = false;
   bool no_verify = false;
@@ -23,6 +24,9 @@ struct Arguments {
 
 /// Reads and prepares the file at `position` in the arguments. Errors name it.
 Program load(const Arguments& arguments, std::size_t position);
+
+/// The modelled device, with the op times of the profile if one is given.
+Device load_device(const Arguments& arguments);
 
 Status rewrite(const Arguments& arguments);
 Status stats(const Arguments& arguments);

@@ -1,5 +1,6 @@
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
+#include "formats/profile.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/error.hpp"
 #include "ir/sizing.hpp"
@@ -32,6 +33,14 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
 }
 
 }  // namespace
+
+Device load_device(const Arguments& arguments) {
+  Device device = arguments.device;
+  if (arguments.profile.empty()) return device;
+  const std::string text = read_file(arguments.profile);
+  device.profile = within(display_name(arguments.profile), [&] { return read_profile(text); });
+  return device;
+}
 
 Program load(const Arguments& arguments, std::size_t position) {
   const Bindings bindings = parse_bindings(arguments.dims);

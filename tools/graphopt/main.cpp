@@ -35,7 +35,7 @@ std::string footer() {
       text += fmt::format("  graphopt {:<12} {}\n", command.name + ' ' + join(command.files, " "),
                           command.summary);
   }
-  return text + "\nExit status: 0 done or equal, 1 different, 2 bad usage or input, 4 cannot be decided.";
+  return text + "\nExit status: 0 done or equal, 1 different, 2 bad usage or input, 3 budget not met, 4 cannot be decided.";
 }
 
 void add_sizing_options(CLI::App& app, Arguments& arguments) {
@@ -46,7 +46,12 @@ void add_sizing_options(CLI::App& app, Arguments& arguments) {
       ->allow_extra_args(false);
 }
 
-void add_device_options(CLI::App& app, Device& device) {
+void add_device_options(CLI::App& app, Arguments& arguments) {
+  Device& device = arguments.device;
+  // CLI11 applies options in the order in which they are declared, so a rate overrides the preset.
+  const auto choose = [&](const std::string& name) { device = within("--hardware", [&] { return device_named(name); }); };
+  app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))->type_name("NAME");
+  app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")->type_name("FILE");
   const auto add = [&](const char* name, double& rate, const std::string& help) {
     const auto check = [](const std::string& text) {
       return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up";
@@ -88,7 +93,7 @@ int run(std::vector<std::string> words) {
   } else {
     add_sizing_options(app, arguments);
   }
-  if (command.run == rewrite || command.run == stats) add_device_options(app, arguments.device);
+  if (command.run == rewrite || command.run == stats) add_device_options(app, arguments);
   app.add_flag("--json", arguments.json, "Report in JSON");
 
   try {
@@ -118,7 +123,7 @@ int main(int argc, char** argv) {
     return graphopt::cli::run({argv + 1, argv + argc});
   } catch (const graphopt::Error& error) {
     std::cerr << "graphopt: error: " << error.what() << '\n';
-    return static_cast<int>(Status::BadInput);
+    return static_cast<int>(error.cause() == graphopt::Error::Cause::BudgetNotMet ? Status::BudgetNotMet : Status::BadInput);
   } catch (const std::exception& error) {
     std::cerr << "graphopt: error: cannot go on: " << error.what() << '\n';
     return static_cast<int>(Status::Undecided);

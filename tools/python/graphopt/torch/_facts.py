@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 
 from graphopt.torch._arguments import by_name
 from graphopt.torch._types import example, example_bytes, example_shape, is_dense
+from graphopt.torch._zeros import adds_nothing
 
 Facts = dict[str, Any]
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
@@ -27,7 +28,8 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in node.target._schema.returns)
     if finds_positions or _UNREPEATABLE.intersection(node.target.tags):
         facts["selects"] = True
-    if name in ("clone", "_to_copy", "alias", "detach") and _is_same_layout(values[0], results[0]):
+    is_copy = name in ("clone", "_to_copy", "alias", "detach") or adds_nothing(node)
+    if is_copy and _is_same_layout(values[0], results[0]):
         facts["copy"] = True
     if flops := _flops(node):
         facts |= {"flops": flops, "fusion": "heavy"}

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("graphopt", "DEF")
-_arrivals = WeakIdKeyDictionary()  # for each tensor on its way to a GPU, the event that ends its copy
+_copies = WeakIdKeyDictionary()  # for each storage on a GPU that is being copied, the event that ends the copy
 
 
 def _operator(signature: str) -> Callable[[_Function], _Function]:
@@ -67,13 +67,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _copy_aside(target: Tensor, source: Tensor, device: torch.device) -> torch.cuda.Event:
+def _copy_aside(target: Tensor, source: Tensor, device: torch.device) -> None:
     stream = _side_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         target.copy_(source, non_blocking=True)
-    (source if source.is_cuda else target).record_stream(stream)
-    return stream.record_event()
+    on_device = source if source.is_cuda else target
+    on_device.record_stream(stream)
+    _copies[on_device.untyped_storage()] = stream.record_event()
 
 
 @_operator("(Tensor tensor) -> Tensor")
@@ -98,12 +99,15 @@ def to_device(tensor: Tensor, *, device: torch.device) -> Tensor:
     if device.type != "cuda" or is_fake(tensor):
         return _laid_out_like(source.to(device, copy=True), tensor)
     target = torch.empty(source.shape, dtype=source.dtype, device=device)
-    _arrivals[target.untyped_storage()] = _copy_aside(target, source, device)
+    _copy_aside(target, source, device)
     return _laid_out_like(target, tensor)
 
 
 @_operator("(Tensor(a) tensor) -> Tensor(a)")
 def wait(tensor: Tensor) -> Tensor:
-    if (arrival := _arrivals.pop(tensor.untyped_storage(), None)) is not None:
-        torch.cuda.current_stream(tensor.device).wait_event(arrival)
+    if (end := _copies.pop(tensor.untyped_storage(), None)) is not None:
+        torch.cuda.current_stream(tensor.device).wait_event(end)
     return tensor
+
+
+torch.fx.node.has_side_effect(torch.ops.graphopt.wait.default)

@@ -56,7 +56,7 @@ class ProgramReader:
         origin = first if op["op"].startswith("graphopt.") else whole  # a copy is of one result
         if state is not None:
             call = self.graph.call_function(run_with_rng_state, (state, target, *args), kwargs)
-        elif self._generator is not None:
+        elif self._generator is not None and facts.get("random"):
             call = self._call_saving_generator(target, args, kwargs, origin)
         else:
             name = re.sub(r"\W", "_", results[0]["name"], flags=re.ASCII) if results else None

@@ -1,0 +1,132 @@
+#include "tests/unit/generator.hpp"
+
+namespace graphopt::testing {
+namespace {
+
+/// `layers` ops of a second each, whose gradients read their operands. Every value has 1000 bytes.
+std::string slow_chain(int layers, std::string_view extra = "") {
+  std::string text = "in h0:1000;";
+  for (int i = 1; i <= layers; ++i) text += fmt::format("h{0}:1000 = f{0} h{1} @seconds=1 @scope=net.{0} {2};", i, i - 1, i == 3 ? extra : "");
+  text += fmt::format("backward; g{0}:1000 = seed h{0} @seconds=1;", layers);
+  for (int i = layers; i >= 1; --i) text += fmt::format("g{1}:1000 = df{0} g{0} h{1} @seconds=1;", i, i - 1);
+  return text + "out g0";
+}
+
+double added_seconds(const Program& program, const std::string& pipeline) { return log_of(program, pipeline).figures.at("added_seconds"); }
+
+bool is_cloned(const Program& program, std::string_view name) {
+  return std::ranges::any_of(program.ops, [&](const Op& op) { return op.marks.recomputed && op.name == name; });
+}
+
+}  // namespace
+
+TEST_CASE("every budget from the lowest up is met, by repeated replays if need be") {
+  const Program program = parse(slow_chain(16));
+  REQUIRE(peak_of(program) == 17000);
+  double previous = 0;
+  for (std::int64_t budget = 16000; budget >= 3000; budget -= 1000) {
+    const Program fitted = rewritten(program, fmt::format("fit{{budget={}}}", budget));
+    CHECK(peak_of(fitted) <= budget);
+    CHECK(cost_of(fitted, {}).seconds > previous);
+    previous = cost_of(fitted, {}).seconds;
+  }
+  CHECK(previous == 33 + 14 * 15 / 2);  // with room for three values, each gradient starts from the input
+  CHECK(peak_of(rewritten(program, "fit{budget=min}")) == 3000);
+}
+
+TEST_CASE("a budget that cannot be met names the lowest peak and the op") {
+  const Program program = parse("in x; a:500 = left x; b:400 = right x; c:300 = matmul a b @scope=net.head; out c");
+  const std::string message = error_of([&] { rewritten(program, "fit{budget=1199}"); });
+  CHECK(contains(message, "(1200 bytes), at op 2 (matmul in net.head)"));
+  CHECK(contains(log_of(program, "fit{budget=1200}").notes.at(0), "as it is"));
+}
+
+TEST_CASE("a budget may be a share, or what a device has left") {
+  const Program program = parse(slow_chain(16));
+  CHECK(log_of(program, "fit").counts.at("budget_bytes") == 8500);
+  CHECK(log_of(program, "fit{device-memory=7kB}").counts.at("budget_bytes") == 6000);
+  CHECK(contains(error_of([&] { rewritten(program, "fit{device_memory=999}"); }), "alone take"));
+  CHECK(contains(error_of([&] { rewritten(program, "fit{budget=1 device_memory=1g}"); }), "only one of"));
+  CHECK(contains(log_of(parse(slow_chain(3)), "fit").warnings.at(0), "default budget"));
+}
+
+TEST_CASE("updates move up to their gradients") {
+  std::string text = "in g0:10;";
+  std::string updates = "update;";
+  for (int i = 1; i <= 8; ++i) {
+    text = fmt::format("param w{0}:1000; {1} g{0}:10 d{0}:1000 = back{0} g{2} w{0};", i, text, i - 1);
+    updates += fmt::format("= sgd w{0}! d{0};", i);
+  }
+  const Program program = parse(text + updates + "out g8");
+  CHECK(peak_of(program) == 8020);
+  CHECK(added_seconds(program, "fit{budget=1020}") == 0);
+}
+
+TEST_CASE("an unknown op is passed by no other") {
+  const std::string text = "in x; a:900 = big x; b:900 = mystery x @KIND; c:1 = small b; d:1 = last a c; out d";
+  const auto with = [&](std::string_view kind) { return parse(std::string(text).replace(text.find("KIND"), 4, kind)); };
+  CHECK(peak_of(rewritten(with("collective"), "fit{budget=min}")) == 902);
+  CHECK(peak_of(rewritten(with("unknown"), "fit{budget=min}")) == 1801);
+}
+
+TEST_CASE("pins are obeyed, and a conflict names both rules") {
+  const Program program = parse(slow_chain(12));
+  const Program pinned = rewritten(program, "fit{budget=7000 keep=h1,h2 recompute=h10 offload=h5}");
+  CHECK(peak_of(pinned) <= 7000);
+  CHECK(is_cloned(pinned, "f10"));
+  for (const char* name : {"f1", "f2"}) CHECK(!is_cloned(pinned, name));
+  CHECK(cost_of(pinned, {}).link_bytes == 2000);
+  CHECK(is_cloned(rewritten(program, "fit{budget=100% recompute=h4}"), "f4"));
+
+  CHECK(contains(error_of([&] { rewritten(program, "fit{keep=net.3 offload=h3}"); }), "keep=net.3 and offload=h3 conflict over h3"));
+  CHECK(contains(error_of([&] { rewritten(parse(slow_chain(12, "@collective")), "fit{recompute=h3}"); }),
+                 "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as it communicates"));
+}
+
+TEST_CASE("transfers hide behind other work, queue on the link, and stay within the host's memory") {
+  const Program program = parse(slow_chain(24));
+  const auto fitted = [&](double link, std::int64_t host_bytes) {
+    Program copy = program;
+    const std::string pipeline = fmt::format("fit{{budget=12000 host_memory={}}}", host_bytes);
+    const RewriteReport report = run_pipeline(copy, parse_pipeline(pipeline), {{.link_bytes_per_second = link}});
+    CHECK(!report.failure);
+    CHECK(report.after.memory.peak <= 12000);
+    CHECK(report.after.memory.host_peak <= host_bytes);
+    return report.after.cost.seconds - report.before.cost.seconds;
+  };
+  const double without = added_seconds(program, "fit{budget=12000}");
+  CHECK(without == 13);
+  CHECK(fitted(2000, 100'000) == 0);
+  CHECK(fitted(2000, 5000) == without - 5);
+  CHECK(fitted(250, 100'000) > 0);
+  CHECK(fitted(250, 100'000) < without);
+  CHECK(fitted(1, 100'000) == without);
+}
+
+TEST_CASE("the curve falls from the program as it is to the lowest peak") {
+  const Program program = parse(slow_chain(16));
+  const std::vector<CurvePoint> curve = log_of(program, "fit{curve}").curve;
+  REQUIRE(curve.size() > 5);
+  CHECK(curve.front().peak == 17000);
+  CHECK(curve.back().peak == 3000);
+  for (const CurvePoint point : curve) {
+    if (point.peak < 17000) CHECK(33 + added_seconds(program, fmt::format("fit{{budget={}}}", point.peak)) <= point.seconds);
+  }
+}
+
+TEST_CASE("on random programs the lowest peak is proved, and can be asked for") {
+  int lowered = 0;
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    const std::string text = Generator(seed).program();
+    INFO("seed " << seed << "\n" << text);
+    const Program program = parse(text);
+    const std::string offloading = seed % 4 == 0 ? "host_memory=1000" : "";
+    const std::int64_t lowest = log_of(program, fmt::format("fit{{budget=min {}}}", offloading)).counts.at("budget_bytes");
+    REQUIRE(lowest <= peak_of(program));
+    REQUIRE(peak_of(rewritten(program, fmt::format("fit{{budget={} {}}}", lowest, offloading))) <= lowest);
+    lowered += lowest < peak_of(program) ? 1 : 0;
+  }
+  CHECK(lowered > 30);
+}
+
+}  // namespace graphopt::testing

@@ -1,0 +1,54 @@
+"""Finds attention masks that mask nothing.
+
+A model that skips such a mask when it runs eagerly has to build and add it when it is traced.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tag, fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+from graphopt.torch._types import is_dense
+
+aten = torch.ops.aten
+_SOFTMAX = (aten._softmax.default, aten._safe_softmax.default)
+_MOST_ELEMENTS = 2**26
+_MOST_OPS = 64
+
+
+def adds_nothing(node: fx.Node) -> bool:
+    """Adding zeros changes only the sign of a zero, which a softmax cannot tell."""
+    if node.target is not aten.add.Tensor or node.kwargs or not all(isinstance(arg, fx.Node) for arg in node.args):
+        return False
+    if not node.users or any(user.target not in _SOFTMAX for user in node.users):
+        return False
+    sources = _sources_of_constant(node.args[1])
+    if not sources:
+        return False
+    values: dict[fx.Node, Any] = {}
+    with unset_fake_temporarily(), _disable_current_modes(), torch.autocast("cpu", enabled=False):
+        for source in sources:
+            args, kwargs = fx.map_arg((source.args, source.kwargs), values.get)
+            values[source] = source.target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
+        return not values[sources[-1]].any()
+
+
+def _sources_of_constant(node: fx.Node) -> list[fx.Node]:
+    """All that `node` is made from, itself included and in order, if that is little and fixed. Otherwise nothing."""
+    found = [node]
+    for source in found:
+        value = source.meta.get("val")
+        is_fixed = _is_repeatable(source.target) and is_dense(value) and isinstance(value.numel(), int)
+        if not is_fixed or value.numel() > _MOST_ELEMENTS or len(found) > _MOST_OPS:
+            return []
+        found += [operand for operand in source.all_input_nodes if operand not in found]
+    return sorted(found)
+
+
+def _is_repeatable(target: Any) -> bool:
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return False
+    return not (target._schema.is_mutable or Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__)

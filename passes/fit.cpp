@@ -18,15 +18,20 @@ using plan::Step;
 std::optional<std::int64_t> read_budget(const PassInput& input, const Memory& memory) {
   const Options& options = input.options;
   const auto part = [](std::int64_t bytes, double share) {
-    return share == 1 ? bytes : static_cast<std::int64_t>(std::min(static_cast<double>(bytes) * share, static_cast<double>(kMostBytes)));
+    return share == 1 ? bytes
+                      : static_cast<std::int64_t>(
+                            std::min(static_cast<double>(bytes) * share, static_cast<double>(kMostBytes)));
   };
   if (options.given("device_memory")) {
     if (options.given("budget")) fail("give only one of budget and device_memory");
     const std::int64_t resident = memory.parameters + memory.state + memory.data;
     const std::int64_t bytes = options.bytes("device_memory");
-    if (input.settings.budget_share < 1) fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
+    if (input.settings.budget_share < 1)
+      fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
     if (bytes >= resident) return bytes - resident;
-    throw Error(fmt::format("parameters, state and data alone take {}, which is more than device_memory", format_bytes(resident)), Error::Cause::BudgetNotMet);
+    throw Error(fmt::format("parameters, state and data alone take {}, which is more than device_memory",
+                            format_bytes(resident)),
+                Error::Cause::BudgetNotMet);
   }
   if (options.text("budget") == "min") return std::nullopt;
   if (options.text("budget").ends_with('%')) return part(memory.peak, options.number("budget"));
@@ -37,9 +42,13 @@ std::optional<std::int64_t> read_budget(const PassInput& input, const Memory& me
   const Memory& memory = smallest.memory;
   const Op& op = smallest.program.ops[memory.peak_op];
   std::int64_t results = 0;
-  for (Slot slot = 0; slot < op.results.size(); ++slot) results += op.facts.viewed_by(slot) == kNone ? smallest.program.bytes_of(op.results[slot]) : 0;
-  throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), at {}{}, which allocates {}; {} of that peak are gradients",
-                          format_bytes(budget), budget, format_bytes(memory.peak), memory.peak, op.marks.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op), format_bytes(results), format_bytes(memory.gradients)),
+  for (Slot slot = 0; slot < op.results.size(); ++slot)
+    results += op.facts.viewed_by(slot) == kNone ? smallest.program.bytes_of(op.results[slot]) : 0;
+  throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
+                          "at {}{}, which allocates {}; {} of that peak are gradients",
+                          format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
+                          op.marks.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op),
+                          format_bytes(results), format_bytes(memory.gradients)),
               Error::Cause::BudgetNotMet);
 }
 
@@ -58,8 +67,11 @@ std::size_t count_ops(const Program& program, bool (*counts)(const Op&)) {
   return static_cast<std::size_t>(std::ranges::count_if(program.ops, counts));
 }
 
-void summarize(const Program& before, const Program& after, double seconds, double added, double least, PassLog& log) {
-  const auto more = [&](bool (*counts)(const Op&)) { return count_ops(after, counts) - count_ops(before, counts); };
+void summarize(const Program& before, const Program& after, double seconds, double added, double least,
+               PassLog& log) {
+  const auto more = [&](bool (*counts)(const Op&)) {
+    return count_ops(after, counts) - count_ops(before, counts);
+  };
   const std::size_t clones = more([](const Op& op) { return op.marks.recomputed; });
   const std::size_t copies = more([](const Op& op) { return op.facts.purpose == Purpose::ToHost; });
   log.counts["recomputed_ops"] = static_cast<std::int64_t>(clones);
@@ -67,9 +79,13 @@ void summarize(const Program& before, const Program& after, double seconds, doub
   log.figures["added_seconds"] = added;
   log.figures["least_added_seconds"] = least;
   const auto percent = [&](double part) { return seconds > 0 ? 100 * part / seconds : 0; };
-  log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded", format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"), count_of(copies, "value")));
-  log.notes.push_back(fmt::format("adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only reorder and repeat these ops, with no offloading and nothing in place",
-                                  percent(added), percent(least)));
+  log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
+                                  format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
+                                  count_of(copies, "value")));
+  log.notes.push_back(
+      fmt::format("adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
+                  "reorder and repeat these ops, with no offloading and nothing in place",
+                  percent(added), percent(least)));
 }
 
 PassResult run(const PassInput& input) {
@@ -82,7 +98,8 @@ PassResult run(const PassInput& input) {
   if (!is_asked && options.flag("curve")) budget = before.memory.peak;
 
   PassResult result;
-  const ApplyOptions spelling{.fences = options.flag("fences"), .host_to_host = options.text("target") == "cpu"};
+  const ApplyOptions spelling{.fences = options.flag("fences"),
+                              .host_to_host = options.text("target") == "cpu"};
   if (options.text("dropout") == "seed") result.baseline = seed_random_ops(input.program);
   const Program& source = result.baseline ? *result.baseline : input.program;
   const Pinned pinned = apply_pins(source, input, spelling, result.log);
@@ -90,11 +107,19 @@ PassResult run(const PassInput& input) {
   const bool fits_already = budget && before.memory.peak <= *budget && !pinned.program;
   if (budget) result.log.counts["budget_bytes"] = *budget;
   if (fits_already) result = {.log = std::move(result.log)};
-  if (fits_already) result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
+  if (fits_already)
+    result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
   if (fits_already && !options.flag("curve")) return result;
 
-  const std::int64_t host_bytes = options.given("host_memory") && !spelling.host_to_host ? options.bytes("host_memory") - measure_memory(fits_already ? input.program : program, infer_phases(fits_already ? input.program : program)).host_peak : 0;
-  if (host_bytes < 0) fail("what is offloaded already, or by the option offload, takes more than host_memory");
+  const std::int64_t host_bytes =
+      options.given("host_memory") && !spelling.host_to_host
+          ? options.bytes("host_memory") -
+                measure_memory(fits_already ? input.program : program,
+                               infer_phases(fits_already ? input.program : program))
+                    .host_peak
+          : 0;
+  if (host_bytes < 0)
+    fail("what is offloaded already, or by the option offload, takes more than host_memory");
   Fitter fitter(fits_already ? input.program : program, pinned, input.settings, spelling, host_bytes);
   std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
   if (!fits_already) {
@@ -102,14 +127,18 @@ PassResult run(const PassInput& input) {
     Fitter::Result fitted = fitter.fit(*budget, options.count("effort"));
     if (fitted.best.memory.peak > *budget) {
       if (is_asked) fail_to_fit(*budget, fitted.best);
-      result.log.warnings.emplace_back("no plan was found within the default budget of 50%, so this one has the lowest peak found");
+      result.log.warnings.emplace_back(
+          "no plan was found within the default budget of 50%, so this one has the lowest peak found");
       budget = fitted.best.memory.peak;
       fitted.least_seconds = 0;
     }
     result.log.counts["budget_bytes"] = *budget;
     const double pinned_seconds = cost_of(program, input.device).seconds - before.cost.seconds;
-    const double added = fitted.best.seconds - before.cost.seconds;  // in another order, a sum rounds differently
-    summarize(source, fitted.best.program, before.cost.seconds, added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + fitted.least_seconds, result.log);
+    const double added =
+        fitted.best.seconds - before.cost.seconds;  // in another order, a sum rounds differently
+    summarize(source, fitted.best.program, before.cost.seconds,
+              added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + fitted.least_seconds,
+              result.log);
     curve.push_back({fitted.best.memory.peak, fitted.best.seconds});
     if (result.baseline) result.log.warnings.push_back(seeded_dropout_warning());
     result.program = std::move(fitted.best.program);
@@ -125,21 +154,25 @@ PassResult run(const PassInput& input) {
 
 Pass fit_pass() {
   using Kind = OptionSpec::Kind;
-  return {"fit",
-          "Meet a memory budget at the least added time, by reordering, recomputing and offloading.",
-          Claim::SameResults,
-          {{"budget", Kind::Budget, "50%", "the most that a step may allocate: bytes, a share of the present peak, or the lowest found"},
-           {"device_memory", Kind::Bytes, "", "in place of budget: this much, less the parameters, state and data"},
-           {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},
-           {"keep", Kind::List, "", "selectors of values that are never recomputed or offloaded"},
-           {"recompute", Kind::List, "", "selectors of values that the backward pass must recompute"},
-           {"offload", Kind::List, "", "selectors of values that the backward pass must fetch from the host"},
-           {"effort", Kind::Count, "1", "rounds of search, of about a second each; more is never worse"},
-           {"curve", Kind::Flag, "false", "also report the trade-off of peak against time; alone, it changes nothing"},
-           target_option(),
-           dropout_option(),
-           fences_option()},
-          run};
+  return {
+      "fit",
+      "Meet a memory budget at the least added time, by reordering, recomputing and offloading.",
+      Claim::SameResults,
+      {{"budget", Kind::Budget, "50%",
+        "the most that a step may allocate: bytes, a share of the present peak, or the lowest found"},
+       {"device_memory", Kind::Bytes, "",
+        "in place of budget: this much, less the parameters, state and data"},
+       {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},
+       {"keep", Kind::List, "", "selectors of values that are never recomputed or offloaded"},
+       {"recompute", Kind::List, "", "selectors of values that the backward pass must recompute"},
+       {"offload", Kind::List, "", "selectors of values that the backward pass must fetch from the host"},
+       {"effort", Kind::Count, "1", "rounds of search, of about a second each; more is never worse"},
+       {"curve", Kind::Flag, "false",
+        "also report the trade-off of peak against time; alone, it changes nothing"},
+       target_option(),
+       dropout_option(),
+       fences_option()},
+      run};
 }
 
 }  // namespace graphopt

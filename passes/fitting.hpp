@@ -18,7 +18,8 @@ struct Fitted {
 class Fitter {
  public:
   /// `host_bytes` is what may be offloaded.
-  Fitter(const Program& program, const Pinned& pinned, const PipelineSettings& settings, const ApplyOptions& options, std::int64_t host_bytes);
+  Fitter(const Program& program, const Pinned& pinned, const PipelineSettings& settings,
+         const ApplyOptions& options, std::int64_t host_bytes);
 
   struct Result {
     Fitted best;               ///< Over the budget only if no plan is within it, and then the smallest.

@@ -14,7 +14,12 @@ using plan::Step;
 class Pinner {
  public:
   Pinner(const Program& program, const Device& device)
-      : program_(program), phases_(infer_phases(program)), problem_(pose_problem(program, phases_, device)), fates_(program.values.size(), Fate::Keep), rules_(fates_.size()), is_saved_(fates_.size()) {
+      : program_(program),
+        phases_(infer_phases(program)),
+        problem_(pose_problem(program, phases_, device)),
+        fates_(program.values.size(), Fate::Keep),
+        rules_(fates_.size()),
+        is_saved_(fates_.size()) {
     for (ValueId id = 0; id < fates_.size(); ++id) {
       if (problem_.tensors[id].saved) is_saved_[problem_.owner(id)] = true;
     }
@@ -22,7 +27,8 @@ class Pinner {
 
   void add(const std::string& option, const std::string& selector, Fate fate) {
     const std::string rule = fmt::format("{}={}", option, selector);
-    if (fate != Fate::Keep && !phases_.has_backward()) fail("{}: the program has no backward pass to do it for", rule);
+    if (fate != Fate::Keep && !phases_.has_backward())
+      fail("{}: the program has no backward pass to do it for", rule);
     for (const ValueId value : within(option, [&] { return values_of(selector, fate); })) {
       if (!rules_[value].empty() && fates_[value] != fate)
         fail("{} and {} conflict over {}", rules_[value], rule, program_.label(value));
@@ -50,26 +56,33 @@ class Pinner {
       }
     }
     for (const auto& [rule, is_effective] : has_effect) {
-      if (!is_effective) log.warnings.push_back(fmt::format("{} changes nothing: the backward pass does not read its values, or they cannot safely be made again", rule));
+      if (!is_effective)
+        log.warnings.push_back(
+            fmt::format("{} changes nothing: the backward pass does not read its values, or they cannot "
+                        "safely be made again",
+                        rule));
     }
-    if (schedule.size() > program_.ops.size()) pinned.program = apply_schedule(program_, problem_, schedule, options);
+    if (schedule.size() > program_.ops.size())
+      pinned.program = apply_schedule(program_, problem_, schedule, options);
     return pinned;
   }
 
  private:
-  // To recompute a module is to recompute what is inside it. A view stands for its base only if nothing else is
-  // selected, since a module often starts with a view of its neighbour's result.
+  // To recompute a module is to recompute what is inside it. A view stands for its base only if nothing else
+  // is selected, since a module often starts with a view of its neighbour's result.
   [[nodiscard]] std::vector<ValueId> values_of(const std::string& selector, Fate fate) const {
     Selection selection = select(program_, selector, phases_.backward_begin);
     std::vector<ValueId> values = selection.values;
-    const bool are_all_views = std::ranges::all_of(values, [&](ValueId value) { return problem_.tensors[value].is_view; });
+    const bool are_all_views =
+        std::ranges::all_of(values, [&](ValueId value) { return problem_.tensors[value].is_view; });
     if (!are_all_views) std::erase_if(values, [&](ValueId value) { return problem_.tensors[value].is_view; });
     for (auto* list : {&values, &selection.results}) {
       for (ValueId& value : *list) value = problem_.owner(value);
     }
     std::ranges::sort(selection.results);
     if (fate == Fate::Recompute && selection.results.size() < selection.values.size())
-      std::erase_if(values, [&](ValueId value) { return std::ranges::binary_search(selection.results, value); });
+      std::erase_if(values,
+                    [&](ValueId value) { return std::ranges::binary_search(selection.results, value); });
     return values;
   }
 
@@ -78,7 +91,8 @@ class Pinner {
     if (fate != Fate::Recompute || tensor.producer == kNone) return;
     const std::string_view obstacle = obstacle_to_replay(program_, program_.ops[tensor.producer]);
     if (!obstacle.empty())
-      fail("{} conflicts with the rule that {} is never run twice, as {}", rule, program_.place(tensor.producer), obstacle);
+      fail("{} conflicts with the rule that {} is never run twice, as {}", rule,
+           program_.place(tensor.producer), obstacle);
   }
 
   const Program& program_;
@@ -93,7 +107,8 @@ class Pinner {
 
 Pinned apply_pins(const Program& program, const PassInput& input, const ApplyOptions& options, PassLog& log) {
   std::optional<Pinner> pinner;
-  for (const auto& [option, fate] : {std::pair("keep", Fate::Keep), {"recompute", Fate::Recompute}, {"offload", Fate::Offload}}) {
+  for (const auto& [option, fate] :
+       {std::pair("keep", Fate::Keep), {"recompute", Fate::Recompute}, {"offload", Fate::Offload}}) {
     for (const std::string& selector : input.options.list(option)) {
       if (!pinner) pinner.emplace(program, input.device);
       pinner->add(option, selector, fate);
@@ -103,7 +118,8 @@ Pinned apply_pins(const Program& program, const PassInput& input, const ApplyOpt
 }
 
 void obey_pins(const Pinned& pinned, plan::Problem& problem) {
-  for (const ValueId value : pinned.kept) problem.tensors[value].replayable = problem.tensors[value].copyable = false;
+  for (const ValueId value : pinned.kept)
+    problem.tensors[value].replayable = problem.tensors[value].copyable = false;
   for (const ValueId value : pinned.offloaded) problem.tensors[value].copyable = false;
 }
 

@@ -32,7 +32,8 @@ void hint_at_poor_checkpoints(Rescheduling& job, const Segmentation& division) {
     }
     // Where the user named no checkpoint, the largest value that leaves the segment is meant.
     if (division.checkpoints.empty() && !held.empty())
-      held.erase(std::ranges::max_element(held, {}, [&](ValueId id) { return std::pair(problem.tensors[id].bytes, id); }));
+      held.erase(std::ranges::max_element(
+          held, {}, [&](ValueId id) { return std::pair(problem.tensors[id].bytes, id); }));
     std::vector<std::string> passing;
     std::int64_t passing_bytes = 0;
     for (const ValueId id : held) {

@@ -28,11 +28,16 @@ OptionSpec dropout_option() {
 }
 
 OptionSpec target_option() {
-  return {"target", OptionSpec::Kind::Choice, "gpu", "the build that will run the program; on cpu, copies to the host save nothing", {"gpu", "cpu"}};
+  return {"target",
+          OptionSpec::Kind::Choice,
+          "gpu",
+          "the build that will run the program; on cpu, copies to the host save nothing",
+          {"gpu", "cpu"}};
 }
 
 std::string seeded_dropout_warning() {
-  return "dropout now draws from inserted seeds, so its masks differ from the input's; the proof is against the "
+  return "dropout now draws from inserted seeds, so its masks differ from the input's; the proof is against "
+         "the "
          "input after the seed-dropout pass";
 }
 

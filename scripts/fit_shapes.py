@@ -17,7 +17,12 @@ import graphopt
 import graphopt.torch
 from torch_models import OTHER_SHAPES
 
-SIZES = {"t5": (12, 768, 16, 512), "unet": (4, 64, 16, 256), "densenet": (32, 32, 64, 56), "lstm": (64, 512, 4096)}
+SIZES = {
+    "t5": (12, 768, 16, 512),
+    "unet": (4, 64, 16, 256),
+    "densenet": (32, 32, 64, 56),
+    "lstm": (64, 512, 4096),
+}
 BUDGETS = ("75%", "50%", "35%", "25%", "15%")
 
 
@@ -30,7 +35,13 @@ def cell(path: Path, budget: str) -> tuple[str, float]:
             raise
         return "none", 0
     figures, seconds = report["passes"][0]["figures"], report["before"]["seconds"]
-    return f"{100 * figures['added_seconds'] / seconds:.1f} / {100 * figures['least_added_seconds'] / seconds:.1f}", time.perf_counter() - start
+    text = " / ".join(
+        f"{100 * figures[key] / seconds:.1f}" for key in ("added_seconds", "least_added_seconds")
+    )
+    return (
+        text,
+        time.perf_counter() - start,
+    )
 
 
 def main(folder: Path) -> None:
@@ -40,9 +51,12 @@ def main(folder: Path) -> None:
         if not path.exists():
             with FakeTensorMode(allow_non_fake_inputs=True):
                 model, make_batch = OTHER_SHAPES[name](*sizes)
-                graphopt.torch.export(path, model, kwargs=make_batch(), optimizer=torch.optim.AdamW(model.parameters()))
+                graphopt.torch.export(
+                    path, model, kwargs=make_batch(), optimizer=torch.optim.AdamW(model.parameters())
+                )
         texts, seconds = zip(*(cell(path, budget) for budget in BUDGETS), strict=True)
-        print(f"| {name} | {graphopt.stats(path)['ops']['total']} | {' | '.join(texts)} | {max(seconds):.1f} s |", flush=True)
+        ops = graphopt.stats(path)["ops"]["total"]
+        print(f"| {name} | {ops} | {' | '.join(texts)} | {max(seconds):.1f} s |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import paddle
 from paddle.autograd.ir_backward import grad
 from paddle.base import core
 from paddle.decomposition import auto_recompute, decompose
@@ -18,7 +19,6 @@ from paddle.pir import Value
 
 import graphopt
 import graphopt.paddle
-import paddle
 import paddle_models
 from paddle_peak import MIB, working_peaks
 

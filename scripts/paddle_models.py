@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
+from paddle import nn
 from paddle.static import InputSpec
 
 import graphopt.paddle
-import paddle
-from paddle import nn
 
 
 @dataclass

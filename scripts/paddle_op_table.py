@@ -14,9 +14,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paddle.decomposition import recompute
-
 import paddle
+from paddle.decomposition import recompute
 
 DIALECT = "pd_op."
 

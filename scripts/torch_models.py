@@ -31,19 +31,53 @@ def _language(net: Any, rows: int, length: int) -> Recipe:
 
 
 def gpt2(rows: int = 4, length: int = 64, layers: int = 3) -> Recipe:
-    config = hf.GPT2Config(n_layer=layers, n_embd=32, n_head=4, vocab_size=128, n_positions=length, bos_token_id=0, eos_token_id=0, use_cache=False)
+    config = hf.GPT2Config(
+        n_layer=layers,
+        n_embd=32,
+        n_head=4,
+        vocab_size=128,
+        n_positions=length,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
     net = hf.GPT2LMHeadModel(config)
     net.loss_type = "ForCausalLM"  # left unset, it logs a warning, which cannot be traced
     return _language(net, rows, length)
 
 
 def bert() -> Recipe:
-    config = hf.BertConfig(num_hidden_layers=2, hidden_size=32, num_attention_heads=4, intermediate_size=64, vocab_size=128, max_position_embeddings=64, use_cache=False)
+    config = hf.BertConfig(
+        num_hidden_layers=2,
+        hidden_size=32,
+        num_attention_heads=4,
+        intermediate_size=64,
+        vocab_size=128,
+        max_position_embeddings=64,
+        use_cache=False,
+    )
     return _language(hf.BertForMaskedLM(config), 4, 64)
 
 
-def llama(layers: int = 2, width: int = 32, hidden: int = 96, heads: int = 4, words: int = 128, rows: int = 4, length: int = 64, dropout: float = 0.1) -> Recipe:
-    config = hf.LlamaConfig(num_hidden_layers=layers, hidden_size=width, intermediate_size=hidden, num_attention_heads=heads, vocab_size=words, attention_dropout=dropout, use_cache=False)
+def llama(
+    layers: int = 2,
+    width: int = 32,
+    hidden: int = 96,
+    heads: int = 4,
+    words: int = 128,
+    rows: int = 4,
+    length: int = 64,
+    dropout: float = 0.1,
+) -> Recipe:
+    config = hf.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_attention_heads=heads,
+        vocab_size=words,
+        attention_dropout=dropout,
+        use_cache=False,
+    )
     return _language(hf.LlamaForCausalLM(config), rows, length)
 
 
@@ -55,7 +89,10 @@ def llama_80() -> Recipe:
 def resnet() -> Recipe:
     config = hf.ResNetConfig(depths=[2, 2], hidden_sizes=[32, 64], embedding_size=16, num_labels=10)
     net = hf.ResNetForImageClassification(config)
-    return Loss(net).train(), lambda: {"pixel_values": torch.randn(8, 3, 64, 64), "labels": torch.randint(10, (8,))}
+    return Loss(net).train(), lambda: {
+        "pixel_values": torch.randn(8, 3, 64, 64),
+        "labels": torch.randint(10, (8,)),
+    }
 
 
 TINY: dict[str, Callable[[], Recipe]] = {"gpt2": gpt2, "bert": bert, "resnet": resnet, "llama": llama}
@@ -63,7 +100,15 @@ TINY: dict[str, Callable[[], Recipe]] = {"gpt2": gpt2, "bert": bert, "resnet": r
 
 def t5(layers: int = 2, width: int = 32, rows: int = 4, length: int = 32) -> Recipe:
     """An encoder-decoder."""
-    config = hf.T5Config(num_layers=layers, d_model=width, d_ff=4 * width, d_kv=width // 8, vocab_size=4 * width, use_cache=False, decoder_start_token_id=0)
+    config = hf.T5Config(
+        num_layers=layers,
+        d_model=width,
+        d_ff=4 * width,
+        d_kv=width // 8,
+        vocab_size=4 * width,
+        use_cache=False,
+        decoder_start_token_id=0,
+    )
     net = hf.T5ForConditionalGeneration(config)
     _, batch = _language(net, rows, length)
 
@@ -74,7 +119,9 @@ def t5(layers: int = 2, width: int = 32, rows: int = 4, length: int = 32) -> Rec
 
 
 def _convolution(inputs: int, outputs: int, kernel: int = 3) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding="same"), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, padding="same"), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
 
 
 class _UNet(nn.Module):
@@ -82,8 +129,13 @@ class _UNet(nn.Module):
         super().__init__()
         widths = [width << level for level in range(depth + 1)]
         self.stem = _convolution(3, width)
-        self.down = nn.ModuleList(nn.Sequential(nn.MaxPool2d(2), _convolution(w, 2 * w), _convolution(2 * w, 2 * w)) for w in widths[:-1])
-        self.up = nn.ModuleList(nn.Sequential(_convolution(3 * w, w), _convolution(w, w)) for w in reversed(widths[:-1]))
+        self.down = nn.ModuleList(
+            nn.Sequential(nn.MaxPool2d(2), _convolution(w, 2 * w), _convolution(2 * w, 2 * w))
+            for w in widths[:-1]
+        )
+        self.up = nn.ModuleList(
+            nn.Sequential(_convolution(3 * w, w), _convolution(w, w)) for w in reversed(widths[:-1])
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         skips = [self.stem(x)]
@@ -104,7 +156,15 @@ class _DenseNet(nn.Module):
     def __init__(self, layers: int, growth: int) -> None:
         super().__init__()
         widths = range(3, 3 + layers * growth, growth)
-        self.layers = nn.ModuleList(nn.Sequential(nn.BatchNorm2d(w), nn.ReLU(), _convolution(w, 4 * growth, 1), nn.Conv2d(4 * growth, growth, 3, padding=1)) for w in widths)
+        self.layers = nn.ModuleList(
+            nn.Sequential(
+                nn.BatchNorm2d(w),
+                nn.ReLU(),
+                _convolution(w, 4 * growth, 1),
+                nn.Conv2d(4 * growth, growth, 3, padding=1),
+            )
+            for w in widths
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         features = [x]

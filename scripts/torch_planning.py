@@ -74,16 +74,31 @@ def compare(joint: fx.GraphModule, inputs: Any, **settings: Any) -> None:
             peak = peak_of(halves)
             seconds, halves = run(graphopt.torch.Partitioner(passes(peak)))
             bridge.append(seconds)
-            command = [find_program(), f"--passes={passes(peak)}", f"{folder}/graph0.in.json", f"{folder}/out.json"]
-            program += [timed(partial(subprocess.run, command, check=True, capture_output=True))[0] for _ in range(5)]
+            command = [
+                find_program(),
+                f"--passes={passes(peak)}",
+                f"{folder}/graph0.in.json",
+                f"{folder}/out.json",
+            ]
+            program += [
+                timed(partial(subprocess.run, command, check=True, capture_output=True))[0] for _ in range(5)
+            ]
         their, our = statistics.median(theirs), statistics.median(program)
-        print(f"| {name} | {their:.2f} s | {peak / 2**30:.0f} GiB | `{passes(peak)}` | {our:.3f} s | {their / our:.1f}x | {statistics.median(bridge):.2f} s | {peak_of(halves) / 2**30:.0f} GiB |", flush=True)
+        print(
+            f"| {name} | {their:.2f} s | {peak / 2**30:.0f} GiB | `{passes(peak)}` | {our:.3f} s | "
+            f"{their / our:.1f}x | {statistics.median(bridge):.2f} s | {peak_of(halves) / 2**30:.0f} GiB |",
+            flush=True,
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         run(graphopt.torch.Partitioner("", save=Path(folder)))
         gc.freeze()  # or each collection would walk the traced model
         print(f"{len(joint.graph.nodes)} nodes")
-        print("| PyTorch | Time | Peak | graphopt | Whole process | Faster by | With the bridge | Peak |\n" + "|---" * 8 + "|")
+        print(
+            "| PyTorch | Time | Peak | graphopt | Whole process | Faster by | With the bridge | Peak |\n"
+            + "|---" * 8
+            + "|"
+        )
         race("min-cut", 1.0, lambda _: "auto-recompute")
         race("budget 0.3", 0.3, lambda peak: f"fit{{budget={peak}}}")
     raise Finished

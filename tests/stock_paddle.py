@@ -1,9 +1,9 @@
 """Shared by the tests in which Paddle is the judge."""
 
 import numpy as np
+import paddle
 
 import graphopt.paddle
-import paddle
 
 
 def train(path, state, batches, in_order=True):

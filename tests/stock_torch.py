@@ -3,7 +3,6 @@
 import copy
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 
 def batches_of(make, count=5):
@@ -61,15 +60,3 @@ def assert_same_bits(got, want):
 
 def without_gradients(history):
     return {key: tensor for key, tensor in history.items() if not key[1].endswith(".grad")}
-
-
-def measured_peak(work):
-    """The most that the CPU allocator holds beyond its start, by PyTorch's profiler."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak

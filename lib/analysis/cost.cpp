@@ -11,7 +11,8 @@ namespace graphopt {
 namespace {
 
 bool moves_no_data(const Op& op) {
-  if (op.is_declaration() || op.facts.purpose == Purpose::Pack || op.facts.purpose == Purpose::Wait) return true;
+  if (op.is_declaration() || op.facts.purpose == Purpose::Pack || op.facts.purpose == Purpose::Wait)
+    return true;
   if (op.results.empty() || op.facts.effect != Effect::Pure) return false;
   for (Slot slot = 0; slot < op.results.size(); ++slot) {
     if (op.facts.viewed_by(slot) == kNone) return false;
@@ -25,7 +26,11 @@ struct Preset {
   double memory;
   double link;  ///< What its PCIe generation gives in practice.
 };
-constexpr std::array<Preset, 5> kPresets{{{"v100", 125e12, 0.9e12, 12e9}, {"a100", 312e12, 2.039e12, 25e9}, {"h100", 989e12, 3.35e12, 50e9}, {"h200", 989e12, 4.8e12, 50e9}, {"l40s", 362e12, 0.864e12, 25e9}}};
+constexpr std::array<Preset, 5> kPresets{{{"v100", 125e12, 0.9e12, 12e9},
+                                          {"a100", 312e12, 2.039e12, 25e9},
+                                          {"h100", 989e12, 3.35e12, 50e9},
+                                          {"h200", 989e12, 4.8e12, 50e9},
+                                          {"l40s", 362e12, 0.864e12, 25e9}}};
 
 double seconds_with_overlap(const Program& program, const Device& device) {
   const Storages storages(program);
@@ -48,7 +53,8 @@ double seconds_with_overlap(const Program& program, const Device& device) {
     if (op.facts.is_transfer()) {
       link_is_free = std::max(now, link_is_free) + seconds;
       for (const StorageId storage : storages.of_value[op.results[0]]) arrives[storage] = link_is_free;
-      if (op.facts.purpose == Purpose::ToHost) for_each_read(op, [&](StorageId storage) { has_left[storage] = link_is_free; });
+      if (op.facts.purpose == Purpose::ToHost)
+        for_each_read(op, [&](StorageId storage) { has_left[storage] = link_is_free; });
     } else {
       for_each_read(op, [&](StorageId storage) { now = std::max(now, arrives[storage]); });
       now += seconds;
@@ -110,7 +116,8 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
 Cost cost_of(const Program& program, const Device& device) {
   Cost total;
   for (const Op& op : program.ops) total += cost_of(program, op, device);
-  if (total.link_bytes > 0 && framework_of(program).overlaps_transfers()) total.seconds = seconds_with_overlap(program, device);
+  if (total.link_bytes > 0 && framework_of(program).overlaps_transfers())
+    total.seconds = seconds_with_overlap(program, device);
   return total;
 }
 

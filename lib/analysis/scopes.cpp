@@ -80,7 +80,8 @@ void for_each_scoped_op(const Program& program, OpId end, const Visit& visit) {
 // The members of a Sequential are numbered like layers, but are different modules.
 bool end_alike(const Program& program, const std::vector<OpRange>& calls) {
   std::map<std::string_view, std::size_t> counts;
-  return std::ranges::any_of(calls, [&](OpRange call) { return ++counts[program.ops[call.end - 1].name] * 4 >= calls.size() * 3; });
+  return std::ranges::any_of(
+      calls, [&](OpRange call) { return ++counts[program.ops[call.end - 1].name] * 4 >= calls.size() * 3; });
 }
 
 }  // namespace
@@ -107,7 +108,9 @@ std::vector<OpRange> find_layers(const Program& program, OpId end) {
   std::size_t most_ops = 0;
   for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops());
   std::vector<OpRange> layers;
-  const auto merit = [&](const std::vector<OpRange>& calls) { return std::pair(end_alike(program, calls), calls.size()); };
+  const auto merit = [&](const std::vector<OpRange>& calls) {
+    return std::pair(end_alike(program, calls), calls.size());
+  };
   for (const auto& [pattern, calls] : by_pattern) {
     if (calls.ops() * 10 >= most_ops * 9 && merit(calls.ranges()) > merit(layers)) layers = calls.ranges();
   }

@@ -8,7 +8,8 @@ Stats gather_stats(const Program& program, const Device& device) {
   const Phases phases = infer_phases(program);
   Stats stats{.memory = measure_memory(program, phases),
               .cost = cost_of(program, device),
-              .dims = program.bindings, .unbound = program.unbound};
+              .dims = program.bindings,
+              .unbound = program.unbound};
   if (stats.memory.peak_op != kNone) stats.peak_place = program.place(stats.memory.peak_op);
   std::set<std::string> unknown;
   for (OpId id = 0; id < program.op_count(); ++id) {

@@ -14,7 +14,7 @@ struct Stats {
   Memory memory;
   std::string peak_place;
   Cost cost;
-  Bindings dims;  ///< The sizes that these figures, and any plan, are for.
+  Bindings dims;                         ///< The sizes that these figures, and any plan, are for.
   std::vector<std::string> unbound;      ///< With any of these, sizes and times are lower bounds.
   std::vector<std::string> unknown_ops;  ///< Distinct names.
 };

@@ -114,7 +114,8 @@ class Numberer {
   TermId read(ValueId value) {
     const TermId version = version_of(value);
     const TermId term = numbering_.of_value[value];
-    return version == version_at_birth_[value] ? term : make(Kind::Reread, 0, std::array{term, version}, value);
+    return version == version_at_birth_[value] ? term
+                                               : make(Kind::Reread, 0, std::array{term, version}, value);
   }
 
   // Only a copy can make use of host memory, so to any other op it is not the same value.
@@ -174,7 +175,8 @@ class Numberer {
       arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
     // A saved state is the last operand, so it stands just where the generator would.
-    const bool draws = facts.effect != Effect::Pure && facts.effect != Effect::Collective && facts.generator == kNone;
+    const bool draws =
+        facts.effect != Effect::Pure && facts.effect != Effect::Collective && facts.generator == kNone;
     const bool acts = facts.effect != Effect::Pure && facts.effect != Effect::Random;
     if (draws) arguments.push_back(numbering_.generator);
     if (acts) arguments.push_back(numbering_.world);
@@ -195,7 +197,8 @@ class Numberer {
     for (const Slot slot : facts.statistics) arguments[slot] = absent_;
     const TermId without_statistics = facts.statistics.empty() ? whole : make(Kind::Call, label, arguments);
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
-      const TermId source = facts.viewed_by(slot) == kNone && !facts.is_next_statistic(slot) ? without_statistics : whole;
+      const TermId source =
+          facts.viewed_by(slot) == kNone && !facts.is_next_statistic(slot) ? without_statistics : whole;
       define(op.results[slot], terms_.make(Kind::Result, slot, std::array{source}));
     }
     if (facts.mask != kNone) learn_mask_identity(op, arguments);

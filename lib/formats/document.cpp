@@ -78,7 +78,8 @@ std::size_t rank_of(std::string_view key) {
 
 class Printer {
  public:
-  Printer(Node::Handle root, bool spaced, Node::Handle emptied) : root_(root), spaced_(spaced), emptied_(emptied) {}
+  Printer(Node::Handle root, bool spaced, Node::Handle emptied)
+      : root_(root), spaced_(spaced), emptied_(emptied) {}
 
   std::string print(dom::element element) && {
     if (element.is_object()) {
@@ -128,10 +129,12 @@ class Printer {
 
   void append_object(dom::element object) {
     const std::size_t begin = entries_.size();
-    for (const auto [key, value] : object_of(object)) entries_.push_back({spaced_ ? rank_of(key) : 0, key, value});
+    for (const auto [key, value] : object_of(object))
+      entries_.push_back({spaced_ ? rank_of(key) : 0, key, value});
     const std::size_t end = entries_.size();
-    std::sort(entries_.begin() + static_cast<std::ptrdiff_t>(begin), entries_.end(),
-              [](const Entry& a, const Entry& b) { return a.rank != b.rank ? a.rank < b.rank : a.key < b.key; });
+    std::sort(
+        entries_.begin() + static_cast<std::ptrdiff_t>(begin), entries_.end(),
+        [](const Entry& a, const Entry& b) { return a.rank != b.rank ? a.rank < b.rank : a.key < b.key; });
     text_ += '{';
     for (std::size_t i = begin; i < end; ++i) {
       const Entry entry = entries_[i];
@@ -163,11 +166,13 @@ Document::~Document() = default;
 Node Document::parse(std::string_view text) {
   dom::element root;
   const auto attempt = [&](std::string_view json) {
-    const simdjson::error_code error = parser_->allocate(std::max(json.size(), parser_->capacity()), kMostDepth + 1);
+    const simdjson::error_code error =
+        parser_->allocate(std::max(json.size(), parser_->capacity()), kMostDepth + 1);
     return error != simdjson::SUCCESS ? error : parser_->parse(json.data(), json.size()).get(root);
   };
   if (attempt(text) != simdjson::SUCCESS) {
-    if (const auto error = attempt(explain_or_mend(text))) fail("cannot read the JSON: {}", simdjson::error_message(error));
+    if (const auto error = attempt(explain_or_mend(text)))
+      fail("cannot read the JSON: {}", simdjson::error_message(error));
   }
   return {handle_of(root), handle_of(root)};
 }

@@ -48,7 +48,8 @@ Effect read_effect(Node facts) {
 Facts read_facts(Node node) {
   Facts facts{.effect = read_effect(node),
               .writes = read_slots(node, "writes"),
-              .statistics = read_slots(node, "statistics"), .next_statistics = read_slots(node, "next_statistics"),
+              .statistics = read_slots(node, "statistics"),
+              .next_statistics = read_slots(node, "next_statistics"),
               .shape_only = read_slots(node, "shape_only")};
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
@@ -58,7 +59,8 @@ Facts read_facts(Node node) {
   facts.replayable = facts.effect == Effect::Random && read_flag(node, "replayable");
   if (const auto bytes = node.find("generator_bytes")) facts.generator_bytes = read_slot(*bytes);
   if (const auto generator = node.find("generator")) facts.generator = read_slot(*generator);
-  if (read_flag(node, "copy") && facts.effect == Effect::Pure && facts.writes.empty()) facts.purpose = Purpose::Copy;
+  if (read_flag(node, "copy") && facts.effect == Effect::Pure && facts.writes.empty())
+    facts.purpose = Purpose::Copy;
   if (read_flag(node, "gradient")) facts.purpose = Purpose::Gradient;
   if (read_flag(node, "selects")) facts.purpose = Purpose::Select;
   if (const auto fusion = node.find("fusion")) {
@@ -140,7 +142,8 @@ class Reader {
     for (const Node result : node.items("out")) op.results.push_back(define(result));
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
-      for (const auto& [name, value] : attributes->members()) op.attributes.push_back({std::string(name), value.compact(), value.content()});
+      for (const auto& [name, value] : attributes->members())
+        op.attributes.push_back({std::string(name), value.compact(), value.content()});
     }
     return op;
   }

@@ -17,7 +17,9 @@ class Fields {
     for (const auto& [key, value] : object->members()) fields_.emplace_back(key, value.one_line());
   }
 
-  void erase(std::string_view key) { std::erase_if(fields_, [&](const Field& field) { return field.first == key; }); }
+  void erase(std::string_view key) {
+    std::erase_if(fields_, [&](const Field& field) { return field.first == key; });
+  }
 
   void set(std::string_view key, std::string json) {
     erase(key);
@@ -123,7 +125,8 @@ class Writer {
     if (!op.results.empty()) fields.set("out", result_list(op, old.items("out")));
     if (!op.attributes.empty() && !old.find("attrs")) {  // passes leave the attributes of old ops alone
       Fields attributes(std::nullopt);
-      for (const Attribute& attribute : op.attributes) attributes.set(attribute.name, attribute_document_.parse(attribute.json).one_line());
+      for (const Attribute& attribute : op.attributes)
+        attributes.set(attribute.name, attribute_document_.parse(attribute.json).one_line());
       fields.set("attrs", attributes.one_line());
     }
     if (op.facts.generator != kNone) {

@@ -25,7 +25,9 @@ std::string_view dtype_name(Element element) {
 }  // namespace
 
 Attribute boolean(std::string name, bool value) { return make(std::move(name), "0.a_bool", value, value); }
-Attribute int32(std::string name, std::int64_t value) { return make(std::move(name), "0.a_i32", value, value); }
+Attribute int32(std::string name, std::int64_t value) {
+  return make(std::move(name), "0.a_i32", value, value);
+}
 Attribute float32(std::string name, double value) {
   return make(std::move(name), "0.a_f32", static_cast<float>(value), double{static_cast<float>(value)});
 }
@@ -34,7 +36,9 @@ Attribute string(std::string name, const std::string& value) {
   return make(std::move(name), "0.a_str", value, value);
 }
 Attribute shape(const std::vector<std::int64_t>& dims) { return make("shape", "1.a_intarray", dims, dims); }
-Attribute dtype(Element element) { return make("dtype", "1.a_dtype", dtype_name(element), std::string(dtype_name(element))); }
+Attribute dtype(Element element) {
+  return make("dtype", "1.a_dtype", dtype_name(element), std::string(dtype_name(element)));
+}
 Attribute cpu_place() { return make("place", "1.a_place", {1, 0, ""}, {}); }
 Attribute default_place() { return make("place", "1.a_place", {0, 0, ""}, {}); }
 

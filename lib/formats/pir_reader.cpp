@@ -90,8 +90,7 @@ class Reader {
     }
     for (const Node attribute : node.items("A")) {
       op.attributes.push_back(read_attribute(attribute));
-      if (op.attributes.back().name == "op_dist_attr")
-        op.marks.mesh = attribute["AT"]["D"].item(0).compact();
+      if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).compact();
     }
     read_marks(op);
     read_persistence(node, op);

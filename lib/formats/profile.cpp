@@ -21,7 +21,8 @@ Profile read_profile(std::string_view text) {
     version.fail("this release reads version 1 of the format, not {}", version.integer());
   Profile profile;
   for (const Node entry : root["ops"].items())
-    profile.add(entry["op"].string(), read_types(entry, "in"), read_types(entry, "out"), entry["seconds"].amount());
+    profile.add(entry["op"].string(), read_types(entry, "in"), read_types(entry, "out"),
+                entry["seconds"].amount());
   return profile;
 }
 

@@ -24,7 +24,7 @@ struct OptimizerStep {
   ValueId master = kNone;  ///< A full-precision copy of the parameter.
   ValueId gradient = kNone;
   ValueId velocity = kNone;  ///< Absent if the momentum is zero.
-  Use before_decay;  ///< Where the gradient is read before other ops add weight decay to it.
+  Use before_decay;          ///< Where the gradient is read before other ops add weight decay to it.
   double momentum = 0;
   bool nesterov = false;
   double gradient_scale = 1;  ///< Applied inside the op,
@@ -62,7 +62,8 @@ class Arithmetic {
 
   /// Plain SGD along `direction`, in place of `momentum_op`; `velocity`, if any, becomes the stored one.
   /// It defines that op's results, so their readers need no change.
-  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction, ValueId velocity) const = 0;
+  virtual void descend(Builder& builder, const Op& momentum_op, ValueId direction,
+                       ValueId velocity) const = 0;
 
  protected:
   static Type binary_type(const Builder& builder, Binary kind, ValueId left, ValueId right) {

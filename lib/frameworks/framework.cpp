@@ -22,18 +22,23 @@ class Declared final : public Framework {
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
       if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
       if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
-      if (op.name == kSaveGenerator) op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
+      if (op.name == kSaveGenerator)
+        op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
     }
   }
 
   [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }
 
   [[nodiscard]] bool overlaps_transfers() const override { return true; }
-  void wait_for_copy(Builder& builder, ValueId value) const override { builder.create({.name = kWait, .operands = {value}}); }
+  void wait_for_copy(Builder& builder, ValueId value) const override {
+    builder.create({.name = kWait, .operands = {value}});
+  }
 
   ValueId save_generator(Builder& builder, const Op& op) const override {
-    const std::string name = op.results.empty() ? "added.generator" : builder.program().label(op.results[0]) + ".generator";
-    const ValueId state = builder.add_value(builder.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})), name);
+    const std::string name =
+        op.results.empty() ? "added.generator" : builder.program().label(op.results[0]) + ".generator";
+    const ValueId state =
+        builder.add_value(builder.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})), name);
     builder.create({.name = kSaveGenerator, .results = {state}});
     return state;
   }

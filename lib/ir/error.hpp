@@ -14,7 +14,8 @@ class Error : public std::runtime_error {
  public:
   enum class Cause : std::uint8_t { BadInput, BudgetNotMet };
 
-  explicit Error(const std::string& message, Cause cause = Cause::BadInput) : runtime_error(message), cause_(cause) {}
+  explicit Error(const std::string& message, Cause cause = Cause::BadInput)
+      : runtime_error(message), cause_(cause) {}
   [[nodiscard]] Cause cause() const { return cause_; }
 
  private:

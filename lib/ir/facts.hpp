@@ -25,18 +25,18 @@ enum class Effect : std::uint8_t {
 /// The few purposes that analyses need to tell apart.
 enum class Purpose : std::uint8_t {
   Other,
-  Gradient,  ///< A framework's gradient op.
-  OnesLike,  ///< Ones in the shape of operand 0: how a backward pass starts.
-  Sum,       ///< Adds any number of tensors: how gradients accumulate.
-  Reshape,   ///< Result 0 has as many elements as operand 0.
-  Select,    ///< Returns positions, which a rounding difference could change; it is never run twice.
-  Pack,      ///< Makes a tuple that refers to its operands.
-  Unpack,    ///< Returns members of tuple operand 0, from `Facts::first_member` on.
-  Copy,      ///< Result 0 is operand 0 in new storage.
-  ToHost,    ///< A copy into host memory.
-  ToDevice,  ///< A copy back from it.
-  Wait,      ///< Holds operand 0 until its copy to the host has ended.
-  Fence,     ///< Does nothing, but later readers of operand 0 wait for it.
+  Gradient,       ///< A framework's gradient op.
+  OnesLike,       ///< Ones in the shape of operand 0: how a backward pass starts.
+  Sum,            ///< Adds any number of tensors: how gradients accumulate.
+  Reshape,        ///< Result 0 has as many elements as operand 0.
+  Select,         ///< Returns positions, which a rounding difference could change; it is never run twice.
+  Pack,           ///< Makes a tuple that refers to its operands.
+  Unpack,         ///< Returns members of tuple operand 0, from `Facts::first_member` on.
+  Copy,           ///< Result 0 is operand 0 in new storage.
+  ToHost,         ///< A copy into host memory.
+  ToDevice,       ///< A copy back from it.
+  Wait,           ///< Holds operand 0 until its copy to the host has ended.
+  Fence,          ///< Does nothing, but later readers of operand 0 wait for it.
   SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
 };
 
@@ -64,12 +64,12 @@ struct Facts {
   std::vector<Slot> writes;      ///< Operands changed in place.
   std::vector<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
   std::vector<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
-  std::vector<Slot> shape_only;  ///< Operands whose contents are not read.
+  std::vector<Slot> shape_only;       ///< Operands whose contents are not read.
   std::vector<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
-  bool replayable = false;  ///< Of a random op: the same generator state gives the same results.
+  bool replayable = false;           ///< Of a random op: the same generator state gives the same results.
   std::int64_t generator_bytes = 0;  ///< The size of that state.
   Slot generator = kNone;  ///< Of a random op: a saved state, from which it draws in place of the generator.
   std::optional<Update> update;
@@ -81,7 +81,9 @@ struct Facts {
     return effect == Effect::Unknown || has(writes, operand);
   }
   [[nodiscard]] bool is_statistic(Slot operand) const { return has(statistics, operand); }
-  [[nodiscard]] bool is_next_statistic(Slot result) const { return has(next_statistics, result) || is_statistic(viewed_by(result)); }
+  [[nodiscard]] bool is_next_statistic(Slot result) const {
+    return has(next_statistics, result) || is_statistic(viewed_by(result));
+  }
   [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
   [[nodiscard]] bool is_transfer() const {
     return purpose == Purpose::ToHost || purpose == Purpose::ToDevice;

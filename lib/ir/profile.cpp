@@ -7,7 +7,8 @@
 namespace graphopt {
 namespace {
 
-std::string key_of(std::string_view op, const std::vector<std::string>& operands, const std::vector<std::string>& results) {
+std::string key_of(std::string_view op, const std::vector<std::string>& operands,
+                   const std::vector<std::string>& results) {
   std::string key = fmt::format("{}({}){}", op, join(operands, ";"), join(results, ";"));
   std::erase(key, ' ');
   return key;
@@ -23,13 +24,15 @@ std::vector<std::string> types_of(const Program& program, const std::vector<Valu
 
 }  // namespace
 
-void Profile::add(std::string_view op, const std::vector<std::string>& operands, const std::vector<std::string>& results, double seconds) {
+void Profile::add(std::string_view op, const std::vector<std::string>& operands,
+                  const std::vector<std::string>& results, double seconds) {
   seconds_[key_of(op, operands, results)] = seconds;
 }
 
 std::optional<double> Profile::seconds_of(const Program& program, const Op& op) const {
   if (empty()) return std::nullopt;
-  const auto found = seconds_.find(key_of(op.name, types_of(program, op.operands), types_of(program, op.results)));
+  const auto found =
+      seconds_.find(key_of(op.name, types_of(program, op.operands), types_of(program, op.results)));
   return found == seconds_.end() ? std::nullopt : std::optional(found->second);
 }
 

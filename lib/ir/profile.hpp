@@ -12,7 +12,8 @@ namespace graphopt {
 /// Measured times, by an op's name and the types of its operands and results, so they hold for clones too.
 class Profile {
  public:
-  void add(std::string_view op, const std::vector<std::string>& operands, const std::vector<std::string>& results, double seconds);
+  void add(std::string_view op, const std::vector<std::string>& operands,
+           const std::vector<std::string>& results, double seconds);
   [[nodiscard]] std::optional<double> seconds_of(const Program& program, const Op& op) const;
   [[nodiscard]] bool empty() const { return seconds_.empty(); }
 

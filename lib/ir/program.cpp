@@ -38,7 +38,8 @@ std::string Program::label(ValueId value) const {
 
 std::string Program::place(OpId op) const {
   const Marks& marks = ops[op].marks;
-  return fmt::format("op {} ({}{}{}{}{})", op, ops[op].name, marks.scope.empty() ? "" : " in ", marks.scope, marks.source.empty() ? "" : " at ", marks.source);
+  return fmt::format("op {} ({}{}{}{}{})", op, ops[op].name, marks.scope.empty() ? "" : " in ", marks.scope,
+                     marks.source.empty() ? "" : " at ", marks.source);
 }
 
 std::vector<OpId> Program::producers() const {

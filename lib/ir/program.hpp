@@ -49,7 +49,7 @@ struct Attribute {
 struct Marks {
   std::string scope;
   std::string source;  ///< The line of the model that it came from.
-  std::string mesh;  ///< The process mesh of a distributed op.
+  std::string mesh;    ///< The process mesh of a distributed op.
   std::optional<Phase> phase;
   std::optional<std::int64_t> segment;  ///< The recompute segment that the user put it in.
   bool keep = false;                    ///< Its results are not to be recomputed.

@@ -32,13 +32,15 @@ void verify_slots(const Op& op) {
   }
   for (const Slot slot : facts.statistics) {
     operand(slot, "statistics");
-    if (!facts.may_write(slot) && facts.next_statistics.empty()) fail("operand {} is a statistic, but nothing updates it", slot);
+    if (!facts.may_write(slot) && facts.next_statistics.empty())
+      fail("operand {} is a statistic, but nothing updates it", slot);
   }
   for (const Slot slot : facts.next_statistics) result(slot, "next_statistics");
   if (facts.generator != kNone) {
     operand(facts.generator, "generator");
     const bool is_last = facts.generator + 1 == op.operands.size();
-    if (!is_last || !facts.replayable) fail("a generator state must be the last operand of a replayable random op");
+    if (!is_last || !facts.replayable)
+      fail("a generator state must be the last operand of a replayable random op");
   }
   if (facts.update) {
     operand(facts.update->parameter, "update");

@@ -83,7 +83,8 @@ Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vec
 
 Candidate best_within(const Problem& problem, const std::vector<Candidate>& candidates, double most_seconds) {
   const auto rank = [&](const Candidate& candidate) {
-    return std::tuple(candidate.outcome.seconds > most_seconds, candidate.outcome.peak, candidate.outcome.seconds);
+    return std::tuple(candidate.outcome.seconds > most_seconds, candidate.outcome.peak,
+                      candidate.outcome.seconds);
   };
   const Candidate& cheap = *std::ranges::min_element(candidates, {}, rank);
   Candidate best = cheap;
@@ -109,7 +110,8 @@ std::vector<Candidate> sweep_prices(const Problem& problem) {
   std::array<std::vector<Candidate>, 2> sweeps;
   for_each_in_parallel(sweeps.size(), [&](std::size_t with_checkpoints) {
     std::vector<Candidate>& sweep = sweeps.at(with_checkpoints);
-    const std::vector<bool> free = with_checkpoints != 0 ? find_checkpoints(problem) : std::vector<bool>(problem.tensors.size());
+    const std::vector<bool> free =
+        with_checkpoints != 0 ? find_checkpoints(problem) : std::vector<bool>(problem.tensors.size());
     if (with_checkpoints == 0) sweep.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
     for (const double factor : kFactors) {
       Fates fates = priced_cut(problem, unit * factor, free);

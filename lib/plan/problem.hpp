@@ -40,8 +40,8 @@ struct Node {
   Fusion fusion = Fusion::Other;
   bool is_random = false;
 
-  /// Running it again, or doing what has the same results. Random ops are replayed from a mask or a saved state, and
-  /// running statistics do not move.
+  /// Running it again, or doing what has the same results. Random ops are replayed from a mask or a saved
+  /// state, and running statistics do not move.
   struct Replay {
     bool possible = false;
     std::vector<Read> reads;

@@ -38,7 +38,8 @@ Json to_json(const Stats& stats) {
         {"forward", stats.in_phase[0]},
         {"backward", stats.in_phase[1]},
         {"update", stats.in_phase[2]}}},
-      {"dims", stats.dims}, {"unbound_dims", stats.unbound},
+      {"dims", stats.dims},
+      {"unbound_dims", stats.unbound},
       {"unknown_ops", stats.unknown_ops}};
 }
 
@@ -59,7 +60,8 @@ Json to_json(const PassReport& pass) {
         {{"subject", decision.subject}, {"action", decision.action}, {"detail", decision.detail}});
   }
   Json curve = Json::array();
-  for (const CurvePoint point : pass.log.curve) curve.push_back({{"peak_bytes", point.peak}, {"seconds", point.seconds}});
+  for (const CurvePoint point : pass.log.curve)
+    curve.push_back({{"peak_bytes", point.peak}, {"seconds", point.seconds}});
   return {{"name", pass.name},
           {"changed", pass.changed},
           {"peak_bytes", pass.after.memory.peak},
@@ -67,7 +69,9 @@ Json to_json(const PassReport& pass) {
           {"notes", pass.log.notes},
           {"warnings", pass.log.warnings},
           {"counts", pass.log.counts},
-          {"figures", pass.log.figures}, {"decisions", decisions}, {"curve", curve},
+          {"figures", pass.log.figures},
+          {"decisions", decisions},
+          {"curve", curve},
           {"proof", pass.proof ? to_json(*pass.proof) : Json()}};
 }
 

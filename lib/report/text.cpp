@@ -29,7 +29,7 @@ std::string size_lines(const Stats& stats) {
   std::string text = sizes.empty() ? "" : fmt::format("for the sizes  {}\n", join(sizes));
   if (stats.unbound.empty()) return text;
   return text + fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n",
-                     join_some(stats.unbound), stats.unbound[0]);
+                            join_some(stats.unbound), stats.unbound[0]);
 }
 
 std::string proved_line(const check::Proof& proof) {
@@ -61,7 +61,8 @@ std::string pass_text(const PassReport& pass) {
   for (const std::string& note : pass.log.notes) text += fmt::format("  {}\n", note);
   text += skip_lines(pass.log.decisions);
   for (const auto [peak, seconds] : pass.log.curve) {
-    text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak), change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
+    text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak),
+                        change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
                         format_seconds(seconds), change(pass.before.cost.seconds, seconds));
   }
   if (!pass.proof) return pass.changed ? text + "  not proved\n" : text;

@@ -38,7 +38,8 @@ class Rewriter {
       fences = place_fences(program_, problem_, schedule, options_.host_to_host);
     }
     for (const Step step : schedule) {
-      if (step.kind == Step::Kind::Replay && needs_generator_state(program_.ops[step.id])) generator_states_[step.id] = kNone;
+      if (step.kind == Step::Kind::Replay && needs_generator_state(program_.ops[step.id]))
+        generator_states_[step.id] = kNone;
     }
     auto fence = fences.begin();
     for (std::size_t at = 0; at < schedule.size(); ++at) {
@@ -106,7 +107,9 @@ class Rewriter {
     } else {
       // The clone updates a scratch copy, so the running statistics move once.
       for (const Slot slot : op.facts.statistics) {
-        op.operands[slot] = op.facts.may_write(slot) ? framework_.copy(builder_, op.operands[slot], Copy::Local) : latest_[statistic_for_replay(program_.ops[id], slot)];
+        op.operands[slot] = op.facts.may_write(slot)
+                                ? framework_.copy(builder_, op.operands[slot], Copy::Local)
+                                : latest_[statistic_for_replay(program_.ops[id], slot)];
       }
       if (needs_generator_state(op)) {
         op.facts.generator = static_cast<Slot>(op.operands.size());

@@ -19,10 +19,7 @@ using Rule = OptimizerStep::Rule;
 class Compressor {
  public:
   Compressor(const Program& program, const DgcSettings& settings)
-      : program_(program),
-        settings_(settings),
-        math_(framework_of(program).arithmetic()),
-        builder_(program) {
+      : program_(program), settings_(settings), math_(framework_of(program).arithmetic()), builder_(program) {
     builder_.set_marks({.phase = Phase::Update});
   }
 

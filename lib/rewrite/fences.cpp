@@ -11,7 +11,8 @@ bool is_plain_tensor(const Program& program, const plan::Problem& problem, Value
 
 // For each op, the latest value so far that cannot exist before the forward pass is over: one that stands at
 // the end of a longer chain of ops than any forward value.
-std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule) {
+std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& problem,
+                                  const plan::Schedule& schedule) {
   std::vector<std::uint32_t> depth(program.values.size());
   std::uint32_t forward_depth = 0;
   std::vector<ValueId> anchors(program.ops.size());

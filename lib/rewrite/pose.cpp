@@ -117,7 +117,10 @@ class Poser {
       for_each_member(value, [&](ValueId member) {
         node.reads.push_back({member, next_write(member, id)});
         // A replay takes a statistic as it finds it.
-        if (node.replay.possible) node.replay.reads.push_back(op.facts.is_statistic(slot) ? plan::Read{statistic_for_replay(op, slot), kNone} : node.reads.back());
+        if (node.replay.possible)
+          node.replay.reads.push_back(op.facts.is_statistic(slot)
+                                          ? plan::Read{statistic_for_replay(op, slot), kNone}
+                                          : node.reads.back());
         plan::Tensor& tensor = problem_.tensors[member];
         tensor.saved |= id >= problem_.backward_begin && tensor.producer < problem_.backward_begin;
       });
@@ -126,7 +129,8 @@ class Poser {
     if (!node.replay.possible) return;
     if (op.facts.mask != kNone) return replay_from_mask(op, id);
     if (op.facts.generator == kNone) node.replay.state_bytes = op.facts.generator_bytes;
-    for (const Slot slot : op.facts.statistics) node.replay.scratch_bytes += op.facts.may_write(slot) ? program_.bytes_of(op.operands[slot]) : 0;
+    for (const Slot slot : op.facts.statistics)
+      node.replay.scratch_bytes += op.facts.may_write(slot) ? program_.bytes_of(op.operands[slot]) : 0;
   }
 
   void add_result(OpId id, Slot slot) {
@@ -144,7 +148,8 @@ class Poser {
       tensor.is_view = !op.facts.may_write(viewed);
     }
     const Type::Kind kind = program_.type_of(value).kind;
-    tensor.pinned |= tensor.resident || kind == Type::Kind::Opaque || op.facts.purpose == Purpose::SaveGenerator;
+    tensor.pinned |=
+        tensor.resident || kind == Type::Kind::Opaque || op.facts.purpose == Purpose::SaveGenerator;
     tensor.stale = first_overwrite(value) < problem_.backward_begin;
     tensor.replayable =
         !tensor.pinned && !op.facts.is_next_statistic(slot) && (op.facts.mask == kNone || slot == 0);
@@ -200,8 +205,10 @@ std::string_view obstacle_to_replay(const Program& program, const Op& op) {
 
 ValueId statistic_for_replay(const Op& op, Slot slot) {
   const Facts& facts = op.facts;
-  const auto position = static_cast<std::size_t>(std::ranges::find(facts.statistics, slot) - facts.statistics.begin());
-  return position < facts.next_statistics.size() ? op.results[facts.next_statistics[position]] : op.operands[slot];
+  const auto position =
+      static_cast<std::size_t>(std::ranges::find(facts.statistics, slot) - facts.statistics.begin());
+  return position < facts.next_statistics.size() ? op.results[facts.next_statistics[position]]
+                                                 : op.operands[slot];
 }
 
 plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device) {

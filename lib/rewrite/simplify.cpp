@@ -10,15 +10,23 @@
 namespace graphopt {
 namespace {
 
-bool only_makes_results(const Op& op) { return op.facts.effect == Effect::Pure && op.facts.writes.empty() && op.facts.purpose != Purpose::Wait; }
+bool only_makes_results(const Op& op) {
+  return op.facts.effect == Effect::Pure && op.facts.writes.empty() && op.facts.purpose != Purpose::Wait;
+}
 
 class Simplifier {
  public:
   explicit Simplifier(const Program& program)
-      : program_(program), storages_(program), written_(storages_.all.size()), writes_so_far_(storages_.all.size()),
-        returned_(storages_.all.size()), stand_in_(program.values.size()), removed_(program.ops.size()) {
+      : program_(program),
+        storages_(program),
+        written_(storages_.all.size()),
+        writes_so_far_(storages_.all.size()),
+        returned_(storages_.all.size()),
+        stand_in_(program.values.size()),
+        removed_(program.ops.size()) {
     std::iota(stand_in_.begin(), stand_in_.end(), 0);
-    for (OpId id = 0; id < program.op_count(); ++id) for_each_write(id, [&](StorageId storage) { written_[storage] = true; });
+    for (OpId id = 0; id < program.op_count(); ++id)
+      for_each_write(id, [&](StorageId storage) { written_[storage] = true; });
     for (const Output& output : program.outputs) {
       for (const StorageId storage : storages_.of_value[output.value]) returned_[storage] = true;
     }
@@ -50,7 +58,8 @@ class Simplifier {
   }
 
   [[nodiscard]] bool is_written(ValueId value) const {
-    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return written_[storage]; });
+    return std::ranges::any_of(storages_.of_value[value],
+                               [&](StorageId storage) { return written_[storage]; });
   }
 
   // Results may come to share storage only if nobody could tell: by writing one, or by getting one back.
@@ -58,7 +67,8 @@ class Simplifier {
     if (!only_makes_results(op) || op.marks.recomputed || op.results.empty()) return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      const bool is_returned = std::ranges::any_of(storages_.of_value[result], [&](StorageId storage) { return returned_[storage]; });
+      const bool is_returned = std::ranges::any_of(storages_.of_value[result],
+                                                   [&](StorageId storage) { return returned_[storage]; });
       if (is_returned || (op.facts.viewed_by(slot) == kNone && is_written(result))) return false;
     }
     return true;
@@ -88,7 +98,8 @@ class Simplifier {
     for (const ValueId operand : operands_of(op)) {
       key += '<' + std::to_string(operand);
       if (operand == kNone) continue;
-      for (const StorageId storage : storages_.of_value[operand]) key += '@' + std::to_string(writes_so_far_[storage]);
+      for (const StorageId storage : storages_.of_value[operand])
+        key += '@' + std::to_string(writes_so_far_[storage]);
     }
     for (const ValueId result : op.results) key += '>' + std::to_string(program_.values[result].type);
 
@@ -106,7 +117,8 @@ class Simplifier {
     for (OpId id = program_.op_count(); id-- > 0;) {
       const Op& op = program_.ops[id];
       if (removed_[id]) continue;
-      if (only_makes_results(op) && std::ranges::none_of(op.results, [&](ValueId result) { return used[result]; })) {
+      if (only_makes_results(op) &&
+          std::ranges::none_of(op.results, [&](ValueId result) { return used[result]; })) {
         removed_[id] = true;
         ++result_.unused;
       } else {

@@ -60,7 +60,8 @@ void tie_effects(const Program& program, std::vector<Ties>& all) {
     const Facts& facts = program.ops[id].facts;
     if (facts.effect == Effect::Output) follow(all[id], std::exchange(last_output, id));
     if (facts.effect == Effect::Pure || program.ops[id].is_declaration()) continue;
-    if (facts.effect != Effect::Collective && facts.generator == kNone) follow(all[id], std::exchange(last_draw, id));
+    if (facts.effect != Effect::Collective && facts.generator == kNone)
+      follow(all[id], std::exchange(last_draw, id));
     if (facts.effect != Effect::Random) follow(all[id], std::exchange(last_act, id));
   }
 }
@@ -79,13 +80,16 @@ void tie_unknown_ops(const Program& program, std::vector<Ties>& all) {
 
 // Clones and fetches that are in the program already were put in the backward pass on purpose.
 void tie_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Ties>& all) {
-  const auto is_added = [](const Op& op) { return op.marks.recomputed || op.facts.purpose == Purpose::ToDevice; };
+  const auto is_added = [](const Op& op) {
+    return op.marks.recomputed || op.facts.purpose == Purpose::ToDevice;
+  };
   OpId first_own = kNone;
   for (OpId id = backward_begin; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     if (is_added(op)) {
       if (op.facts.views.empty()) follow(all[id], first_own);
-    } else if (first_own == kNone && op.facts.views.empty() && !op.operands.empty() && all[id].role == Ties::Role::Computes) {
+    } else if (first_own == kNone && op.facts.views.empty() && !op.operands.empty() &&
+               all[id].role == Ties::Role::Computes) {
       first_own = id;
     }
   }

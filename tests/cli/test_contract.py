@@ -112,7 +112,8 @@ def test_graphopt_json_is_one_op_a_line_and_fits_its_schema(tool, sample, testda
     ] == document["ops"]
     schema = json.loads((testdata.parent / "docs" / "graphopt.schema.json").read_text())
     jsonschema.validate(document, schema)
-    jsonschema.validate(json.loads(sample.read_text()), schema)
+    for path in (sample, sample.with_name("v1-torch.json")):
+        jsonschema.validate(json.loads(path.read_text()), schema)
     tool("verify", sample, "out.json")
 
 
@@ -144,7 +145,7 @@ def test_help_and_listings(tool, mlp):
 
 
 def test_the_docs_name_every_option(tool, testdata):
-    manual = (testdata.parent / "docs" / "passes.md").read_text()
+    manual = "\n#".join((testdata.parent / "docs" / name).read_text() for name in ("passes.md", "fit.md"))
     for entry in tool.json("--list-passes"):
         section = manual.split(f"## {entry['name']}\n")[1].split("\n## ")[0]
         assert [option["name"] for option in entry["options"] if f"`{option['name']}`" not in section] == []

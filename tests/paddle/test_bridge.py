@@ -4,15 +4,15 @@ import subprocess
 import sys
 
 import numpy as np
+import paddle
 import pytest
+from paddle import nn
 from paddle.base import core
 from paddle.static import InputSpec
 
 import graphopt
 import graphopt.paddle
-import paddle
 from graphopt.paddle._modes import static_mode
-from paddle import nn
 from pir import Pir, attribute
 
 INPUTS, LABELS = [InputSpec([16, 8], name="x")], [InputSpec([16], "int64", "y")]

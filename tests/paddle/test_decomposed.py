@@ -1,11 +1,11 @@
 """Gradients that Paddle has decomposed into ordinary ops, with no mark to say where they begin."""
 
 import numpy as np
+import paddle
 import pytest
 
 import graphopt
 import graphopt.paddle
-import paddle
 from graphopt.paddle._modes import static_mode
 from paddle_auto_recompute import PIPELINES, decomposed
 

@@ -3,13 +3,13 @@
 from fractions import Fraction
 
 import numpy as np
+import paddle
 import pytest
+from paddle import nn
 from paddle.static import InputSpec
 
 import graphopt
 import graphopt.paddle
-import paddle
-from paddle import nn
 from pir import Pir
 from stock_paddle import assert_same_bits, train
 

@@ -1,14 +1,14 @@
 """Small models with the features that make rewriting go wrong, judged by stock Paddle."""
 
 import numpy as np
+import paddle
 import pytest
+from paddle import nn
 from paddle.nn import functional as F
 from paddle.static import InputSpec
 
 import graphopt
 import graphopt.paddle
-import paddle
-from paddle import nn
 from pir import Pir
 from stock_paddle import assert_same_bits, train
 
@@ -106,6 +106,7 @@ def test_results_keep_their_bits(tmp_path, kind):
         "recompute{segments=Sequential}",
         "auto-recompute{max_overhead=100%}",
         "offload{target=cpu}",
+        "fit",
         "recompute{every=2},auto-recompute{policy=fusion aggressive},offload{target=cpu prefetch=0}",
     ]:
         assert graphopt.rewrite(path, tmp_path / "out.json", passes)["passes"][0]["changed"], passes

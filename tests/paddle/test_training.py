@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import numpy as np
+import paddle
 import pytest
 
 import graphopt
 import graphopt.paddle
-import paddle
 import paddle_models
 from paddle_peak import working_peaks
 from stock_paddle import assert_same_bits, train
@@ -45,6 +45,7 @@ def test_testdata_is_what_the_script_makes(subjects, name):
         "recompute",
         "auto-recompute",
         "offload{target=cpu}",
+        "fit{budget=45%}",
         "recompute{every=2},offload{target=cpu prefetch=2}",
     ],
 )
@@ -70,6 +71,16 @@ def test_recompute_halves_the_transformers_measured_peak_as_predicted(subjects, 
         measured.append(min(working_peaks(graphopt.paddle.load(path, subject.state), subject.batches[0])))
         assert graphopt.stats(path)["peak_bytes"] == pytest.approx(measured[-1], rel=0.1)
     assert measured[1] <= measured[0] / 2
+
+
+def test_the_transformer_fitted_to_35_percent_measures_within_a_tenth_of_that(subjects, tmp_path):
+    subject = subjects("transformer")
+    report = graphopt.rewrite(subject.path, tmp_path / "out.json", "fit{budget=35%}")
+    measured = min(
+        working_peaks(graphopt.paddle.load(tmp_path / "out.json", subject.state), subject.batches[0])
+    )
+    assert measured == pytest.approx(report["passes"][0]["counts"]["budget_bytes"], rel=0.1)
+    assert_same_bits(train(tmp_path / "out.json", subject.state, subject.batches), subject.expected)
 
 
 def test_fences_alone_hold_clones_back(subjects, tmp_path):

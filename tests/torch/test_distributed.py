@@ -14,13 +14,22 @@ from torch.distributed import _functional_collectives as collectives
 class Wide(nn.Sequential):
     def __init__(self, sums=False):
         torch.manual_seed(0)
-        super().__init__(*(nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.Dropout(0.1)) for _ in range(6)))
+        super().__init__(
+            *(
+                nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.Dropout(0.1))
+                for _ in range(6)
+            )
+        )
         self.sums = sums
 
     def forward(self, x):
         for block in self:
             x = block(x)
-            x = x + collectives.all_reduce(x.detach().mean(0), "sum", dist.group.WORLD).sin() * x if self.sums else x
+            x = (
+                x + collectives.all_reduce(x.detach().mean(0), "sum", dist.group.WORLD).sin() * x
+                if self.sums
+                else x
+            )
         return x.square().mean()
 
 
@@ -42,7 +51,11 @@ def run_rank():
         warnings.simplefilter("always")
         got = gradients(ddp(), "graphopt", options=options)
     assert all(map(torch.equal, got, gradients(ddp(), "aot_eager")))
-    shares = [int(str(w.message).split("gets ")[1].split("%")[0]) for w in caught if "has split the step" in str(w.message)]
+    shares = [
+        int(str(w.message).split("gets ")[1].split("%")[0])
+        for w in caught
+        if "has split the step" in str(w.message)
+    ]
     assert len(shares) > 1
     assert abs(sum(shares) - 100) <= len(shares)
 
@@ -53,7 +66,10 @@ def run_rank():
 
 def test_split_graphs_and_collectives(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([sys.executable, __file__, tmp_path / "store", str(rank)], env=environment) for rank in range(2)]
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, tmp_path / "store", str(rank)], env=environment)
+        for rank in range(2)
+    ]
     try:
         assert [rank.wait(300) for rank in ranks] == [0, 0]
     finally:

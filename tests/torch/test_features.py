@@ -72,7 +72,9 @@ def in_place(block, h):
 
 def attention(block, h):
     heads = h.view(8, 32, 2, 8).transpose(1, 2)
-    return F.scaled_dot_product_attention(heads, heads.sin(), heads, is_causal=True).transpose(1, 2).flatten(2)
+    return (
+        F.scaled_dot_product_attention(heads, heads.sin(), heads, is_causal=True).transpose(1, 2).flatten(2)
+    )
 
 
 def half_precision(block, h):
@@ -83,7 +85,12 @@ def half_precision(block, h):
 def odd_arguments(block, h):
     masked = h.masked_fill(torch.tensor([True, False] * 8), float("-inf")).softmax(-1)
     turned = (h.to(torch.complex64) * (0.5 + 2j)).imag
-    return masked + turned + h[:, torch.arange(31, -1, -1)].div(3, rounding_mode=None) + F.gelu(h, approximate="tanh")
+    return (
+        masked
+        + turned
+        + h[:, torch.arange(31, -1, -1)].div(3, rounding_mode=None)
+        + F.gelu(h, approximate="tanh")
+    )
 
 
 BODIES = {
@@ -132,7 +139,9 @@ def test_recomputing_keeps_the_bits(name, batches, tool):
 
 
 def test_offloading_keeps_strides(batches, tmp_path):
-    assert_both_routes_agree(Net(strided), batches, tmp_path, "recompute{every=1 exclude=sin,cos},offload{min_size=1}")
+    assert_both_routes_agree(
+        Net(strided), batches, tmp_path, "recompute{every=1 exclude=sin,cos},offload{min_size=1}"
+    )
 
 
 def test_tied_and_frozen_parameters(batches, tmp_path):
@@ -149,12 +158,16 @@ def test_channels_last(tmp_path):
             return super().forward(x).square().mean()
 
     model = Convolutions(*(nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.SiLU()) for _ in range(3)))
-    batches = batches_of(lambda: (torch.randn(2, 4, 16, 16).contiguous(memory_format=torch.channels_last),), 3)
+    batches = batches_of(
+        lambda: (torch.randn(2, 4, 16, 16).contiguous(memory_format=torch.channels_last),), 3
+    )
     assert_both_routes_agree(model.to(memory_format=torch.channels_last), batches, tmp_path)
 
 
 def test_two_calls_before_one_backward_pass_of_a_recomputed_batch_norm():
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3)))
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3))
+    )
     x = torch.randn(2, 64, 8)
 
     def gradients(backend, **settings):
@@ -177,7 +190,10 @@ def test_checkpoint_regions_are_segments_and_saves_are_obeyed(batches, tool):
 
     assert_both_routes_agree(Checkpointed(), batches, tool.folder, "recompute")
     ops = json.loads((tool.folder / "in.json").read_text())["ops"]
-    assert {(op["scope"][:8], op["segment"]) for op in ops if "segment" in op} == {("blocks.0", 0), ("blocks.1", 1)}
+    assert {(op["scope"][:8], op["segment"]) for op in ops if "segment" in op} == {
+        ("blocks.0", 0),
+        ("blocks.1", 1),
+    }
     assert {op["scope"][:8] for op in tool.clones()} == {"blocks.0", "blocks.1"}
     assert [op["scope"] for op in tool.clones() if op["op"] == "aten.sin.default"] == ["blocks.0"]
 
@@ -203,8 +219,12 @@ def halving(block, h):
 def test_dynamic_shapes_in_the_backend():
     model, batches = Net(halving), uneven_batches()
     want = train(model, batches, compiled("aot_eager", dynamic=True))
-    with pytest.warns(graphopt.GraphoptWarning, match=r"for the sizes .*=32 \(L\['x'\].size\(\)\[1\]\)") as caught:
-        got = train(model, batches, compiled("graphopt", dynamic=True, options={"passes": "recompute{every=1}"}))
+    with pytest.warns(
+        graphopt.GraphoptWarning, match=r"for the sizes .*=32 \(L\['x'\].size\(\)\[1\]\)"
+    ) as caught:
+        got = train(
+            model, batches, compiled("graphopt", dynamic=True, options={"passes": "recompute{every=1}"})
+        )
     assert_same_bits(got, want)
     assert sum("for the sizes" in str(warning.message) for warning in caught) < len(batches)
 
@@ -212,7 +232,9 @@ def test_dynamic_shapes_in_the_backend():
 def test_dynamic_shapes_in_a_file(tool):
     model, batches = Net(halving), uneven_batches()
     make_step = by_file(tool.folder, "auto-recompute", batches[0], dynamic={"arg0": {0: "rows", 1: "length"}})
-    assert_same_bits(train(model, batches, make_step), train(model, batches, compiled("aot_eager", dynamic=True)))
+    assert_same_bits(
+        train(model, batches, make_step), train(model, batches, compiled("aot_eager", dynamic=True))
+    )
     small, large = tool.json("stats", "in.json"), tool.json("stats", "in.json", "--dim=rows=80")
     assert (small["dims"]["rows"], small["dims"]["length"]) == (8, 32)
     assert large["peak_bytes"] == pytest.approx(10 * small["peak_bytes"], rel=0.05)
@@ -242,7 +264,9 @@ def test_graph_breaks_stay_correct_and_are_explained(batches):
 
 def test_a_higher_order_op_runs_in_the_backend_and_is_named_by_export(batches, tmp_path):
     model = Net(lambda block, h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h.exp(),)))
-    got = train(model, batches, compiled("graphopt", fullgraph=True, options={"passes": "recompute{every=1}"}))
+    got = train(
+        model, batches, compiled("graphopt", fullgraph=True, options={"passes": "recompute{every=1}"})
+    )
     assert_same_bits(got, train(model, batches, compiled("aot_eager", fullgraph=True)))
     with pytest.raises(graphopt.GraphoptError, match=r"cond at test_features.py:\d+ cannot be written"):
         graphopt.torch.export(tmp_path / "step.json", model, batches[0])
@@ -262,4 +286,7 @@ def test_offloading_and_replayed_dropout_on_a_gpu(batches):
     model = Net(lambda block, h: F.dropout(strided(block, h), 0.5)).cuda()
     batches = [(x.cuda(),) for (x,) in batches]
     options = {"passes": "recompute{every=1},offload{min_size=1}"}
-    assert_same_bits(train(model, batches, compiled("graphopt", options=options)), train(model, batches, compiled("aot_eager")))
+    assert_same_bits(
+        train(model, batches, compiled("graphopt", options=options)),
+        train(model, batches, compiled("aot_eager")),
+    )

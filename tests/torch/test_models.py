@@ -8,7 +8,8 @@ import torch
 
 import graphopt
 import graphopt.torch
-from stock_torch import assert_same_bits, batches_of, compiled, measured_peak, train, without_gradients
+from stock_torch import assert_same_bits, batches_of, compiled, train, without_gradients
+from torch_inductor import measured_peak
 from torch_models import TINY
 
 
@@ -32,7 +33,17 @@ def test_the_backend_trains_to_the_same_bits(case, passes):
     assert reports[-1]["after"]["peak_bytes"] < 0.9 * reports[-1]["before"]["peak_bytes"]
 
 
-@pytest.mark.parametrize("passes", ["", "recompute", "recompute{every=1}", "auto-recompute", "offload{min_size=1KiB}", "recompute,offload{min_size=1KiB}"])
+@pytest.mark.parametrize(
+    "passes",
+    [
+        "",
+        "recompute",
+        "recompute{every=1}",
+        "auto-recompute",
+        "offload{min_size=1KiB}",
+        "recompute,offload{min_size=1KiB}",
+    ],
+)
 def test_a_file_trains_to_the_same_bits(case, passes, tmp_path):
     report = graphopt.rewrite(case.path, tmp_path / "out.json", passes)
     assert all(entry["changed"] and entry["proof"]["verdict"] == "proved" for entry in report["passes"])

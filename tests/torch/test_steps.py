@@ -49,7 +49,9 @@ def two_groups(model):
     "make_optimizer",
     [
         lambda model: torch.optim.SGD(model.parameters(), 0.1),
-        lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.8, nesterov=True, weight_decay=0.01),
+        lambda model: torch.optim.SGD(
+            model.parameters(), 0.1, momentum=0.8, nesterov=True, weight_decay=0.01
+        ),
         lambda model: torch.optim.Adam(model.parameters(), 0.01, betas=(0.8, 0.9), weight_decay=0.1),
         two_groups,
     ],
@@ -102,7 +104,9 @@ def test_dgc_follows_the_papers_recurrence(batches, tmp_path):
             residual[p] += velocity[p].mul_(0.9).add_(gradient)
             sent = torch.ones_like(p, dtype=torch.bool)
             if p.dim() == 2 and density < 1:
-                sent = residual[p].abs() >= residual[p].abs().flatten().topk(int(density * p.numel())).values[-1]
+                sent = (
+                    residual[p].abs() >= residual[p].abs().flatten().topk(int(density * p.numel())).values[-1]
+                )
                 velocity[p][sent] = 0
             p.data -= 0.01 * residual[p] * sent
             residual[p][sent] = 0
@@ -113,7 +117,9 @@ def test_dgc_resumes_from_saved_state(batches, tmp_path):
     def run(restart_at):
         model = Mlp()
         optimizer = momentum(model)
-        step = whole_step(tmp_path, "dgc{sparsity=0.5,0.9 rampup_step=6 min_elements=1}", batches[0])(model, optimizer)
+        step = whole_step(tmp_path, "dgc{sparsity=0.5,0.9 rampup_step=6 min_elements=1}", batches[0])(
+            model, optimizer
+        )
         for number, batch in enumerate(batches):
             if number == restart_at:
                 saved = step.state_dict()
@@ -131,7 +137,12 @@ def test_the_main_job_trains_gpt2(make_optimizer, tool):
     model, make_batch = gpt2()
     batch, optimizer = make_batch(), make_optimizer(model)
     graphopt.torch.export(tool.folder / "in.json", model, kwargs=batch, optimizer=optimizer)
-    assert tool.rewrite("recompute,dgc{min_elements=1024 sparsity=0.99}", "in.json")["counts"]["compressed_parameters"] > 10
+    assert (
+        tool.rewrite("recompute,dgc{min_elements=1024 sparsity=0.99}", "in.json")["counts"][
+            "compressed_parameters"
+        ]
+        > 10
+    )
     step = graphopt.torch.load(tool.folder / "out.json", model, optimizer)
     losses = [step(**batch) for _ in range(20)]
     assert losses[-1] < losses[0] - 0.05
@@ -140,7 +151,12 @@ def test_the_main_job_trains_gpt2(make_optimizer, tool):
 def test_a_model_too_big_for_the_machine_is_planned_on_fake_tensors(tool):
     with FakeTensorMode(allow_non_fake_inputs=True):
         model, make_batch = llama(2, 65536, 262144, 512, 32000, 8, 4096, 0.0)
-        graphopt.torch.export(tool.folder / "in.json", model, kwargs=make_batch(), optimizer=torch.optim.AdamW(model.parameters()))
+        graphopt.torch.export(
+            tool.folder / "in.json",
+            model,
+            kwargs=make_batch(),
+            optimizer=torch.optim.AdamW(model.parameters()),
+        )
     resident = tool.json("stats", "in.json")["resident_bytes"]
     assert resident["parameters"] == 4 * sum(p.numel() for p in model.parameters()) > 500e9
     assert resident["state"] >= 2 * resident["parameters"]
@@ -185,7 +201,11 @@ def test_a_file_is_never_evaluated(change, message, exported, tmp_path, monkeypa
 
 def test_names_in_a_file_stay_text(exported, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = exported.read_text().replace('"gelu"', json.dumps("x = open('ran', 'w'); y")).replace('"rate0"', '"exit()"')
+    text = (
+        exported.read_text()
+        .replace('"gelu"', json.dumps("x = open('ran', 'w'); y"))
+        .replace('"rate0"', '"exit()"')
+    )
     (tmp_path / "odd.json").write_text(text)
     model, x = Mlp(), torch.randn(64, 32)
     assert graphopt.torch.load("odd.json", model, momentum(model))(x, power=2) == Mlp()(x)
@@ -197,12 +217,21 @@ def test_a_step_refuses_what_it_was_not_exported_for(exported):
     optimizer = momentum(model)
     step = graphopt.torch.load(exported, model, optimizer)
     for work, message in [
-        (lambda: step(x[:3], power=2), r"'arg0' was exported as f32\[64,32\], but is torch.float32 of shape \[3, 32\]"),
+        (
+            lambda: step(x[:3], power=2),
+            r"'arg0' was exported as f32\[64,32\], but is torch.float32 of shape \[3, 32\]",
+        ),
         (lambda: step(x, power=4), "exported for the arguments {'power': 2}"),
         (lambda: step(power=2), "the argument 'arg0' is missing"),
         (lambda: graphopt.torch.load(exported, model), "needs the optimizer"),
-        (lambda: graphopt.torch.load(exported, nn.Linear(2, 2), optimizer), "the parameter '0.0.weight' is missing"),
-        (lambda: graphopt.torch.load(exported, model, torch.optim.SGD(model.parameters())), "only the learning rate may change"),
+        (
+            lambda: graphopt.torch.load(exported, nn.Linear(2, 2), optimizer),
+            "the parameter '0.0.weight' is missing",
+        ),
+        (
+            lambda: graphopt.torch.load(exported, model, torch.optim.SGD(model.parameters())),
+            "only the learning rate may change",
+        ),
         (lambda: graphopt.torch.load(exported.with_name("none.json"), model), "none.json"),
     ]:
         with pytest.raises(GraphoptError, match=message):
@@ -227,13 +256,21 @@ def test_export_says_what_it_cannot_do(tmp_path):
 
 def test_many_exports_in_one_process(tmp_path):
     for rows in range(2, 14):
-        graphopt.torch.export(tmp_path / "step.json", nn.Linear(4, 4), (torch.randn(rows, 4),), loss=lambda model, x: model(x).sum())
+        graphopt.torch.export(
+            tmp_path / "step.json",
+            nn.Linear(4, 4),
+            (torch.randn(rows, 4),),
+            loss=lambda model, x: model(x).sum(),
+        )
         assert f"f32[{rows},4]" in (tmp_path / "step.json").read_text()
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"passes": "recompute{segments=Nothing}"}, "'Nothing' matches the scope of no forward op"), ({"pases": ""}, "no option 'pases'")],
+    [
+        ({"passes": "recompute{segments=Nothing}"}, "'Nothing' matches the scope of no forward op"),
+        ({"pases": ""}, "no option 'pases'"),
+    ],
 )
 def test_a_failure_in_the_backend_is_an_exception(options, message, batches):
     with pytest.raises(Exception, match=f"GraphoptError: .*{message}"):
@@ -241,5 +278,18 @@ def test_a_failure_in_the_backend_is_an_exception(options, message, batches):
 
 
 def test_the_backend_needs_no_import():
-    code = "import sys, torch; torch.compile(torch.nn.Linear(4, 4), backend='graphopt')(torch.ones(4)).sum().backward(); assert 'graphopt.torch' in sys.modules"
+    code = "import sys, torch; f = torch.compile(torch.nn.Linear(4, 4), backend='graphopt')"
+    code += "; f(torch.ones(4)).sum().backward(); assert 'graphopt.torch' in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_stored_step_of_version_1_still_trains(testdata):
+    class Normed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    model = Normed(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 8))
+    batches = batches_of(lambda: (torch.randn(20, 8),), 2)
+    path = testdata / "graphopt" / "v1-torch.json"
+    got = train(model, batches, lambda model, optimizer: graphopt.torch.load(path, model, optimizer))
+    assert_same_bits(got, without_gradients(train(model, batches, compiled("aot_eager"))))

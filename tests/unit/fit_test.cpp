@@ -6,16 +6,21 @@ namespace {
 /// `layers` ops of a second each, whose gradients read their operands. Every value has 1000 bytes.
 std::string slow_chain(int layers, std::string_view extra = "") {
   std::string text = "in h0:1000;";
-  for (int i = 1; i <= layers; ++i) text += fmt::format("h{0}:1000 = f{0} h{1} @seconds=1 @scope=net.{0} {2};", i, i - 1, i == 3 ? extra : "");
+  for (int i = 1; i <= layers; ++i)
+    text +=
+        fmt::format("h{0}:1000 = f{0} h{1} @seconds=1 @scope=net.{0} {2};", i, i - 1, i == 3 ? extra : "");
   text += fmt::format("backward; g{0}:1000 = seed h{0} @seconds=1;", layers);
   for (int i = layers; i >= 1; --i) text += fmt::format("g{1}:1000 = df{0} g{0} h{1} @seconds=1;", i, i - 1);
   return text + "out g0";
 }
 
-double added_seconds(const Program& program, const std::string& pipeline) { return log_of(program, pipeline).figures.at("added_seconds"); }
+double added_seconds(const Program& program, const std::string& pipeline) {
+  return log_of(program, pipeline).figures.at("added_seconds");
+}
 
 bool is_cloned(const Program& program, std::string_view name) {
-  return std::ranges::any_of(program.ops, [&](const Op& op) { return op.marks.recomputed && op.name == name; });
+  return std::ranges::any_of(program.ops,
+                             [&](const Op& op) { return op.marks.recomputed && op.name == name; });
 }
 
 }  // namespace
@@ -35,7 +40,8 @@ TEST_CASE("every budget from the lowest up is met, by repeated replays if need b
 }
 
 TEST_CASE("a budget that cannot be met names the lowest peak and the op") {
-  const Program program = parse("in x; a:500 = left x; b:400 = right x; c:300 = matmul a b @scope=net.head; out c");
+  const Program program =
+      parse("in x; a:500 = left x; b:400 = right x; c:300 = matmul a b @scope=net.head; out c");
   const std::string message = error_of([&] { rewritten(program, "fit{budget=1199}"); });
   CHECK(contains(message, "(1200 bytes), at op 2 (matmul in net.head)"));
   CHECK(contains(log_of(program, "fit{budget=1200}").notes.at(0), "as it is"));
@@ -63,8 +69,11 @@ TEST_CASE("updates move up to their gradients") {
 }
 
 TEST_CASE("an unknown op is passed by no other") {
-  const std::string text = "in x; a:900 = big x; b:900 = mystery x @KIND; c:1 = small b; d:1 = last a c; out d";
-  const auto with = [&](std::string_view kind) { return parse(std::string(text).replace(text.find("KIND"), 4, kind)); };
+  const std::string text =
+      "in x; a:900 = big x; b:900 = mystery x @KIND; c:1 = small b; d:1 = last a c; out d";
+  const auto with = [&](std::string_view kind) {
+    return parse(std::string(text).replace(text.find("KIND"), 4, kind));
+  };
   CHECK(peak_of(rewritten(with("collective"), "fit{budget=min}")) == 902);
   CHECK(peak_of(rewritten(with("unknown"), "fit{budget=min}")) == 1801);
 }
@@ -78,9 +87,11 @@ TEST_CASE("pins are obeyed, and a conflict names both rules") {
   CHECK(cost_of(pinned, {}).link_bytes == 2000);
   CHECK(is_cloned(rewritten(program, "fit{budget=100% recompute=h4}"), "f4"));
 
-  CHECK(contains(error_of([&] { rewritten(program, "fit{keep=net.3 offload=h3}"); }), "keep=net.3 and offload=h3 conflict over h3"));
-  CHECK(contains(error_of([&] { rewritten(parse(slow_chain(12, "@collective")), "fit{recompute=h3}"); }),
-                 "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as it communicates"));
+  CHECK(contains(error_of([&] { rewritten(program, "fit{keep=net.3 offload=h3}"); }),
+                 "keep=net.3 and offload=h3 conflict over h3"));
+  CHECK(contains(
+      error_of([&] { rewritten(parse(slow_chain(12, "@collective")), "fit{recompute=h3}"); }),
+      "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as it communicates"));
 }
 
 TEST_CASE("transfers hide behind other work, queue on the link, and stay within the host's memory") {
@@ -88,7 +99,8 @@ TEST_CASE("transfers hide behind other work, queue on the link, and stay within 
   const auto fitted = [&](double link, std::int64_t host_bytes) {
     Program copy = program;
     const std::string pipeline = fmt::format("fit{{budget=12000 host_memory={}}}", host_bytes);
-    const RewriteReport report = run_pipeline(copy, parse_pipeline(pipeline), {{.link_bytes_per_second = link}});
+    const RewriteReport report =
+        run_pipeline(copy, parse_pipeline(pipeline), {{.link_bytes_per_second = link}});
     CHECK(!report.failure);
     CHECK(report.after.memory.peak <= 12000);
     CHECK(report.after.memory.host_peak <= host_bytes);
@@ -110,7 +122,8 @@ TEST_CASE("the curve falls from the program as it is to the lowest peak") {
   CHECK(curve.front().peak == 17000);
   CHECK(curve.back().peak == 3000);
   for (const CurvePoint point : curve) {
-    if (point.peak < 17000) CHECK(33 + added_seconds(program, fmt::format("fit{{budget={}}}", point.peak)) <= point.seconds);
+    if (point.peak < 17000)
+      CHECK(33 + added_seconds(program, fmt::format("fit{{budget={}}}", point.peak)) <= point.seconds);
   }
 }
 
@@ -121,7 +134,8 @@ TEST_CASE("on random programs the lowest peak is proved, and can be asked for") 
     INFO("seed " << seed << "\n" << text);
     const Program program = parse(text);
     const std::string offloading = seed % 4 == 0 ? "host_memory=1000" : "";
-    const std::int64_t lowest = log_of(program, fmt::format("fit{{budget=min {}}}", offloading)).counts.at("budget_bytes");
+    const std::int64_t lowest =
+        log_of(program, fmt::format("fit{{budget=min {}}}", offloading)).counts.at("budget_bytes");
     REQUIRE(lowest <= peak_of(program));
     REQUIRE(peak_of(rewritten(program, fmt::format("fit{{budget={} {}}}", lowest, offloading))) <= lowest);
     lowered += lowest < peak_of(program) ? 1 : 0;

@@ -53,7 +53,8 @@ class Generator {
       default: rest += below(2) == 0 ? " @fusible" : " @heavy";
     }
     values_.push_back(name);
-    return fmt::format("{} = op{} {}\n", results, rest.find_first_of("!+~") == std::string::npos ? 0 : count_, rest);
+    return fmt::format("{} = op{} {}\n", results, rest.find_first_of("!+~") == std::string::npos ? 0 : count_,
+                       rest);
   }
 
   std::mt19937 random_;

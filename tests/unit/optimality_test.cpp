@@ -26,7 +26,8 @@ struct SmallGraph {
     std::string last_line = "out";
     for (unsigned i = 0; i < nodes.size(); ++i) {
       text += fmt::format("v{0}:{1} = op{0} x", i, nodes[i].bytes);
-      for (unsigned j = 0; j < i; ++j) text += (nodes[i].operands >> j & 1) != 0 ? fmt::format(" v{}", j) : "";
+      for (unsigned j = 0; j < i; ++j)
+        text += (nodes[i].operands >> j & 1) != 0 ? fmt::format(" v{}", j) : "";
       text += fmt::format(" @seconds={};", nodes[i].seconds);
       last_line += (outputs() >> i & 1) != 0 ? fmt::format(" v{}", i) : "";
     }
@@ -69,7 +70,8 @@ int exact_added_seconds(const SmallGraph& graph, std::int64_t budget) {
       const unsigned next = held ^ 1U << i;
       if (is_settled[next]) continue;
       if (next < held) open.emplace(seconds, next);
-      if (next > held && (node.operands & ~held) == 0 && bytes + node.bytes <= budget) open.emplace(seconds + node.seconds, next);
+      if (next > held && (node.operands & ~held) == 0 && bytes + node.bytes <= budget)
+        open.emplace(seconds + node.seconds, next);
     }
   }
   return -1;
@@ -87,7 +89,8 @@ TEST_CASE("fit is nearly always optimal, and its bound never exceeds the optimum
     const Program program = parse(graph.text());
     const std::int64_t peak = peak_of(program);
     std::int64_t lowest = peak;
-    for (std::int64_t step = 128; step > 0; step /= 2) lowest -= exact_added_seconds(graph, lowest - step) >= 0 ? step : 0;
+    for (std::int64_t step = 128; step > 0; step /= 2)
+      lowest -= exact_added_seconds(graph, lowest - step) >= 0 ? step : 0;
     if (lowest == peak) continue;
     const std::int64_t budget = lowest + Generator(seed).below(static_cast<std::size_t>(peak - lowest));
     const int optimum = exact_added_seconds(graph, budget);
@@ -104,7 +107,8 @@ TEST_CASE("fit is nearly always optimal, and its bound never exceeds the optimum
       REQUIRE(error.cause() == Error::Cause::BudgetNotMet);
     }
   }
-  fmt::print("fit is optimal on {} of {} graphs, of which {} need replays and {} get a bound above 0\n", optimal, cases, need_replays, have_bounds);
+  fmt::print("fit is optimal on {} of {} graphs, of which {} need replays and {} get a bound above 0\n",
+             optimal, cases, need_replays, have_bounds);
   CHECK(optimal * 100 >= cases * 95);
   CHECK(need_replays > cases / 2);
   CHECK(have_bounds > cases / 4);

@@ -194,9 +194,19 @@ TEST_CASE("a time limit is spent layer by layer") {
   CHECK(peak_of(result) <= peak_of(program) * 8 / 10);
 }
 
-TEST_CASE("simplify removes repeats, copies and unused ops, but no clone and nothing that a write could tell apart") {
-  CHECK(after("simplify", "in x; a = f x; backward; s = seed a; b = f x; c = clone b @copy; z = spare c; g = d c s; out g") == "seed d");
-  CHECK(after("simplify", "state x; a = f x; backward; = add x!; b = f x; c = clone b @copy; = add c!; g = d a b c; out g") == "add f clone add d");
+TEST_CASE(
+    "simplify removes repeats, copies and unused ops, but no clone and nothing that a write could tell "
+    "apart") {
+  CHECK(
+      after(
+          "simplify",
+          "in x; a = f x; backward; s = seed a; b = f x; c = clone b @copy; z = spare c; g = d c s; out g") ==
+      "seed d");
+  CHECK(
+      after(
+          "simplify",
+          "state x; a = f x; backward; = add x!; b = f x; c = clone b @copy; = add c!; g = d a b c; out g") ==
+      "add f clone add d");
   CHECK(after("simplify", "in x; backward; a = f x; b = f x; out a b") == "f f");
   CHECK(after("recompute,simplify", chain(9)) == after("recompute", chain(9)));
 }

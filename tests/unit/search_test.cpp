@@ -10,14 +10,19 @@
 namespace graphopt::testing {
 namespace {
 
-bool move_at_random(const plan::Graph& graph, plan::Timeline& timeline, plan::Moves& moves, plan::Random& random) {
+bool move_at_random(const plan::Graph& graph, plan::Timeline& timeline, plan::Moves& moves,
+                    plan::Random& random) {
   const auto [place, action] = random.one_of(timeline.steps());
   const plan::BufferId buffer = random.below(graph.buffers.size());
   switch (random.below(8)) {
     case 0:
     case 1:
-    case 2: return graph.buffers[buffer].replay != kNone && moves.is_idle(buffer, place) && moves.evict(buffer, place, 1, 1);
-    case 3: return graph.buffers[buffer].fetch != kNone && moves.is_idle(buffer, place) && moves.offload(buffer, place);
+    case 2:
+      return graph.buffers[buffer].replay != kNone && moves.is_idle(buffer, place) &&
+             moves.evict(buffer, place, 1, 1);
+    case 3:
+      return graph.buffers[buffer].fetch != kNone && moves.is_idle(buffer, place) &&
+             moves.offload(buffer, place);
     case 4:
       if (action >= graph.runs) moves.remove(place);
       return true;
@@ -39,20 +44,22 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
     plan::Problem problem = pose_for_search(program, infer_phases(program), {});
     const plan::Graph graph = plan::lower(problem, seed % 2 == 0);
     const plan::Order first = plan::first_order(graph);
-    plan::Timeline timeline(graph, plan::cut_peaks(graph, first, plan::peak_of(graph, first) * 3 / 4).order, 100);
+    plan::Timeline timeline(graph, plan::cut_peaks(graph, first, plan::peak_of(graph, first) * 3 / 4).order,
+                            100);
     plan::Random random(seed);
     plan::Moves moves(graph, timeline, random);
     for (int i = 0; i < 200; ++i) {
       const bool is_made = move_at_random(graph, timeline, moves, random);
       if (is_made) timeline.measure();
-      is_made && random.percent(80) ? timeline.keep() : timeline.undo();
+      is_made&& random.percent(80) ? timeline.keep() : timeline.undo();
     }
     plan::Order order = plan::Timeline::order_of(timeline.steps());
     REQUIRE(timeline.peak() == plan::peak_of(graph, order));
     if (seed % 3 == 0) order = plan::tidy(graph, order, timeline.peak());
     added += order.size() - graph.runs;
 
-    const Program result = apply_schedule(program, problem, plan::overlap_transfers(problem, graph, order, timeline.peak(), 1e-11), {});
+    const Program result = apply_schedule(
+        program, problem, plan::overlap_transfers(problem, graph, order, timeline.peak(), 1e-11), {});
     const check::Proof proof = check::prove(program, result);
     INFO(proof.divergence);
     REQUIRE(proof.verdict == check::Verdict::Proved);

@@ -38,7 +38,8 @@ struct OpText {
   void add_tag(std::string_view tag) {
     if (tag == "random" || tag == "collective") effect = fmt::format(R"("{}": true)", tag);
     if (tag == "unknown") effect = R"("flops": 0)";
-    if (tag == "selects" || tag == "copy" || tag == "replayable") facts += fmt::format(R"(, "{}": true)", tag);
+    if (tag == "selects" || tag == "copy" || tag == "replayable")
+      facts += fmt::format(R"(, "{}": true)", tag);
     if (tag.starts_with("generator=")) facts += fmt::format(R"(, "generator": {})", split(tag, '=')[1]);
     if (tag == "optimizer") facts += R"(, "update": {"parameter": 0, "gradient": 1})";
     if (tag == "fusible" || tag == "heavy") facts += fmt::format(R"(, "fusion": "{}")", tag);

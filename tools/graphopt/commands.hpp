@@ -25,8 +25,8 @@ struct Arguments {
 /// Reads and prepares the file at `position` in the arguments. Errors name it.
 Program load(const Arguments& arguments, std::size_t position);
 
-/// The modelled device, with the op times of the profile if one is given.
-Device load_device(const Arguments& arguments);
+/// The modelled device, with the times of `program`'s ops if a profile is given.
+Device load_device(const Arguments& arguments, const Program& program);
 
 Status rewrite(const Arguments& arguments);
 Status stats(const Arguments& arguments);

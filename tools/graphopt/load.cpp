@@ -1,3 +1,5 @@
+#include <spdlog/spdlog.h>
+
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
 #include "formats/profile.hpp"
@@ -34,11 +36,17 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
 
 }  // namespace
 
-Device load_device(const Arguments& arguments) {
+Device load_device(const Arguments& arguments, const Program& program) {
   Device device = arguments.device;
   if (arguments.profile.empty()) return device;
   const std::string text = read_file(arguments.profile);
   device.profile = within(display_name(arguments.profile), [&] { return read_profile(text); });
+  const auto timed = std::ranges::count_if(
+      program.ops, [&](const Op& op) { return device.profile.seconds_of(program, op).has_value(); });
+  if (timed == 0)
+    fail("{}: it times none of the program's ops; names and types must match, at the bound sizes",
+         arguments.profile);
+  spdlog::info("{} times {} of {} ops", arguments.profile, timed, program.ops.size());
   return device;
 }
 

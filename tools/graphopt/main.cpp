@@ -35,7 +35,9 @@ std::string footer() {
       text += fmt::format("  graphopt {:<12} {}\n", command.name + ' ' + join(command.files, " "),
                           command.summary);
   }
-  return text + "\nExit status: 0 done or equal, 1 different, 2 bad usage or input, 3 budget not met, 4 cannot be decided.";
+  return text +
+         "\nExit status: 0 done or equal, 1 different, 2 bad usage or input, 3 budget not met, 4 cannot be "
+         "decided.";
 }
 
 void add_sizing_options(CLI::App& app, Arguments& arguments) {
@@ -49,9 +51,13 @@ void add_sizing_options(CLI::App& app, Arguments& arguments) {
 void add_device_options(CLI::App& app, Arguments& arguments) {
   Device& device = arguments.device;
   // CLI11 applies options in the order in which they are declared, so a rate overrides the preset.
-  const auto choose = [&](const std::string& name) { device = within("--hardware", [&] { return device_named(name); }); };
-  app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))->type_name("NAME");
-  app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")->type_name("FILE");
+  const auto choose = [&](const std::string& name) {
+    device = within("--hardware", [&] { return device_named(name); });
+  };
+  app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))
+      ->type_name("NAME");
+  app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")
+      ->type_name("FILE");
   const auto add = [&](const char* name, double& rate, const std::string& help) {
     const auto check = [](const std::string& text) {
       return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up";
@@ -81,7 +87,9 @@ int run(std::vector<std::string> words) {
   if (command.run == rewrite) {
     app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")
         ->type_name("PIPELINE");
-    app.add_option("--budget-share", arguments.budget_share, "The part of a budget in bytes that this program gets, if a step has several")->check(CLI::Range(0.0, 1.0));
+    app.add_option("--budget-share", arguments.budget_share,
+                   "The part of a budget in bytes that this program gets, if a step has several")
+        ->check(CLI::Range(0.0, 1.0));
     app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
     app.add_flag("--list-passes", lists_passes, "Describe the passes and their options");
     app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
@@ -123,7 +131,8 @@ int main(int argc, char** argv) {
     return graphopt::cli::run({argv + 1, argv + argc});
   } catch (const graphopt::Error& error) {
     std::cerr << "graphopt: error: " << error.what() << '\n';
-    return static_cast<int>(error.cause() == graphopt::Error::Cause::BudgetNotMet ? Status::BudgetNotMet : Status::BadInput);
+    return static_cast<int>(error.cause() == graphopt::Error::Cause::BudgetNotMet ? Status::BudgetNotMet
+                                                                                  : Status::BadInput);
   } catch (const std::exception& error) {
     std::cerr << "graphopt: error: cannot go on: " << error.what() << '\n';
     return static_cast<int>(Status::Undecided);

@@ -13,13 +13,13 @@ namespace graphopt::cli {
 
 Status rewrite(const Arguments& arguments) {
   const std::vector<Stage> stages = within("--passes", [&] { return parse_pipeline(arguments.passes); });
-  const PipelineSettings settings{load_device(arguments), !arguments.no_verify, arguments.budget_share, [](const std::string& news) { spdlog::info("{}", news); }};
   Program program = load(arguments, 0);
+  const PipelineSettings settings{load_device(arguments, program), !arguments.no_verify,
+                                  arguments.budget_share,
+                                  [](const std::string& news) { spdlog::info("{}", news); }};
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
-  const RewriteReport report = within(in, [&] {
-    return run_pipeline(program, stages, settings);
-  });
+  const RewriteReport report = within(in, [&] { return run_pipeline(program, stages, settings); });
   for (const PassReport& pass : report.passes) {
     for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);
   }

@@ -15,7 +15,9 @@ constexpr const char* kNextOperand = "{}";
 
 const Type& type_of(const Builder& builder, ValueId value) { return builder.program().type_of(value); }
 
-Attribute real(std::string name, double value) { return {std::move(name), fmt::format("{:.17e}", value), value}; }
+Attribute real(std::string name, double value) {
+  return {std::move(name), fmt::format("{:.17e}", value), value};
+}
 
 Attribute list(std::string name, const std::vector<std::int64_t>& values) {
   std::vector<std::string> items;
@@ -40,8 +42,9 @@ struct Declaration {
 
 Declaration pure() { return {R"("pure": true)", {.effect = Effect::Pure}}; }
 
-std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::vector<ValueId> operands, std::vector<Attribute> attributes,
-                              const std::vector<Type>& types, const Declaration& declared = pure()) {
+std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::vector<ValueId> operands,
+                              std::vector<Attribute> attributes, const std::vector<Type>& types,
+                              const Declaration& declared = pure()) {
   std::vector<TypeId> ids;
   for (const Type& type : types) ids.push_back(builder.intern(type));
   std::vector<ValueId> results = builder.create(name, std::move(operands), std::move(attributes), ids);
@@ -52,45 +55,57 @@ std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::ve
   return results;
 }
 
-ValueId emit(Builder& builder, const std::string& name, std::vector<ValueId> operands, std::vector<Attribute> attributes, const Type& type) {
+ValueId emit(Builder& builder, const std::string& name, std::vector<ValueId> operands,
+             std::vector<Attribute> attributes, const Type& type) {
   return emit_all(builder, name, std::move(operands), std::move(attributes), {type})[0];
 }
 
 class AtenArithmetic final : public Arithmetic {
  public:
-  ValueId state(Builder& builder, const std::string& name, const Type& type) const override { return builder.add_state(name, type); }
+  ValueId state(Builder& builder, const std::string& name, const Type& type) const override {
+    return builder.add_state(name, type);
+  }
 
   ValueId full(Builder& builder, const Type& type, double value) const override {
-    return emit(builder, "aten.full.default", {}, {list("size", type.dims), real("fill_value", value), dtype(type.element)}, type);
+    return emit(builder, "aten.full.default", {},
+                {list("size", type.dims), real("fill_value", value), dtype(type.element)}, type);
   }
 
   ValueId full_like(Builder& builder, ValueId like, double value) const override {
-    return emit(builder, "aten.full_like.default", {like}, {real("fill_value", value)}, type_of(builder, like));
+    return emit(builder, "aten.full_like.default", {like}, {real("fill_value", value)},
+                type_of(builder, like));
   }
 
   ValueId integers(Builder& builder, const std::vector<std::int64_t>& values) const override {
-    return emit(builder, "graphopt.integers.default", {}, {list("values", values)}, Type::tensor(Element::I64, {std::ssize(values)}));
+    return emit(builder, "graphopt.integers.default", {}, {list("values", values)},
+                Type::tensor(Element::I64, {std::ssize(values)}));
   }
 
   ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
     constexpr std::array kNames{"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.ge.Tensor"};
-    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, binary_type(builder, kind, left, right));
+    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {},
+                binary_type(builder, kind, left, right));
   }
 
-  ValueId abs(Builder& builder, ValueId value) const override { return emit(builder, "aten.abs.default", {value}, {}, type_of(builder, value)); }
+  ValueId abs(Builder& builder, ValueId value) const override {
+    return emit(builder, "aten.abs.default", {value}, {}, type_of(builder, value));
+  }
 
   ValueId cast(Builder& builder, ValueId value, Element element) const override {
     const Type& type = type_of(builder, value);
     if (type.element == element) return value;
-    return emit(builder, "aten._to_copy.default", {value}, {dtype(element)}, Type::tensor(element, type.dims));
+    return emit(builder, "aten._to_copy.default", {value}, {dtype(element)},
+                Type::tensor(element, type.dims));
   }
 
   // It copies a tensor that is not contiguous; taking it for a view is the safe assumption.
   ValueId reshape(Builder& builder, ValueId value, const std::vector<std::int64_t>& dims) const override {
     const Type& type = type_of(builder, value);
     if (type.dims == dims) return value;
-    const Declaration view{R"("pure": true, "views": [{"result": 0, "operand": 0}])", {.effect = Effect::Pure, .views = {{0, 0}}}};
-    return emit_all(builder, "aten.reshape.default", {value}, {list("shape", dims)}, {Type::tensor(type.element, dims)}, view)[0];
+    const Declaration view{R"("pure": true, "views": [{"result": 0, "operand": 0}])",
+                           {.effect = Effect::Pure, .views = {{0, 0}}}};
+    return emit_all(builder, "aten.reshape.default", {value}, {list("shape", dims)},
+                    {Type::tensor(type.element, dims)}, view)[0];
   }
 
   ValueId clip_by_norm(Builder& builder, ValueId value, double norm) const override {
@@ -98,13 +113,17 @@ class AtenArithmetic final : public Arithmetic {
     const ValueId limit = full(builder, one, norm);
     const ValueId length = emit(builder, "aten.linalg_vector_norm.default", {value}, {}, one);
     const ValueId larger = emit(builder, "aten.maximum.default", {length, limit}, {}, one);
-    return binary(builder, Binary::Multiply, value, emit(builder, "aten.div.Tensor", {limit, larger}, {}, one));
+    return binary(builder, Binary::Multiply, value,
+                  emit(builder, "aten.div.Tensor", {limit, larger}, {}, one));
   }
 
   ValueId positions_of_largest(Builder& builder, ValueId vector, ValueId count) const override {
-    const ValueId number = emit(builder, "aten._local_scalar_dense.default", {count}, {}, parse_type("opaque"));
-    const std::vector types{Type::tensor(type_of(builder, vector).element, {kDynamic}), Type::tensor(Element::I64, {kDynamic})};
-    return emit_all(builder, "aten.topk.default", {vector, number}, {{"k", kNextOperand}, {"sorted", "false"}}, types)[1];
+    const ValueId number =
+        emit(builder, "aten._local_scalar_dense.default", {count}, {}, parse_type("opaque"));
+    const std::vector types{Type::tensor(type_of(builder, vector).element, {kDynamic}),
+                            Type::tensor(Element::I64, {kDynamic})};
+    return emit_all(builder, "aten.topk.default", {vector, number},
+                    {{"k", kNextOperand}, {"sorted", "false"}}, types)[1];
   }
 
   ValueId gather(Builder& builder, ValueId vector, ValueId positions) const override {
@@ -113,17 +132,22 @@ class AtenArithmetic final : public Arithmetic {
   }
 
   ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const override {
-    return emit(builder, "aten.scatter.src", {vector, positions, items}, {{"dim", "0"}}, type_of(builder, vector));
+    return emit(builder, "aten.scatter.src", {vector, positions, items}, {{"dim", "0"}},
+                type_of(builder, vector));
   }
 
   void store(Builder& builder, ValueId state, ValueId value) const override {
-    emit_all(builder, "aten.copy_.default", {state, value}, {}, {}, {R"("pure": true, "writes": [0])", {.effect = Effect::Pure, .writes = {0}}});
+    emit_all(builder, "aten.copy_.default", {state, value}, {}, {},
+             {R"("pure": true, "writes": [0])", {.effect = Effect::Pure, .writes = {0}}});
   }
 
-  [[nodiscard]] OptimizerStep read_step(const Program& program, const std::vector<OpId>& /*producers*/, OpId id) const override {
+  [[nodiscard]] OptimizerStep read_step(const Program& program, const std::vector<OpId>& /*producers*/,
+                                        OpId id) const override {
     const Op& op = program.ops[id];
     const Update update = op.facts.update.value_or(Update{});
-    OptimizerStep step{.parameter = op.operands[update.parameter], .gradient = op.operands[update.gradient], .before_decay = {id, update.gradient}};
+    OptimizerStep step{.parameter = op.operands[update.parameter],
+                       .gradient = op.operands[update.gradient],
+                       .before_decay = {id, update.gradient}};
     if (op.name == kAdam) return step;
     if (op.name != kSgd || op.operands.size() != 4 || !op.results.empty()) {
       step.obstacle = "its optimizer op is not one that graphopt.torch exports";

@@ -59,7 +59,8 @@ class PaddleArithmetic final : public Arithmetic {
 
   ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
     constexpr std::array kNames{"add", "subtract", "multiply", "greater_equal"};
-    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, binary_type(builder, kind, left, right));
+    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {},
+                binary_type(builder, kind, left, right));
   }
 
   ValueId abs(Builder& builder, ValueId value) const override {

@@ -7,7 +7,8 @@ namespace {
 
 constexpr std::uint64_t kEpochs = 200;
 constexpr double kLastHeatExponent = -8;
-constexpr double kExcessWeight = 2;  // of a byte over the budget, beside at most 1 for any byte of the soft peak
+constexpr double kExcessWeight =
+    2;  // of a byte over the budget, beside at most 1 for any byte of the soft peak
 
 // The geometric mean of the buffers' sizes, each weighted by the root of its size.
 double typical_bytes(const Graph& graph) {
@@ -25,15 +26,25 @@ double typical_bytes(const Graph& graph) {
 class Annealer {
  public:
   Annealer(const Graph& graph, const Goal& goal, const Plan& start, const Cooling& cooling)
-      : graph_(graph), goal_(goal), cooling_(cooling), unit_(typical_bytes(graph)), random_(cooling.seed), timeline_(graph, start.order, unit_ / 2), moves_(graph, timeline_, random_), best_(start), price_(start.seconds_per_byte) {
+      : graph_(graph),
+        goal_(goal),
+        cooling_(cooling),
+        unit_(typical_bytes(graph)),
+        random_(cooling.seed),
+        timeline_(graph, start.order, unit_ / 2),
+        moves_(graph, timeline_, random_),
+        best_(start),
+        price_(start.seconds_per_byte) {
     for (BufferId id = 0; id < graph.buffers.size(); ++id) {
       const Buffer& buffer = graph.buffers[id];
       const bool matters = static_cast<double>(buffer.bytes) * 64 >= unit_ || graph.buffers.size() < 256;
-      if (matters && buffer.bytes > 0 && (buffer.replay != kNone || buffer.fetch != kNone)) evictable_.push_back(id);
+      if (matters && buffer.bytes > 0 && (buffer.replay != kNone || buffer.fetch != kNone))
+        evictable_.push_back(id);
     }
     double seconds = 0;
     for (ActionId run = 0; run < graph.runs; ++run) seconds += graph.actions[run].seconds;
-    const double even_price = std::max(seconds, 1e-12) / static_cast<double>(std::max<std::int64_t>(start.peak, 1));
+    const double even_price =
+        std::max(seconds, 1e-12) / static_cast<double>(std::max<std::int64_t>(start.peak, 1));
     least_price_ = even_price * 1e-5;
     most_price_ = even_price * 1e3;
     if (price_ <= 0) price_ = even_price / 8;
@@ -60,10 +71,13 @@ class Annealer {
   }
 
  private:
-  [[nodiscard]] bool is_optimal() const { return best_.peak <= goal_.budget && best_.seconds <= goal_.least_seconds; }
+  [[nodiscard]] bool is_optimal() const {
+    return best_.peak <= goal_.budget && best_.seconds <= goal_.least_seconds;
+  }
 
   [[nodiscard]] double seconds() const {
-    const double replays = timeline_.steps().size() == graph_.runs ? 0 : timeline_.replay_seconds();  // free of rounding
+    const double replays =
+        timeline_.steps().size() == graph_.runs ? 0 : timeline_.replay_seconds();  // free of rounding
     return replays + goal_.link.seconds_for(timeline_.fetched_bytes() + timeline_.host_bytes());
   }
 
@@ -114,24 +128,29 @@ class Annealer {
     if (removed == kNone || random_.percent(40)) return removed != kNone;
     const Place place = place_to_relieve();
     const BufferId same = random_.one_of(graph_.makes[removed]);
-    if (random_.percent(50)) return moves_.is_idle(same, place) && evict_with_siblings(same, place, before - seconds());
+    if (random_.percent(50))
+      return moves_.is_idle(same, place) && evict_with_siblings(same, place, before - seconds());
     return evict(place, before - seconds());
   }
 
   Place place_to_relieve() {
-    return random_.percent(90) ? timeline_.crowded_place(random_.fraction()) : random_.one_of(timeline_.steps()).place;
+    return random_.percent(90) ? timeline_.crowded_place(random_.fraction())
+                               : random_.one_of(timeline_.steps()).place;
   }
 
   /// From one step up to `most`, with each order of magnitude as likely as any other.
   Place distance(double most) {
-    return static_cast<Place>(Timeline::kSpacing * power_of_two(random_.fraction() * log_two(std::max(2.0, most / Timeline::kSpacing))));
+    return static_cast<Place>(
+        Timeline::kSpacing *
+        power_of_two(random_.fraction() * log_two(std::max(2.0, most / Timeline::kSpacing))));
   }
 
   Place step_to_shift() {
     if (!random_.percent(50)) return random_.one_of(timeline_.steps()).place;
     const Place crowded = timeline_.crowded_place(random_.fraction());
     const Place offset = random_.below(distance(timeline_.end() / 4.0));
-    return random_.percent(50) ? timeline_.step_before(crowded - std::min(crowded, offset) + 1) : timeline_.step_after(std::min(timeline_.end(), crowded + offset));
+    return random_.percent(50) ? timeline_.step_before(crowded - std::min(crowded, offset) + 1)
+                               : timeline_.step_after(std::min(timeline_.end(), crowded + offset));
   }
 
   bool shift() {
@@ -141,11 +160,13 @@ class Annealer {
     const Place limit = later ? moves_.later_limit(place) : moves_.earlier_limit(place);
     const Place room = (later ? limit - place : place - limit) - 1;
     const bool pushes = random_.percent(30);
-    Place length = random_.percent(25) ? room - std::min(room, random_.below(Timeline::kSpacing / 2)) : random_.below(room + 1);
+    Place length = random_.percent(25) ? room - std::min(room, random_.below(Timeline::kSpacing / 2))
+                                       : random_.below(room + 1);
     if (pushes) length = room + distance(64.0 * Timeline::kSpacing);
     if (length >= (later ? timeline_.end() - place : place)) return false;
     const Place target = later ? place + length : place - length;
-    const bool passes_a_step = later ? timeline_.step_after(place) < target : timeline_.step_before(place) > target;
+    const bool passes_a_step =
+        later ? timeline_.step_after(place) < target : timeline_.step_before(place) > target;
     return passes_a_step && moves_.shift(place, target, pushes ? 4 : 0);
   }
 
@@ -161,12 +182,15 @@ class Annealer {
   bool evict_with_siblings(BufferId id, Place place, double seconds_saved) {
     for (;;) {
       const Buffer& buffer = graph_.buffers[id];
-      if (buffer.fetch != kNone && (buffer.replay == kNone || random_.percent(40))) return moves_.offload(id, place);
+      if (buffer.fetch != kNone && (buffer.replay == kNone || random_.percent(40)))
+        return moves_.offload(id, place);
       if (buffer.replay == kNone) return false;
-      const double most_gain = (pressure_ + kExcessWeight) * static_cast<double>(graph_.actions[buffer.replay].allocates);
+      const double most_gain =
+          (pressure_ + kExcessWeight) * static_cast<double>(graph_.actions[buffer.replay].allocates);
       if (!moves_.evict(id, place, price_, seconds_saved + price_ * (most_gain + allowance_))) return false;
       if (graph_.reads[buffer.replay].empty() || !random_.percent(50)) return true;
-      const auto siblings = graph_.makes[random_.one_of(graph_.readers[random_.one_of(graph_.reads[buffer.replay])])];
+      const auto siblings =
+          graph_.makes[random_.one_of(graph_.readers[random_.one_of(graph_.reads[buffer.replay])])];
       if (siblings.empty()) return true;
       id = random_.one_of(siblings);
       if (graph_.buffers[id].replay == kNone || !moves_.is_idle(id, place)) return true;
@@ -182,7 +206,8 @@ class Annealer {
       moves_.remove(place);
       while (!graph_.reads[action].empty() && random_.percent(40)) {
         const ActionId sibling = random_.one_of(graph_.readers[random_.one_of(graph_.reads[action])]);
-        if (sibling >= graph_.runs && !timeline_.places_of(sibling).empty()) moves_.remove(random_.one_of(timeline_.places_of(sibling)));
+        if (sibling >= graph_.runs && !timeline_.places_of(sibling).empty())
+          moves_.remove(random_.one_of(timeline_.places_of(sibling)));
       }
       return action;
     }

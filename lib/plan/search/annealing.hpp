@@ -32,7 +32,8 @@ struct Plan {
 
   /// Within the budget the faster plan is better, and beyond it the smaller.
   [[nodiscard]] bool is_better(const Plan& other, std::int64_t budget) const {
-    return std::pair(std::max(peak, budget), seconds) < std::pair(std::max(other.peak, budget), other.seconds);
+    return std::pair(std::max(peak, budget), seconds) <
+           std::pair(std::max(other.peak, budget), other.seconds);
   }
 };
 

@@ -27,13 +27,15 @@ Crossing crossing_at(const Graph& graph, ActionId pivot) {
   Crossing crossing(graph);
   crossing.has_run[pivot] = true;
   for (ActionId run = pivot + 1; run-- > 0;) {
-    if (crossing.has_run[run]) for_each_predecessor(graph, run, [&](ActionId other) { crossing.has_run[other] = true; });
+    if (crossing.has_run[run])
+      for_each_predecessor(graph, run, [&](ActionId other) { crossing.has_run[other] = true; });
   }
   crossing.may_replay = crossing.has_run;
   std::vector<bool> is_later(graph.runs);
   is_later[pivot] = true;
   for (ActionId run = pivot + 1; run < graph.runs; ++run) {
-    for_each_predecessor(graph, run, [&](ActionId other) { is_later[run] = is_later[run] || is_later[other]; });
+    for_each_predecessor(graph, run,
+                         [&](ActionId other) { is_later[run] = is_later[run] || is_later[other]; });
     if (!is_later[run]) continue;
     for (const BufferId operand : graph.reads[run]) crossing.is_needed[operand] = true;
   }
@@ -46,15 +48,18 @@ Crossing crossing_at(const Graph& graph, ActionId pivot) {
   return crossing;
 }
 
-// At any price, the cheapest cut less the worth of the room is a bound. Each cut is a line over the prices, and
-// the best price is where the lowest rising and falling lines meet.
+// At any price, the cheapest cut less the worth of the room is a bound. Each cut is a line over the prices,
+// and the best price is where the lowest rising and falling lines meet.
 double least_seconds_at(const Graph& graph, std::int64_t budget, ActionId pivot) {
   const Crossing crossing = crossing_at(graph, pivot);
   const std::int64_t room = budget - working_bytes(graph, pivot);
-  const auto value = [&](const Cut& cut, double price) { return cut.seconds + price * static_cast<double>(cut.kept_bytes - room); };
+  const auto value = [&](const Cut& cut, double price) {
+    return cut.seconds + price * static_cast<double>(cut.kept_bytes - room);
+  };
   Cut roomy;
   for (BufferId id = 0; id < graph.buffers.size(); ++id) {
-    const bool is_kept = crossing.is_needed[id] && !crossing.is_free[id] && crossing.has_run[graph.buffers[id].run];
+    const bool is_kept =
+        crossing.is_needed[id] && !crossing.is_free[id] && crossing.has_run[graph.buffers[id].run];
     roomy.kept_bytes += is_kept ? graph.buffers[id].bytes : 0;
   }
   if (roomy.kept_bytes <= room) return 0;
@@ -62,7 +67,8 @@ double least_seconds_at(const Graph& graph, std::int64_t budget, ActionId pivot)
   if (tight.kept_bytes > room) return tight.seconds;
   double best = 0;
   for (int round = 0; round < 10; ++round) {
-    const double price = (tight.seconds - roomy.seconds) / static_cast<double>(roomy.kept_bytes - tight.kept_bytes);
+    const double price =
+        (tight.seconds - roomy.seconds) / static_cast<double>(roomy.kept_bytes - tight.kept_bytes);
     Cut cut = cheapest_cut(graph, crossing, price);
     best = std::max(best, value(cut, price));
     if (best >= 0.999 * value(roomy, price)) break;
@@ -95,7 +101,8 @@ double least_seconds(const Graph& graph, std::int64_t budget, const std::vector<
     }
   }
   std::vector<double> bounds(pivots.size() + 1);
-  for_each_in_parallel(pivots.size(), [&](std::size_t i) { bounds[i] = least_seconds_at(graph, budget, pivots[i]); });
+  for_each_in_parallel(pivots.size(),
+                       [&](std::size_t i) { bounds[i] = least_seconds_at(graph, budget, pivots[i]); });
   return std::ranges::max(bounds) * (1 - 1e-9);  // the flow's capacities are rounded
 }
 

@@ -32,7 +32,8 @@ Cut cheapest_cut(const Graph& graph, const Crossing& crossing, double seconds_pe
   }
   for (BufferId id = 0; id < graph.buffers.size(); ++id) {
     if (of_buffer[id] == kNone) continue;
-    network.add_edge(maker_of(graph.buffers[id]), of_buffer[id], seconds_per_byte * static_cast<double>(graph.buffers[id].bytes));
+    network.add_edge(maker_of(graph.buffers[id]), of_buffer[id],
+                     seconds_per_byte * static_cast<double>(graph.buffers[id].bytes));
     if (crossing.is_needed[id]) network.add_edge(of_buffer[id], network.sink(), Network::kInfinite);
   }
 
@@ -44,7 +45,8 @@ Cut cheapest_cut(const Graph& graph, const Crossing& crossing, double seconds_pe
     if (cut.is_replayed[action.run]) cut.seconds += action.seconds;
   }
   for (BufferId id = 0; id < graph.buffers.size(); ++id) {
-    if (of_buffer[id] != kNone && sink_side[of_buffer[id]] && !sink_side[maker_of(graph.buffers[id])]) cut.kept_bytes += graph.buffers[id].bytes;
+    if (of_buffer[id] != kNone && sink_side[of_buffer[id]] && !sink_side[maker_of(graph.buffers[id])])
+      cut.kept_bytes += graph.buffers[id].bytes;
   }
   return cut;
 }
@@ -52,9 +54,11 @@ Cut cheapest_cut(const Graph& graph, const Crossing& crossing, double seconds_pe
 double break_even_price(const Graph& graph, const Crossing& crossing) {
   double seconds = 0;
   double bytes = 0;
-  for (ActionId run = 0; run < graph.runs; ++run) seconds += crossing.has_run[run] ? graph.actions[run].seconds : 0;
+  for (ActionId run = 0; run < graph.runs; ++run)
+    seconds += crossing.has_run[run] ? graph.actions[run].seconds : 0;
   for (BufferId id = 0; id < graph.buffers.size(); ++id) {
-    if (crossing.is_needed[id] && crossing.has_run[graph.buffers[id].run]) bytes += static_cast<double>(graph.buffers[id].bytes);
+    if (crossing.is_needed[id] && crossing.has_run[graph.buffers[id].run])
+      bytes += static_cast<double>(graph.buffers[id].bytes);
   }
   return seconds > 0 && bytes > 0 ? seconds / bytes : 1;
 }

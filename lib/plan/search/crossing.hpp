@@ -7,7 +7,11 @@
 namespace graphopt::plan {
 
 struct Crossing {
-  explicit Crossing(const Graph& graph) : has_run(graph.runs), may_replay(graph.runs), is_needed(graph.buffers.size()), is_free(graph.buffers.size()) {}
+  explicit Crossing(const Graph& graph)
+      : has_run(graph.runs),
+        may_replay(graph.runs),
+        is_needed(graph.buffers.size()),
+        is_free(graph.buffers.size()) {}
 
   std::vector<bool> has_run;  ///< By run, as is the next.
   std::vector<bool> may_replay;

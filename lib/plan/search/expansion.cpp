@@ -10,7 +10,13 @@ using Placing = Graph::Placing;
 class Expander {
  public:
   Expander(const Problem& problem, const Graph& graph)
-      : problem_(problem), graph_(graph), has_run_(problem.nodes.size()), made_at_(problem.tensors.size()), is_fetched_(problem.tensors.size()), waiting_(graph.runs), missing_(problem.nodes.size()) {}
+      : problem_(problem),
+        graph_(graph),
+        has_run_(problem.nodes.size()),
+        made_at_(problem.tensors.size()),
+        is_fetched_(problem.tensors.size()),
+        waiting_(graph.runs),
+        missing_(problem.nodes.size()) {}
 
   Schedule expand(const Order& order, const std::vector<std::pair<std::size_t, ValueId>>& waits) && {
     for (const ActionId id : order) {
@@ -26,7 +32,8 @@ class Expander {
     }
     auto wait = waits.begin();
     for (std::size_t at = 0; at < order.size(); ++at) {
-      for (; wait != waits.end() && wait->first == at; ++wait) schedule_.push_back({Step::Kind::Wait, wait->second});
+      for (; wait != waits.end() && wait->first == at; ++wait)
+        schedule_.push_back({Step::Kind::Wait, wait->second});
       take(order[at]);
     }
     for (OpId id = 0; id < problem_.node_count(); ++id) {
@@ -51,7 +58,8 @@ class Expander {
 
   /// Whether a view has yet to be made, or looks into a copy that has since been replaced.
   [[nodiscard]] bool is_out_of_date(ValueId id) const {
-    for (; problem_.tensors[id].is_view && graph_.placing[problem_.tensors[id].producer] != Placing::Planned; id = problem_.tensors[id].base) {
+    for (; problem_.tensors[id].is_view && graph_.placing[problem_.tensors[id].producer] != Placing::Planned;
+         id = problem_.tensors[id].base) {
       if (made_at_[id] < made_at_[problem_.tensors[id].base]) return true;
     }
     return false;
@@ -90,7 +98,8 @@ class Expander {
     }
     has_run_[step.id] = true;
     for (const ValueId result : problem_.nodes[step.id].results) {
-      if (step.kind == Step::Kind::Run || problem_.tensors[result].replayable) made_at_[result] = schedule_.size();
+      if (step.kind == Step::Kind::Run || problem_.tensors[result].replayable)
+        made_at_[result] = schedule_.size();
     }
   }
 
@@ -107,7 +116,8 @@ class Expander {
 
 }  // namespace
 
-Schedule expand(const Problem& problem, const Graph& graph, const Order& order, const std::vector<std::pair<std::size_t, ValueId>>& waits) {
+Schedule expand(const Problem& problem, const Graph& graph, const Order& order,
+                const std::vector<std::pair<std::size_t, ValueId>>& waits) {
   return Expander(problem, graph).expand(order, waits);
 }
 

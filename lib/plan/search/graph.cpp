@@ -11,7 +11,8 @@ std::vector<std::int64_t> memory_of(const Graph& graph, const Order& order) {
     live += ((now ? 1 : 0) - is_live[buffer]) * graph.buffers[buffer].bytes;
     is_live[buffer] = now ? 1 : 0;
   };
-  for (BufferId buffer = 0; buffer < graph.buffers.size(); ++buffer) set_live(buffer, graph.buffers[buffer].is_output);
+  for (BufferId buffer = 0; buffer < graph.buffers.size(); ++buffer)
+    set_live(buffer, graph.buffers[buffer].is_output);
   std::vector<std::int64_t> memory(order.size());
   for (std::size_t at = order.size(); at-- > 0;) {
     for (const BufferId buffer : graph.makes[order[at]]) set_live(buffer, false);

@@ -8,10 +8,13 @@ namespace {
 
 class Hoister {
  public:
-  explicit Hoister(const Graph& graph) : graph_(graph), unmet_(graph.runs), readers_left_(graph.buffers.size()), is_placed_(graph.runs) {
+  explicit Hoister(const Graph& graph)
+      : graph_(graph), unmet_(graph.runs), readers_left_(graph.buffers.size()), is_placed_(graph.runs) {
     for (ActionId run = 0; run < graph.runs; ++run) {
       for (const BufferId operand : graph.reads[run]) ++readers_left_[operand];
-      unmet_[run] = graph.reads[run].size() + static_cast<std::size_t>(std::ranges::count_if(graph.after[run], [&](ActionId other) { return other < graph.runs; }));
+      unmet_[run] = graph.reads[run].size() +
+                    static_cast<std::size_t>(std::ranges::count_if(
+                        graph.after[run], [&](ActionId other) { return other < graph.runs; }));
     }
   }
 
@@ -32,7 +35,8 @@ class Hoister {
   [[nodiscard]] bool frees_memory(ActionId run) const {
     std::int64_t freed = 0;
     for (const BufferId operand : graph_.reads[run]) {
-      if (readers_left_[operand] == 1 && !graph_.buffers[operand].is_output) freed += graph_.buffers[operand].bytes;
+      if (readers_left_[operand] == 1 && !graph_.buffers[operand].is_output)
+        freed += graph_.buffers[operand].bytes;
     }
     return freed > 0 && freed >= graph_.actions[run].allocates;
   }
@@ -47,7 +51,8 @@ class Hoister {
     std::ranges::for_each(graph_.before[run], meet);
     for (const BufferId operand : graph_.reads[run]) {
       if (--readers_left_[operand] != 1) continue;
-      std::ranges::copy_if(graph_.readers[operand], std::back_inserter(candidates_), [&](ActionId other) { return other < graph_.runs; });
+      std::ranges::copy_if(graph_.readers[operand], std::back_inserter(candidates_),
+                           [&](ActionId other) { return other < graph_.runs; });
     }
   }
 
@@ -70,7 +75,9 @@ Order first_order(const Graph& graph) {
   Order own(graph.runs);
   std::iota(own.begin(), own.end(), 0);
   const Order hoisted = Hoister(graph).run();
-  const auto burden = [&](const Order& order) { return std::pair(peak_of(graph, order), mean_memory(graph, order)); };
+  const auto burden = [&](const Order& order) {
+    return std::pair(peak_of(graph, order), mean_memory(graph, order));
+  };
   return burden(hoisted) < burden(own) ? hoisted : own;
 }
 

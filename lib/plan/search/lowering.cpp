@@ -25,7 +25,11 @@ FlatLists flatten(std::vector<Ids> lists) {
 class Lowerer {
  public:
   explicit Lowerer(Problem& problem)
-      : problem_(problem), last_use_(problem.tensors.size(), 0), is_read_(problem.tensors.size()), gives_shape_(is_read_), run_of_(problem.nodes.size(), kNone) {
+      : problem_(problem),
+        last_use_(problem.tensors.size(), 0),
+        is_read_(problem.tensors.size()),
+        gives_shape_(is_read_),
+        run_of_(problem.nodes.size(), kNone) {
     graph_.placing.resize(problem.nodes.size());
     graph_.behind = FlatLists(problem.tensors.size());
   }
@@ -60,14 +64,16 @@ class Lowerer {
         gives_shape_[tensor] = true;
       }
     }
-    for (const Tensor& tensor : problem_.tensors) largest_ = std::max(largest_, tensor.resident ? 0 : tensor.bytes);
+    for (const Tensor& tensor : problem_.tensors)
+      largest_ = std::max(largest_, tensor.resident ? 0 : tensor.bytes);
   }
 
   [[nodiscard]] bool is_negligible_constant(OpId id) const {
-    return problem_.ties[id].needs.empty() && std::ranges::all_of(problem_.nodes[id].results, [&](ValueId result) {
-      const Tensor& tensor = problem_.tensors[result];
-      return problem_.is_small_constant(result) && !tensor.pinned && tensor.bytes <= largest_ / 4096;
-    });
+    return problem_.ties[id].needs.empty() &&
+           std::ranges::all_of(problem_.nodes[id].results, [&](ValueId result) {
+             const Tensor& tensor = problem_.tensors[result];
+             return problem_.is_small_constant(result) && !tensor.pinned && tensor.bytes <= largest_ / 4096;
+           });
   }
 
   [[nodiscard]] Placing placing_of(OpId id) const {
@@ -84,7 +90,8 @@ class Lowerer {
     for (const ValueId result : node.results) {
       const Tensor& tensor = problem_.tensors[result];
       const bool follows_base = tensor.is_view && (tensor.replayable || problem_.tensors[tensor.base].pinned);
-      if (!follows_base || last_use_[result] > write || (tensor.is_output && write != kNone)) return Placing::Planned;
+      if (!follows_base || last_use_[result] > write || (tensor.is_output && write != kNone))
+        return Placing::Planned;
       is_urgent |= gives_shape_[result] || !is_read_[result];
     }
     if (!ties.after.empty() || write == id || (is_urgent && write != kNone)) return Placing::Planned;
@@ -139,7 +146,8 @@ class Lowerer {
       Ids behind;
       if (tensor.base != kNone) {
         const bool is_of_a_pack = problem_.tensors[tensor.base].producer == kNone && !tensor.resident;
-        std::ranges::copy(is_of_a_pack ? std::span<const BufferId>(reads) : graph_.behind[tensor.base], std::back_inserter(behind));
+        std::ranges::copy(is_of_a_pack ? std::span<const BufferId>(reads) : graph_.behind[tensor.base],
+                          std::back_inserter(behind));
         hold_in_place(behind);
         tensor.replayable = tensor.copyable = false;
       }
@@ -188,7 +196,8 @@ class Lowerer {
     Buffer& buffer = graph_.buffers[id];
     if (tensor_of_[id] == kNone || buffer.bytes == 0) return;
     const Tensor& tensor = problem_.tensors[tensor_of_[id]];
-    if (tensor.copyable && !tensor.pinned) buffer.fetch = add_action({{Step::Kind::Fetch, tensor_of_[id]}, buffer.run}, {}, {id}, {});
+    if (tensor.copyable && !tensor.pinned)
+      buffer.fetch = add_action({{Step::Kind::Fetch, tensor_of_[id]}, buffer.run}, {}, {id}, {});
   }
 
   void index() {

@@ -15,7 +15,8 @@ Place Moves::earlier_limit(Place place) const {
   Place limit = 0;
   for (const BufferId buffer : graph_.reads[id]) limit = std::max(limit, maker_of(buffer, place));
   if (!graph_.actions[id].is_run()) {
-    for (const BufferId buffer : graph_.makes[id]) limit = std::max<Place>(limit, timeline_.events(buffer)[timeline_.event_from(buffer, place) - 1].place);
+    for (const BufferId buffer : graph_.makes[id])
+      limit = std::max<Place>(limit, timeline_.events(buffer)[timeline_.event_from(buffer, place) - 1].place);
   }
   for (const ActionId other : graph_.after[id]) {
     for (const Place earlier : timeline_.places_of(other)) limit = std::max(limit, earlier);
@@ -103,8 +104,10 @@ bool Moves::evict(BufferId buffer, Place place, double seconds_per_byte, double 
       // Only an operand that this replay alone holds across `place` is a new burden there.
       const auto& events = timeline_.events(operand);
       const std::size_t at = timeline_.event_from(operand, next);
-      const bool is_burden = events[at - 1].place < place && (at + 1 == events.size() || events[at + 1].makes != 0);
-      if (is_burden && is_worth_replaying(operand, seconds_per_byte)) pending_.push_back(graph_.buffers[operand].replay);
+      const bool is_burden =
+          events[at - 1].place < place && (at + 1 == events.size() || events[at + 1].makes != 0);
+      if (is_burden && is_worth_replaying(operand, seconds_per_byte))
+        pending_.push_back(graph_.buffers[operand].replay);
     }
   }
   return true;

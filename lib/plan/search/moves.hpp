@@ -10,7 +10,8 @@ namespace graphopt::plan {
 
 class Moves {
  public:
-  Moves(const Graph& graph, Timeline& timeline, Random& random) : graph_(graph), timeline_(timeline), random_(random) {}
+  Moves(const Graph& graph, Timeline& timeline, Random& random)
+      : graph_(graph), timeline_(timeline), random_(random) {}
 
   /// The nearest steps that the one at `place` cannot pass.
   [[nodiscard]] Place earlier_limit(Place place) const;
@@ -22,8 +23,8 @@ class Moves {
   /// Whether `buffer` is in memory at `place` only for the sake of a later step.
   [[nodiscard]] bool is_idle(BufferId buffer, Place place) const;
 
-  /// Drops a buffer that is idle at `place`, and makes it again just before its next read, together with those
-  /// of its ancestors that seem worth it at `seconds_per_byte`. It gives up beyond `most_seconds`.
+  /// Drops a buffer that is idle at `place`, and makes it again just before its next read, together with
+  /// those of its ancestors that seem worth it at `seconds_per_byte`. It gives up beyond `most_seconds`.
   bool evict(BufferId buffer, Place place, double seconds_per_byte, double most_seconds);
 
   /// The same by a fetch.

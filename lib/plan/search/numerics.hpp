@@ -36,14 +36,18 @@ class Random {
     mixed = (mixed ^ (mixed >> 30)) * 0xbf58476d1ce4e5b9;
     return static_cast<std::uint32_t>((mixed ^ (mixed >> 27)) * 0x94d049bb133111eb >> 32);
   }
-  std::uint32_t below(std::size_t limit) { return static_cast<std::uint32_t>(next() * std::uint64_t{limit} >> 32); }
+  std::uint32_t below(std::size_t limit) {
+    return static_cast<std::uint32_t>(next() * std::uint64_t{limit} >> 32);
+  }
   bool percent(std::uint32_t chance) { return below(100) < chance; }
 
   /// Between 0 and 1, and neither.
   double fraction() { return (next() + 0.5) * 0x1p-32; }
 
   template <typename Range>
-  auto one_of(const Range& range) { return range[below(range.size())]; }
+  auto one_of(const Range& range) {
+    return range[below(range.size())];
+  }
 
  private:
   std::uint64_t state_;

@@ -10,7 +10,16 @@ namespace {
 class Overlapper {
  public:
   Overlapper(const Graph& graph, const Order& order, std::int64_t budget, double seconds_per_byte)
-      : graph_(graph), order_(order), budget_(budget), seconds_per_byte_(seconds_per_byte), memory_(memory_of(graph, order)), starts_(order.size() + 1), held_until_(graph.buffers.size()), first_remade_(graph.buffers.size(), order.size()), previous_event_(order.size()), is_fetched_(graph.buffers.size()) {
+      : graph_(graph),
+        order_(order),
+        budget_(budget),
+        seconds_per_byte_(seconds_per_byte),
+        memory_(memory_of(graph, order)),
+        starts_(order.size() + 1),
+        held_until_(graph.buffers.size()),
+        first_remade_(graph.buffers.size(), order.size()),
+        previous_event_(order.size()),
+        is_fetched_(graph.buffers.size()) {
     std::vector<std::size_t> last_event(graph.buffers.size());
     for (std::size_t at = 0; at < order.size(); ++at) {
       const Action& action = graph.actions[order[at]];
@@ -35,18 +44,23 @@ class Overlapper {
 
     std::vector<std::size_t> sorted(order_.size());
     std::iota(sorted.begin(), sorted.end(), 0);
-    const auto key = [&](std::size_t at) { return std::pair(goes_before[at], !graph_.actions[order_[at]].is_fetch()); };
+    const auto key = [&](std::size_t at) {
+      return std::pair(goes_before[at], !graph_.actions[order_[at]].is_fetch());
+    };
     std::ranges::stable_sort(sorted, {}, key);
     Order order;
     for (const std::size_t at : sorted) order.push_back(order_[at]);
     for (auto& [position, tensor] : waits)
-      position = static_cast<std::size_t>(std::ranges::lower_bound(sorted, std::pair(position, false), {}, key) - sorted.begin());
+      position = static_cast<std::size_t>(
+          std::ranges::lower_bound(sorted, std::pair(position, false), {}, key) - sorted.begin());
     std::ranges::sort(waits);
     return expand(problem, graph_, order, waits);
   }
 
  private:
-  [[nodiscard]] double seconds_to_move(BufferId buffer) const { return seconds_per_byte_ * static_cast<double>(graph_.buffers[buffer].bytes); }
+  [[nodiscard]] double seconds_to_move(BufferId buffer) const {
+    return seconds_per_byte_ * static_cast<double>(graph_.buffers[buffer].bytes);
+  }
 
   bool make_room(std::size_t at, BufferId buffer) {
     const bool fits = memory_[at] + graph_.buffers[buffer].bytes <= budget_;
@@ -64,7 +78,8 @@ class Overlapper {
         link_is_free = std::max(link_is_free, starts_[at + 1]) + seconds_to_move(buffer);
         std::size_t& until = held_until_[buffer];
         const std::size_t unheld = until;
-        while (until < first_remade_[buffer] && starts_[until] < link_is_free && make_room(until, buffer)) ++until;
+        while (until < first_remade_[buffer] && starts_[until] < link_is_free && make_room(until, buffer))
+          ++until;
         if (until > unheld) waits.emplace_back(until, graph_.actions[graph_.buffers[buffer].fetch].step.id);
         link_is_free = std::min(link_is_free, starts_[until]);  // after a stall the link has caught up
       }
@@ -83,7 +98,8 @@ class Overlapper {
       link_is_taken = std::min(link_is_taken, starts_[at]) - seconds_to_move(buffer);
       const std::size_t earliest = std::max(previous_event_[at] + 1, held_until_[buffer]);
       std::size_t& position = goes_before[at];
-      while (position > earliest && starts_[position] > link_is_taken && make_room(position - 1, buffer)) --position;
+      while (position > earliest && starts_[position] > link_is_taken && make_room(position - 1, buffer))
+        --position;
       link_is_taken = std::max(link_is_taken, starts_[position]);
     }
     return goes_before;
@@ -94,16 +110,17 @@ class Overlapper {
   std::int64_t budget_;
   double seconds_per_byte_;
   std::vector<std::int64_t> memory_;
-  std::vector<double> starts_;           ///< Of each step, if nothing stalls.
-  std::vector<std::size_t> held_until_;  ///< By buffer: the step before which its first copy is freed,
-  std::vector<std::size_t> first_remade_;  ///< and that at which its second is made.
+  std::vector<double> starts_;               ///< Of each step, if nothing stalls.
+  std::vector<std::size_t> held_until_;      ///< By buffer: the step before which its first copy is freed,
+  std::vector<std::size_t> first_remade_;    ///< and that at which its second is made.
   std::vector<std::size_t> previous_event_;  ///< By fetch step: the last step before it that had its buffer.
   std::vector<bool> is_fetched_;
 };
 
 }  // namespace
 
-Schedule overlap_transfers(const Problem& problem, const Graph& graph, const Order& order, std::int64_t budget, double seconds_per_byte) {
+Schedule overlap_transfers(const Problem& problem, const Graph& graph, const Order& order,
+                           std::int64_t budget, double seconds_per_byte) {
   return Overlapper(graph, order, budget, seconds_per_byte).run(problem);
 }
 

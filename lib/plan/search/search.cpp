@@ -10,7 +10,8 @@
 namespace graphopt::plan {
 namespace {
 
-// About a second's worth. Small graphs need less, and in large ones each unit is slower, as it misses the cache.
+// About a second's worth. Small graphs need less, and in large ones each unit is slower, as it misses the
+// cache.
 double work_for(double runs) { return std::min(runs * (2e4 + 1e3 * runs), 2.5e7 / (1 + runs / 10'000)); }
 
 }  // namespace
@@ -31,7 +32,8 @@ Plan Search::improve(const Goal& goal, const Plan& plan, std::uint64_t round, do
   return std::move(plans.at(plans[1].is_better(plans[0], goal.budget) ? 1 : 0));
 }
 
-std::vector<Plan> Search::descend(const Link& link, const std::function<void(std::int64_t)>& report_peak) const {
+std::vector<Plan> Search::descend(const Link& link,
+                                  const std::function<void(std::int64_t)>& report_peak) const {
   constexpr double kShareOfWork = 0.15;
   std::vector<Plan> plans{{first_, peak_of(graph_, first_)}};
   const std::int64_t floor = least_peak(graph_);
@@ -39,7 +41,8 @@ std::vector<Plan> Search::descend(const Link& link, const std::function<void(std
     if (graph_.runs > 100) report_peak(plans.back().peak);  // smaller searches end at once
     const Goal goal{std::max(floor, plans.back().peak - plans.back().peak / 5 - 1), link};
     const Plan seed = start(goal.budget);
-    Plan plan = improve(goal, seed.is_better(plans.back(), goal.budget) ? seed : plans.back(), plans.size() + static_cast<std::uint64_t>(misses), kShareOfWork);
+    Plan plan = improve(goal, seed.is_better(plans.back(), goal.budget) ? seed : plans.back(),
+                        plans.size() + static_cast<std::uint64_t>(misses), kShareOfWork);
     misses += plan.peak > goal.budget ? 1 : 0;
     if (plan.peak < plans.back().peak) plans.push_back(std::move(plan));
   }

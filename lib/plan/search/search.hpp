@@ -17,11 +17,13 @@ class Search {
   /// A plan to improve on. It may be over the budget.
   [[nodiscard]] Plan start(std::int64_t budget) const;
 
-  /// One round of annealing from `plan`. Each `round` draws other random numbers, and `share` scales its work.
+  /// One round of annealing from `plan`. Each `round` draws other random numbers, and `share` scales its
+  /// work.
   [[nodiscard]] Plan improve(const Goal& goal, const Plan& plan, std::uint64_t round, double share = 1) const;
 
   /// Plans for ever smaller budgets, down to the lowest peak that it can find.
-  [[nodiscard]] std::vector<Plan> descend(const Link& link, const std::function<void(std::int64_t)>& report_peak) const;
+  [[nodiscard]] std::vector<Plan> descend(const Link& link,
+                                          const std::function<void(std::int64_t)>& report_peak) const;
 
  private:
   const Graph& graph_;

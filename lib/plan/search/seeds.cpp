@@ -15,7 +15,13 @@ namespace {
 class Summit {
  public:
   Summit(const Graph& graph, const Order& order, std::int64_t budget)
-      : graph_(graph), order_(order), budget_(budget), crossing_(graph), made_at_(graph.buffers.size(), kNone), read_before_(made_at_), read_after_(graph.buffers.size(), 0) {
+      : graph_(graph),
+        order_(order),
+        budget_(budget),
+        crossing_(graph),
+        made_at_(graph.buffers.size(), kNone),
+        read_before_(made_at_),
+        read_after_(graph.buffers.size(), 0) {
     const std::vector<std::int64_t> memory = memory_of(graph, order);
     top_ = static_cast<std::uint32_t>(std::ranges::max_element(memory) - memory.begin());
     find_lifetimes();
@@ -102,7 +108,9 @@ class Summit {
       if (action.is_fetch() || !crossing_.has_run[action.run]) continue;
       std::uint32_t last = 0;
       for (const BufferId result : graph_.makes[replay]) last = std::max(last, horizon[result]);
-      if (std::ranges::any_of(graph_.before[replay], [&](ActionId writer) { return position[writer] < last; })) continue;
+      if (std::ranges::any_of(graph_.before[replay],
+                              [&](ActionId writer) { return position[writer] < last; }))
+        continue;
       crossing_.may_replay[action.run] = true;
       for (const BufferId operand : graph_.reads[replay]) horizon[operand] = std::max(horizon[operand], last);
     }
@@ -127,7 +135,9 @@ class Summit {
     for (std::uint32_t last = 0; last < top_;) {
       const auto most = static_cast<std::int64_t>(share * static_cast<double>(std::max(room, budget_ / 8)));
       const auto reach = [&](std::int64_t bytes) {
-        return std::max(last + 1, static_cast<std::uint32_t>(std::ranges::upper_bound(saved, saved[last] + bytes) - saved.begin() - 1));
+        return std::max(last + 1,
+                        static_cast<std::uint32_t>(std::ranges::upper_bound(saved, saved[last] + bytes) -
+                                                   saved.begin() - 1));
       };
       const std::uint32_t furthest = reach(most);
       if (furthest >= top_) break;
@@ -142,7 +152,8 @@ class Summit {
     }
   }
 
-  [[nodiscard]] Trial try_out(const std::vector<bool>& is_replayed, const std::vector<bool>& is_kept, double price) const {
+  [[nodiscard]] Trial try_out(const std::vector<bool>& is_replayed, const std::vector<bool>& is_kept,
+                              double price) const {
     std::vector<bool> is_missing(graph_.buffers.size());
     for (BufferId id = 0; id < is_missing.size(); ++id) {
       const Buffer& buffer = graph_.buffers[id];
@@ -157,7 +168,8 @@ class Summit {
     }
     const std::vector<std::int64_t> memory = memory_of(graph_, order);
     const double seconds = seconds_of_replays(graph_, order);
-    return {{std::move(order), std::ranges::max(memory), seconds, price}, std::ranges::max(std::span(memory).subspan(begin_, end - begin_))};
+    return {{std::move(order), std::ranges::max(memory), seconds, price},
+            std::ranges::max(std::span(memory).subspan(begin_, end - begin_))};
   }
 
   void append_with_replays(ActionId action, std::vector<bool>& is_missing, Order& order) const {
@@ -196,7 +208,8 @@ Plan cut_peaks(const Graph& graph, const Order& order, std::int64_t budget) {
   std::vector<Plan> plans(kShares.size(), uncut);
   for_each_in_parallel(plans.size(), [&](std::size_t i) {
     Plan plan = uncut;
-    for (std::size_t round = 0, stalls = 0; round < most_rounds && stalls < most_rounds / 2 && plan.peak > budget; ++round) {
+    for (std::size_t round = 0, stalls = 0;
+         round < most_rounds && stalls < most_rounds / 2 && plan.peak > budget; ++round) {
       Plan lower = Summit(graph, plan.order, budget).lower(kShares.at(i));
       if (lower.order.size() <= plan.order.size() || lower.order.size() > 4 * order.size() + 1024) break;
       plan = std::move(lower);
@@ -204,7 +217,8 @@ Plan cut_peaks(const Graph& graph, const Order& order, std::int64_t budget) {
       if (plan.is_better(plans[i], budget)) plans[i] = plan;
     }
   });
-  return *std::ranges::min_element(plans, [&](const Plan& a, const Plan& b) { return a.is_better(b, budget); });
+  return *std::ranges::min_element(plans,
+                                   [&](const Plan& a, const Plan& b) { return a.is_better(b, budget); });
 }
 
 }  // namespace graphopt::plan

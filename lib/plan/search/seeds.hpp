@@ -6,8 +6,8 @@
 
 namespace graphopt::plan {
 
-/// The program's order; or, if that lowers the peak, with each run that frees memory moved up as far as it can
-/// go. That is what puts a parameter's update right after its gradient.
+/// The program's order; or, if that lowers the peak, with each run that frees memory moved up as far as it
+/// can go. That is what puts a parameter's update right after its gradient.
 Order first_order(const Graph& graph);
 
 /// Lowers one peak after another by a minimum cut across it, at the lowest price for memory that is enough.

@@ -32,7 +32,8 @@ class Tidier {
 
   void remove_needless_steps() {
     std::vector<Timeline::Entry> steps = timeline_.steps();
-    std::ranges::stable_sort(steps, std::greater(), [&](Timeline::Entry step) { return graph_.actions[step.action].seconds; });
+    std::ranges::stable_sort(steps, std::greater(),
+                             [&](Timeline::Entry step) { return graph_.actions[step.action].seconds; });
     for (const Timeline::Entry step : steps) {
       if (timeline_.is_free(step.place) || !is_added(step.place)) continue;
       moves_.remove(step.place);
@@ -47,7 +48,9 @@ class Tidier {
       const ActionId run = later ? graph_.runs - 1 - i : i;
       const Place place = timeline_.places_of(run)[0];
       const Place limit = later ? moves_.later_limit(place) : moves_.earlier_limit(place);
-      const auto beyond = [&](Place from) { return later ? timeline_.step_after(from) : timeline_.step_before(from); };
+      const auto beyond = [&](Place from) {
+        return later ? timeline_.step_after(from) : timeline_.step_before(from);
+      };
       Place passed = place;
       for (Place next = beyond(place); next != limit; next = beyond(next)) {
         if (is_added(next)) continue;
@@ -62,7 +65,8 @@ class Tidier {
   }
 
   void delay_added_steps() {
-    for (Place place = timeline_.step_before(timeline_.end()); place != 0; place = timeline_.step_before(place)) {
+    for (Place place = timeline_.step_before(timeline_.end()); place != 0;
+         place = timeline_.step_before(place)) {
       if (!is_added(place)) continue;
       const Place limit = moves_.later_limit(place);
       if (limit - 1 > place) keep_if_within_budget(moves_.shift(place, limit - 1, 0));
@@ -78,6 +82,8 @@ class Tidier {
 
 }  // namespace
 
-Order tidy(const Graph& graph, const Order& order, std::int64_t budget) { return Tidier(graph, order, budget).run(); }
+Order tidy(const Graph& graph, const Order& order, std::int64_t budget) {
+  return Tidier(graph, order, budget).run();
+}
 
 }  // namespace graphopt::plan

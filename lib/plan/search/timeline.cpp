@@ -7,7 +7,11 @@
 namespace graphopt::plan {
 
 Timeline::Timeline(const Graph& graph, const Order& order, double softness)
-    : graph_(graph), softness_(softness), sharpness_(1 / softness), places_(graph.actions.size()), events_(graph.buffers.size()) {
+    : graph_(graph),
+      softness_(softness),
+      sharpness_(1 / softness),
+      places_(graph.actions.size()),
+      events_(graph.buffers.size()) {
   reset(order);
 }
 
@@ -81,7 +85,8 @@ void Timeline::note(BufferId buffer, Event event, bool inserts) {
   const bool is_last = next == events.size() || events[next].makes != 0;
   const std::int64_t bytes = graph_.buffers[buffer].is_output ? 0 : graph_.buffers[buffer].bytes;
   if (is_last && inserts) cells_[event.place].freed += bytes;
-  if (at > 0 && bytes > 0 && is_last != (event.makes != 0)) free_at(events[at - 1].place, is_last == inserts ? -bytes : bytes);
+  if (at > 0 && bytes > 0 && is_last != (event.makes != 0))
+    free_at(events[at - 1].place, is_last == inserts ? -bytes : bytes);
   if (inserts) {
     events.insert(position, event);
   } else {
@@ -99,7 +104,9 @@ void Timeline::touch(Place place) {
   if (is_recording_) touched_.push_back(leaves_ + place / kLeaf);
 }
 
-double Timeline::weight(std::int64_t below_peak) const { return power_of_two(-sharpness_ * static_cast<double>(below_peak)); }
+double Timeline::weight(std::int64_t below_peak) const {
+  return power_of_two(-sharpness_ * static_cast<double>(below_peak));
+}
 
 Timeline::Span Timeline::joined(const Span& first, const Span& second) const {
   const std::int64_t lead = first.peak - (first.change + second.peak);
@@ -151,7 +158,9 @@ void Timeline::undo() {
   keep();
 }
 
-double Timeline::soft_peak() const { return static_cast<double>(peak()) + softness_ * log_two(tree_[1].crowd); }
+double Timeline::soft_peak() const {
+  return static_cast<double>(peak()) + softness_ * log_two(tree_[1].crowd);
+}
 
 Place Timeline::crowded_place(double fraction) const {
   std::size_t i = 1;
@@ -186,7 +195,9 @@ Place Timeline::step_before(Place place) const {
   std::size_t leaf = place / kLeaf;
   std::uint64_t bits = used_[leaf] & ((std::uint64_t{1} << place % kLeaf) - 1);
   while (bits == 0 && leaf > 0) bits = used_[--leaf];
-  return bits == 0 ? 0 : static_cast<Place>(leaf * kLeaf + kLeaf - 1) - static_cast<Place>(std::countl_zero(bits));
+  return bits == 0
+             ? 0
+             : static_cast<Place>(leaf * kLeaf + kLeaf - 1) - static_cast<Place>(std::countl_zero(bits));
 }
 
 }  // namespace graphopt::plan

@@ -70,7 +70,10 @@ class Timeline {
   /// The position in `events` of the first one at or after `place`.
   [[nodiscard]] std::size_t event_from(BufferId buffer, Place place) const {
     const std::vector<Event>& list = events_[buffer];
-    if (list.size() > 8) return static_cast<std::size_t>(std::partition_point(list.begin(), list.end(), [&](Event event) { return event.place < place; }) - list.begin());
+    if (list.size() > 8)
+      return static_cast<std::size_t>(
+          std::partition_point(list.begin(), list.end(), [&](Event event) { return event.place < place; }) -
+          list.begin());
     std::size_t at = 0;
     for (const Event event : list) at += event.place < place ? 1 : 0;
     return at;
@@ -111,7 +114,7 @@ class Timeline {
   double sharpness_;
   std::vector<Cell> cells_;
   std::vector<std::uint64_t> used_;  ///< A bit for each place.
-  std::vector<Span> tree_;           ///< Span i is made of spans 2i and 2i + 1; the leaves start at `leaves_`.
+  std::vector<Span> tree_;  ///< Span i is made of spans 2i and 2i + 1; the leaves start at `leaves_`.
   std::uint32_t leaves_ = 0;
   std::vector<Entry> steps_;
   std::vector<std::vector<Place>> places_;

@@ -36,31 +36,50 @@ def find_program() -> str:
     return found
 
 
-def _report(words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None) -> Report:
+def _report(
+    words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None
+) -> Report:
     """`text`, if given, is the first file, and goes by standard input."""
     bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
-    command = [find_program(), *words, *bindings, "--json", *(["-"] if text else []), *map(os.path.abspath, files)]
+    command = [
+        find_program(),
+        *words,
+        *bindings,
+        "--json",
+        *(["-"] if text else []),
+        *map(os.path.abspath, files),
+    ]
     try:
-        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False)
+        done = subprocess.run(
+            command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False
+        )
     except OSError as error:
         raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
     if not done.stdout:
+        lines = [line for line in done.stderr.splitlines() if not line.startswith("graphopt: info:")]
         raise GraphoptError(
-            done.stderr.strip() or f"graphopt ended with status {done.returncode}", done.returncode
+            "\n".join(lines) or f"graphopt ended with status {done.returncode}", done.returncode
         )
     report: Report = json.loads(done.stdout)
     return report
 
 
 def rewrite(
-    source: StrPath, target: StrPath, passes: str, *, dims: Mapping[str, int] | None = None
+    source: StrPath,
+    target: StrPath,
+    passes: str,
+    *,
+    dims: Mapping[str, int] | None = None,
+    flags: Sequence[str] = (),
 ) -> Report:
     """Run a pipeline such as `recompute,dgc`, and return the report, which holds any warnings."""
-    return _report([f"--passes={passes}"], [source, target], dims)
+    return _report([f"--passes={passes}", *flags], [source, target], dims)
 
 
-def rewrite_text(text: str, passes: str, flags: Sequence[str] = (), target: StrPath | None = None) -> tuple[str, Report]:
-    """Rewrite a program that is in memory, into `target` if that is given. Returns the result and the report."""
+def rewrite_text(
+    text: str, passes: str, flags: Sequence[str] = (), target: StrPath | None = None
+) -> tuple[str, Report]:
+    """Rewrite a program in memory, into `target` if that is given. Returns the result and the report."""
     with tempfile.TemporaryDirectory(prefix="graphopt") as folder:
         path = Path(target or Path(folder, "out.json"))
         report = _report([f"--passes={passes}", *flags], [path], text=text)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle.base import framework, unique_name
 from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
@@ -17,7 +18,6 @@ from paddle.pir import Value
 from paddle.pir.core import _convert_into_value, static_op_arg_cast_guard
 from paddle.static import InputSpec, Program
 
-import paddle
 from graphopt._program import GraphoptError, StrPath
 from graphopt.paddle._modes import flag, static_mode
 

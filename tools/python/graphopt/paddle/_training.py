@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 from numpy.typing import ArrayLike, NDArray
 from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 
-import paddle
 from graphopt._program import GraphoptError, StrPath
 from graphopt.paddle._modes import flag, static_mode
 

@@ -34,13 +34,21 @@ class _Captured(Exception):
     """Ends the compilation, so that the step never runs."""
 
 
-def capture(model: nn.Module, loss: Callable[..., torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: Mapping[str, Mapping[int, str]]) -> Capture:
+def capture(
+    model: nn.Module,
+    loss: Callable[..., torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic: Mapping[str, Mapping[int, str]],
+) -> Capture:
     # Copies, so that a tensor given twice, as input_ids and as labels, makes two inputs.
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
     arguments = name_arguments(args, kwargs)
     for name, axes in dynamic.items():
         if not isinstance(arguments.get(name), torch.Tensor):
-            raise GraphoptError(f"dynamic: there is no tensor argument '{name}'; there are {', '.join(arguments)}")
+            raise GraphoptError(
+                f"dynamic: there is no tensor argument '{name}'; there are {', '.join(arguments)}"
+            )
         torch._dynamo.mark_dynamic(arguments[name], list(axes))
     captures: list[Capture] = []
 
@@ -52,7 +60,9 @@ def capture(model: nn.Module, loss: Callable[..., torch.Tensor], args: tuple[Any
         def without_gradients(*_: Any) -> Any:
             raise GraphoptError("the loss depends on no parameter that requires a gradient")
 
-        compiler = aot_autograd(fw_compiler=without_gradients, partition_fn=partition, keep_inference_input_mutations=True)
+        compiler = aot_autograd(
+            fw_compiler=without_gradients, partition_fn=partition, keep_inference_input_mutations=True
+        )
         return compiler(gm, examples)
 
     def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -71,14 +81,24 @@ def capture(model: nn.Module, loss: Callable[..., torch.Tensor], args: tuple[Any
     return captures[0]
 
 
-def _stand_alone(module: fx.GraphModule, result_count: int, examples: list[Any], arguments: dict[str, Any], dynamic: Mapping[str, Mapping[int, str]]) -> Capture:
+def _stand_alone(
+    module: fx.GraphModule,
+    result_count: int,
+    examples: list[Any],
+    arguments: dict[str, Any],
+    dynamic: Mapping[str, Mapping[int, str]],
+) -> Capture:
     graph = module.graph
     joint = split_joint(module, result_count)
     if len(joint.results) != 1 or len(joint.tangents) != 1:
-        raise GraphoptError("the step must return its loss alone, and leave no other tensor behind in Python objects")
+        raise GraphoptError(
+            "the step must return its loss alone, and leave no other tensor behind in Python objects"
+        )
     (result,), (tangent,) = joint.results, joint.tangents
     if result.meta["val"].dim() != 0:
-        raise GraphoptError(f"the loss must be a scalar, not of shape {list(result.meta['val'].shape)}; pass loss=")
+        raise GraphoptError(
+            f"the loss must be a scalar, not of shape {list(result.meta['val'].shape)}; pass loss="
+        )
 
     placeholders = [node for node in joint.inputs if node.op == "placeholder"]
     tensors = dict(zip(placeholders, examples, strict=True))
@@ -91,8 +111,18 @@ def _stand_alone(module: fx.GraphModule, result_count: int, examples: list[Any],
     joint.backward.insert(0, seed)
     joint.gradients = list(graph.output_node().args[0][1:])
 
-    examples_of = {name: node.meta["val"] for name in dynamic for node in joint.inputs if tensors[node] is arguments[name]}
-    names = {value.shape[axis].node.expr: dimension for name, value in examples_of.items() for axis, dimension in dynamic[name].items() if isinstance(value.shape[axis], torch.SymInt)}
+    examples_of = {
+        name: node.meta["val"]
+        for name in dynamic
+        for node in joint.inputs
+        if tensors[node] is arguments[name]
+    }
+    names = {
+        value.shape[axis].node.expr: dimension
+        for name, value in examples_of.items()
+        for axis, dimension in dynamic[name].items()
+        if isinstance(value.shape[axis], torch.SymInt)
+    }
     _derive_sizes(joint, [node for node in placeholders if node not in joint.inputs], names)
     return Capture(joint, placeholders, tensors, arguments, names, result.meta["val"].device)
 
@@ -110,7 +140,9 @@ def _derive_sizes(joint: Joint, size_inputs: list[fx.Node], names: dict[Any, str
 
     def require(condition: Any, text: Any) -> None:
         if isinstance(condition, fx.Proxy):
-            graph.call_function(aten._assert_scalar.default, (condition.node, f"this step was exported for {text}"))
+            graph.call_function(
+                aten._assert_scalar.default, (condition.node, f"this step was exported for {text}")
+            )
 
     def spelt(expression: Any) -> Any:
         return expression.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()})
@@ -138,7 +170,12 @@ def _derive_sizes(joint: Joint, size_inputs: list[fx.Node], names: dict[Any, str
             value = node.meta["val"]
             size = compute(value.node.expr) if isinstance(value, torch.SymInt) else value
             for user in list(node.users):
-                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda operand, node=node, size=size: getattr(size, "node", size) if operand is node else operand)
+                user.args, user.kwargs = fx.map_arg(
+                    (user.args, user.kwargs),
+                    lambda operand, node=node, size=size: (
+                        getattr(size, "node", size) if operand is node else operand
+                    ),
+                )
     added = [node for node in graph.nodes if node not in old]
     for node in added:
         node.meta.setdefault("val", 0)

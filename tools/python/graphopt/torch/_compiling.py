@@ -38,7 +38,9 @@ class Partitioner(CustomPartitionerFn):
     report: Callable[[Report], object] | None = None  # is given each graph's report
     piece: Piece | None = None
 
-    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    def __call__(
+        self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
         count = kwargs["num_fwd_outputs"]
         joint = split_joint(gm, count)
         writer, text = _write(joint, kwargs.get("static_lifetime_input_indices") or [])
@@ -59,10 +61,20 @@ class Partitioner(CustomPartitionerFn):
     def _plan(self, text: str, writer: ProgramWriter) -> list[Json]:
         piece = self.piece or find_piece()
         share = self.share or (piece.share if piece else 1.0)
-        rewritten, report = rewrite_text(text, f"simplify,{self.passes}".rstrip(","), [*self.flags, f"--budget-share={share}"])
+        rewritten, report = rewrite_text(
+            text, f"simplify,{self.passes}".rstrip(","), [*self.flags, f"--budget-share={share}"]
+        )
         before, after = report["before"], report["after"]
-        _log.info("peak %d -> %d bytes, modelled time %.4g -> %.4g s", before["peak_bytes"], after["peak_bytes"], before["seconds"], after["seconds"])
-        messages = [f"{entry['name']}: {warning}" for entry in report["passes"] for warning in entry["warnings"]]
+        _log.info(
+            "peak %d -> %d bytes, modelled time %.4g -> %.4g s",
+            before["peak_bytes"],
+            after["peak_bytes"],
+            before["seconds"],
+            after["seconds"],
+        )
+        messages = [
+            f"{entry['name']}: {warning}" for entry in report["passes"] for warning in entry["warnings"]
+        ]
         if writer.spell.sizes:
             messages.append(f"the plan is for the sizes {_describe_sizes(writer)}; it is correct at any")
         if piece is not None:
@@ -87,7 +99,12 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     if strays := set(options or {}).difference(known):
         raise GraphoptError(f"there is no option '{min(strays)}'; the options are {', '.join(known)}")
     partitioner = replace(Partitioner(**(options or {})), piece=find_piece(gm))
-    compiler = aot_autograd(fw_compiler=boxed_nop, bw_compiler=boxed_nop, partition_fn=partitioner, keep_inference_input_mutations=True)
+    compiler = aot_autograd(
+        fw_compiler=boxed_nop,
+        bw_compiler=boxed_nop,
+        partition_fn=partitioner,
+        keep_inference_input_mutations=True,
+    )
     return compiler(gm, example_inputs)
 
 
@@ -97,7 +114,8 @@ def _describe_sizes(writer: ProgramWriter) -> str:
     for expression, name in writer.spell.names.items():
         if expression.is_Symbol:
             sources = shapes.var_to_sources.get(expression)
-            parts.append(f"{name}={writer.spell.sizes[name]} ({sources[0].name if sources else 'a guess, as it depends on the data'})")
+            source = sources[0].name if sources else "a guess, as it depends on the data"
+            parts.append(f"{name}={writer.spell.sizes[name]} ({source})")
     return ", ".join(parts)
 
 
@@ -115,15 +133,29 @@ def _write(joint: Joint, static_inputs: Sequence[int]) -> tuple[ProgramWriter, s
     written = [op["out"][0]["name"] for op in writer.ops if "writes" in op["facts"] and op["out"]]
     results = [writer.names[node] for node in joint.results if node in writer.names]
     tangents = [writer.value(node.name, node.meta.get("val"), node) for node in joint.tangents]
-    writer.ops.append({"op": _names.BOUNDARY, "in": results + written, "out": tangents, "phase": "backward", "facts": {"pure": False, "bytes": 0}})
+    writer.ops.append(
+        {
+            "op": _names.BOUNDARY,
+            "in": results + written,
+            "out": tangents,
+            "phase": "backward",
+            "facts": {"pure": False, "bytes": 0},
+        }
+    )
     writer.add_calls(joint.backward, "backward")
     outputs = [*joint.results, *joint.tangents, *joint.gradients]
     return writer, writer.text([writer.names[node] for node in outputs if isinstance(node, fx.Node)])
 
 
-def _divide(gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+def _divide(
+    gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int
+) -> tuple[fx.GraphModule, fx.GraphModule]:
     graph = fx.Graph()
-    sources = {writer.names[node]: graph.node_copy(node) for node in gm.graph.nodes if node.op in ("placeholder", "get_attr")}
+    sources = {
+        writer.names[node]: graph.node_copy(node)
+        for node in gm.graph.nodes
+        if node.op in ("placeholder", "get_attr")
+    }
     reader = ProgramReader(graph, dict(sources), torch.device("cpu"), writer.objects, writer.origins)
     boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
     reader.add_ops(ops[:boundary])
@@ -145,5 +177,7 @@ def _divide(gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[J
     opaque = list(filter(partitioners.is_opaque_node, saved))
     tensors = [node for node in saved if is_dense(node.meta.get("val")) or node not in sizes + opaque]
     module = fx._lazy_graph_module._make_graph_module(gm, graph)
-    halves: tuple[fx.GraphModule, fx.GraphModule] = partitioners._extract_fwd_bwd_modules(module, tensors, sizes, opaque, num_fwd_outputs=count)
+    halves: tuple[fx.GraphModule, fx.GraphModule] = partitioners._extract_fwd_bwd_modules(
+        module, tensors, sizes, opaque, num_fwd_outputs=count
+    )
     return halves

@@ -65,7 +65,9 @@ def _generator_bytes(device_type: str) -> int:
         return torch.get_rng_state().numel() if device_type == "cpu" else 0
 
 
-def _aliasing(node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None], results: list[Any]) -> Facts:
+def _aliasing(
+    node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None], results: list[Any]
+) -> Facts:
     schema = node.target._schema
     writes: list[int] = []
     aliased: dict[frozenset[str], int] = {}
@@ -110,7 +112,13 @@ def _is_same_layout(operand: Any, result: Any) -> bool:
     """Later views and kernels depend on strides, so only such a copy can be left out."""
 
     def layout(tensor: torch.Tensor) -> Any:
-        return tensor.device, tensor.dtype, str(tensor.stride()), str(tensor.storage_offset()), tensor.is_conj()
+        return (
+            tensor.device,
+            tensor.dtype,
+            str(tensor.stride()),
+            str(tensor.storage_offset()),
+            tensor.is_conj(),
+        )
 
     return is_dense(operand) and is_dense(result) and layout(operand) == layout(result)
 
@@ -118,7 +126,11 @@ def _is_same_layout(operand: Any, result: Any) -> bool:
 @functools.cache
 def _flop_formula(packet: Any) -> Any:
     """The CPU's fused attention has no formula, but does the same sums as the GPU's."""
-    twin = getattr(torch.ops.aten, packet.__name__.replace("_for_cpu", ""), None) if "_for_cpu" in packet.__name__ else None
+    twin = (
+        getattr(torch.ops.aten, packet.__name__.replace("_for_cpu", ""), None)
+        if "_for_cpu" in packet.__name__
+        else None
+    )
     return flop_registry.get(packet) or flop_registry.get(twin)
 
 
@@ -143,7 +155,7 @@ def _traffic(name: str, operands: list[torch.Tensor], results: list[torch.Tensor
 
     def touched(tensor: torch.Tensor) -> int:
         sizes = zip(example_shape(tensor), tensor.stride(), strict=True)
-        return tensor.element_size() * math.prod(size for size, stride in sizes if example(stride))
+        return int(tensor.element_size()) * math.prod(size for size, stride in sizes if example(stride))
 
     reads_only_shape = name.endswith("_like") or name.startswith(("new_", "sym_"))
     moved = 0 if "empty" in name else sum(map(touched, results if reads_only_shape else operands + results))

@@ -67,14 +67,24 @@ def _protect_overwritten_inputs(joint: Joint) -> bool:
         return value.untyped_storage()._cdata if is_dense(value) else None
 
     copy_ = torch.ops.aten.copy_.default
-    read_late = {storage(operand) for node in joint.backward for operand in node.all_input_nodes[node.target is copy_ :]}
-    overwritten = [node.args[0] for node in joint.forward if node.target is copy_ and storage(node.args[0]) in read_late]
+    read_late = {
+        storage(operand)
+        for node in joint.backward
+        for operand in node.all_input_nodes[node.target is copy_ :]
+    }
+    overwritten = [
+        node.args[0] for node in joint.forward if node.target is copy_ and storage(node.args[0]) in read_late
+    ]
     for buffer in overwritten:
         with buffer.graph.inserting_before(joint.forward[0]):
             old = buffer.graph.call_function(torch.ops.aten.clone.default, (buffer,))
         with buffer.meta["val"].fake_mode:
             old.meta = {"val": buffer.meta["val"].clone(), "partitioner_tag": "is_forward"}
         for reader in list(buffer.users):
-            if reader is not old and reader.op != "output" and (reader.target is not copy_ or reader.args[0] is not buffer):
+            if (
+                reader is not old
+                and reader.op != "output"
+                and (reader.target is not copy_ or reader.args[0] is not buffer)
+            ):
                 reader.replace_input_with(buffer, old)
     return bool(overwritten)

@@ -1,4 +1,4 @@
-"""Op names. A name resolves through `torch.ops` or a fixed list of arithmetic on sizes, and in no other way."""
+"""Op names, which resolve through `torch.ops` or a fixed list of arithmetic on sizes, and in no other way."""
 
 import math
 import operator
@@ -17,7 +17,19 @@ _OPERATORS = "abs add and_ eq floordiv ge gt le lt mod mul ne neg not_ or_ pos p
 _SCALAR = (
     {f"sym.{name}": getattr(operator, name) for name in _OPERATORS.split()}
     | {f"sym.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")}
-    | {f"sym.{name}": getattr(torch, name) for name in "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum _sym_sqrt".split()}
+    | {
+        f"sym.{name}": getattr(torch, name)
+        for name in [
+            "sym_float",
+            "sym_int",
+            "sym_ite",
+            "sym_max",
+            "sym_min",
+            "sym_not",
+            "sym_sum",
+            "_sym_sqrt",
+        ]
+    }
     | {"sym.round": round, "sym.math_pow": math.pow}
 )
 _SCALAR_NAMES = {function: name for name, function in _SCALAR.items()}

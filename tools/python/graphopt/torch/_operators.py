@@ -13,7 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("graphopt", "DEF")
-_copies = WeakIdKeyDictionary()  # for each storage on a GPU that is being copied, the event that ends the copy
+_copies = (
+    WeakIdKeyDictionary()
+)  # for each storage on a GPU that is being copied, the event that ends the copy
 
 
 def _operator(signature: str) -> Callable[[_Function], _Function]:
@@ -29,10 +31,26 @@ def _operator(signature: str) -> Callable[[_Function], _Function]:
     "(Tensor(a!) parameter, Tensor gradient, Tensor rate, Tensor(b!)? velocity, float momentum=0, "
     "bool nesterov=False, float weight_decay=0) -> ()"
 )
-def sgd(parameter: Tensor, gradient: Tensor, rate: Tensor, velocity: Tensor | None, momentum: float = 0, nesterov: bool = False, weight_decay: float = 0) -> None:
+def sgd(
+    parameter: Tensor,
+    gradient: Tensor,
+    rate: Tensor,
+    velocity: Tensor | None,
+    momentum: float = 0,
+    nesterov: bool = False,
+    weight_decay: float = 0,
+) -> None:
     functional_sgd(
-        [parameter], [gradient], [velocity], foreach=False, weight_decay=weight_decay, momentum=momentum,
-        lr=rate.item(), dampening=0, nesterov=nesterov, maximize=False,
+        [parameter],
+        [gradient],
+        [velocity],
+        foreach=False,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        lr=rate.item(),
+        dampening=0,
+        nesterov=nesterov,
+        maximize=False,
     )
 
 
@@ -40,10 +58,34 @@ def sgd(parameter: Tensor, gradient: Tensor, rate: Tensor, velocity: Tensor | No
     "(Tensor(a!) parameter, Tensor gradient, Tensor rate, Tensor(b!) mean, Tensor(c!) mean_square, "
     "Tensor(d!) step, float[] betas, float eps, float weight_decay, bool decoupled_weight_decay) -> ()"
 )
-def adam(parameter: Tensor, gradient: Tensor, rate: Tensor, mean: Tensor, mean_square: Tensor, step: Tensor, betas: list[float], eps: float, weight_decay: float, decoupled_weight_decay: bool) -> None:
+def adam(
+    parameter: Tensor,
+    gradient: Tensor,
+    rate: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    step: Tensor,
+    betas: list[float],
+    eps: float,
+    weight_decay: float,
+    decoupled_weight_decay: bool,
+) -> None:
     functional_adam(
-        [parameter], [gradient], [mean], [mean_square], [], [step], foreach=False, amsgrad=False, beta1=betas[0], beta2=betas[1],
-        lr=rate.item(), weight_decay=weight_decay, eps=eps, maximize=False, decoupled_weight_decay=decoupled_weight_decay,
+        [parameter],
+        [gradient],
+        [mean],
+        [mean_square],
+        [],
+        [step],
+        foreach=False,
+        amsgrad=False,
+        beta1=betas[0],
+        beta2=betas[1],
+        lr=rate.item(),
+        weight_decay=weight_decay,
+        eps=eps,
+        maximize=False,
+        decoupled_weight_decay=decoupled_weight_decay,
     )
 
 

@@ -19,15 +19,20 @@ class Piece:
     share: float = 1.0
 
     def explain(self, report: Report, chosen_share: float | None) -> str:
+        peak = report["after"]["peak_bytes"]
         text = (
-            f"{self.cause}, so this graph is planned alone, to a peak of {report['after']['peak_bytes']} bytes; "
-            "the step's peak is at most the sum over its graphs. A budget in percent is of each graph's own peak. "
+            f"{self.cause}, so this graph is planned alone, to a peak of {peak} bytes; "
+            "the step's peak is at most the sum over its graphs. "
+            "A budget in percent is of each graph's own peak. "
         )
         if chosen_share is not None:
-            return text + f"Of a budget in bytes this graph gets {chosen_share:.0%}, as the option share says."
+            return (
+                text + f"Of a budget in bytes this graph gets {chosen_share:.0%}, as the option share says."
+            )
         if self.share < 1:
             return text + (
-                f"Of a budget in bytes this graph gets {self.share:.0%}, its part of the forward pass's values. "
+                f"Of a budget in bytes this graph gets {self.share:.0%}, "
+                "its part of the forward pass's values. "
                 "torch._dynamo.config.optimize_ddp = False keeps the step whole."
             )
         return text + (
@@ -53,5 +58,7 @@ def find_piece(gm: fx.GraphModule | None = None) -> Piece | None:
 
 
 def _value_bytes(graph: fx.Graph) -> int:
-    values = tree_leaves([node.meta.get("example_value") for node in graph.nodes if node.op.startswith("call_")])
+    values = tree_leaves(
+        [node.meta.get("example_value") for node in graph.nodes if node.op.startswith("call_")]
+    )
     return sum(example_bytes(value) for value in values if is_dense(value))

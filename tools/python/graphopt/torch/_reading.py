@@ -66,9 +66,13 @@ class ProgramReader:
             node = call
             for index in result.get("at", [slot] if _returns_many(target) else []):
                 node = self._pick(node, operator.index(index))
-            self.nodes[result["name"]] = node if node is call else self._like(node, self._origin(result["name"])[1])
+            self.nodes[result["name"]] = (
+                node if node is call else self._like(node, self._origin(result["name"])[1])
+            )
 
-    def _call_of(self, op: Json, operands: list[fx.Node | None]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    def _call_of(
+        self, op: Json, operands: list[fx.Node | None]
+    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         attributes = op.get("attrs", {})
         rest = iter(operands)
         if op["op"].startswith(_names.PYTHON) and self.objects:
@@ -85,7 +89,9 @@ class ProgramReader:
             attributes = {"device": {"device": str(device)}} | attributes
         return target, *decode_call(target, operands, attributes, self.objects)
 
-    def _call_saving_generator(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: fx.Node | None) -> fx.Node:
+    def _call_saving_generator(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: fx.Node | None
+    ) -> fx.Node:
         both = self.graph.call_function(run_and_save_rng_state, (target, *args), kwargs)
         if origin is not None:
             value = origin.meta["val"]
@@ -93,7 +99,12 @@ class ProgramReader:
             with fake_mode:
                 inputs = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
                 state = run_and_save_rng_state(target, *inputs[0], **inputs[1])[0]
-            both.meta["val"] = (state if torch._subclasses.fake_tensor.is_fake(state) else fake_mode.from_tensor(state, static_shapes=True), value)
+            both.meta["val"] = (
+                state
+                if torch._subclasses.fake_tensor.is_fake(state)
+                else fake_mode.from_tensor(state, static_shapes=True),
+                value,
+            )
         self.nodes[str(self._generator)] = self._pick(both, 0)
         self._generator = None
         return self._pick(both, 1)

@@ -36,10 +36,18 @@ class TrainingStep:
         parameters = dict(model.named_parameters())
         self._device = next(iter(parameters.values())).device if parameters else torch.device("cpu")
         if self._device.type != self._header["device"]:
-            raise GraphoptError(f"it was exported for {self._header['device']}, but the model is on {self._device}")
+            raise GraphoptError(
+                f"it was exported for {self._header['device']}, but the model is on {self._device}"
+            )
         if (optimizer is not None) != any("rate" in entry for entry in self._inputs):
-            raise GraphoptError("it has no update, so call the optimizer's step() yourself" if optimizer else "it updates the parameters, so load needs the optimizer")
-        self._constants = {entry["name"]: self._constant(entry) for entry in self._inputs if "constant" in entry}
+            raise GraphoptError(
+                "it has no update, so call the optimizer's step() yourself"
+                if optimizer
+                else "it updates the parameters, so load needs the optimizer"
+            )
+        self._constants = {
+            entry["name"]: self._constant(entry) for entry in self._inputs if "constant" in entry
+        }
         self._added_state = {
             entry["name"]: torch.zeros(shape, dtype=dtype, device=self._device)
             for entry in self._inputs
@@ -57,9 +65,14 @@ class TrainingStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         arguments = name_arguments(args, kwargs)
-        fixed = {name: encode(value, [], []) for name, value in arguments.items() if not isinstance(value, Tensor)}
+        fixed = {
+            name: encode(value, [], []) for name, value in arguments.items() if not isinstance(value, Tensor)
+        }
         if fixed != self._header["fixed_arguments"]:
-            raise GraphoptError(f"besides tensors, the step was exported for the arguments {self._header['fixed_arguments']}, not {fixed}")
+            raise GraphoptError(
+                f"besides tensors, the step was exported for the arguments "
+                f"{self._header['fixed_arguments']}, not {fixed}"
+            )
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             loss, *gradients = self._run(*self._gather(self._inputs, arguments))
             self._accumulate(gradients)
@@ -69,7 +82,7 @@ class TrainingStep:
         return result
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The state that passes added, such as DGC's residuals. Save it with the model's and the optimizer's."""
+        """The state that passes added, such as DGC's residuals, to save beside the optimizer's."""
         return dict(self._added_state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -86,7 +99,11 @@ class TrainingStep:
 
     def _gather(self, entries: list[Json], arguments: dict[str, Any]) -> list[Tensor]:
         """Looked up at each step, since loading a checkpoint can replace a tensor."""
-        tables: dict[str, Mapping[str, Any]] = {"parameter": dict(self._model.named_parameters()), "buffer": dict(self._model.named_buffers()), "argument": arguments}
+        tables: dict[str, Mapping[str, Any]] = {
+            "parameter": dict(self._model.named_parameters()),
+            "buffer": dict(self._model.named_buffers()),
+            "argument": arguments,
+        }
 
         def find(role: str, name: str) -> Any:
             if name not in tables[role]:
@@ -98,7 +115,9 @@ class TrainingStep:
             if roles := tables.keys() & entry.keys():
                 tensor = find(min(roles), entry[min(roles)])
             elif "optimizer" in entry and self._optimizer is not None:
-                tensor = state_of(self._optimizer, find("parameter", entry["optimizer"][0]), entry["optimizer"][1])
+                tensor = state_of(
+                    self._optimizer, find("parameter", entry["optimizer"][0]), entry["optimizer"][1]
+                )
             elif "rate" in entry and self._optimizer is not None:
                 tensor = _rate(self._optimizer, entry)
             else:
@@ -125,16 +144,24 @@ def _rate(optimizer: Optimizer, entry: Json) -> Tensor:
     groups = optimizer.param_groups
     settings = describe_update(optimizer, groups[entry["rate"]])[2] if entry["rate"] < len(groups) else None
     if settings != entry["settings"]:
-        raise GraphoptError(f"only the learning rate may change: parameter group {entry['rate']} was exported with {entry['settings']}, and has {settings}")
+        raise GraphoptError(
+            f"only the learning rate may change: parameter group {entry['rate']} "
+            f"was exported with {entry['settings']}, and has {settings}"
+        )
     return torch.tensor(float(groups[entry["rate"]]["lr"]), dtype=torch.float64, device="cpu")
 
 
 def _conforming(tensor: Tensor, entry: Json) -> Tensor:
     """The program's views rest on the layout that it was traced with, so a batch is copied into that."""
     dtype, shape = parse_type(entry["type"])
-    fits = len(shape) == tensor.dim() and all(size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True))
+    fits = len(shape) == tensor.dim() and all(
+        size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
+    )
     if not fits or tensor.dtype != dtype:
-        raise GraphoptError(f"'{entry['name']}' was exported as {entry['type']}, but is {tensor.dtype} of shape {list(tensor.shape)}")
+        raise GraphoptError(
+            f"'{entry['name']}' was exported as {entry['type']}, "
+            f"but is {tensor.dtype} of shape {list(tensor.shape)}"
+        )
     order = entry.get("dim_order", list(range(tensor.dim())))
     if "optimizer" in entry or tensor.permute(order).is_contiguous():
         return tensor
@@ -153,4 +180,6 @@ def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) ->
     except GraphoptError as error:
         raise GraphoptError(f"{os.fspath(path)}: {error}") from error
     except (LookupError, TypeError, ValueError) as error:
-        raise GraphoptError(f"{os.fspath(path)}: an input or the key \"torch\" is malformed: {error!r}") from error
+        raise GraphoptError(
+            f'{os.fspath(path)}: an input or the key "torch" is malformed: {error!r}'
+        ) from error

@@ -43,7 +43,7 @@ def example_shape(tensor: torch.Tensor) -> list[int]:
 
 
 def example_bytes(tensor: torch.Tensor) -> int:
-    return tensor.element_size() * math.prod(example_shape(tensor))
+    return int(tensor.element_size()) * math.prod(example_shape(tensor))
 
 
 def dim_order(tensor: torch.Tensor) -> list[int]:

@@ -78,7 +78,11 @@ class ProgramWriter:
     def _add_sizes(self, node: fx.Node, phase: str) -> None:
         """A tensor is asked for its size as soon as it exists, so that nothing keeps it for that alone."""
         for user in node.users:
-            if isinstance(user.target, OpOverload) and user.target.__name__.startswith("sym_") and isinstance(user.meta.get("val"), _SCALARS):
+            if (
+                isinstance(user.target, OpOverload)
+                and user.target.__name__.startswith("sym_")
+                and isinstance(user.meta.get("val"), _SCALARS)
+            ):
                 self._add_with_sizes(user, phase)
 
     def _add_call(self, node: fx.Node, phase: str) -> None:
@@ -98,7 +102,7 @@ class ProgramWriter:
             raise GraphoptError(f'{_place(node)} cannot be written to a file; backend="graphopt" can run it')
         if any(operand is not None and operand not in self.names for operand in operands):
             raise GraphoptError(f"{_place(node)}: an operand is a tuple, or is not yet defined")
-        op = {"op": name, "in": [operand and self.names[operand] for operand in operands], "out": []}
+        op: Json = {"op": name, "in": [operand and self.names[operand] for operand in operands], "out": []}
         is_flat = isinstance(node.target, OpOverload) and all(len(path) <= 1 for path, _, _ in results)
         for path, value, nodes in results if _has_results(node) else []:
             entry = self.value("_".join([node.name, *map(str, path)]), value)
@@ -106,7 +110,9 @@ class ProgramWriter:
             self.origins[entry["name"]] = (node, nodes[0] if nodes else None)
             op["out"].append(entry if is_flat or not path else entry | {"at": list(path)})
         self._written.update(_getitems(node))
-        self.ops.append(op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts})
+        self.ops.append(
+            op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts}
+        )
 
     def _marks(self, node: fx.Node, phase: str) -> Json:
         marks: Json = {"scope": _scope(node), "source": _source(node.meta.get("stack_trace") or "")}

@@ -21,7 +21,11 @@ _MOST_OPS = 64
 
 def adds_nothing(node: fx.Node) -> bool:
     """Adding zeros changes only the sign of a zero, which a softmax cannot tell."""
-    if node.target is not aten.add.Tensor or node.kwargs or not all(isinstance(arg, fx.Node) for arg in node.args):
+    if (
+        node.target is not aten.add.Tensor
+        or node.kwargs
+        or not all(isinstance(arg, fx.Node) for arg in node.args)
+    ):
         return False
     if not node.users or any(user.target not in _SOFTMAX for user in node.users):
         return False
@@ -32,12 +36,14 @@ def adds_nothing(node: fx.Node) -> bool:
     with unset_fake_temporarily(), _disable_current_modes(), torch.autocast("cpu", enabled=False):
         for source in sources:
             args, kwargs = fx.map_arg((source.args, source.kwargs), values.get)
-            values[source] = source.target(*args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})})
+            values[source] = source.target(
+                *args, **{**kwargs, **({"device": "cpu"} if "device" in kwargs else {})}
+            )
         return not values[sources[-1]].any()
 
 
 def _sources_of_constant(node: fx.Node) -> list[fx.Node]:
-    """All that `node` is made from, itself included and in order, if that is little and fixed. Otherwise nothing."""
+    """`node` and all that it is made from, in order, if that is little and fixed. Otherwise nothing."""
     found = [node]
     for source in found:
         value = source.meta.get("val")
@@ -51,4 +57,6 @@ def _sources_of_constant(node: fx.Node) -> list[fx.Node]:
 def _is_repeatable(target: Any) -> bool:
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
-    return not (target._schema.is_mutable or Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__)
+    return not (
+        target._schema.is_mutable or Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__
+    )

@@ -1,0 +1,81 @@
+"""`fit` on PyTorch steps of several shapes."""
+
+import copy
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import graphopt
+import graphopt.torch
+from stock_torch import assert_same_bits, batches_of, compiled, train, without_gradients
+from torch_inductor import measured_peak
+from torch_models import OTHER_SHAPES, gpt2
+
+
+@pytest.mark.parametrize("make", [gpt2, *OTHER_SHAPES.values()])
+def test_both_routes_meet_a_budget_with_the_same_bits(make, tmp_path):
+    torch.manual_seed(0)
+    model, make_batch = make()
+    batches = batches_of(make_batch, 3)
+    want = train(model, batches, compiled("aot_eager", fullgraph=True))
+    reports = []
+    options = {"passes": "fit{budget=55%}", "report": reports.append}
+    assert_same_bits(train(model, batches, compiled("graphopt", fullgraph=True, options=options)), want)
+    assert reports[0]["after"]["peak_bytes"] <= 0.55 * reports[0]["before"]["peak_bytes"]
+
+    def whole_step(model, optimizer):
+        graphopt.torch.export(tmp_path / "in.json", model, kwargs=batches[0], optimizer=optimizer)
+        report = graphopt.rewrite(
+            tmp_path / "in.json", tmp_path / "out.json", "fit{budget=min host_memory=64KiB}"
+        )
+        assert report["after"]["peak_bytes"] < 0.5 * report["before"]["peak_bytes"]
+        return graphopt.torch.load(tmp_path / "out.json", model, optimizer)
+
+    assert_same_bits(train(model, batches, whole_step), without_gradients(want))
+
+
+def test_the_allocator_stays_within_the_budget():
+    model, make_batch = OTHER_SHAPES["lstm"](12, 32, 512)
+    batch = make_batch()
+    budget = measured_peak(lambda: copy.deepcopy(model)(**batch).backward()) // 4
+    step = compiled("graphopt", options={"passes": f"fit{{budget={budget}}}"})(model, None)
+    step(**batch)
+    model.zero_grad()
+    assert (
+        0.9 * budget < measured_peak(lambda: step(**batch)) <= 1.001 * budget
+    )  # scalars are wrapped in tensors
+
+
+def test_offloading_with_overlap_runs_in_the_backend(tmp_path):
+    model, make_batch = OTHER_SHAPES["lstm"]()
+    batches = batches_of(make_batch, 2)
+    options = {
+        "passes": "fit{budget=50% host_memory=1g}",
+        "flags": ["--link-bandwidth=5e11"],
+        "save": tmp_path,
+    }
+    assert_same_bits(
+        train(model, batches, compiled("graphopt", options=options)),
+        train(model, batches, compiled("aot_eager")),
+    )
+    assert '"graphopt.wait"' in (tmp_path / "graph0.out.json").read_text()
+
+
+def test_a_budget_not_met_is_an_exception():
+    model, make_batch = OTHER_SHAPES["lstm"](2)
+    with pytest.raises(
+        Exception, match=r"GraphoptError: .*no plan was found within 1.00 KiB .*torch_models.py:\d+"
+    ):
+        compiled("graphopt", options={"passes": "fit{budget=1KiB}"})(model, None)(**make_batch())
+
+
+def test_the_manuals_examples_run_as_printed(testdata, tmp_path):
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", (testdata.parent / "docs" / "torch.md").read_text(), re.S)
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "small.json").exists()

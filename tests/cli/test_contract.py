@@ -38,7 +38,7 @@ def test_the_main_job(tool, mlp):
 
 
 def test_no_passes_give_the_same_bytes(tool, testdata):
-    files = sorted(testdata.glob("*/*.json"))
+    files = sorted([*testdata.glob("graphopt/*.json"), *testdata.glob("paddle/*.json")])
     assert len(files) >= 4
     for path in files:
         assert "peak memory" in tool("--passes=", path, "out.json").stdout

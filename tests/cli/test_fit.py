@@ -86,7 +86,7 @@ def test_presets_rates_and_profiles_set_the_modelled_time(tool, testdata):
     assert seconds("--memory-bandwidth=1e9", "--hardware=a100") == seconds(
         "--memory-bandwidth=1e9", "--flops=312e12"
     )
-    assert seconds("--profile", testdata / "graphopt" / "v1-profile.json") == pytest.approx(0.25, rel=1e-3)
+    assert seconds("--profile", testdata / "profiles" / "v1.json") == pytest.approx(0.25, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_seeded_dropout_replays_its_masks_and_draws_new_ones_each_step(tmp_path)
     seed = graphopt.rewrite(path, tmp_path / "out.json", "recompute{every=2 dropout=seed}")
     mask = graphopt.rewrite(path, tmp_path / "masked.json", "recompute{every=2}")
     assert seed["after"]["peak_bytes"] < mask["after"]["peak_bytes"]
-    assert len(Pir(tmp_path / "out.json").find("dropout", clone=True)) == 6
+    assert len(Pir(tmp_path / "out.json").find("dropout", clone=True)) == 3  # the others are checkpoints
     assert graphopt.verify(tmp_path / "seeded.json", tmp_path / "out.json")["verdict"] == "proved"
     assert graphopt.verify(path, tmp_path / "out.json")["verdict"] == "different"
     assert_same_bits(

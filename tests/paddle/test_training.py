@@ -68,7 +68,7 @@ def test_recompute_halves_the_transformers_measured_peak_as_predicted(subjects, 
     measured = []
     for path in (subject.path, tmp_path / "out.json"):
         # Paddle frees on another thread, whose lag can only add to a peak.
-        measured.append(min(working_peaks(graphopt.paddle.load(path, subject.state), subject.batches[0])))
+        measured.append(min(working_peaks(graphopt.paddle.load(path, subject.state), subject.batches[0], 6)))
         assert graphopt.stats(path)["peak_bytes"] == pytest.approx(measured[-1], rel=0.1)
     assert measured[1] <= measured[0] / 2
 
@@ -121,7 +121,9 @@ import sys, numpy as np, paddle
 paddle.enable_static()
 program = paddle.load(sys.argv[1])
 executor = paddle.static.Executor()
-paddle.static.load(program, sys.argv[2], executor)
+for suffix in (".pdparams", ".pdopt"):
+    for name, array in paddle.load(sys.argv[2] + suffix, return_numpy=True).items():
+        paddle.static.global_scope().var(name).get_tensor().set(array, paddle.CPUPlace())
 batches = np.load(sys.argv[3])
 for x, y in zip(batches["x"], batches["y"]):
     print(executor.run(program, feed={"x": x, "y": y}, fetch_list=["loss"])[0].tobytes().hex())

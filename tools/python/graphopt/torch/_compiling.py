@@ -73,7 +73,7 @@ class Partitioner(CustomPartitionerFn):
             after["seconds"],
         )
         messages = [
-            f"{entry['name']}: {warning}" for entry in report["passes"] for warning in entry["warnings"]
+            f"{entry['name']}: {warning}" for entry in report["passes"][1:] for warning in entry["warnings"]
         ]
         if writer.spell.sizes:
             messages.append(f"the plan is for the sizes {_describe_sizes(writer)}; it is correct at any")

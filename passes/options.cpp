@@ -115,6 +115,8 @@ std::vector<double> Options::numbers(const std::string& name) const {
   return values;
 }
 
+std::int64_t parse_bytes(std::string_view text) { return to_bytes(text); }
+
 std::string value_hint(const OptionSpec& spec) {
   switch (spec.kind) {
     case Kind::Flag: return "true|false";

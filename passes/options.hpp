@@ -54,6 +54,9 @@ class Options {
   std::map<std::string, std::vector<std::string>> given_;
 };
 
+/// `4096`, `64KiB`, `8g` or `8GB`. Throws if it is none of these.
+std::int64_t parse_bytes(std::string_view text);
+
 /// `N`, `mask|seed` and so on, for help.
 std::string value_hint(const OptionSpec& spec);
 

@@ -18,7 +18,8 @@ need_packages() {
 
 # Builds build/graphopt. Arguments go to CMake.
 build() {
-  need_packages g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libsimdjson-dev libspdlog-dev nlohmann-json3-dev
+  need_packages g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libopenblas-dev \
+    libsimdjson-dev libspdlog-dev nlohmann-json3-dev
   local generator=(-G Ninja)
   [ ! -f build/CMakeCache.txt ] || generator=()
   cmake -S . -B build "${generator[@]}" --log-level=WARNING "$@"

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -40,6 +41,21 @@ class Tool:
 @pytest.fixture
 def tool(tmp_path):
     return Tool(tmp_path)
+
+
+@functools.cache
+def why_cuda_fails():
+    empty = '{"format": "graphopt", "version": 1, "inputs": [], "ops": [], "outputs": []}'
+    done = subprocess.run([find_program(), "run", "-", "--device=cuda"], input=empty, capture_output=True, text=True)
+    return done.stderr.strip() if done.returncode == 4 else None
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """The runtime's flag for each device."""
+    if request.param == "cuda" and why_cuda_fails():
+        pytest.skip(f"needs a GPU: {why_cuda_fails()}")
+    return f"--device={request.param}"
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,8 @@ Lifetimes find_lifetimes(const Program& program, const Storages& storages) {
 }
 
 // A storage that a result is built over is counted as freed one op sooner, so that the two never add up.
-void hand_over_reused_storage(const Program& program, const Storages& storages, Lifetimes& lives) {
+std::vector<ValueId> hand_over_reused_storage(const Program& program, const Storages& storages, Lifetimes& lives) {
+  std::vector<ValueId> reused(program.values.size(), kNone);
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     for (const Alias reuse : op.facts.reuses) {
@@ -46,9 +47,12 @@ void hand_over_reused_storage(const Program& program, const Storages& storages, 
       const StorageId old = storages.of_value[operand][0];
       const bool fits = program.bytes_of(result) == storages.all[old].bytes &&
                         program.type_of(result).element == program.type_of(operand).element;
-      if (fits && lives.last_mention[old] == id && lives.last_read[old] == id) lives.last_read[old] = id - 1;
+      if (!fits || lives.last_mention[old] != id || lives.last_read[old] != id || storages.all[old].born == kNone) continue;
+      lives.last_read[old] = id - 1;
+      reused[result] = operand;
     }
   }
+  return reused;
 }
 
 std::pair<std::int64_t, OpId> find_peak(const Program& program, const Storages& storages,
@@ -83,6 +87,12 @@ std::int64_t& peak_share(Memory& memory, const Program& program, const Phases& p
 }
 
 }  // namespace
+
+std::vector<ValueId> find_reuses(const Program& program) {
+  const Storages storages(program);
+  Lifetimes lives = find_lifetimes(program, storages);
+  return hand_over_reused_storage(program, storages, lives);
+}
 
 Memory measure_memory(const Program& program, const Phases& phases) {
   const Storages storages(program);

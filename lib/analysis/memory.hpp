@@ -26,6 +26,9 @@ struct Memory {
   std::int64_t state = 0;
 };
 
+/// For each value, the dying operand that it is built over, or kNone.
+std::vector<ValueId> find_reuses(const Program& program);
+
 Memory measure_memory(const Program& program, const Phases& phases);
 
 }  // namespace graphopt

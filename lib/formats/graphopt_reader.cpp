@@ -53,6 +53,10 @@ Facts read_facts(Node node) {
               .shape_only = read_slots(node, "shape_only")};
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
+  for (const Node order : node.items("dim_orders")) {
+    facts.dim_orders.emplace_back();
+    for (const Node axis : order.items()) facts.dim_orders.back().push_back(axis.integer());
+  }
   if (const auto update = node.find("update")) {
     facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
   }

@@ -12,7 +12,7 @@ namespace graphopt {
 /// Bad input or usage, or a request that cannot be met. The message names the place and the cause.
 class Error : public std::runtime_error {
  public:
-  enum class Cause : std::uint8_t { BadInput, BudgetNotMet };
+  enum class Cause : std::uint8_t { BadInput, BudgetNotMet, CannotRun };
 
   explicit Error(const std::string& message, Cause cause = Cause::BadInput)
       : runtime_error(message), cause_(cause) {}
@@ -25,6 +25,12 @@ class Error : public std::runtime_error {
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(fmt::format(message, std::forward<Args>(args)...));
+}
+
+/// For what is valid, but has no kernel or no device here.
+template <typename... Args>
+[[noreturn]] void cannot_run(fmt::format_string<Args...> message, Args&&... args) {
+  throw Error(fmt::format(message, std::forward<Args>(args)...), Error::Cause::CannotRun);
 }
 
 /// Runs `work`, and puts `place` in front of the message of any Error that it throws.

@@ -67,6 +67,7 @@ struct Facts {
   std::vector<Slot> shape_only;       ///< Operands whose contents are not read.
   std::vector<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
+  std::vector<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
   bool replayable = false;           ///< Of a random op: the same generator state gives the same results.

@@ -14,15 +14,15 @@ std::string key_of(std::string_view op, const std::vector<std::string>& operands
   return key;
 }
 
-std::vector<std::string> types_of(const Program& program, const std::vector<ValueId>& values) {
+}  // namespace
+
+std::vector<std::string> profile_types(const Program& program, const std::vector<ValueId>& values) {
   std::vector<std::string> types;
   for (const ValueId value : values) {
     if (value != kNone) types.push_back(program.types.text(program.values[value].sized));
   }
   return types;
 }
-
-}  // namespace
 
 void Profile::add(std::string_view op, const std::vector<std::string>& operands,
                   const std::vector<std::string>& results, double seconds) {
@@ -32,7 +32,7 @@ void Profile::add(std::string_view op, const std::vector<std::string>& operands,
 std::optional<double> Profile::seconds_of(const Program& program, const Op& op) const {
   if (empty()) return std::nullopt;
   const auto found =
-      seconds_.find(key_of(op.name, types_of(program, op.operands), types_of(program, op.results)));
+      seconds_.find(key_of(op.name, profile_types(program, op.operands), profile_types(program, op.results)));
   return found == seconds_.end() ? std::nullopt : std::optional(found->second);
 }
 

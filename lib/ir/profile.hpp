@@ -9,6 +9,9 @@
 
 namespace graphopt {
 
+/// The types by which a profile knows these operands or results.
+std::vector<std::string> profile_types(const Program& program, const std::vector<ValueId>& values);
+
 /// Measured times, by an op's name and the types of its operands and results, so they hold for clones too.
 class Profile {
  public:

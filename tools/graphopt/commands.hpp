@@ -10,7 +10,23 @@ namespace graphopt::cli {
 
 enum class Status : int { Done = 0, Different = 1, BadInput = 2, BudgetNotMet = 3, Undecided = 4 };
 
+struct RunArguments {
+  bool is_asked = false;  ///< For `verify`.
+  std::vector<std::string> devices{"auto"};
+  std::vector<std::string> inputs;
+  std::vector<std::string> expect;
+  std::uint64_t seed = 0;
+  std::int64_t steps = 1;
+  std::optional<std::int64_t> memory_limit;
+  std::optional<double> tolerance;
+  bool poison = false;
+  std::string save;
+  std::string write_profile;
+  std::string trace;
+};
+
 struct Arguments {
+  RunArguments run;
   std::vector<std::string> files;
   std::string passes;
   std::vector<std::string> dims;
@@ -32,6 +48,8 @@ Status rewrite(const Arguments& arguments);
 Status stats(const Arguments& arguments);
 Status print(const Arguments& arguments);
 Status verify(const Arguments& arguments);
+Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b);
+Status run(const Arguments& arguments);
 Status list_passes(const Arguments& arguments);
 
 /// How messages call a file.

@@ -7,6 +7,7 @@
 
 #include "ir/error.hpp"
 #include "ir/text.hpp"
+#include "passes/options.hpp"
 #include "tools/graphopt/commands.hpp"
 
 namespace graphopt::cli {
@@ -24,7 +25,8 @@ const std::vector<Command>& commands() {
       {"", {"IN", "OUT"}, "Rewrite a training program to need less memory and communication.", rewrite},
       {"stats", {"IN"}, "Report peak memory, what it is made of, modelled time and traffic.", stats},
       {"print", {"IN"}, "List a program, one op a line.", print},
-      {"verify", {"A", "B"}, "Prove that two programs give the same outputs and final state.", verify}};
+      {"verify", {"A", "B"}, "Prove that two programs give the same outputs and final state.", verify},
+      {"run", {"IN"}, "Execute a program on the bundled runtime.", run}};
   return kCommands;
 }
 
@@ -69,8 +71,39 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
   add("--link-bandwidth", device.link_bytes_per_second, "Modelled bytes/s between device and host");
 }
 
+/// Those that `run` and `verify --run` share.
+std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArguments& run) {
+  const auto limit = [&](const std::string& size) { run.memory_limit = within("--memory-limit", [&] { return parse_bytes(size); }); };
+  return {app.add_option("--device", run.devices, "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")->delimiter(',')->allow_extra_args(false)->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
+          app.add_option("--inputs", run.inputs, "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")->type_name("FILE")->allow_extra_args(false),
+          app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
+          app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")->check(CLI::PositiveNumber),
+          app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")->type_name("SIZE"),
+          app.add_option_function<double>("--tolerance", [&](double tolerance) { run.tolerance = tolerance; }, "The relative error allowed (default 0, or 1e-4 across devices)")->check(CLI::NonNegativeNumber),
+          app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
+}
+
+void add_run_options(CLI::App& app, RunArguments& run) {
+  add_execution_options(app, run);
+  app.add_option("--save", run.save, "Write the outputs and state as safetensors, which --inputs resumes from")->type_name("FILE");
+  app.add_option("--expect", run.expect, "Compare the outputs and state with these tensors")->type_name("FILE")->allow_extra_args(false);
+  app.add_option("--write-profile", run.write_profile, "Write measured op times, for --profile")->type_name("FILE");
+  app.add_option("--trace", run.trace, "Write the last step as a Chrome trace")->type_name("FILE");
+}
+
+void add_verify_options(CLI::App& app, Arguments& arguments) {
+  CLI::Option* runs = app.add_flag("--run", arguments.run.is_asked, "Execute both and compare, in place of the proof");
+  app.add_flag("--updates-may-differ", arguments.updates_may_differ, "Pass if outputs and gradients are the same, as after dgc")->excludes(runs);
+  for (CLI::Option* option : add_execution_options(app, arguments.run)) option->needs(runs);
+}
+
+Status status_for(Error::Cause cause) {
+  if (cause == Error::Cause::BudgetNotMet) return Status::BudgetNotMet;
+  return cause == Error::Cause::CannotRun ? Status::Undecided : Status::BadInput;
+}
+
 // Subcommands are told apart here, since CLI11 would also take a file named `stats` later on for one.
-int run(std::vector<std::string> words) {
+int dispatch(std::vector<std::string> words) {
   const auto named =
       words.empty() ? commands().end() : std::ranges::find(commands(), words[0], &Command::name);
   const Command& command = named == commands().end() ? commands().front() : *named;
@@ -95,12 +128,9 @@ int run(std::vector<std::string> words) {
     app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
     app.footer(footer());
   }
-  if (command.run == verify) {
-    app.add_flag("--updates-may-differ", arguments.updates_may_differ,
-                 "Pass if outputs and gradients are the same, as after dgc");
-  } else {
-    add_sizing_options(app, arguments);
-  }
+  if (command.run == verify) add_verify_options(app, arguments);
+  if (command.run == run) add_run_options(app, arguments.run);
+  add_sizing_options(app, arguments);
   if (command.run == rewrite || command.run == stats) add_device_options(app, arguments);
   app.add_flag("--json", arguments.json, "Report in JSON");
 
@@ -128,11 +158,10 @@ int main(int argc, char** argv) {
   try {
     spdlog::set_default_logger(spdlog::stderr_logger_st("graphopt"));
     spdlog::set_pattern("%n: %l: %v");
-    return graphopt::cli::run({argv + 1, argv + argc});
+    return graphopt::cli::dispatch({argv + 1, argv + argc});
   } catch (const graphopt::Error& error) {
     std::cerr << "graphopt: error: " << error.what() << '\n';
-    return static_cast<int>(error.cause() == graphopt::Error::Cause::BudgetNotMet ? Status::BudgetNotMet
-                                                                                  : Status::BadInput);
+    return static_cast<int>(graphopt::cli::status_for(error.cause()));
   } catch (const std::exception& error) {
     std::cerr << "graphopt: error: cannot go on: " << error.what() << '\n';
     return static_cast<int>(Status::Undecided);

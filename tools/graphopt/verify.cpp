@@ -1,7 +1,7 @@
 #include "formats/files.hpp"
 #include "ir/error.hpp"
 #include "report/report.hpp"
-#include "tools/graphopt/commands.hpp"
+#include "tools/graphopt/running.hpp"
 
 namespace graphopt::cli {
 
@@ -10,12 +10,12 @@ Status verify(const Arguments& arguments) {
     fail("only one of A and B can be standard input");
   const Program a = load(arguments, 0);
   const Program b = load(arguments, 1);
+  if (arguments.run.is_asked) return verify_by_running(arguments, a, b);
   const check::Proof proof = check::prove(a, b);
   const bool accepted =
       proof.verdict == check::Verdict::Proved || (proof.only_updates_differ && arguments.updates_may_differ);
   write_file("-", arguments.json ? proof_json(proof, accepted) : proof_text(proof));
-  if (accepted) return Status::Done;
-  return proof.verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
+  return accepted ? Status::Done : status_of(proof.verdict);
 }
 
 }  // namespace graphopt::cli

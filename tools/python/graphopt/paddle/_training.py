@@ -62,10 +62,7 @@ class TrainingProgram:
 
     def step(self, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike) -> Arrays:
         """Train on one batch, given by input name. Returns what the program fetches, such as "loss"."""
-        given = {**(feed or {}), **more}
-        if given.keys() != self._fed.keys():
-            raise GraphoptError(f"the program is fed {sorted(self._fed)}, not {sorted(given)}")
-        arrays = {name: _conform(array, self._fed[name]) for name, array in given.items()}
+        arrays = self._batch({**(feed or {}), **more})
         with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
             results = self._executor.run(
                 self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
@@ -95,6 +92,17 @@ class TrainingProgram:
                 pickle.dump(arrays, file, protocol=4)
         for suffix in files:
             os.replace(f"{os.fspath(prefix)}{suffix}.tmp", f"{os.fspath(prefix)}{suffix}")
+
+    def save_inputs(self, path: StrPath, feed: Mapping[str, ArrayLike]) -> None:
+        """Write all that a step on this batch would start from, as safetensors for `graphopt run --inputs`."""
+        from safetensors.numpy import save_file
+
+        save_file({name: np.array(array, order="C") for name, array in (self.state() | self._batch(feed)).items()}, os.fspath(path))
+
+    def _batch(self, given: Mapping[str, ArrayLike]) -> Arrays:
+        if given.keys() != self._fed.keys():
+            raise GraphoptError(f"the program is fed {sorted(self._fed)}, not {sorted(given)}")
+        return {name: _conform(array, self._fed[name]) for name, array in given.items()}
 
     def copy_to(self, layer: paddle.nn.Layer) -> None:
         """Put the trained parameters and buffers back into the layer that was saved."""

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.flop_counter import flop_registry
 
 from graphopt.torch._arguments import by_name
-from graphopt.torch._types import example, example_bytes, example_shape, is_dense
+from graphopt.torch._types import dim_order, example, example_bytes, example_shape, is_dense
 from graphopt.torch._zeros import adds_nothing
 
 Facts = dict[str, Any]
@@ -31,6 +31,10 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     is_copy = name in ("clone", "_to_copy", "alias", "detach") or adds_nothing(node)
     if is_copy and _is_same_layout(values[0], results[0]):
         facts["copy"] = True
+    viewed = {view["result"] for view in facts.get("views", [])}
+    orders = [dim_order(result) if is_dense(result) and slot not in viewed else [] for slot, result in enumerate(results)]
+    if any(order != sorted(order) for order in orders):
+        facts["dim_orders"] = orders
     if flops := _flops(node):
         facts |= {"flops": flops, "fusion": "heavy"}
     elif Tag.pointwise in node.target.tags or "random" in facts:

@@ -81,6 +81,13 @@ class TrainingStep:
         result: Tensor = loss
         return result
 
+    def save_inputs(self, path: StrPath, /, *args: Any, **kwargs: Any) -> None:
+        """Writes all that a step on this batch would start from, as safetensors for `graphopt run --inputs`."""
+        from safetensors.torch import save_file
+
+        tensors = zip(self._inputs, self._gather(self._inputs, name_arguments(args, kwargs)), strict=True)
+        save_file({entry["name"]: tensor.detach().contiguous().clone() for entry, tensor in tensors}, os.fspath(path))
+
     def state_dict(self) -> dict[str, Tensor]:
         """The state that passes added, such as DGC's residuals, to save beside the optimizer's."""
         return dict(self._added_state)

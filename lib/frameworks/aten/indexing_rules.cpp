@@ -1,0 +1,152 @@
+// ATen ops that move elements by position.
+
+#include "frameworks/aten/arguments.hpp"
+#include "ir/error.hpp"
+
+namespace graphopt::aten {
+namespace {
+
+using namespace kernels;
+
+// The indexed axes give way to those of the indices: in their place if they are neighbours, and otherwise first.
+void index(Lowering& call) {
+  const View source = call.in(0);
+  std::vector<Emitter::Lookup> lookups;
+  std::vector<int> axes;
+  int axis = 0;
+  for (const std::string& item : items_of(call, "indices")) {
+    if (item == "{}") {
+      const View indices = call.in(static_cast<Slot>(1 + axes.size()));
+      Lowering::require(indices.element != Element::Bool, "indexing by a mask");
+      lookups.push_back({indices, source.dim(axis), source.strides[axis]});
+      axes.push_back(axis);
+    }
+    ++axis;
+  }
+  if (axes.empty()) fail("it has no index");
+  View start = source;
+  for (auto indexed = axes.rbegin(); indexed != axes.rend(); ++indexed) start = start.selected(*indexed, 0);
+  const int place = axes.back() - axes.front() + 1 == std::ssize(axes) ? axes.front() : 0;
+  for (Emitter::Lookup& lookup : lookups) {
+    for (int i = place; i < start.rank; ++i) lookup.index = lookup.index.unsqueezed(-1);
+  }
+  while (start.rank < call.out().rank) start = start.unsqueezed(place);
+  call.emit.gather(call.out(), start, lookups, true);
+}
+
+void pad(Lowering& call) {
+  const Dims amounts = call.integers("pad");
+  View inside = call.out();
+  View source = call.in(0);
+  call.emit.assign(inside, call.real("value", 0));
+  for (std::size_t i = 0; i + 1 < amounts.size(); i += 2) {
+    const Index axis = -1 - static_cast<Index>(i / 2);
+    const auto amount = [&](std::size_t at) { return std::clamp(amounts[at], -kMostBytes, kMostBytes); };
+    const Index cut = std::max<Index>(-amount(i), 0);
+    source = source.sliced(axis, cut, source.dim(axis) - cut + std::min<Index>(amount(i + 1), 0));
+    inside = inside.sliced(axis, std::max<Index>(amount(i), 0), source.dim(axis));
+  }
+  call.emit.assign(inside, source);
+}
+
+/// For each row its class, with 0 for one that is ignored, and that row's weight in the loss.
+std::pair<View, View> read_targets(Lowering& call, const View& scores, const View& targets, const View& class_weights) {
+  Lowering::require(scores.rank == 2, "scores that are not a matrix");
+  const Formula is_ignored = equal(targets, static_cast<double>(call.integer("ignore_index")));
+  const View classes = call.emit.scratch(targets.shape(), Element::I64);
+  const View weights = call.emit.scratch(targets.shape(), class_weights ? class_weights.element : Element::F32);
+  call.emit.assign(classes, choose(is_ignored, 0, targets));
+  if (class_weights) take(call.emit, weights, class_weights, 0, classes);
+  call.emit.assign(weights, choose(is_ignored, 0, class_weights ? Formula(weights) : Formula(1)));
+  return {classes.unsqueezed(1), weights};
+}
+
+constexpr Index kNoReduction = 0;
+constexpr Index kMeanReduction = 1;
+
+void nll_loss(Lowering& call) {
+  const auto [classes, weights] = read_targets(call, call.in(0), call.in(1), call.optional(2));
+  const View picked = call.emit.scratch(weights.shape(), call.in(0).element);
+  take_along(call.emit, picked.unsqueezed(1), call.in(0), 1, classes);
+  const Formula losses = choose(weights, picked * weights * -1, 0);
+  const View loss = call.emit.scratch({});
+  const View total_weight = call.emit.scratch({});
+  call.emit.sum({{loss, losses}, {total_weight, weights}});
+  call.emit.assign(call.out(1), total_weight);
+  const Index reduction = call.integer("reduction");
+  call.emit.assign(call.out(), reduction == kNoReduction ? losses : loss / (reduction == kMeanReduction ? Formula(total_weight) : Formula(1)));
+}
+
+void nll_loss_backward(Lowering& call) {
+  const auto [classes, weights] = read_targets(call, call.out(), call.in(2), call.optional(3));
+  const View slopes = call.emit.scratch(weights.shape(), call.out().element);
+  const Formula slope = call.integer("reduction") == kMeanReduction ? call.in(0) / call.in(4) : call.in(0);
+  call.emit.assign(slopes, choose(weights, slope * weights * -1, 0));
+  call.emit.assign(call.out(), 0);
+  call.emit.scatter(call.out(), 1, classes, slopes.unsqueezed(1), false);
+}
+
+void index_select(Lowering& call) {
+  const View positions = call.operand(1).view;
+  take(call.emit, call.padded_out(0, positions.elements()), call.in(0), call.integer("dim"), positions);
+  if (const auto& table = call.operand(0).numbers; table && !table->empty()) call.result().at_most = convert<Index>(std::ranges::max(*table));
+}
+
+void scatter(Lowering& call, bool adds) {
+  const Index axis = call.integer("dim");
+  const View positions = adds ? call.in(1) : call.operand(1).view;  // writing an element twice does no harm
+  View source = call.operand(2).view;
+  View target = call.out();
+  call.emit.assign(target, call.in(0));
+  for (int i = 0; i < target.rank; ++i) {
+    source = source.sliced(i, 0, positions.dim(i));
+    if (i != target.axis(axis)) target = target.sliced(i, 0, positions.dim(i));
+  }
+  call.emit.scatter(target, axis, positions, source, adds);
+}
+
+void topk(Lowering& call) {
+  Lowering::require(call.flag("largest", true), "the smallest entries");
+  const bool is_computed = call.op.operands.size() > 1;
+  const View count = is_computed ? call.in(1) : call.emit.constant({call.integer("k")});
+  const Index most = is_computed ? call.operand(1).at_most : call.integer("k");
+  const Index size = most > 0 ? most : call.in(0).elements();
+  top_k(call.emit, call.padded_out(0, size), call.padded_out(1, size), call.in(0), count);
+}
+
+}  // namespace
+
+void add_indexing_rules(LoweringRules& rules) {
+  add_rule(rules, {"embedding"}, [](Lowering& call) { take(call.emit, call.out(), call.in(0), 0, call.in(1)); });
+  add_rule(rules, {"embedding_dense_backward"}, [](Lowering& call) {
+    Lowering::require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
+    embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
+  });
+  add_rule(rules, {"gather"}, [](Lowering& call) { take_along(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1)); });
+  add_rule(rules, {"index.Tensor", "_unsafe_index.Tensor"}, index);
+  add_rule(rules, {"index_select"}, index_select);
+  add_rule(rules, {"scatter.src"}, [](Lowering& call) { scatter(call, false); });
+  add_rule(rules, {"scatter_add"}, [](Lowering& call) { scatter(call, true); });
+  add_rule(rules, {"topk"}, topk);
+  add_rule(rules, {"constant_pad_nd"}, pad);
+  add_rule(rules, {"nll_loss_forward"}, nll_loss);
+  add_rule(rules, {"nll_loss_backward"}, nll_loss_backward);
+  add_rule(rules, {"cat"}, [](Lowering& call) {
+    std::vector<View> parts;
+    for (Slot slot = 0; slot < call.op.operands.size(); ++slot) parts.push_back(call.in(slot));
+    concatenate(call.emit, call.out(), parts, call.integer("dim", 0));
+  });
+  add_rule(rules, {"slice_backward"}, [](Lowering& call) {
+    call.emit.assign(call.out(), 0);
+    const auto computed_sizes = static_cast<Slot>(std::ranges::count(items_of(call, "input_sizes"), "{}"));
+    call.emit.assign(slice_of(call, call.out(), 1 + computed_sizes), call.in(0));
+  });
+  add_rule(rules, {"select_backward"}, [](Lowering& call) {
+    const Index axis = call.integer("dim");
+    const Index position = call.integer("index");
+    call.emit.assign(call.out(), 0);
+    call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position), call.in(0));
+  });
+}
+
+}  // namespace graphopt::aten

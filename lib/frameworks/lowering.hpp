@@ -1,0 +1,98 @@
+#pragma once
+
+// What a framework needs to turn one op into kernels.
+
+#include <functional>
+#include <map>
+
+#include "ir/program.hpp"
+#include "kernels/layers.hpp"
+
+namespace graphopt {
+
+/// A value of the program while it is being lowered.
+struct Lowered {
+  kernels::View view;
+  std::vector<kernels::View> members;          ///< Of a tuple.
+  std::optional<std::vector<double>> numbers;  ///< Its contents, if they are few and known beforehand.
+  kernels::Index at_most = 0;                  ///< Of a count that is known only when the program runs.
+  bool is_padded = false;  ///< It has as many elements as it might need, and the spare ones repeat the first.
+};
+
+class Lowering {
+ public:
+  /// `reused` gives, by value, the operand that it may be built over.
+  Lowering(const Program& program, OpId id, kernels::Emitter& emitter, std::vector<Lowered>& values, const std::vector<ValueId>& reused)
+      : op(program.ops[id]), emit(emitter), program_(program), values_(values), reused_(reused) {}
+
+  /// Absent if the op has no such operand.
+  [[nodiscard]] kernels::View optional(Slot slot) const;
+  [[nodiscard]] kernels::View in(Slot slot) const;
+  [[nodiscard]] const Lowered& operand(Slot slot) const;
+
+  /// The shape of an operand whose contents may be gone.
+  [[nodiscard]] kernels::Dims shape_of(Slot slot) const { return operand(slot).view.shape(); }
+  [[nodiscard]] const std::vector<double>& numbers(Slot slot) const;
+  [[nodiscard]] double number(Slot slot) const;
+
+  /// Allocates a result, once. It is absent if the op does not compute it.
+  kernels::View out(Slot slot = 0);
+
+  /// The same, for kernels that have read each element of the operands before they write that of the result.
+  kernels::View out_in_place(Slot slot = 0);
+
+  /// A vector of `size` elements, of which the program's type does not know how many count.
+  kernels::View padded_out(Slot slot, kernels::Index size);
+
+  /// Makes a result a view of something that exists.
+  void set(Slot slot, const kernels::View& view);
+  Lowered& result(Slot slot = 0);
+  [[nodiscard]] kernels::Dims result_shape(Slot slot = 0) const;
+
+  /// Result 0 is a vector or a scalar that is known beforehand.
+  void set_numbers(const std::vector<double>& numbers);
+
+  /// The saved generator state that it draws from, or an absent view.
+  [[nodiscard]] kernels::View stream() const;
+
+  [[nodiscard]] const Attribute* attribute(std::string_view name) const;
+  [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = std::nullopt) const;
+  [[nodiscard]] kernels::Index integer(std::string_view name, std::optional<kernels::Index> fallback = std::nullopt) const;
+  [[nodiscard]] kernels::Dims integers(std::string_view name, kernels::Dims fallback = {}) const { return op.get(name, std::move(fallback)); }
+  [[nodiscard]] bool flag(std::string_view name, bool fallback = false) const { return op.get(name, fallback); }
+  [[nodiscard]] std::string text(std::string_view name, std::string fallback = {}) const { return op.get(name, std::move(fallback)); }
+
+  /// Refuses a form of the op that has no kernel.
+  static void require(bool holds, std::string_view form);
+
+  const Op& op;
+  kernels::Emitter& emit;
+
+ private:
+  [[nodiscard]] ValueId result_id(Slot slot) const;
+
+  const Program& program_;
+  std::vector<Lowered>& values_;
+  const std::vector<ValueId>& reused_;
+};
+
+using LoweringRule = std::function<void(Lowering&)>;
+using LoweringRules = std::map<std::string, LoweringRule, std::less<>>;
+
+/// Each adds the rules for some of a framework's ops.
+namespace aten {
+void add_view_rules(LoweringRules& rules);
+void add_elementwise_rules(LoweringRules& rules);
+void add_layer_rules(LoweringRules& rules);
+void add_indexing_rules(LoweringRules& rules);
+}  // namespace aten
+
+namespace paddle {
+void add_tensor_rules(LoweringRules& rules);
+void add_layer_rules(LoweringRules& rules);
+}  // namespace paddle
+
+/// Null if the op has no kernels.
+const LoweringRule* find_lowering_rule(const Op& op);
+
+}  // namespace graphopt

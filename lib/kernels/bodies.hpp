@@ -1,0 +1,244 @@
+#pragma once
+
+// Kernel bodies that every device runs. Items are independent, so they may run in any order.
+
+#include "kernels/kernel.hpp"
+
+namespace graphopt::kernels {
+
+/// Runs a map's formulas on one element, whose offset in view v is `locate(v)`.
+template <typename T, typename Locate>
+GRAPHOPT_PORTABLE void evaluate(const Map& map, const View* views, const Locate& locate, T* values) {
+  for (int i = 0; i < map.size; ++i) {
+    const Instruction& step = map.code[i];
+    values[i] = step.function == Function::Load ? load<T>(views[step.a], locate(views[step.a])) : convert<T>(step.constant);
+    with_function<T>(step.function, [&](auto function) { values[i] = function(values[step.a], values[step.b], values[step.c]); });
+  }
+}
+
+/// What a reduction accumulates in.
+template <typename T>
+using Total = std::conditional_t<std::is_integral_v<T>, Index, double>;
+
+template <typename T>
+GRAPHOPT_PORTABLE T identity_of(Reduction reduction) {
+  if (reduction == Reduction::Sum) return 0;
+  if constexpr (std::is_integral_v<T>) return INT64_MIN;
+  return static_cast<T>(-INFINITY);
+}
+
+template <typename T>
+GRAPHOPT_PORTABLE T combine(Reduction reduction, T a, T b) {
+  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  if (reduction == Reduction::Sum) return T(Wrapping(a) + Wrapping(b));
+  return a > b ? a : b;
+}
+
+template <typename T>
+GRAPHOPT_PORTABLE void store_total(const Map& map, const View& view, Index at, T total) {
+  if (map.scale == 1) return store(view, at, total);
+  store(view, at, static_cast<double>(total) * map.scale);
+}
+
+/// The number of a reduction's results, or of the terms of each.
+GRAPHOPT_PORTABLE Index count_of_reduction(const View& output, bool terms) {
+  Index count = 1;
+  for (int axis = 0; axis < output.rank; ++axis) count *= (output.strides[axis] == 0) == terms ? output.dims[axis] : 1;
+  return count;
+}
+
+/// Where, in `view`, a reduction finds one term of one result.
+GRAPHOPT_PORTABLE Index locate_term(const View& view, const View& output, Index result, Index term) {
+  Index at = view.offset;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    Index& position = output.strides[axis] == 0 ? term : result;
+    at += position % view.dims[axis] * view.strides[axis];
+    position /= view.dims[axis];
+  }
+  return at;
+}
+
+// A GPU thread's part of a map. The CPU has a quicker way, and runs these in tests.
+
+template <typename T>
+GRAPHOPT_PORTABLE void map_element(const Map& map, const View* views, Index item) {
+  T values[kMostInstructions];  // NOLINT(modernize-avoid-c-arrays): as in View
+  evaluate(map, views, [&](const View& view) { return view.locate(item); }, values);
+  for (int output = 0; output < map.outputs; ++output) store(views[output], views[output].locate(item), values[map.results[output]]);
+}
+
+/// Reduces every `step`-th term of one result from `first` on, into a total for each output.
+template <typename T>
+GRAPHOPT_PORTABLE void reduce_terms(const Map& map, const View* views, Index result, Index first, Index step, Total<T>* totals) {
+  T values[kMostInstructions];  // NOLINT(modernize-avoid-c-arrays)
+  for (int output = 0; output < map.outputs; ++output) totals[output] = identity_of<Total<T>>(map.reduction);
+  for (Index term = first, terms = count_of_reduction(views[0], true); term < terms; term += step) {
+    evaluate(map, views, [&](const View& view) { return locate_term(view, views[0], result, term); }, values);
+    for (int output = 0; output < map.outputs; ++output) totals[output] = combine<Total<T>>(map.reduction, totals[output], values[map.results[output]]);
+  }
+}
+
+/// A float's bits, as a number that orders them; NaN is largest.
+GRAPHOPT_PORTABLE std::uint32_t rank_key(float value) {
+  const auto bits = from_bits<std::uint32_t>(value);
+  if ((bits & 0x7fffffffU) > 0x7f800000U) return 0xffffffffU;
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+GRAPHOPT_PORTABLE void report_bad_index(const View& status, std::int32_t op) {
+  volatile auto* first = static_cast<std::int32_t*>(status.data);
+  if (*first == 0) *first = op + 1;
+}
+
+/// Copies between views of one element type.
+GRAPHOPT_PORTABLE void copy_element(const View& to, Index to_at, const View& from, Index from_at) {
+  with_pointer(to, [&](auto* data) { data[to_at] = static_cast<decltype(data)>(from.data)[from_at]; });
+}
+
+GRAPHOPT_PORTABLE Index count_of(const Gather& /*gather*/, const View* views) { return views[0].elements(); }
+
+GRAPHOPT_PORTABLE void run_item(const Gather& gather, const View* views, Index item) {
+  Index at = views[1].locate(item);
+  for (int i = 0; i < gather.indices; ++i) {
+    auto index = load<Index>(views[3 + i], views[3 + i].locate(item));
+    if (index < 0 && gather.wraps) index += gather.limits[i];
+    if (index < 0 || index >= gather.limits[i]) {
+      report_bad_index(views[2], gather.op);
+      return store(views[0], views[0].locate(item), Index{0});
+    }
+    at += index * gather.strides[i];
+  }
+  copy_element(views[0], views[0].locate(item), views[1], at);
+}
+
+GRAPHOPT_PORTABLE Index count_of_rows(const View& view) { return view.elements() == 0 ? 0 : view.elements() / view.dims[view.rank - 1]; }
+GRAPHOPT_PORTABLE Index count_of(const Scatter& /*scatter*/, const View* views) { return count_of_rows(views[1]); }
+
+GRAPHOPT_PORTABLE void run_item(const Scatter& scatter, const View* views, Index row) {
+  const View& target = views[0];
+  const View& source = views[1];
+  const View& indices = views[3];
+  const int last = source.rank - 1;
+  const Index length = source.dims[last];
+  const Index target_row = target.locate(row * target.dims[last]);
+  const Index source_row = source.locate(row * length);
+  const Index index_row = indices.locate(row * length);
+  for (Index j = 0; j < length; ++j) {
+    const auto index = load<Index>(indices, index_row + j * indices.strides[last]);
+    if (index < 0 || index >= target.dims[last]) return report_bad_index(views[2], scatter.op);
+    const Index to = target_row + index * target.strides[last];
+    const Index from = source_row + j * source.strides[last];
+    if (scatter.adds) {
+      store(target, to, load<double>(target, to) + load<double>(source, from));
+    } else {
+      copy_element(target, to, source, from);
+    }
+  }
+}
+
+GRAPHOPT_PORTABLE Index count_of(const Scan& /*scan*/, const View* views) { return count_of_rows(views[0]); }
+
+template <typename T>
+GRAPHOPT_PORTABLE void scan_row(const View* views, Index row) {
+  const Index length = views[0].dims[views[0].rank - 1];
+  T sum = 0;
+  for (Index j = row * length; j < (row + 1) * length; ++j) {
+    sum = combine(Reduction::Sum, sum, load<T>(views[1], views[1].locate(j)));
+    store(views[0], views[0].locate(j), sum);
+  }
+}
+
+GRAPHOPT_PORTABLE void run_item(const Scan& /*scan*/, const View* views, Index row) {
+  views[0].element <= Element::I64 ? scan_row<Index>(views, row) : scan_row<double>(views, row);
+}
+
+/// The part of an image's axis that one pooled position covers.
+struct Reach {
+  Index begin;
+  Index end;
+  Index padded_size;
+
+  GRAPHOPT_PORTABLE Reach(const Pool& pool, const Window& window, Index position, Index pooled, Index image) {
+    begin = pool.is_adaptive ? position * image / pooled : position * window.stride - window.padding;
+    end = pool.is_adaptive ? ((position + 1) * image + pooled - 1) / pooled : begin + window.size;
+    padded_size = (end < image + window.padding ? end : image + window.padding) - begin;
+    begin = begin < 0 ? 0 : begin;
+    end = end > image ? image : end;
+  }
+};
+
+GRAPHOPT_PORTABLE Index count_of(const Pool& /*pool*/, const View* views) { return views[0].dims[0] * views[0].dims[1]; }
+
+GRAPHOPT_PORTABLE Index locate_pixel(const View& view, Index image, Index channel, Index row, Index column) {
+  return view.offset + image * view.strides[0] + channel * view.strides[1] + row * view.strides[2] + column * view.strides[3];
+}
+
+/// An item is a plane. The gradient is added to the image.
+GRAPHOPT_PORTABLE void run_item(const Pool& pool, const View* views, Index plane) {
+  const View& pooled = views[0];
+  const View& image = views[1];
+  const Index n = plane / pooled.dims[1];
+  const Index channel = plane % pooled.dims[1];
+  for (Index y = 0; y < pooled.dims[2]; ++y) {
+    const Reach rows(pool, pool.rows, y, pooled.dims[2], image.dims[2]);
+    for (Index x = 0; x < pooled.dims[3]; ++x) {
+      const Reach columns(pool, pool.columns, x, pooled.dims[3], image.dims[3]);
+      const Index at = locate_pixel(pooled, n, channel, y, x);
+      const auto size = static_cast<float>(pool.counts_padding ? rows.padded_size * columns.padded_size : (rows.end - rows.begin) * (columns.end - columns.begin));
+      float result = pool.kind == Pool::Kind::Maximum ? -INFINITY : 0;
+      Index position = rows.begin * image.dims[3] + columns.begin;
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        for (Index column = columns.begin; column < columns.end; ++column) {
+          const Index pixel = locate_pixel(image, n, channel, row, column);
+          const auto value = load<float>(image, pixel);
+          if (pool.kind == Pool::Kind::Maximum) {
+            position = value > result ? row * image.dims[3] + column : position;
+            result = value > result || std::isnan(value) ? value : result;
+          } else if (pool.kind == Pool::Kind::Average) {
+            result += value / size;
+          } else {
+            store(image, pixel, value + load<float>(pooled, at) / size);
+          }
+        }
+      }
+      if (pool.kind != Pool::Kind::AverageGradient) store(pooled, at, result);
+      if (pool.kind == Pool::Kind::Maximum) store(views[2], locate_pixel(views[2], n, channel, y, x), position);
+    }
+  }
+}
+
+/// SplitMix64's finaliser. Element i of a stream is a hash of the two, so it is the same in any order.
+GRAPHOPT_PORTABLE std::uint64_t scramble(std::uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+/// From 0 up to 1, in 24 bits. `key` is a scrambled stream number.
+GRAPHOPT_PORTABLE float uniform(std::uint64_t key, Index i) {
+  return static_cast<float>(static_cast<std::int32_t>(scramble(key + static_cast<std::uint64_t>(i) * 0x9e3779b97f4a7c15) >> 40)) * 0x1p-24F;
+}
+
+inline constexpr Index kSequenceRun = 64;
+GRAPHOPT_PORTABLE Index count_of(const Sequence& /*sequence*/, const View* views) { return (views[0].elements() + kSequenceRun - 1) / kSequenceRun; }
+
+GRAPHOPT_PORTABLE void run_item(const Sequence& sequence, const View* views, Index item) {
+  const Index begin = item * kSequenceRun;
+  const Index total = views[0].elements();
+  const Index end = begin + kSequenceRun < total ? begin + kSequenceRun : total;
+  const Sequence::Kind kind = sequence.kind;
+  const std::uint64_t key = kind == Sequence::Kind::Count ? 0 : scramble(static_cast<std::uint64_t>(load<Index>(views[1], views[1].offset)) + 1);
+  const auto chance = static_cast<float>(sequence.step);
+  with_pointer(views[0], [&](auto* data) {
+    using T = std::remove_pointer_t<decltype(data)>;
+    data += views[0].offset;
+    if (kind == Sequence::Kind::Bernoulli) {
+      for (Index i = begin; i < end; ++i) data[i] = convert<T>(uniform(key, i) < chance ? 1 : 0);
+      return;
+    }
+    for (Index i = begin; i < end; ++i)
+      data[i] = convert<T>(sequence.start + sequence.step * (kind == Sequence::Kind::Count ? static_cast<double>(i) : uniform(key, i)));
+  });
+}
+
+}  // namespace graphopt::kernels

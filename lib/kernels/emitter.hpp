@@ -1,0 +1,86 @@
+#pragma once
+
+// Gathers the kernels and the buffers of a program, one op after another.
+
+#include <string>
+#include <utility>
+
+#include "kernels/formula.hpp"
+
+namespace graphopt::kernels {
+
+struct Buffer {
+  enum class Region : std::uint8_t {
+    Resident,  ///< Inputs, constants and the runtime's own few words.
+    Arena,
+    Scratch,  ///< It lasts for one op.
+    Host,
+  };
+  Region region = Region::Arena;
+  Index bytes = 0;
+  std::string contents;  ///< Of a constant.
+
+  // What a made-up input has to be like.
+  std::vector<BufferId> sources;  ///< The inputs from which these whole numbers come.
+  Index limit = 0;                ///< If not 0, they index something of this size.
+  enum class Start : std::uint8_t { Any, Exactly, Near } start = Start::Any;
+  double start_value = 0;
+};
+
+class Emitter {
+ public:
+  Emitter();
+
+  View allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order = {});
+  View scratch(const Dims& dims, Element element = Element::F32) { return allocate(Buffer::Region::Scratch, element, dims); }
+  View constant(const std::vector<Index>& values);
+
+  /// Checks that its views are within their buffers.
+  void emit(Kernel kernel);
+
+  void assign(const View& output, const Formula& formula);
+  void assign(const Assignments& assignments) { emit(make_map(assignments)); }
+
+  /// Reduces the axes in which the outputs have size 1, and the leading ones that they lack.
+  void sum(const Assignments& assignments, double scale = 1);
+  void find_maximum(const View& output, const Formula& formula);
+
+  /// `view` if it is contiguous and of that type, and otherwise a copy that is.
+  View contiguous(const View& view, Element element);
+
+  /// As a view if the strides allow, and otherwise from a copy; so it is for reading only.
+  View reshape(const View& view, const Dims& dims);
+
+  /// Each lookup moves through `source` along one axis, at whose start `source` must be. The views
+  /// broadcast to the shape of the output.
+  struct Lookup {
+    View index;
+    Index limit;
+    Index stride;
+  };
+  void gather(const View& output, const View& source, const std::vector<Lookup>& lookups, bool wraps = false);
+  void scatter(const View& target, Index axis, const View& index, const View& source, bool adds);
+
+  /// Draws from `stream`, or if that is absent from the generator, which then moves on.
+  void draw(const View& output, Sequence sequence, const View& stream);
+
+  /// Says what a made-up value of `view` should be, if it is an input.
+  void suggest(const View& view, Buffer::Start start, double value);
+
+  [[nodiscard]] const View& generator() const { return generator_; }
+  [[nodiscard]] const View& status() const { return status_; }  ///< One more than an op that had a bad index.
+
+  void begin_op(std::uint32_t op) { op_ = static_cast<std::int32_t>(op); }
+  std::vector<Kernel> take_kernels() { return std::exchange(kernels_, {}); }
+  std::vector<Buffer> buffers;
+
+ private:
+  void limit_indices(const View& index, Index limit);
+
+  std::vector<Kernel> kernels_;
+  View generator_;
+  View status_;
+  std::int32_t op_ = 0;
+};
+
+}  // namespace graphopt::kernels

@@ -1,0 +1,126 @@
+#pragma once
+
+// The primitives that every op lowers to. Each names the views that it takes, in order.
+
+#include <variant>
+
+#include "kernels/scalars.hpp"
+
+namespace graphopt::kernels {
+
+inline constexpr int kMostViews = 12;
+inline constexpr int kMostInstructions = 40;
+inline constexpr int kMostOutputs = 3;
+
+/// Its operands are earlier instructions; for a load, `a` is a view.
+struct Instruction {
+  Function function = Function::Constant;
+  std::uint8_t a = 0;
+  std::uint8_t b = 0;
+  std::uint8_t c = 0;
+  double constant = 0;
+};
+
+enum class Reduction : std::uint8_t { None, Sum, Maximum };
+
+/// Evaluates formulas at each element. The views are the outputs and then the inputs, all of one shape. With a
+/// reduction, the axes along which the outputs have stride 0 are reduced.
+struct Map {
+  Element precision = Element::F32;  ///< F32, F64 or I64.
+  Reduction reduction = Reduction::None;
+  double scale = 1;  ///< Of a sum.
+  int outputs = 0;
+  int size = 0;
+  std::uint8_t results[kMostOutputs] = {};  // NOLINT(modernize-avoid-c-arrays): as in View
+  Instruction code[kMostInstructions];      // NOLINT(modernize-avoid-c-arrays)
+};
+
+/// C = alpha A B + beta C in float32, with the arguments of a column-major BLAS. Views: C, A, B.
+struct Gemm {
+  struct Matrix {
+    bool is_transposed = false;
+    int leading = 1;
+    Index batch_stride = 0;
+  };
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  int batch = 1;
+  Matrix c, a, b;
+  float alpha = 1;
+  float beta = 0;
+};
+
+struct Window {
+  Index size = 1;
+  Index stride = 1;
+  Index padding = 0;
+  Index dilation = 1;
+};
+
+/// In two dimensions, on contiguous float32 NCHW. Views: image, filter, features; it writes the one named.
+struct Convolution {
+  enum class Finds : std::uint8_t { Image, Filter, Features } finds = Finds::Features;
+  Window rows, columns;
+  Index groups = 1;
+};
+
+/// The k largest of a float32 vector, largest and then earliest first. Views: positions, vector, k. The
+/// positions beyond k repeat the first.
+struct TopK {};
+
+// The rest run a body, in bodies.hpp, once for each of `count` items.
+
+/// Views: output, source, status, then the indices. All but the status have the output's shape; each index moves
+/// through the source by its stride. One that is out of range gives 0, and sets the status.
+struct Gather {
+  static constexpr int kMostIndices = 4;
+  int indices = 0;
+  Index limits[kMostIndices] = {};   // NOLINT(modernize-avoid-c-arrays)
+  Index strides[kMostIndices] = {};  // NOLINT(modernize-avoid-c-arrays)
+  bool wraps = false;                ///< Negative indices count from the end.
+  std::int32_t op = 0;               ///< For the status.
+};
+
+/// target[..., index[..., j]] = or += source[..., j], for each j in turn, so that no sum depends on timing.
+/// Views: target, source, status, index.
+struct Scatter {
+  bool adds = false;
+  std::int32_t op = 0;
+};
+
+/// Running sums along the last axis. Views: output, input.
+struct Scan {};
+
+/// Views: pooled, image, and for a maximum its positions in each plane, all NCHW. `AverageGradient` writes the image.
+struct Pool {
+  enum class Kind : std::uint8_t { Maximum, Average, AverageGradient } kind = Kind::Maximum;
+  Window rows, columns;
+  bool is_adaptive = false;
+  bool counts_padding = false;
+};
+
+/// Fills a dense tensor in the order of its memory. Views: output, and for random values their stream's number.
+struct Sequence {
+  enum class Kind : std::uint8_t {
+    Count,      ///< `start` + `step` i
+    Uniform,    ///< `start` + `step` u, for u from 0 to 1
+    Bernoulli,  ///< 1 with the chance `step`
+  } kind = Kind::Count;
+  double start = 0;
+  double step = 1;
+};
+
+struct Kernel {
+  std::variant<Map, Gemm, Convolution, TopK, Gather, Scatter, Scan, Pool, Sequence> parameters;
+  std::vector<View> views;
+};
+
+inline bool may_write(const Kernel& kernel, std::size_t view) {
+  if (const auto* map = std::get_if<Map>(&kernel.parameters)) return view < static_cast<std::size_t>(map->outputs);
+  if (const auto* convolution = std::get_if<Convolution>(&kernel.parameters)) return view == static_cast<std::size_t>(convolution->finds);
+  if (const auto* pool = std::get_if<Pool>(&kernel.parameters)) return (view == 1) == (pool->kind == Pool::Kind::AverageGradient);
+  return view == 0;
+}
+
+}  // namespace graphopt::kernels

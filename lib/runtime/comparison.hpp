@@ -1,0 +1,25 @@
+#pragma once
+
+#include "runtime/inputs.hpp"
+
+namespace graphopt::runtime {
+
+struct Comparison {
+  std::size_t compared = 0;
+  std::vector<std::string> different;   ///< Names, in the order of the first side.
+  std::string first_difference;         ///< Where it is, and the two values.
+  std::vector<std::string> not_finite;  ///< Tensors with a NaN, or nothing finite, on both sides.
+  double largest_error = 0;
+};
+
+/// Compares the tensors of `b` that `a` has too: bit for bit if `tolerance` is 0. Otherwise a tensor's error is
+/// the length of its difference over its own length, to which a thousandth of the longest one's is added, since
+/// a gradient that should be zero is all rounding.
+Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance);
+
+bool has_nan(const Tensor& tensor);
+
+/// A hash of the bytes of each value that `machine`'s program computes in one more step, in order.
+std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Machine& machine);
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,133 @@
+#include <set>
+
+#include "analysis/memory.hpp"
+#include "formats/tensors.hpp"
+#include "frameworks/lowering.hpp"
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+#include "runtime/executable.hpp"
+
+namespace graphopt::runtime {
+namespace {
+
+using kernels::Buffer;
+using kernels::View;
+using Region = Buffer::Region;
+
+class Compiler {
+ public:
+  explicit Compiler(const Program& program) : program_(program), values_(program.values.size()), reused_(find_reuses(program)) {}
+
+  Executable compile() && {
+    if (!program_.unbound.empty()) fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(program_.unbound), program_.unbound[0]);
+    const std::vector<InputDetails> details = read_input_details(program_);
+    for (std::size_t i = 0; i < details.size(); ++i)
+      within(fmt::format("input '{}'", program_.label(program_.inputs[i])), [&] { add_input(program_.inputs[i], details[i]); });
+    for (OpId id = 0; id < program_.op_count(); ++id) add_op(id);
+    if (!refusals_.empty()) cannot_run("the runtime has no kernels for:\n  {}", join({refusals_.begin(), refusals_.end()}, "\n  "));
+
+    for (const Output& output : program_.outputs) {
+      if (values_[output.value].is_padded) cannot_run("the size of the output '{}' depends on the data", output.name);
+      if (values_[output.value].view) held_.emplace_back(program_.op_count(), values_[output.value].view.buffer);
+    }
+    for (const Lowered& value : values_) result_.values.push_back(value.view);
+    result_.generator = emitter_.generator();
+    result_.status = emitter_.status();
+    result_.buffers = std::move(emitter_.buffers);
+    schedule(result_, work_, held_, program_.op_count());
+    return std::move(result_);
+  }
+
+ private:
+  void add_input(ValueId id, const InputDetails& details) {
+    const Type& type = program_.sized_type_of(id);
+    if (!type.is_tensor()) return;
+    Lowering::require(kernels::is_supported(type.element), name_of(type.element));
+    const View view = emitter_.allocate(Region::Resident, type.element, type.dims, details.contents ? kernels::Dims{} : details.dim_order);
+    Buffer& buffer = emitter_.buffers[view.buffer];
+    buffer.sources = {view.buffer};
+    buffer.contents = details.contents.value_or("");
+    if (details.contents && std::ssize(buffer.contents) != buffer.bytes) fail("its constant has {} bytes, not {}", buffer.contents.size(), buffer.bytes);
+    values_[id].view = view;
+  }
+
+  // After a refusal it goes on as best it can, so as to list them all.
+  void add_op(OpId id) {
+    Lowering call(program_, id, emitter_, values_, reused_);
+    emitter_.begin_op(id);
+    try {
+      lower(id, call);
+    } catch (const Error& error) {
+      if (error.cause() == Error::Cause::CannotRun) refusals_.insert(call.op.name + (*error.what() == '\0' ? "" : ": ") + error.what());
+      if (refusals_.empty()) fail("{}: {}", program_.place(id), error.what());
+      stand_in_for_results(call.op);
+    }
+    for (kernels::Kernel& kernel : emitter_.take_kernels()) {
+      work_.push_back({Command::Kind::Launch, Queue::Compute, id, static_cast<std::uint32_t>(result_.kernels.size())});
+      result_.kernels.push_back(std::move(kernel));
+    }
+  }
+
+  void stand_in_for_results(const Op& op) {
+    for (const ValueId result : op.results) {
+      const Type& type = program_.sized_type_of(result);
+      if (type.is_tensor() && !type.is_dynamic() && type.dims.size() <= kernels::kMostRank) values_[result].view = emitter_.allocate(Region::Arena, type.element, type.dims);
+    }
+  }
+
+  void lower(OpId id, Lowering& call) {
+    const Facts& facts = call.op.facts;
+    if (const LoweringRule* rule = find_lowering_rule(call.op)) return (*rule)(call);
+    if (facts.effect == Effect::Input) return;
+    if (facts.effect == Effect::Output) {
+      if (!call.op.results.empty()) call.result() = call.operand(0);
+      return;
+    }
+    switch (facts.purpose) {
+      case Purpose::Pack:
+        for (Slot slot = 0; slot < call.op.operands.size(); ++slot) call.result().members.push_back(call.in(slot));
+        return;
+      case Purpose::Unpack:
+        Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(), "such a tuple");
+        for (Slot slot = 0; slot < call.op.results.size(); ++slot) call.set(slot, call.operand(0).members[facts.first_member + slot]);
+        return;
+      case Purpose::Copy: return emitter_.assign(copy_of(call, Region::Arena), call.in(0));
+      case Purpose::ToHost:
+      case Purpose::ToDevice: {
+        const View copy = copy_of(call, facts.purpose == Purpose::ToHost ? Region::Host : Region::Arena);
+        return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
+      }
+      case Purpose::Wait: return held_.push_back({id, call.in(0).buffer});
+      case Purpose::SaveGenerator:
+        call.result().view = emitter_.allocate(Region::Arena, Element::I64, {});
+        return emitter_.assign(call.result().view, emitter_.generator());
+      default: throw Error("", Error::Cause::CannotRun);
+    }
+  }
+
+  // It has the same strides, which later views depend on.
+  View copy_of(Lowering& call, Region region) {
+    View view = call.in(0);
+    const kernels::BufferId original = view.buffer;
+    view.buffer = emitter_.allocate(region, view.element, {view.extent()}).buffer;
+    emitter_.buffers[view.buffer].sources = emitter_.buffers[original].sources;
+    call.set(0, view);
+    call.result().numbers = call.operand(0).numbers;
+    return view;
+  }
+
+  const Program& program_;
+  kernels::Emitter emitter_;
+  std::vector<Lowered> values_;
+  std::vector<ValueId> reused_;
+  std::vector<Command> work_;
+  std::vector<std::pair<OpId, kernels::BufferId>> held_;
+  std::set<std::string> refusals_;
+  Executable result_;
+};
+
+}  // namespace
+
+Executable compile(const Program& program) { return Compiler(program).compile(); }
+
+}  // namespace graphopt::runtime

@@ -1,0 +1,43 @@
+#pragma once
+
+// The CPU's loops around the kernel bodies. Work is divided by the sizes alone, never by the number of
+// threads, so the bits of a result do not depend on that.
+
+#include "kernels/bodies.hpp"
+
+// Wider vectors change no result, as the build allows neither fused multiply-adds nor reordered sums.
+#if defined(__x86_64__) && !defined(__clang__)
+#define GRAPHOPT_VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default"), flatten))
+#else
+#define GRAPHOPT_VECTORIZED
+#endif
+
+namespace graphopt::runtime::cpu {
+
+using kernels::Index;
+using kernels::View;
+
+template <typename Work>
+void for_each_task(Index count, const Work& work) {
+#pragma omp parallel for schedule(dynamic) if (count > 1)
+  for (Index task = 0; task < count; ++task) work(task);
+}
+
+inline Index divide_up(Index amount, Index part) { return (amount + part - 1) / part; }
+
+void run(const kernels::Map& map, const std::vector<View>& views);
+void run(const kernels::Gemm& gemm, const std::vector<View>& views);
+void run(const kernels::Convolution& convolution, const std::vector<View>& views);
+
+/// For each thread.
+std::size_t workspace_for(const kernels::Convolution& convolution, const std::vector<View>& views);
+
+/// Loads OpenBLAS, which a run that needs no products then does not wait for. Throws if it is not installed.
+void load_blas();
+
+/// One product of `gemm` on this thread.
+void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* b);
+
+inline float* floats_of(const View& view) { return static_cast<float*>(view.data) + view.offset; }
+
+}  // namespace graphopt::runtime::cpu

@@ -1,0 +1,91 @@
+"""The bundled runtime, held to PyTorch's eager mode."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import graphopt.torch
+from runtime_cases import KERNELS, write_kernel_case, write_model_case
+from torch_models import TINY
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_agrees_with_pytorch(tool, device, name):
+    flags = write_kernel_case(tool.folder, name)
+    tool("run", f"{name}.json", device, f"--inputs={name}.inputs", f"--expect={name}.expected", "--poison", *flags)
+
+
+@pytest.mark.parametrize("updates", [False, True])
+@pytest.mark.parametrize("name", TINY)
+def test_a_model_agrees_with_pytorch(tool, device, name, updates):
+    optimizer = (lambda weights: torch.optim.SGD(weights, 0.1, 0.9)) if updates else None
+    expected = write_model_case(tool.folder / name, name, optimizer)
+    tool("run", f"{name}.json", device, f"--inputs={name}.inputs", "--save=results")
+    results = load_file(tool.folder / "results")
+    errors = {}
+    for key, want in expected.items():
+        error = (results[key].double() - want).norm()
+        # Softmax ignores what is added to a whole row, so a key's bias has a gradient of rounding alone.
+        if want.double().norm() < 1e-7:
+            assert error < 1e-7, key
+        else:
+            errors[key] = float(error / want.double().norm())
+    assert len(errors) > 20
+    print(name, max(errors.values()))
+    assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
+
+
+@pytest.fixture(scope="module", params=TINY)
+def step(request, tmp_path_factory):
+    """With dropout and AdamW."""
+    model, make_batch = TINY[request.param]()
+    path = tmp_path_factory.mktemp(request.param) / "step.json"
+    graphopt.torch.export(path, model, kwargs=make_batch(), optimizer=torch.optim.AdamW(model.parameters()))
+    return path
+
+
+@pytest.mark.parametrize(
+    "passes",
+    [
+        "recompute",
+        "recompute{every=1}",
+        "auto-recompute",
+        "auto-recompute{policy=fusion}",
+        "offload{min_size=1KiB}",
+        "recompute,offload{min_size=1KiB}",
+        "fit{budget=min}",
+        "fit{budget=60% host-memory=1GiB}",
+    ],
+)
+def test_a_rewrite_gives_the_same_bits_in_the_predicted_memory(tool, device, step, passes):
+    tool.rewrite(passes, step)
+    report = tool.json("verify", step, "out.json", "--run", device, "--steps=3", "--poison")
+    assert (report["verdict"], report["tolerance"]) == ("equal", 0)
+    for side in "ab":
+        assert report[side]["arena_bytes"] == pytest.approx(report[side]["predicted_peak_bytes"], rel=0.05)
+
+
+def test_dgc_gives_what_it_gives_in_pytorch(tool, device):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(30, 40), torch.nn.Tanh(), torch.nn.Linear(40, 5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    x = torch.randn(16, 30)
+    graphopt.torch.export(tool.folder / "in.json", model, (x,), loss=lambda net, x: net(x).square().mean(), optimizer=optimizer)
+    tool.rewrite("dgc{min_elements=100 rampup_begin_step=2 rampup_step=4 sparsity=0.5,0.9 clip_norm=0.1}", "in.json")
+    step = graphopt.torch.load(tool.folder / "out.json", model, optimizer)
+    step.save_inputs(tool.folder / "inputs", x)
+    for _ in range(10):
+        step(x)
+    tool("run", "out.json", device, "--inputs=inputs", "--steps=10", "--save=results")
+    results = load_file(tool.folder / "results")
+    for name, want in (model.state_dict() | step.state_dict()).items():
+        torch.testing.assert_close(results[name], want, rtol=1e-4, atol=1e-6)
+
+
+def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
+    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Flatten(0), torch.nn.Tanh())
+    graphopt.torch.export(tool.folder / "in.json", model, (torch.randn(4, 6),), loss=lambda net, x: net(x).mean(), dynamic={"arg0": {0: "rows"}})
+    x = torch.randn(9, 6)
+    graphopt.torch.load(tool.folder / "in.json", model).save_inputs(tool.folder / "inputs", x)
+    (loss,) = tool.json("run", "in.json", device, "--inputs=inputs", "--dim=rows=9")["scalar_outputs"].values()
+    assert loss == pytest.approx([model(x).mean().item()], rel=1e-5)

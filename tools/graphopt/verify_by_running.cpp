@@ -1,0 +1,77 @@
+#include "formats/files.hpp"
+#include "ir/error.hpp"
+#include "tools/graphopt/running.hpp"
+
+namespace graphopt::cli {
+namespace {
+
+// graphopt JSON returns outputs by position, so B's go by A's names.
+Tensors under_names_of(const Program& a, const Program& b, runtime::NamedTensors results) {
+  Tensors tensors(std::move_iterator(results.begin()), std::move_iterator(results.end()));
+  if (a.outputs.size() != b.outputs.size() || b.envelope.format == Format::Pir) return tensors;
+  Tensors outputs;
+  for (std::size_t i = 0; i < b.outputs.size(); ++i) {
+    const auto found = tensors.find(std::string(runtime::kOutputPrefix) + b.outputs[i].name);
+    if (found != tensors.end()) outputs[std::string(runtime::kOutputPrefix) + a.outputs[i].name] = found->second;
+  }
+  std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with(runtime::kOutputPrefix); });
+  tensors.merge(outputs);
+  return tensors;
+}
+
+// Runs both again, and compares the values that have one name in both.
+std::string find_first_value(const Arguments& arguments, const Program& a, const Program& b, Tensors& inputs) {
+  const auto fingerprints = [&](std::size_t position, const Program& program) {
+    Run execution(arguments, position, program, compile(arguments, position, program), inputs);
+    std::vector<std::vector<std::pair<ValueId, std::size_t>>> steps;
+    for (std::int64_t step = 0; step < std::min<std::int64_t>(arguments.run.steps, 3); ++step) steps.push_back(runtime::fingerprint_step(program, execution.machine()));
+    return steps;
+  };
+  const auto of_a = fingerprints(0, a);
+  const auto of_b = fingerprints(1, b);
+  for (std::size_t step = 0; step < of_a.size(); ++step) {
+    std::map<std::string, std::size_t> in_a;
+    for (const auto& [value, print] : of_a[step]) in_a[a.label(value)] = print;
+    for (const auto& [value, print] : of_b[step]) {
+      const auto twin = in_a.find(b.label(value));
+      if (twin != in_a.end() && twin->second != print) return fmt::format("{}, from {} of B, in step {}", b.label(value), b.place(b.producers()[value]), step + 1);
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b) {
+  const std::vector<std::string>& devices = arguments.run.devices;
+  if (devices.size() > 2) fail("--device: give one, or one for A and one for B");
+  runtime::Executable compiled_a = compile(arguments, 0, a);
+  runtime::Executable compiled_b = compile(arguments, 1, b);
+  Tensors inputs = read_inputs(arguments, {&a, &b});
+  std::vector<RunReport> reports;
+  const auto results_of = [&](const Program& program, runtime::Executable executable) {
+    Run execution(arguments, reports.size(), program, std::move(executable), inputs);
+    reports.push_back(execution.take_steps());
+    return runtime::read_results(program, execution.machine());
+  };
+  const runtime::NamedTensors of_a = results_of(a, std::move(compiled_a));
+  Tensors of_b = under_names_of(a, b, results_of(b, std::move(compiled_b)));
+
+  // State that B lacks is left as it was, and an output that it lacks is a difference.
+  for (const auto& [name, tensor] : of_a) {
+    if (!of_b.contains(name)) of_b[name] = inputs.contains(name) ? inputs[name] : Tensor{};
+  }
+  const bool is_one_device = reports[0].device == reports[1].device;
+  RunVerdict verdict{.tolerance = arguments.run.tolerance.value_or(is_one_device ? 0 : 1e-4)};
+  verdict.comparison = runtime::compare(of_a, of_b, verdict.tolerance);
+  if (b.outputs.size() > a.outputs.size()) {
+    verdict.comparison.different.push_back(b.outputs.back().name);
+    verdict.comparison.first_difference = "B has more outputs than A";
+  } else if (!verdict.comparison.different.empty() && verdict.tolerance == 0) {
+    verdict.first_value = find_first_value(arguments, a, b, inputs);
+  }
+  write_file("-", (arguments.json ? runs_json : runs_text)(reports, verdict));
+  return status_of(verdict.verdict());
+}
+
+}  // namespace graphopt::cli

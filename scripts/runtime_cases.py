@@ -73,7 +73,9 @@ ELEMENTWISE = {
     "gelu": case(lambda a: fn.gelu(2 * a), M),
     "gelu_tanh": case(lambda a: fn.gelu(2 * a, approximate="tanh"), M),
     "relu": case(lambda a: a.relu(), LONG),
-    "where": case(lambda a, b: torch.where((a > b) & (a <= 1) | (b < -1), a, b).masked_fill(a >= 0.5, 2), M, M),
+    "where": case(
+        lambda a, b: torch.where((a > b) & (a <= 1) | (b < -1), a, b).masked_fill(a >= 0.5, 2), M, M
+    ),
     "strided": case(lambda a, b: a.t()[::2, 1:] * b[:, :-1], M, (35, 37)),
     "empty": case(lambda a: a[:0].sum(0) + a.sum(0), M),
     "scalar": case(lambda a: a * a, ()),

@@ -21,7 +21,16 @@ ROUNDS, STEPS = 5, 4
 
 
 def transformer() -> Recipe:
-    config = hf.GPT2Config(n_layer=4, n_embd=384, n_head=6, vocab_size=4096, n_positions=256, use_cache=False, bos_token_id=0, eos_token_id=0)
+    config = hf.GPT2Config(
+        n_layer=4,
+        n_embd=384,
+        n_head=6,
+        vocab_size=4096,
+        n_positions=256,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
     net = hf.GPT2LMHeadModel(config)
     net.loss_type = "ForCausalLM"
     return Loss(net).train(), lambda: {key: torch.randint(4096, (4, 256)) for key in ("input_ids", "labels")}
@@ -29,7 +38,10 @@ def transformer() -> Recipe:
 
 def resnet() -> Recipe:
     net = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
-    return Loss(net).train(), lambda: {"pixel_values": torch.randn(4, 3, 224, 224), "labels": torch.randint(1000, (4,))}
+    return Loss(net).train(), lambda: {
+        "pixel_values": torch.randn(4, 3, 224, 224),
+        "labels": torch.randint(1000, (4,)),
+    }
 
 
 def compare(name: str, recipe: Recipe, folder: Path) -> None:
@@ -47,7 +59,15 @@ def compare(name: str, recipe: Recipe, folder: Path) -> None:
         optimizer.step()
         return time.perf_counter() - start
 
-    command = [find_program(), "run", str(program), f"--inputs={inputs}", f"--steps={STEPS}", "--device=cpu", "--json"]
+    command = [
+        find_program(),
+        "run",
+        str(program),
+        f"--inputs={inputs}",
+        f"--steps={STEPS}",
+        "--device=cpu",
+        "--json",
+    ]
     ours, theirs = [], []
     for _ in range(ROUNDS):  # the first step of each round is a warm-up
         theirs.append(statistics.median([eager_step() for _ in range(STEPS)][1:]))

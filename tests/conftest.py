@@ -46,7 +46,9 @@ def tool(tmp_path):
 @functools.cache
 def why_cuda_fails():
     empty = '{"format": "graphopt", "version": 1, "inputs": [], "ops": [], "outputs": []}'
-    done = subprocess.run([find_program(), "run", "-", "--device=cuda"], input=empty, capture_output=True, text=True)
+    done = subprocess.run(
+        [find_program(), "run", "-", "--device=cuda"], input=empty, capture_output=True, text=True
+    )
     return done.stderr.strip() if done.returncode == 4 else None
 
 

@@ -36,7 +36,8 @@ Lifetimes find_lifetimes(const Program& program, const Storages& storages) {
 }
 
 // A storage that a result is built over is counted as freed one op sooner, so that the two never add up.
-std::vector<ValueId> hand_over_reused_storage(const Program& program, const Storages& storages, Lifetimes& lives) {
+std::vector<ValueId> hand_over_reused_storage(const Program& program, const Storages& storages,
+                                              Lifetimes& lives) {
   std::vector<ValueId> reused(program.values.size(), kNone);
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
@@ -47,7 +48,9 @@ std::vector<ValueId> hand_over_reused_storage(const Program& program, const Stor
       const StorageId old = storages.of_value[operand][0];
       const bool fits = program.bytes_of(result) == storages.all[old].bytes &&
                         program.type_of(result).element == program.type_of(operand).element;
-      if (!fits || lives.last_mention[old] != id || lives.last_read[old] != id || storages.all[old].born == kNone) continue;
+      if (!fits || lives.last_mention[old] != id || lives.last_read[old] != id ||
+          storages.all[old].born == kNone)
+        continue;
       lives.last_read[old] = id - 1;
       reused[result] = operand;
     }

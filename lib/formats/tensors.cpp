@@ -17,7 +17,17 @@ struct Spelling {
   std::string_view safetensors;
   std::string_view numpy;
 };
-constexpr std::array<Spelling, 11> kSpellings{{{Element::Bool, "BOOL", "|b1"}, {Element::U8, "U8", "|u1"}, {Element::U16, "U16", "<u2"}, {Element::I8, "I8", "|i1"}, {Element::I16, "I16", "<i2"}, {Element::I32, "I32", "<i4"}, {Element::I64, "I64", "<i8"}, {Element::F16, "F16", "<f2"}, {Element::BF16, "BF16", "bfloat16"}, {Element::F32, "F32", "<f4"}, {Element::F64, "F64", "<f8"}}};
+constexpr std::array<Spelling, 11> kSpellings{{{Element::Bool, "BOOL", "|b1"},
+                                               {Element::U8, "U8", "|u1"},
+                                               {Element::U16, "U16", "<u2"},
+                                               {Element::I8, "I8", "|i1"},
+                                               {Element::I16, "I16", "<i2"},
+                                               {Element::I32, "I32", "<i4"},
+                                               {Element::I64, "I64", "<i8"},
+                                               {Element::F16, "F16", "<f2"},
+                                               {Element::BF16, "BF16", "bfloat16"},
+                                               {Element::F32, "F32", "<f4"},
+                                               {Element::F64, "F64", "<f8"}}};
 
 Element element_spelt(std::string_view text, std::string_view Spelling::*format) {
   const auto* found = std::ranges::find(kSpellings, text, format);
@@ -28,7 +38,8 @@ Element element_spelt(std::string_view text, std::string_view Spelling::*format)
 Tensor make_tensor(Element element, const std::vector<std::int64_t>& dims, std::string_view bytes) {
   if (std::ranges::any_of(dims, [](std::int64_t dim) { return dim < 0; })) fail("a size is negative");
   Type type = Type::tensor(element, dims);
-  if (type.bytes() != std::ssize(bytes)) fail("{} takes {} bytes, but {} are given", to_string(type), type.bytes(), bytes.size());
+  if (type.bytes() != std::ssize(bytes))
+    fail("{} takes {} bytes, but {} are given", to_string(type), type.bytes(), bytes.size());
   return {std::move(type), std::string(bytes)};
 }
 
@@ -36,7 +47,8 @@ Tensor make_tensor(Element element, const std::vector<std::int64_t>& dims, std::
 std::string_view take_header(std::string_view& file, std::size_t size) {
   std::uint64_t length = 0;
   if (file.size() >= size) std::memcpy(&length, file.data(), size);
-  if (file.size() < size || length > file.size() - size) fail("it is cut short, or is neither a safetensors nor a .npy file");
+  if (file.size() < size || length > file.size() - size)
+    fail("it is cut short, or is neither a safetensors nor a .npy file");
   const std::string_view header = file.substr(size, length);
   file.remove_prefix(size + length);
   return header;
@@ -53,9 +65,11 @@ Tensor read_npy(std::string_view file) {
     if (end == std::string_view::npos) fail("its header has no {}", key);
     return header.substr(begin + 1, end - begin - 1);
   };
-  if (trim(field("'fortran_order'", ':', ',')) != "False") fail("it is in Fortran order; save numpy.ascontiguousarray of it");
+  if (trim(field("'fortran_order'", ':', ',')) != "False")
+    fail("it is in Fortran order; save numpy.ascontiguousarray of it");
   std::vector<std::int64_t> dims;
-  for (const std::string_view dim : split(trim(field("'shape'", '(', ')'), ", "), ',')) dims.push_back(parse_integer(trim(dim)).value_or(-1));
+  for (const std::string_view dim : split(trim(field("'shape'", '(', ')'), ", "), ','))
+    dims.push_back(parse_integer(trim(dim)).value_or(-1));
   return make_tensor(element_spelt(field("'descr'", '\'', '\''), &Spelling::numpy), dims, file);
 }
 
@@ -82,7 +96,8 @@ std::string decode_base64(Node node) {
 
 Tensors read_tensors(std::string_view file, const std::string& name) {
   if (file.starts_with("\x93NUMPY")) return {{name, read_npy(file)}};
-  if (file.starts_with("PK\x03\x04")) fail("it is a zip archive, such as .npz or .pt; give safetensors or .npy files");
+  if (file.starts_with("PK\x03\x04"))
+    fail("it is a zip archive, such as .npz or .pt; give safetensors or .npy files");
   Document document;
   Tensors tensors;
   for (const Member& member : document.parse(take_header(file, 8)).members()) {
@@ -94,7 +109,8 @@ Tensors read_tensors(std::string_view file, const std::string& name) {
     const std::string_view dtype = entry["dtype"].string();
     const std::vector<std::int64_t> dims = read_integers(entry["shape"].items());
     tensors[std::string(member.key)] = entry.locate([&] {
-      return make_tensor(element_spelt(dtype, &Spelling::safetensors), dims, file.substr(static_cast<std::size_t>(begin), static_cast<std::size_t>(end - begin)));
+      return make_tensor(element_spelt(dtype, &Spelling::safetensors), dims,
+                         file.substr(static_cast<std::size_t>(begin), static_cast<std::size_t>(end - begin)));
     });
   }
   return tensors;
@@ -106,7 +122,9 @@ std::string write_safetensors(const Tensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
     if (header.size() > 1) header += ',';
     append_quoted(name, header);
-    header += fmt::format(R"(:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", std::ranges::find(kSpellings, tensor.type.element, &Spelling::element)->safetensors, fmt::join(tensor.type.dims, ","), size, size + tensor.bytes.size());
+    header += fmt::format(R"(:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                          std::ranges::find(kSpellings, tensor.type.element, &Spelling::element)->safetensors,
+                          fmt::join(tensor.type.dims, ","), size, size + tensor.bytes.size());
     size += tensor.bytes.size();
   }
   header += '}';
@@ -124,7 +142,8 @@ std::vector<InputDetails> read_input_details(const Program& program) {
     Document document;
     for (const Node input : document.parse(program.envelope.json).items("inputs")) {
       const auto constant = input.find("constant");
-      details.push_back({read_integers(input.items("dim_order")), constant ? std::optional(decode_base64(*constant)) : std::nullopt});
+      details.push_back({read_integers(input.items("dim_order")),
+                         constant ? std::optional(decode_base64(*constant)) : std::nullopt});
     }
   }
   details.resize(program.inputs.size());

@@ -59,7 +59,8 @@ View Lowering::out(Slot slot) {
 View Lowering::out_in_place(Slot slot) {
   if (slot < op.results.size() && reused_[op.results[slot]] != kNone && !result(slot).view) {
     const View& old = values_[reused_[op.results[slot]]].view;
-    if (old && old.is_contiguous() && !values_[reused_[op.results[slot]]].is_padded) set(slot, old.reshaped(result_shape(slot)));
+    if (old && old.is_contiguous() && !values_[reused_[op.results[slot]]].is_padded)
+      set(slot, old.reshaped(result_shape(slot)));
   }
   return out(slot);
 }
@@ -68,7 +69,8 @@ View Lowering::padded_out(Slot slot, Index size) {
   const Type& type = program_.type_of(result_id(slot));
   if (!type.is_dynamic()) return out(slot);
   require(kernels::is_supported(type.element), name_of(type.element));
-  result(slot) = {.view = emit.allocate(kernels::Buffer::Region::Arena, type.element, {size}), .is_padded = true};
+  result(slot) = {.view = emit.allocate(kernels::Buffer::Region::Arena, type.element, {size}),
+                  .is_padded = true};
   return result(slot).view;
 }
 
@@ -76,7 +78,8 @@ void Lowering::set(Slot slot, const View& view) {
   if (slot >= op.results.size() || !program_.type_of(op.results[slot]).is_tensor()) return;
   const Type& type = program_.sized_type_of(op.results[slot]);
   if (!view || view.element != type.element || view.shape() != type.dims)
-    fail("its result {} is declared as {}, but comes to {}{}", slot, to_string(type), name_of(view.element), view.shape());
+    fail("its result {} is declared as {}, but comes to {}{}", slot, to_string(type), name_of(view.element),
+         view.shape());
   result(slot).view = view;
 }
 
@@ -107,7 +110,10 @@ double Lowering::real(std::string_view name, std::optional<double> fallback) con
   const Attribute* other = attribute(name);
   if (other == nullptr && fallback) return *fallback;
   // Neither format can write these as numbers.
-  const auto spells = [&](std::string_view a, std::string_view b) { return other != nullptr && (other->json.find(a) != std::string::npos || other->json.find(b) != std::string::npos); };
+  const auto spells = [&](std::string_view a, std::string_view b) {
+    return other != nullptr &&
+           (other->json.find(a) != std::string::npos || other->json.find(b) != std::string::npos);
+  };
   if (spells(R"("-inf")", R"("-INF")")) return -INFINITY;
   if (spells(R"("inf")", R"("INF")")) return INFINITY;
   if (spells(R"("nan")", R"("NAN")")) return NAN;
@@ -116,7 +122,8 @@ double Lowering::real(std::string_view name, std::optional<double> fallback) con
 
 Index Lowering::integer(std::string_view name, std::optional<Index> fallback) const {
   if (const auto* number = op.find<Index>(name)) return *number;
-  if (attribute(name) != nullptr || !fallback) fail("its attribute '{}' is missing, or is not a whole number", name);
+  if (attribute(name) != nullptr || !fallback)
+    fail("its attribute '{}' is missing, or is not a whole number", name);
   return *fallback;
 }
 
@@ -127,7 +134,9 @@ void Lowering::require(bool holds, std::string_view form) {
 const LoweringRule* find_lowering_rule(const Op& op) {
   static const LoweringRules kRules = [] {
     LoweringRules rules;
-    for (const auto add : {aten::add_view_rules, aten::add_elementwise_rules, aten::add_layer_rules, aten::add_indexing_rules, paddle::add_tensor_rules, paddle::add_layer_rules}) add(rules);
+    for (const auto add : {aten::add_view_rules, aten::add_elementwise_rules, aten::add_layer_rules,
+                           aten::add_indexing_rules, paddle::add_tensor_rules, paddle::add_layer_rules})
+      add(rules);
     return rules;
   }();
   const auto found = kRules.find(op.name);

@@ -22,7 +22,8 @@ struct Lowered {
 class Lowering {
  public:
   /// `reused` gives, by value, the operand that it may be built over.
-  Lowering(const Program& program, OpId id, kernels::Emitter& emitter, std::vector<Lowered>& values, const std::vector<ValueId>& reused)
+  Lowering(const Program& program, OpId id, kernels::Emitter& emitter, std::vector<Lowered>& values,
+           const std::vector<ValueId>& reused)
       : op(program.ops[id]), emit(emitter), program_(program), values_(values), reused_(reused) {}
 
   /// Absent if the op has no such operand.
@@ -57,10 +58,17 @@ class Lowering {
 
   [[nodiscard]] const Attribute* attribute(std::string_view name) const;
   [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = std::nullopt) const;
-  [[nodiscard]] kernels::Index integer(std::string_view name, std::optional<kernels::Index> fallback = std::nullopt) const;
-  [[nodiscard]] kernels::Dims integers(std::string_view name, kernels::Dims fallback = {}) const { return op.get(name, std::move(fallback)); }
-  [[nodiscard]] bool flag(std::string_view name, bool fallback = false) const { return op.get(name, fallback); }
-  [[nodiscard]] std::string text(std::string_view name, std::string fallback = {}) const { return op.get(name, std::move(fallback)); }
+  [[nodiscard]] kernels::Index integer(std::string_view name,
+                                       std::optional<kernels::Index> fallback = std::nullopt) const;
+  [[nodiscard]] kernels::Dims integers(std::string_view name, kernels::Dims fallback = {}) const {
+    return op.get(name, std::move(fallback));
+  }
+  [[nodiscard]] bool flag(std::string_view name, bool fallback = false) const {
+    return op.get(name, fallback);
+  }
+  [[nodiscard]] std::string text(std::string_view name, std::string fallback = {}) const {
+    return op.get(name, std::move(fallback));
+  }
 
   /// Refuses a form of the op that has no kernel.
   static void require(bool holds, std::string_view form);

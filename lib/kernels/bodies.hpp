@@ -11,8 +11,11 @@ template <typename T, typename Locate>
 GRAPHOPT_PORTABLE void evaluate(const Map& map, const View* views, const Locate& locate, T* values) {
   for (int i = 0; i < map.size; ++i) {
     const Instruction& step = map.code[i];
-    values[i] = step.function == Function::Load ? load<T>(views[step.a], locate(views[step.a])) : convert<T>(step.constant);
-    with_function<T>(step.function, [&](auto function) { values[i] = function(values[step.a], values[step.b], values[step.c]); });
+    values[i] = step.function == Function::Load ? load<T>(views[step.a], locate(views[step.a]))
+                                                : convert<T>(step.constant);
+    with_function<T>(step.function, [&](auto function) {
+      values[i] = function(values[step.a], values[step.b], values[step.c]);
+    });
   }
 }
 
@@ -43,7 +46,8 @@ GRAPHOPT_PORTABLE void store_total(const Map& map, const View& view, Index at, T
 /// The number of a reduction's results, or of the terms of each.
 GRAPHOPT_PORTABLE Index count_of_reduction(const View& output, bool terms) {
   Index count = 1;
-  for (int axis = 0; axis < output.rank; ++axis) count *= (output.strides[axis] == 0) == terms ? output.dims[axis] : 1;
+  for (int axis = 0; axis < output.rank; ++axis)
+    count *= (output.strides[axis] == 0) == terms ? output.dims[axis] : 1;
   return count;
 }
 
@@ -63,18 +67,23 @@ GRAPHOPT_PORTABLE Index locate_term(const View& view, const View& output, Index 
 template <typename T>
 GRAPHOPT_PORTABLE void map_element(const Map& map, const View* views, Index item) {
   T values[kMostInstructions];  // NOLINT(modernize-avoid-c-arrays): as in View
-  evaluate(map, views, [&](const View& view) { return view.locate(item); }, values);
-  for (int output = 0; output < map.outputs; ++output) store(views[output], views[output].locate(item), values[map.results[output]]);
+  evaluate(
+      map, views, [&](const View& view) { return view.locate(item); }, values);
+  for (int output = 0; output < map.outputs; ++output)
+    store(views[output], views[output].locate(item), values[map.results[output]]);
 }
 
 /// Reduces every `step`-th term of one result from `first` on, into a total for each output.
 template <typename T>
-GRAPHOPT_PORTABLE void reduce_terms(const Map& map, const View* views, Index result, Index first, Index step, Total<T>* totals) {
+GRAPHOPT_PORTABLE void reduce_terms(const Map& map, const View* views, Index result, Index first, Index step,
+                                    Total<T>* totals) {
   T values[kMostInstructions];  // NOLINT(modernize-avoid-c-arrays)
   for (int output = 0; output < map.outputs; ++output) totals[output] = identity_of<Total<T>>(map.reduction);
   for (Index term = first, terms = count_of_reduction(views[0], true); term < terms; term += step) {
-    evaluate(map, views, [&](const View& view) { return locate_term(view, views[0], result, term); }, values);
-    for (int output = 0; output < map.outputs; ++output) totals[output] = combine<Total<T>>(map.reduction, totals[output], values[map.results[output]]);
+    evaluate(
+        map, views, [&](const View& view) { return locate_term(view, views[0], result, term); }, values);
+    for (int output = 0; output < map.outputs; ++output)
+      totals[output] = combine<Total<T>>(map.reduction, totals[output], values[map.results[output]]);
   }
 }
 
@@ -111,8 +120,12 @@ GRAPHOPT_PORTABLE void run_item(const Gather& gather, const View* views, Index i
   copy_element(views[0], views[0].locate(item), views[1], at);
 }
 
-GRAPHOPT_PORTABLE Index count_of_rows(const View& view) { return view.elements() == 0 ? 0 : view.elements() / view.dims[view.rank - 1]; }
-GRAPHOPT_PORTABLE Index count_of(const Scatter& /*scatter*/, const View* views) { return count_of_rows(views[1]); }
+GRAPHOPT_PORTABLE Index count_of_rows(const View& view) {
+  return view.elements() == 0 ? 0 : view.elements() / view.dims[view.rank - 1];
+}
+GRAPHOPT_PORTABLE Index count_of(const Scatter& /*scatter*/, const View* views) {
+  return count_of_rows(views[1]);
+}
 
 GRAPHOPT_PORTABLE void run_item(const Scatter& scatter, const View* views, Index row) {
   const View& target = views[0];
@@ -167,10 +180,13 @@ struct Reach {
   }
 };
 
-GRAPHOPT_PORTABLE Index count_of(const Pool& /*pool*/, const View* views) { return views[0].dims[0] * views[0].dims[1]; }
+GRAPHOPT_PORTABLE Index count_of(const Pool& /*pool*/, const View* views) {
+  return views[0].dims[0] * views[0].dims[1];
+}
 
 GRAPHOPT_PORTABLE Index locate_pixel(const View& view, Index image, Index channel, Index row, Index column) {
-  return view.offset + image * view.strides[0] + channel * view.strides[1] + row * view.strides[2] + column * view.strides[3];
+  return view.offset + image * view.strides[0] + channel * view.strides[1] + row * view.strides[2] +
+         column * view.strides[3];
 }
 
 /// An item is a plane. The gradient is added to the image.
@@ -184,7 +200,9 @@ GRAPHOPT_PORTABLE void run_item(const Pool& pool, const View* views, Index plane
     for (Index x = 0; x < pooled.dims[3]; ++x) {
       const Reach columns(pool, pool.columns, x, pooled.dims[3], image.dims[3]);
       const Index at = locate_pixel(pooled, n, channel, y, x);
-      const auto size = static_cast<float>(pool.counts_padding ? rows.padded_size * columns.padded_size : (rows.end - rows.begin) * (columns.end - columns.begin));
+      const auto size =
+          static_cast<float>(pool.counts_padding ? rows.padded_size * columns.padded_size
+                                                 : (rows.end - rows.begin) * (columns.end - columns.begin));
       float result = pool.kind == Pool::Kind::Maximum ? -INFINITY : 0;
       Index position = rows.begin * image.dims[3] + columns.begin;
       for (Index row = rows.begin; row < rows.end; ++row) {
@@ -202,7 +220,8 @@ GRAPHOPT_PORTABLE void run_item(const Pool& pool, const View* views, Index plane
         }
       }
       if (pool.kind != Pool::Kind::AverageGradient) store(pooled, at, result);
-      if (pool.kind == Pool::Kind::Maximum) store(views[2], locate_pixel(views[2], n, channel, y, x), position);
+      if (pool.kind == Pool::Kind::Maximum)
+        store(views[2], locate_pixel(views[2], n, channel, y, x), position);
     }
   }
 }
@@ -216,18 +235,25 @@ GRAPHOPT_PORTABLE std::uint64_t scramble(std::uint64_t x) {
 
 /// From 0 up to 1, in 24 bits. `key` is a scrambled stream number.
 GRAPHOPT_PORTABLE float uniform(std::uint64_t key, Index i) {
-  return static_cast<float>(static_cast<std::int32_t>(scramble(key + static_cast<std::uint64_t>(i) * 0x9e3779b97f4a7c15) >> 40)) * 0x1p-24F;
+  return static_cast<float>(static_cast<std::int32_t>(
+             scramble(key + static_cast<std::uint64_t>(i) * 0x9e3779b97f4a7c15) >> 40)) *
+         0x1p-24F;
 }
 
 inline constexpr Index kSequenceRun = 64;
-GRAPHOPT_PORTABLE Index count_of(const Sequence& /*sequence*/, const View* views) { return (views[0].elements() + kSequenceRun - 1) / kSequenceRun; }
+GRAPHOPT_PORTABLE Index count_of(const Sequence& /*sequence*/, const View* views) {
+  return (views[0].elements() + kSequenceRun - 1) / kSequenceRun;
+}
 
 GRAPHOPT_PORTABLE void run_item(const Sequence& sequence, const View* views, Index item) {
   const Index begin = item * kSequenceRun;
   const Index total = views[0].elements();
   const Index end = begin + kSequenceRun < total ? begin + kSequenceRun : total;
   const Sequence::Kind kind = sequence.kind;
-  const std::uint64_t key = kind == Sequence::Kind::Count ? 0 : scramble(static_cast<std::uint64_t>(load<Index>(views[1], views[1].offset)) + 1);
+  const std::uint64_t key =
+      kind == Sequence::Kind::Count
+          ? 0
+          : scramble(static_cast<std::uint64_t>(load<Index>(views[1], views[1].offset)) + 1);
   const auto chance = static_cast<float>(sequence.step);
   with_pointer(views[0], [&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
@@ -237,7 +263,9 @@ GRAPHOPT_PORTABLE void run_item(const Sequence& sequence, const View* views, Ind
       return;
     }
     for (Index i = begin; i < end; ++i)
-      data[i] = convert<T>(sequence.start + sequence.step * (kind == Sequence::Kind::Count ? static_cast<double>(i) : uniform(key, i)));
+      data[i] =
+          convert<T>(sequence.start + sequence.step * (kind == Sequence::Kind::Count ? static_cast<double>(i)
+                                                                                     : uniform(key, i)));
   });
 }
 

@@ -6,7 +6,9 @@
 
 namespace graphopt::kernels {
 
-Emitter::Emitter() : generator_(allocate(Buffer::Region::Resident, Element::I64, {})), status_(allocate(Buffer::Region::Resident, Element::I32, {})) {}
+Emitter::Emitter()
+    : generator_(allocate(Buffer::Region::Resident, Element::I64, {})),
+      status_(allocate(Buffer::Region::Resident, Element::I32, {})) {}
 
 View Emitter::allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order) {
   const View view = dense_view(static_cast<BufferId>(buffers.size()), element, dims, order);
@@ -29,18 +31,22 @@ void Emitter::emit(Kernel kernel) {
     if (buffer.region == Buffer::Region::Host) fail("it computes on a tensor that is on the host");
   }
   const auto* map = std::get_if<Map>(&kernel.parameters);
-  const std::size_t inputs = map != nullptr ? kernel.views.size() : std::min<std::size_t>(2, kernel.views.size());
-  for (std::size_t i = 0; i < inputs; ++i) std::ranges::copy(buffers[kernel.views[i].buffer].sources, std::back_inserter(sources));
+  const std::size_t inputs =
+      map != nullptr ? kernel.views.size() : std::min<std::size_t>(2, kernel.views.size());
+  for (std::size_t i = 0; i < inputs; ++i)
+    std::ranges::copy(buffers[kernel.views[i].buffer].sources, std::back_inserter(sources));
   if (kernel.views[0].element == Element::I64 || kernel.views[0].element == Element::I32) {
     std::ranges::sort(sources);
-    buffers[kernel.views[0].buffer].sources.assign(sources.begin(), std::unique(sources.begin(), sources.end()));
+    buffers[kernel.views[0].buffer].sources.assign(sources.begin(),
+                                                   std::unique(sources.begin(), sources.end()));
   }
   if (map == nullptr || kernel.views[0].elements() > 0) kernels_.push_back(std::move(kernel));
 }
 
 void Emitter::assign(const View& output, const Formula& formula) {
   const View& input = formula.node().view;
-  const bool is_there = input && input.buffer == output.buffer && input.offset == output.offset && input.shape() == output.shape() && input.is_contiguous() && output.is_contiguous();
+  const bool is_there = input && input.buffer == output.buffer && input.offset == output.offset &&
+                        input.shape() == output.shape() && input.is_contiguous() && output.is_contiguous();
   if (!is_there) emit(make_map({{output, formula}}));
 }
 
@@ -50,7 +56,9 @@ void Emitter::sum(const Assignments& assignments, double scale) {
   for (const auto& [output, formula] : assignments) assign(output, 0 * scale);
 }
 
-void Emitter::find_maximum(const View& output, const Formula& formula) { emit(make_map({{output, formula}}, Reduction::Maximum)); }
+void Emitter::find_maximum(const View& output, const Formula& formula) {
+  emit(make_map({{output, formula}}, Reduction::Maximum));
+}
 
 View Emitter::contiguous(const View& view, Element element) {
   if (view.is_contiguous() && view.element == element) return view;
@@ -65,7 +73,8 @@ View Emitter::reshape(const View& view, const Dims& dims) {
 }
 
 void Emitter::limit_indices(const View& index, Index limit) {
-  if (!index || is_float(index.element) || index.element == Element::Bool) fail("its indices must be whole numbers");
+  if (!index || is_float(index.element) || index.element == Element::Bool)
+    fail("its indices must be whole numbers");
   for (const BufferId source : buffers[index.buffer].sources) {
     Index& known = buffers[source].limit;
     known = known == 0 ? limit : std::min(known, limit);
@@ -89,10 +98,13 @@ void Emitter::gather(const View& output, const View& source, const std::vector<L
 void Emitter::scatter(const View& target, Index axis, const View& index, const View& source, bool adds) {
   if (target.element != source.element) fail("it writes another element type than its target's");
   Dims shape = target.shape();
-  shape[static_cast<std::size_t>(target.axis(axis))] = index.broadcast(broadcast_dims(index.shape(), Dims(shape.size(), 1))).dim(axis);
+  shape[static_cast<std::size_t>(target.axis(axis))] =
+      index.broadcast(broadcast_dims(index.shape(), Dims(shape.size(), 1))).dim(axis);
   limit_indices(index, target.dim(axis));
   if (target.elements() == 0) return;
-  emit({Scatter{adds, op_}, {target.transposed(axis, -1), source.broadcast(shape).transposed(axis, -1), status_, index.broadcast(shape).transposed(axis, -1)}});
+  emit({Scatter{adds, op_},
+        {target.transposed(axis, -1), source.broadcast(shape).transposed(axis, -1), status_,
+         index.broadcast(shape).transposed(axis, -1)}});
 }
 
 void Emitter::draw(const View& output, Sequence sequence, const View& stream) {

@@ -32,7 +32,9 @@ class Emitter {
   Emitter();
 
   View allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order = {});
-  View scratch(const Dims& dims, Element element = Element::F32) { return allocate(Buffer::Region::Scratch, element, dims); }
+  View scratch(const Dims& dims, Element element = Element::F32) {
+    return allocate(Buffer::Region::Scratch, element, dims);
+  }
   View constant(const std::vector<Index>& values);
 
   /// Checks that its views are within their buffers.

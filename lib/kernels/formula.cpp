@@ -9,10 +9,13 @@
 namespace graphopt::kernels {
 namespace {
 
-bool is_constant(const Formula& formula, double value) { return formula.node().function == Function::Constant && formula.node().constant == value; }
+bool is_constant(const Formula& formula, double value) {
+  return formula.node().function == Function::Constant && formula.node().constant == value;
+}
 
 bool is_same(const View& a, const View& b) {
-  return a.buffer == b.buffer && a.element == b.element && a.offset == b.offset && a.shape() == b.shape() && std::equal(a.strides, a.strides + a.rank, b.strides);
+  return a.buffer == b.buffer && a.element == b.element && a.offset == b.offset && a.shape() == b.shape() &&
+         std::equal(a.strides, a.strides + a.rank, b.strides);
 }
 
 class Assembler {
@@ -26,7 +29,8 @@ class Assembler {
     Instruction step{node.function, 0, 0, 0, node.constant};
     if (node.function == Function::Load) {
       for (int i = 0; i < map.size; ++i) {
-        if (map.code[i].function == Function::Load && is_same(views[map.code[i].a], node.view)) return static_cast<std::uint8_t>(i);
+        if (map.code[i].function == Function::Load && is_same(views[map.code[i].a], node.view))
+          return static_cast<std::uint8_t>(i);
       }
       step.a = static_cast<std::uint8_t>(views.size());
       views.push_back(node.view);
@@ -35,7 +39,8 @@ class Assembler {
       if (node.operands.size() > 1) step.b = add(node.operands[1]);
       if (node.operands.size() > 2) step.c = add(node.operands[2]);
     }
-    if (map.size == kMostInstructions || views.size() > kMostViews) fail("a formula is too long for one kernel");
+    if (map.size == kMostInstructions || views.size() > kMostViews)
+      fail("a formula is too long for one kernel");
     map.code[map.size] = step;
     return registers_[&node] = static_cast<std::uint8_t>(map.size++);
   }
@@ -47,12 +52,19 @@ class Assembler {
 // Whole numbers stay exact: alone they are computed as such, and beside floats in double precision.
 Element precision_of(const Map& map, const std::vector<View>& views) {
   const auto has = [&](auto test) { return std::ranges::any_of(views, test, &View::element); };
-  const bool has_fractions = std::any_of(map.code, map.code + map.size, [](const Instruction& step) { return step.constant != std::trunc(step.constant) || std::isinf(step.constant); });
+  const bool has_fractions = std::any_of(map.code, map.code + map.size, [](const Instruction& step) {
+    return step.constant != std::trunc(step.constant) || std::isinf(step.constant);
+  });
   if (!has(is_float)) return has_fractions ? Element::F64 : Element::I64;
-  return has([](Element element) { return element == Element::F64 || element == Element::I64 || element == Element::I32; }) ? Element::F64 : Element::F32;
+  return has([](Element element) {
+    return element == Element::F64 || element == Element::I64 || element == Element::I32;
+  })
+             ? Element::F64
+             : Element::F32;
 }
 
-// Orders the axes as the largest view has them in memory, and merges those that every view runs through evenly.
+// Orders the axes as the largest view has them in memory, and merges those that every view runs through
+// evenly.
 void simplify_axes(std::vector<View>& views) {
   const View& guide = *std::ranges::max_element(views, {}, [](const View& view) {
     Index distinct = 1;
@@ -61,13 +73,16 @@ void simplify_axes(std::vector<View>& views) {
   });
   Dims order(static_cast<std::size_t>(guide.rank));
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](Index axis) { return static_cast<std::uint64_t>(guide.strides[axis] - 1); });
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](Index axis) { return static_cast<std::uint64_t>(guide.strides[axis] - 1); });
   for (View& view : views) view = view.permuted(order);
 
   int rank = 0;
   for (int axis = 0; axis < std::ssize(order); ++axis) {
     if (views[0].dims[axis] == 1) continue;
-    const bool merges = rank > 0 && std::ranges::all_of(views, [&](const View& view) { return view.strides[rank - 1] == view.strides[axis] * view.dims[axis]; });
+    const bool merges = rank > 0 && std::ranges::all_of(views, [&](const View& view) {
+                          return view.strides[rank - 1] == view.strides[axis] * view.dims[axis];
+                        });
     rank += merges ? 0 : 1;
     for (View& view : views) {
       view.dims[rank - 1] = view.dims[axis] * (merges ? view.dims[rank - 1] : 1);
@@ -88,17 +103,22 @@ Formula::Formula(const View& view) : node_(std::make_shared<Node>(Node{Function:
   if (!view) fail("an operand is missing");
 }
 
-Formula::Formula(Function function, std::vector<Formula> operands) : node_(std::make_shared<Node>(Node{function, 0, {}, std::move(operands)})) {}
+Formula::Formula(Function function, std::vector<Formula> operands)
+    : node_(std::make_shared<Node>(Node{function, 0, {}, std::move(operands)})) {}
 
 Formula operator+(const Formula& a, const Formula& b) { return {Function::Add, {a, b}}; }
 Formula operator-(const Formula& a, const Formula& b) { return {Function::Subtract, {a, b}}; }
-Formula operator*(const Formula& a, const Formula& b) { return is_constant(b, 1) ? a : Formula(Function::Multiply, {a, b}); }
+Formula operator*(const Formula& a, const Formula& b) {
+  return is_constant(b, 1) ? a : Formula(Function::Multiply, {a, b});
+}
 Formula operator/(const Formula& a, const Formula& b) { return {Function::Divide, {a, b}}; }
 Formula less(const Formula& a, const Formula& b) { return {Function::Less, {a, b}}; }
 Formula at_most(const Formula& a, const Formula& b) { return {Function::LessOrEqual, {a, b}}; }
 Formula equal(const Formula& a, const Formula& b) { return {Function::Equal, {a, b}}; }
 Formula maximum(const Formula& a, const Formula& b) { return {Function::Maximum, {a, b}}; }
-Formula choose(const Formula& condition, const Formula& if_true, const Formula& if_false) { return {Function::Select, {condition, if_true, if_false}}; }
+Formula choose(const Formula& condition, const Formula& if_true, const Formula& if_false) {
+  return {Function::Select, {condition, if_true, if_false}};
+}
 Formula call(Function function, const Formula& a) { return {function, {a}}; }
 
 Formula power(const Formula& base, const Formula& exponent) {

@@ -23,8 +23,8 @@ struct Instruction {
 
 enum class Reduction : std::uint8_t { None, Sum, Maximum };
 
-/// Evaluates formulas at each element. The views are the outputs and then the inputs, all of one shape. With a
-/// reduction, the axes along which the outputs have stride 0 are reduced.
+/// Evaluates formulas at each element. The views are the outputs and then the inputs, all of one shape. With
+/// a reduction, the axes along which the outputs have stride 0 are reduced.
 struct Map {
   Element precision = Element::F32;  ///< F32, F64 or I64.
   Reduction reduction = Reduction::None;
@@ -71,8 +71,8 @@ struct TopK {};
 
 // The rest run a body, in bodies.hpp, once for each of `count` items.
 
-/// Views: output, source, status, then the indices. All but the status have the output's shape; each index moves
-/// through the source by its stride. One that is out of range gives 0, and sets the status.
+/// Views: output, source, status, then the indices. All but the status have the output's shape; each index
+/// moves through the source by its stride. One that is out of range gives 0, and sets the status.
 struct Gather {
   static constexpr int kMostIndices = 4;
   int indices = 0;
@@ -92,7 +92,8 @@ struct Scatter {
 /// Running sums along the last axis. Views: output, input.
 struct Scan {};
 
-/// Views: pooled, image, and for a maximum its positions in each plane, all NCHW. `AverageGradient` writes the image.
+/// Views: pooled, image, and for a maximum its positions in each plane, all NCHW. `AverageGradient` writes
+/// the image.
 struct Pool {
   enum class Kind : std::uint8_t { Maximum, Average, AverageGradient } kind = Kind::Maximum;
   Window rows, columns;
@@ -100,7 +101,8 @@ struct Pool {
   bool counts_padding = false;
 };
 
-/// Fills a dense tensor in the order of its memory. Views: output, and for random values their stream's number.
+/// Fills a dense tensor in the order of its memory. Views: output, and for random values their stream's
+/// number.
 struct Sequence {
   enum class Kind : std::uint8_t {
     Count,      ///< `start` + `step` i
@@ -117,9 +119,12 @@ struct Kernel {
 };
 
 inline bool may_write(const Kernel& kernel, std::size_t view) {
-  if (const auto* map = std::get_if<Map>(&kernel.parameters)) return view < static_cast<std::size_t>(map->outputs);
-  if (const auto* convolution = std::get_if<Convolution>(&kernel.parameters)) return view == static_cast<std::size_t>(convolution->finds);
-  if (const auto* pool = std::get_if<Pool>(&kernel.parameters)) return (view == 1) == (pool->kind == Pool::Kind::AverageGradient);
+  if (const auto* map = std::get_if<Map>(&kernel.parameters))
+    return view < static_cast<std::size_t>(map->outputs);
+  if (const auto* convolution = std::get_if<Convolution>(&kernel.parameters))
+    return view == static_cast<std::size_t>(convolution->finds);
+  if (const auto* pool = std::get_if<Pool>(&kernel.parameters))
+    return (view == 1) == (pool->kind == Pool::Kind::AverageGradient);
   return view == 0;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// What the frameworks' ops have in common, built from the primitives. An absent result is not computed, and an
-// absent weight or bias is not applied.
+// What the frameworks' ops have in common, built from the primitives. An absent result is not computed, and
+// an absent weight or bias is not applied.
 
 #include <array>
 
@@ -17,18 +17,23 @@ Formula gelu_slope(const Formula& x, bool by_tanh);
 Dims reduced_shape(const View& view, const Dims& axes);
 
 /// The sum of `terms`, which has the shape of `like`, over `axes`. The output may keep them or not.
-void sum_over(Emitter& emit, const View& output, const Formula& terms, const View& like, const Dims& axes, bool takes_mean);
+void sum_over(Emitter& emit, const View& output, const Formula& terms, const View& like, const Dims& axes,
+              bool takes_mean);
 
 /// output = alpha a b + beta output, with the leading axes broadcast.
-void matmul(Emitter& emit, const View& output, const View& a, const View& b, double alpha = 1, double beta = 0);
+void matmul(Emitter& emit, const View& output, const View& a, const View& b, double alpha = 1,
+            double beta = 0);
 
-void convolve(Emitter& emit, Convolution convolution, const View& image, const View& filter, const View& features);
+void convolve(Emitter& emit, Convolution convolution, const View& image, const View& filter,
+              const View& features);
 void pool(Emitter& emit, const Pool& pool, const View& pooled, const View& image, const View& positions = {});
-void max_pool_gradient(Emitter& emit, const View& image_gradient, const View& gradient, const View& positions);
+void max_pool_gradient(Emitter& emit, const View& image_gradient, const View& gradient,
+                       const View& positions);
 
 /// The output may be the input. A row of nothing but -inf gives zeros if `is_safe`.
 void softmax(Emitter& emit, const View& output, const View& input, Index axis, bool is_safe = false);
-void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient, Index axis);
+void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient,
+                      Index axis);
 
 /// log(sum(exp(input))) along `axis`, which it keeps.
 View log_sum_exp(Emitter& emit, const View& input, Index axis);
@@ -39,7 +44,8 @@ struct Attention {
   bool is_causal = false;
 };
 void attend(Emitter& emit, const Attention& attention);
-void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient, const std::array<View, 3>& results);
+void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient,
+                        const std::array<View, 3>& results);
 
 /// A layer norm or a batch norm. All of these broadcast to the input.
 struct Norm {
@@ -51,15 +57,18 @@ struct Norm {
 View measure_norm(Emitter& emit, const Norm& norm, double epsilon);
 void normalize(Emitter& emit, const View& output, const Norm& norm);
 
-/// The results are for the input, the weight and the bias. `is_measured`: the statistics were the input's own.
-void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const std::array<View, 3>& results, bool is_measured = true);
+/// The results are for the input, the weight and the bias. `is_measured`: the statistics were the input's
+/// own.
+void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const std::array<View, 3>& results,
+                   bool is_measured = true);
 
 /// `vector` along axis 1 of `like`.
 View per_channel(const View& vector, const View& like);
 
 void take(Emitter& emit, const View& output, const View& source, Index axis, const View& indices);
 void take_along(Emitter& emit, const View& output, const View& source, Index axis, const View& indices);
-void embedding_gradient(Emitter& emit, const View& table, const View& gradient, const View& indices, Index padding);
+void embedding_gradient(Emitter& emit, const View& table, const View& gradient, const View& indices,
+                        Index padding);
 void concatenate(Emitter& emit, const View& output, const std::vector<View>& parts, Index axis);
 void top_k(Emitter& emit, const View& values, const View& positions, const View& vector, const View& count);
 

@@ -15,8 +15,12 @@ constexpr double kRootOfTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrt
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
 Formula exp_of(const Formula& x) { return call(Function::Exp, x); }
-Formula gelu_tanh(const Formula& x) { return call(Function::Tanh, x * (x * x * (kRootOfTwoOverPi * kCubicWeight) + kRootOfTwoOverPi)); }
-Formula normal_share(const Formula& x) { return call(Function::Erf, x * (1 / std::numbers::sqrt2)) * 0.5 + 0.5; }
+Formula gelu_tanh(const Formula& x) {
+  return call(Function::Tanh, x * (x * x * (kRootOfTwoOverPi * kCubicWeight) + kRootOfTwoOverPi));
+}
+Formula normal_share(const Formula& x) {
+  return call(Function::Erf, x * (1 / std::numbers::sqrt2)) * 0.5 + 0.5;
+}
 
 View statistic_for(Emitter& emit, const View& input, const Dims& shape) {
   return emit.scratch(shape, input.element == Element::F64 ? Element::F64 : Element::F32);
@@ -44,14 +48,20 @@ class Scorer {
 
   /// Fills `scores` with the products, and returns them as masked.
   Formula masked(Index item) {
-    matmul(emit_, scores, attention_.query.selected(0, item), attention_.key.selected(0, item).transposed(), attention_.scale);
+    matmul(emit_, scores, attention_.query.selected(0, item), attention_.key.selected(0, item).transposed(),
+           attention_.scale);
     Formula result = scores;
     if (attention_.mask) {
-      const View mask = attention_.mask.broadcast({attention_.query.dims[0], scores.dims[0], scores.dims[1], scores.dims[2]}).selected(0, item);
+      const View mask =
+          attention_.mask
+              .broadcast({attention_.query.dims[0], scores.dims[0], scores.dims[1], scores.dims[2]})
+              .selected(0, item);
       result = mask.element == Element::Bool ? choose(mask, result, kMinusInfinity) : result + mask;
     }
     if (!positions_) return result;
-    return choose(at_most(positions_.sliced(0, 0, scores.dims[2]), positions_.sliced(0, 0, scores.dims[1]).unsqueezed(1)), result, kMinusInfinity);
+    return choose(at_most(positions_.sliced(0, 0, scores.dims[2]),
+                          positions_.sliced(0, 0, scores.dims[1]).unsqueezed(1)),
+                  result, kMinusInfinity);
   }
 
   View scores;
@@ -65,7 +75,9 @@ class Scorer {
 }  // namespace
 
 Formula sigmoid(const Formula& x) { return 1 / (1 + exp_of(x * -1)); }
-Formula gelu(const Formula& x, bool by_tanh) { return x * (by_tanh ? gelu_tanh(x) * 0.5 + 0.5 : normal_share(x)); }
+Formula gelu(const Formula& x, bool by_tanh) {
+  return x * (by_tanh ? gelu_tanh(x) * 0.5 + 0.5 : normal_share(x));
+}
 
 Formula gelu_slope(const Formula& x, bool by_tanh) {
   if (!by_tanh) return normal_share(x) + x * exp_of(x * x * -0.5) * (kRootOfTwoOverPi / 2);
@@ -75,12 +87,15 @@ Formula gelu_slope(const Formula& x, bool by_tanh) {
 
 Dims reduced_shape(const View& view, const Dims& axes) {
   Dims shape = axes.empty() ? Dims(static_cast<std::size_t>(view.rank), 1) : view.shape();
-  for (std::size_t i = 0; view.rank > 0 && i < axes.size(); ++i) shape[static_cast<std::size_t>(view.axis(axes[i]))] = 1;
+  for (std::size_t i = 0; view.rank > 0 && i < axes.size(); ++i)
+    shape[static_cast<std::size_t>(view.axis(axes[i]))] = 1;
   return shape;
 }
 
-void sum_over(Emitter& emit, const View& output, const Formula& terms, const View& like, const Dims& axes, bool takes_mean) {
-  const double scale = takes_mean ? static_cast<double>(output.elements()) / static_cast<double>(like.elements()) : 1;
+void sum_over(Emitter& emit, const View& output, const Formula& terms, const View& like, const Dims& axes,
+              bool takes_mean) {
+  const double scale =
+      takes_mean ? static_cast<double>(output.elements()) / static_cast<double>(like.elements()) : 1;
   emit.sum({{output.reshaped(reduced_shape(like, axes)), terms}}, scale);
 }
 
@@ -96,7 +111,8 @@ void softmax(Emitter& emit, const View& output, const View& input, Index axis, b
   emit.assign(output, weights * total);
 }
 
-void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient, Index axis) {
+void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient,
+                      Index axis) {
   const View mean = statistic_for(emit, softmax, reduced_shape(softmax, {axis}));
   emit.sum({{mean, softmax * gradient}});
   emit.assign(output, softmax * (gradient - mean));
@@ -122,11 +138,13 @@ void attend(Emitter& emit, const Attention& attention) {
     const View output = attention.output.selected(0, item);
     matmul(emit, output, scores, attention.value.selected(0, item));
     emit.assign(output, choose(total, output / total, 0));
-    emit.assign(attention.log_sum.selected(0, item).unsqueezed(-1), choose(total, call(Function::Log, total) + largest, 0));
+    emit.assign(attention.log_sum.selected(0, item).unsqueezed(-1),
+                choose(total, call(Function::Log, total) + largest, 0));
   }
 }
 
-void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient, const std::array<View, 3>& results) {
+void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient,
+                        const std::array<View, 3>& results) {
   Scorer scorer(emit, attention);
   const View& weights = scorer.scores;
   const View slopes = emit.scratch(weights.shape());
@@ -159,7 +177,8 @@ void normalize(Emitter& emit, const View& output, const Norm& norm) {
   emit.assign(output, norm.bias ? result + norm.bias : result);
 }
 
-void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const std::array<View, 3>& results, bool is_measured) {
+void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const std::array<View, 3>& results,
+                   bool is_measured) {
   const auto& [of_input, of_weight, of_bias] = results;
   const Formula normal = (norm.input - norm.mean) * norm.inverse_deviation;
   Assignments sums;
@@ -174,7 +193,8 @@ void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const 
   const View shift = statistic_for(emit, norm.input, norm.mean.shape());
   const View stretch = statistic_for(emit, norm.input, norm.mean.shape());
   // A batch norm's weight is the same all over what it normalises, so the sums above serve here too.
-  if (sums.size() == 2 && norm.weight && of_weight.shape() == norm.mean.shape() && of_weight.element == shift.element) {
+  if (sums.size() == 2 && norm.weight && of_weight.shape() == norm.mean.shape() &&
+      of_weight.element == shift.element) {
     emit.assign({{shift, of_bias * norm.weight * scale}, {stretch, of_weight * norm.weight * scale}});
   } else {
     emit.sum({{shift, weighted}, {stretch, weighted * normal}}, scale);

@@ -40,7 +40,9 @@ void descend(Emitter& emit, const Adam& step, const std::array<Formula, 2>& powe
   const Formula mean = step.mean * step.betas[0] + gradient * (1 - step.betas[0]);
   const Formula mean_square = step.mean_square * step.betas[1] + gradient * gradient * (1 - step.betas[1]);
   const Formula change = length * mean / (call(Function::Sqrt, mean_square) * correction + step.epsilon);
-  emit.assign({{step.parameter, step.parameter * shrinkage - change}, {step.mean, mean}, {step.mean_square, mean_square}});
+  emit.assign({{step.parameter, step.parameter * shrinkage - change},
+               {step.mean, mean},
+               {step.mean_square, mean_square}});
 }
 
 }  // namespace graphopt::kernels

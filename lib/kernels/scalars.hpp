@@ -42,7 +42,9 @@ struct Float16 {
   }
   GRAPHOPT_PORTABLE explicit operator float() const {
     const std::uint32_t size = (bits & 0x7fffU) << 13;
-    const std::uint32_t all = size >= 0x0f800000U ? size | 0x7f800000U : from_bits<std::uint32_t>(from_bits<float>(size) * 0x1p112F);
+    const std::uint32_t all = size >= 0x0f800000U
+                                  ? size | 0x7f800000U
+                                  : from_bits<std::uint32_t>(from_bits<float>(size) * 0x1p112F);
     return from_bits<float>(all | (bits & 0x8000U) << 16);
   }
 };
@@ -71,7 +73,10 @@ GRAPHOPT_PORTABLE To convert(From from) {
   }
 }
 
-inline bool is_supported(Element element) { return element <= Element::I64 ? element < Element::U16 || element > Element::U64 : element >= Element::F16 && element <= Element::F64; }
+inline bool is_supported(Element element) {
+  return element <= Element::I64 ? element < Element::U16 || element > Element::U64
+                                 : element >= Element::F16 && element <= Element::F64;
+}
 
 /// Calls `visit` with the view's buffer as a typed pointer.
 template <typename Visit>
@@ -101,7 +106,8 @@ GRAPHOPT_PORTABLE void store(const View& view, Index at, T value) {
   with_pointer(view, [&](auto* data) { data[at] = convert<std::remove_pointer_t<decltype(data)>>(value); });
 }
 
-// The three functions that models spend time in are written without branches, so that loops over them vectorise.
+// The three functions that models spend time in are written without branches, so that loops over them
+// vectorise.
 
 GRAPHOPT_PORTABLE float exponential(float x) {
   const float bounded = x < -87.0F ? -87.0F : (x > 89.0F ? 89.0F : x);
@@ -109,21 +115,27 @@ GRAPHOPT_PORTABLE float exponential(float x) {
   const float whole = shifted - 0x1.8p23F;
   const float r = bounded - whole * 0.693359375F + whole * 2.12194440e-4F;
   const float square = r * r;
-  const float series = 1 + (r + square * (0.5F + r * (1.0F / 6) + square * (1.0F / 24 + r * (1.0F / 120) + square * (1.0F / 720 + r * (1.0F / 5040)))));
+  const float series =
+      1 +
+      (r + square * (0.5F + r * (1.0F / 6) +
+                     square * (1.0F / 24 + r * (1.0F / 120) + square * (1.0F / 720 + r * (1.0F / 5040)))));
   const auto half_scale = from_bits<float>((from_bits<std::uint32_t>(shifted) + 126U) << 23);
   return x < -86.5F ? 0 : series * half_scale * 2;
 }
 
 GRAPHOPT_PORTABLE float hyperbolic_tangent(float x) {
   const float square = x * x;
-  const float near_zero = x + x * square * (-1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835))));
+  const float near_zero =
+      x + x * square * (-1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835))));
   return square < 0.09F ? near_zero : 1 - 2 / (exponential(2 * x) + 1);
 }
 
 /// Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
 GRAPHOPT_PORTABLE float error_function(float x) {
   const float t = 1 / (1 + 0.3275911F * (x < 0 ? -x : x));
-  const float tail = t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)))) * exponential(-x * x);
+  const float tail =
+      t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F)))) *
+      exponential(-x * x);
   return x < 0 ? tail - 1 : 1 - tail;
 }
 
@@ -134,7 +146,26 @@ GRAPHOPT_PORTABLE double error_function(double x) { return erf(x); }
 enum class Function : std::uint8_t {
   Load,
   Constant,
-  Add, Subtract, Multiply, Divide, Power, Maximum, Less, LessOrEqual, Equal, And, Or, Select, Absolute, Sqrt, Exp, Log, Tanh, Erf, Sin, Cos,
+  Add,
+  Subtract,
+  Multiply,
+  Divide,
+  Power,
+  Maximum,
+  Less,
+  LessOrEqual,
+  Equal,
+  And,
+  Or,
+  Select,
+  Absolute,
+  Sqrt,
+  Exp,
+  Log,
+  Tanh,
+  Erf,
+  Sin,
+  Cos,
 };
 
 /// Calls `visit` with `function` as a callable of three values, of which it uses as many as it needs.
@@ -155,7 +186,8 @@ GRAPHOPT_PORTABLE void with_function(Function function, const Visit& visit) {
     case Function::And: return visit([](T a, T b, T) { return T(convert<Index>(a) & convert<Index>(b)); });
     case Function::Or: return visit([](T a, T b, T) { return T(convert<Index>(a) | convert<Index>(b)); });
     case Function::Select: return visit([](T a, T b, T c) { return a != 0 ? b : c; });
-    case Function::Absolute: return visit([](T a, T, T) { return a <= 0 ? T(Wrapping(0) - Wrapping(a)) : a; });
+    case Function::Absolute:
+      return visit([](T a, T, T) { return a <= 0 ? T(Wrapping(0) - Wrapping(a)) : a; });
     case Function::Sqrt: return visit([](T a, T, T) { return convert<T>(std::sqrt(Real(a))); });
     case Function::Exp: return visit([](T a, T, T) { return convert<T>(exponential(Real(a))); });
     case Function::Log: return visit([](T a, T, T) { return convert<T>(std::log(Real(a))); });

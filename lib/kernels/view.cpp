@@ -11,7 +11,8 @@ namespace {
 
 View with_dims(View view, const Dims& dims) {
   if (dims.size() > kMostRank) fail("a tensor has more than {} axes", kMostRank);
-  if (std::ranges::any_of(dims, [](Index dim) { return dim < 0; })) fail("the shape {} is not known, or is negative", dims);
+  if (std::ranges::any_of(dims, [](Index dim) { return dim < 0; }))
+    fail("the shape {} is not known, or is negative", dims);
   product(dims);
   view.rank = static_cast<int>(dims.size());
   std::ranges::copy(dims, view.dims);
@@ -22,7 +23,8 @@ View with_dims(View view, const Dims& dims) {
 void require_permutation(const View& view, const Dims& order) {
   unsigned seen = 0;
   for (const Index number : order) seen |= 1U << view.axis(number);
-  if (std::ssize(order) != view.rank || seen + 1 != 1U << view.rank) fail("{} is no order of {} axes", order, view.rank);
+  if (std::ssize(order) != view.rank || seen + 1 != 1U << view.rank)
+    fail("{} is no order of {} axes", order, view.rank);
 }
 
 }  // namespace
@@ -31,7 +33,8 @@ Index product(const Dims& dims) {
   Index count = 1;
   Index bound = 1;  // which also limits the strides of an empty tensor
   for (const Index dim : dims) {
-    if (__builtin_mul_overflow(bound, std::max<Index>(dim, 1), &bound) || bound > kMostBytes) fail("the shape {} is too large", dims);
+    if (__builtin_mul_overflow(bound, std::max<Index>(dim, 1), &bound) || bound > kMostBytes)
+      fail("the shape {} is too large", dims);
     count *= dim;
   }
   return count;
@@ -71,8 +74,10 @@ View View::transposed(Index first, Index second) const {
 
 View View::sliced(Index number, Index start, Index count, Index step) const {
   const int at = axis(number);
-  const bool fits = start >= 0 && count >= 0 && step > 0 && start <= dims[at] && (count == 0 || (start < dims[at] && count - 1 <= (dims[at] - 1 - start) / step));
-  if (!fits) fail("{} elements from {} in steps of {} are not within axis {} of {}", count, start, step, at, shape());
+  const bool fits = start >= 0 && count >= 0 && step > 0 && start <= dims[at] &&
+                    (count == 0 || (start < dims[at] && count - 1 <= (dims[at] - 1 - start) / step));
+  if (!fits)
+    fail("{} elements from {} in steps of {} are not within axis {} of {}", count, start, step, at, shape());
   View result = *this;
   result.offset += start * strides[at];
   result.dims[at] = count;
@@ -148,7 +153,8 @@ Dims broadcast_dims(const Dims& first, const Dims& second) {
   const Dims& shorter = first.size() > second.size() ? second : first;
   for (std::size_t i = 0; i < shorter.size(); ++i) {
     Index& dim = result[i + result.size() - shorter.size()];
-    if (dim != 1 && shorter[i] != 1 && dim != shorter[i]) fail("the shapes {} and {} do not broadcast", first, second);
+    if (dim != 1 && shorter[i] != 1 && dim != shorter[i])
+      fail("the shapes {} and {} do not broadcast", first, second);
     if (dim == 1) dim = shorter[i];
   }
   return result;

@@ -11,7 +11,8 @@ struct RunReport {
   runtime::Footprint footprint;
   std::size_t made_up_inputs = 0;
   std::vector<double> step_seconds;
-  std::vector<std::pair<std::string, std::vector<double>>> scalars;  ///< Outputs of one element, at each step.
+  std::vector<std::pair<std::string, std::vector<double>>>
+      scalars;  ///< Outputs of one element, at each step.
 };
 
 /// What `verify --run` or `run --expect` found.

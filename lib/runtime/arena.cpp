@@ -30,7 +30,8 @@ std::int64_t stack_up(std::vector<Tenant>& tenants, const std::vector<std::size_
     tenant.offset = 0;
     for (const Tenant& other : placed) {
       if (other.offset >= tenant.offset + tenant.bytes) break;
-      if (other.first <= tenant.last && tenant.first <= other.last) tenant.offset = std::max(tenant.offset, other.offset + other.bytes);
+      if (other.first <= tenant.last && tenant.first <= other.last)
+        tenant.offset = std::max(tenant.offset, other.offset + other.bytes);
     }
     placed.insert(std::ranges::upper_bound(placed, tenant.offset, {}, &Tenant::offset), tenant);
     top = std::max(top, tenant.offset + tenant.bytes);
@@ -43,7 +44,8 @@ std::int64_t stack_up(std::vector<Tenant>& tenants, const std::vector<std::size_
 // It starts from several orders. In each round the tenants that ended up too high are placed earlier.
 std::int64_t lay_out_arena(std::vector<Tenant>& tenants) {
   const std::int64_t least = most_alive(tenants);
-  const std::size_t rounds = std::clamp<std::size_t>(200'000'000 / (tenants.size() * tenants.size() + 1), 1, 300);
+  const std::size_t rounds =
+      std::clamp<std::size_t>(200'000'000 / (tenants.size() * tenants.size() + 1), 1, 300);
   std::vector<Tenant> trial = tenants;
   std::int64_t best = std::numeric_limits<std::int64_t>::max();
   for (int start = 0; start < 3; ++start) {
@@ -61,7 +63,8 @@ std::int64_t lay_out_arena(std::vector<Tenant>& tenants) {
         best = top;
         tenants = trial;
       }
-      for (std::size_t i = 0; i < trial.size(); ++i) priority[i] *= trial[i].offset + trial[i].bytes > least + least / 100 ? 1.3 : 1;
+      for (std::size_t i = 0; i < trial.size(); ++i)
+        priority[i] *= trial[i].offset + trial[i].bytes > least + least / 100 ? 1.3 : 1;
     }
   }
   return best;

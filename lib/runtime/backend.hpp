@@ -1,6 +1,7 @@
 #pragma once
 
-// What the executor needs of a device. It decides nothing: which queue waits for what is the executor's business.
+// What the executor needs of a device. It decides nothing: which queue waits for what is the executor's
+// business.
 
 #include <memory>
 #include <string>

@@ -15,7 +15,8 @@ void for_each_number(const Tensor& tensor, const Visit& visit) {
 
 double length_of(const Tensor& tensor) {
   double squares = 0;
-  for_each_number(tensor, [&](Index /*i*/, double number) { squares += std::isfinite(number) ? number * number : 0; });
+  for_each_number(
+      tensor, [&](Index /*i*/, double number) { squares += std::isfinite(number) ? number * number : 0; });
   return std::sqrt(squares);
 }
 
@@ -36,7 +37,8 @@ Gap measure_gap(const Tensor& a, const Tensor& b) {
   double widest = -1;
   for_each_number(a, [&](Index i, double first) {
     const auto second = kernels::load<double>(other, i);
-    double width = first == second || (std::isnan(first) && std::isnan(second)) ? 0 : std::abs(first - second);
+    double width =
+        first == second || (std::isnan(first) && std::isnan(second)) ? 0 : std::abs(first - second);
     if (std::isnan(width)) width = INFINITY;
     gap.length += width * width;
     if (width == 0 && std::signbit(first) != std::signbit(second)) width = 1e-300;
@@ -50,14 +52,16 @@ Gap measure_gap(const Tensor& a, const Tensor& b) {
 
 bool has_nan(const Tensor& tensor) {
   bool found = false;
-  if (is_float(tensor.type.element)) for_each_number(tensor, [&](Index /*i*/, double number) { found |= std::isnan(number); });
+  if (is_float(tensor.type.element))
+    for_each_number(tensor, [&](Index /*i*/, double number) { found |= std::isnan(number); });
   return found;
 }
 
 Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance) {
   double longest = 0;
   for (const auto& [name, tensor] : a) {
-    if (tolerance > 0 && is_float(tensor.type.element) && tensor.type.elements() > 1 && b.contains(name)) longest = std::max(longest, length_of(tensor));
+    if (tolerance > 0 && is_float(tensor.type.element) && tensor.type.elements() > 1 && b.contains(name))
+      longest = std::max(longest, length_of(tensor));
   }
   Comparison result;
   for (const auto& [name, first] : a) {
@@ -73,7 +77,10 @@ Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance) {
       const double error = gap.length / (length_of(first) + longest / 1000 + 1e-300);
       result.largest_error = std::max(result.largest_error, error);
       if (tolerance == 0 || error > tolerance || !is_float(first.type.element)) {
-        difference = fmt::format("'{}' has a relative error of {:.3g}; its element {} is {:.9g} against {:.9g}", name, error, gap.worst, kernels::load<double>(view_of(first), gap.worst), kernels::load<double>(view_of(second), gap.worst));
+        difference =
+            fmt::format("'{}' has a relative error of {:.3g}; its element {} is {:.9g} against {:.9g}", name,
+                        error, gap.worst, kernels::load<double>(view_of(first), gap.worst),
+                        kernels::load<double>(view_of(second), gap.worst));
       }
     }
     if (difference.empty() && proves_nothing(first)) result.not_finite.push_back(name);

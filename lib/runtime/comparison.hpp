@@ -12,9 +12,9 @@ struct Comparison {
   double largest_error = 0;
 };
 
-/// Compares the tensors of `b` that `a` has too: bit for bit if `tolerance` is 0. Otherwise a tensor's error is
-/// the length of its difference over its own length, to which a thousandth of the longest one's is added, since
-/// a gradient that should be zero is all rounding.
+/// Compares the tensors of `b` that `a` has too: bit for bit if `tolerance` is 0. Otherwise a tensor's error
+/// is the length of its difference over its own length, to which a thousandth of the longest one's is added,
+/// since a gradient that should be zero is all rounding.
 Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance);
 
 bool has_nan(const Tensor& tensor);

@@ -16,19 +16,26 @@ using Region = Buffer::Region;
 
 class Compiler {
  public:
-  explicit Compiler(const Program& program) : program_(program), values_(program.values.size()), reused_(find_reuses(program)) {}
+  explicit Compiler(const Program& program)
+      : program_(program), values_(program.values.size()), reused_(find_reuses(program)) {}
 
   Executable compile() && {
-    if (!program_.unbound.empty()) fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(program_.unbound), program_.unbound[0]);
+    if (!program_.unbound.empty())
+      fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
+           join_some(program_.unbound), program_.unbound[0]);
     const std::vector<InputDetails> details = read_input_details(program_);
     for (std::size_t i = 0; i < details.size(); ++i)
-      within(fmt::format("input '{}'", program_.label(program_.inputs[i])), [&] { add_input(program_.inputs[i], details[i]); });
+      within(fmt::format("input '{}'", program_.label(program_.inputs[i])),
+             [&] { add_input(program_.inputs[i], details[i]); });
     for (OpId id = 0; id < program_.op_count(); ++id) add_op(id);
-    if (!refusals_.empty()) cannot_run("the runtime has no kernels for:\n  {}", join({refusals_.begin(), refusals_.end()}, "\n  "));
+    if (!refusals_.empty())
+      cannot_run("the runtime has no kernels for:\n  {}", join({refusals_.begin(), refusals_.end()}, "\n  "));
 
     for (const Output& output : program_.outputs) {
-      if (values_[output.value].is_padded) cannot_run("the size of the output '{}' depends on the data", output.name);
-      if (values_[output.value].view) held_.emplace_back(program_.op_count(), values_[output.value].view.buffer);
+      if (values_[output.value].is_padded)
+        cannot_run("the size of the output '{}' depends on the data", output.name);
+      if (values_[output.value].view)
+        held_.emplace_back(program_.op_count(), values_[output.value].view.buffer);
     }
     for (const Lowered& value : values_) result_.values.push_back(value.view);
     result_.generator = emitter_.generator();
@@ -43,11 +50,13 @@ class Compiler {
     const Type& type = program_.sized_type_of(id);
     if (!type.is_tensor()) return;
     Lowering::require(kernels::is_supported(type.element), name_of(type.element));
-    const View view = emitter_.allocate(Region::Resident, type.element, type.dims, details.contents ? kernels::Dims{} : details.dim_order);
+    const View view = emitter_.allocate(Region::Resident, type.element, type.dims,
+                                        details.contents ? kernels::Dims{} : details.dim_order);
     Buffer& buffer = emitter_.buffers[view.buffer];
     buffer.sources = {view.buffer};
     buffer.contents = details.contents.value_or("");
-    if (details.contents && std::ssize(buffer.contents) != buffer.bytes) fail("its constant has {} bytes, not {}", buffer.contents.size(), buffer.bytes);
+    if (details.contents && std::ssize(buffer.contents) != buffer.bytes)
+      fail("its constant has {} bytes, not {}", buffer.contents.size(), buffer.bytes);
     values_[id].view = view;
   }
 
@@ -58,12 +67,14 @@ class Compiler {
     try {
       lower(id, call);
     } catch (const Error& error) {
-      if (error.cause() == Error::Cause::CannotRun) refusals_.insert(call.op.name + (*error.what() == '\0' ? "" : ": ") + error.what());
+      if (error.cause() == Error::Cause::CannotRun)
+        refusals_.insert(call.op.name + (*error.what() == '\0' ? "" : ": ") + error.what());
       if (refusals_.empty()) fail("{}: {}", program_.place(id), error.what());
       stand_in_for_results(call.op);
     }
     for (kernels::Kernel& kernel : emitter_.take_kernels()) {
-      work_.push_back({Command::Kind::Launch, Queue::Compute, id, static_cast<std::uint32_t>(result_.kernels.size())});
+      work_.push_back(
+          {Command::Kind::Launch, Queue::Compute, id, static_cast<std::uint32_t>(result_.kernels.size())});
       result_.kernels.push_back(std::move(kernel));
     }
   }
@@ -71,7 +82,8 @@ class Compiler {
   void stand_in_for_results(const Op& op) {
     for (const ValueId result : op.results) {
       const Type& type = program_.sized_type_of(result);
-      if (type.is_tensor() && !type.is_dynamic() && type.dims.size() <= kernels::kMostRank) values_[result].view = emitter_.allocate(Region::Arena, type.element, type.dims);
+      if (type.is_tensor() && !type.is_dynamic() && type.dims.size() <= kernels::kMostRank)
+        values_[result].view = emitter_.allocate(Region::Arena, type.element, type.dims);
     }
   }
 
@@ -85,11 +97,14 @@ class Compiler {
     }
     switch (facts.purpose) {
       case Purpose::Pack:
-        for (Slot slot = 0; slot < call.op.operands.size(); ++slot) call.result().members.push_back(call.in(slot));
+        for (Slot slot = 0; slot < call.op.operands.size(); ++slot)
+          call.result().members.push_back(call.in(slot));
         return;
       case Purpose::Unpack:
-        Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(), "such a tuple");
-        for (Slot slot = 0; slot < call.op.results.size(); ++slot) call.set(slot, call.operand(0).members[facts.first_member + slot]);
+        Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
+                          "such a tuple");
+        for (Slot slot = 0; slot < call.op.results.size(); ++slot)
+          call.set(slot, call.operand(0).members[facts.first_member + slot]);
         return;
       case Purpose::Copy: return emitter_.assign(copy_of(call, Region::Arena), call.in(0));
       case Purpose::ToHost:

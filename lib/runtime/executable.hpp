@@ -27,16 +27,18 @@ struct Command {
 
 struct Executable {
   std::vector<kernels::Buffer> buffers;
-  std::vector<std::int64_t> offsets;        ///< Of each buffer in its region.
-  std::array<std::int64_t, 4> sizes{};      ///< Of each region.
+  std::vector<std::int64_t> offsets;    ///< Of each buffer in its region.
+  std::array<std::int64_t, 4> sizes{};  ///< Of each region.
   std::vector<kernels::Kernel> kernels;
-  std::vector<Command> commands;            ///< In the order of their ops.
+  std::vector<Command> commands;  ///< In the order of their ops.
   EventId events = 0;
-  std::vector<kernels::View> values;        ///< Absent for one that is no tensor.
+  std::vector<kernels::View> values;  ///< Absent for one that is no tensor.
   kernels::View generator;
   kernels::View status;
 
-  [[nodiscard]] std::int64_t size_of(kernels::Buffer::Region region) const { return sizes.at(static_cast<std::size_t>(region)); }
+  [[nodiscard]] std::int64_t size_of(kernels::Buffer::Region region) const {
+    return sizes.at(static_cast<std::size_t>(region));
+  }
 };
 
 /// Throws an Error that lists every op without a kernel.
@@ -44,6 +46,7 @@ Executable compile(const Program& program);
 
 /// Turns each op's launches and copies into `commands`, with the waits that they need, and lays out memory.
 /// `held` pairs an op with a buffer that it keeps alive, in order; outputs are held by one past the last op.
-void schedule(Executable& executable, const std::vector<Command>& work, const std::vector<std::pair<OpId, kernels::BufferId>>& held, OpId op_count);
+void schedule(Executable& executable, const std::vector<Command>& work,
+              const std::vector<std::pair<OpId, kernels::BufferId>>& held, OpId op_count);
 
 }  // namespace graphopt::runtime

@@ -18,8 +18,11 @@ Tensor zeros(Element element, const kernels::Dims& dims) {
 
 /// Made-up values are uniform from `low` to `high`.
 std::pair<double, double> range_for(const Value& value, const kernels::View& view, const Buffer& buffer) {
-  const auto around = [](double middle, double deviation) { return std::pair(middle - deviation * std::numbers::sqrt3, middle + deviation * std::numbers::sqrt3); };
-  if (buffer.start != Buffer::Start::Any) return around(buffer.start_value, buffer.start == Buffer::Start::Near ? 0.05 : 0);
+  const auto around = [](double middle, double deviation) {
+    return std::pair(middle - deviation * std::numbers::sqrt3, middle + deviation * std::numbers::sqrt3);
+  };
+  if (buffer.start != Buffer::Start::Any)
+    return around(buffer.start_value, buffer.start == Buffer::Start::Near ? 0.05 : 0);
   if (!is_float(view.element)) {
     if (buffer.limit > 0) return {0, static_cast<double>(buffer.limit)};
     return around(value.origin == Origin::State ? 0 : 1, 0);  // a counter, or a mask that hides nothing
@@ -28,7 +31,8 @@ std::pair<double, double> range_for(const Value& value, const kernels::View& vie
   if (value.origin != Origin::Parameter) return around(0, 1);
   if (view.rank < 2 || view.elements() == 0) return around(0, 0.1);
   // A weight's inputs are its first axis in Paddle's matrices and its others elsewhere.
-  return around(0, 1 / std::sqrt(static_cast<double>(std::max(view.dims[0], view.elements() / view.dims[0]))));
+  return around(0,
+                1 / std::sqrt(static_cast<double>(std::max(view.dims[0], view.elements() / view.dims[0]))));
 }
 
 Tensor make_up(const Value& value, const kernels::View& view, const Buffer& buffer, std::uint64_t seed) {
@@ -37,17 +41,21 @@ Tensor make_up(const Value& value, const kernels::View& view, const Buffer& buff
   Tensor tensor = zeros(view.element, view.shape());
   const kernels::View elements = view_of(tensor);
   const auto [low, high] = range_for(value, view, buffer);
-  for (Index i = 0; i < elements.dims[0]; ++i) kernels::store(elements, i, low + (high - low) * kernels::uniform(key, i));
+  for (Index i = 0; i < elements.dims[0]; ++i)
+    kernels::store(elements, i, low + (high - low) * kernels::uniform(key, i));
   return tensor;
 }
 
 void load(const std::string& name, const Tensor& tensor, const kernels::View& view, Machine& machine) {
   const Type wanted = Type::tensor(view.element, view.shape());
   const Element given = tensor.type.element;
-  const bool is_as_wanted = given == view.element || (given == Element::U16 && view.element == Element::BF16);  // as NumPy holds it
+  const bool is_as_wanted =
+      given == view.element || (given == Element::U16 && view.element == Element::BF16);  // as NumPy holds it
   const bool converts = kernels::is_supported(given) && is_float(given) == is_float(view.element);
-  const bool fits = tensor.type.dims == wanted.dims || (tensor.type.elements() == 1 && wanted.elements() == 1);
-  if (!fits || !(is_as_wanted || converts)) fail("the input '{}' is {}, but {} is given", name, to_string(wanted), to_string(tensor.type));
+  const bool fits =
+      tensor.type.dims == wanted.dims || (tensor.type.elements() == 1 && wanted.elements() == 1);
+  if (!fits || !(is_as_wanted || converts))
+    fail("the input '{}' is {}, but {} is given", name, to_string(wanted), to_string(tensor.type));
   if (is_as_wanted) return machine.write(view, tensor);
   Tensor converted = zeros(view.element, view.shape());
   const kernels::View from = view_of(tensor);
@@ -64,7 +72,8 @@ kernels::View view_of(const Tensor& tensor) {
   return view;
 }
 
-std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable, std::uint64_t seed, Tensors& tensors) {
+std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable,
+                                        std::uint64_t seed, Tensors& tensors) {
   Tensor generator = zeros(Element::I64, {});
   kernels::store(view_of(generator), 0, static_cast<Index>(kernels::scramble(seed) >> 1));
   tensors.try_emplace(std::string(kGeneratorName), std::move(generator));
@@ -72,7 +81,9 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
   for (const ValueId input : program.inputs) {
     const Value& value = program.values[input];
     const kernels::View& view = executable.values[input];
-    if (!view || tensors.contains(value.name) || value.name.starts_with("graphopt.") || !executable.buffers[view.buffer].contents.empty()) continue;
+    if (!view || tensors.contains(value.name) || value.name.starts_with("graphopt.") ||
+        !executable.buffers[view.buffer].contents.empty())
+      continue;
     tensors[value.name] = make_up(value, view, executable.buffers[view.buffer], seed);
     names.push_back(value.name);
   }
@@ -81,9 +92,11 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
 
 void load_inputs(const Program& program, const Tensors& tensors, Machine& machine) {
   const auto load_named = [&](const std::string& name, const kernels::View& view) {
-    if (const auto found = tensors.find(name); view && found != tensors.end()) load(name, found->second, view, machine);
+    if (const auto found = tensors.find(name); view && found != tensors.end())
+      load(name, found->second, view, machine);
   };
-  for (const ValueId input : program.inputs) load_named(program.values[input].name, machine.executable().values[input]);
+  for (const ValueId input : program.inputs)
+    load_named(program.values[input].name, machine.executable().values[input]);
   load_named(std::string(kGeneratorName), machine.executable().generator);
 }
 
@@ -93,7 +106,8 @@ NamedTensors read_results(const Program& program, const Machine& machine) {
   const auto add = [&](std::string name, const kernels::View& view) {
     if (view) results.emplace_back(std::move(name), machine.read(view));
   };
-  for (const Output& output : program.outputs) add(std::string(kOutputPrefix) + output.name, executable.values[output.value]);
+  for (const Output& output : program.outputs)
+    add(std::string(kOutputPrefix) + output.name, executable.values[output.value]);
   for (const ValueId input : program.inputs) {
     if (program.values[input].persistent) add(program.values[input].name, executable.values[input]);
   }

@@ -11,7 +11,8 @@ inline constexpr std::string_view kOutputPrefix = "output:";
 
 /// Adds the inputs that `tensors` lacks, and returns their names. State that a pass added starts at zero, and
 /// is not counted. The others depend only on the seed and their names, and suit the ops that read them.
-std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable, std::uint64_t seed, Tensors& tensors);
+std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable,
+                                        std::uint64_t seed, Tensors& tensors);
 
 /// Throws if a tensor has the wrong shape, or is of floats where whole numbers are wanted or the reverse.
 void load_inputs(const Program& program, const Tensors& tensors, Machine& machine);

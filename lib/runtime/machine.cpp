@@ -18,28 +18,39 @@ void for_each_piece(const View& view, const Move& move) {
   const auto size = static_cast<std::size_t>(bytes_of(view.element));
   const kernels::Index run = view.is_contiguous() ? view.elements() : 1;
   for (kernels::Index i = 0; i < view.elements(); i += run)
-    move(static_cast<std::size_t>(view.locate(i)) * size, static_cast<std::size_t>(i) * size, static_cast<std::size_t>(run) * size);
+    move(static_cast<std::size_t>(view.locate(i)) * size, static_cast<std::size_t>(i) * size,
+         static_cast<std::size_t>(run) * size);
 }
 
 }  // namespace
 
-Machine::Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend, std::optional<std::int64_t> memory_limit)
+Machine::Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
+                 std::optional<std::int64_t> memory_limit)
     : program_(program), executable_(std::move(executable)), backend_(std::move(backend)) {
   std::size_t workspace = 0;
-  for (const kernels::Kernel& kernel : executable_.kernels) workspace = std::max(workspace, backend_->prepare(kernel));
-  footprint_ = {executable_.size_of(Region::Arena), executable_.size_of(Region::Scratch) + static_cast<std::int64_t>(workspace), executable_.size_of(Region::Resident), executable_.size_of(Region::Host)};
-  const std::string needs = fmt::format("it needs {} ({} bytes): {} of arena, {} of scratch and {} resident", format_bytes(footprint_.on_device()), footprint_.on_device(), format_bytes(footprint_.arena), format_bytes(footprint_.scratch), format_bytes(footprint_.resident));
+  for (const kernels::Kernel& kernel : executable_.kernels)
+    workspace = std::max(workspace, backend_->prepare(kernel));
+  footprint_ = {executable_.size_of(Region::Arena),
+                executable_.size_of(Region::Scratch) + static_cast<std::int64_t>(workspace),
+                executable_.size_of(Region::Resident), executable_.size_of(Region::Host)};
+  const std::string needs = fmt::format("it needs {} ({} bytes): {} of arena, {} of scratch and {} resident",
+                                        format_bytes(footprint_.on_device()), footprint_.on_device(),
+                                        format_bytes(footprint_.arena), format_bytes(footprint_.scratch),
+                                        format_bytes(footprint_.resident));
   if (memory_limit && footprint_.on_device() > *memory_limit)
-    throw Error(fmt::format("out of memory: the limit is {}, and {}", format_bytes(*memory_limit), needs), Error::Cause::BudgetNotMet);
+    throw Error(fmt::format("out of memory: the limit is {}, and {}", format_bytes(*memory_limit), needs),
+                Error::Cause::BudgetNotMet);
 
   for (std::size_t region = 0; region < regions_.size(); ++region) {
-    regions_.at(region) = backend_->allocate(static_cast<std::size_t>(executable_.sizes.at(region)) + 64, static_cast<Region>(region) == Region::Host);
+    regions_.at(region) = backend_->allocate(static_cast<std::size_t>(executable_.sizes.at(region)) + 64,
+                                             static_cast<Region>(region) == Region::Host);
     if (regions_.at(region) == nullptr) cannot_run("{} has too little memory: {}", device(), needs);
   }
   for (kernels::Kernel& kernel : executable_.kernels) {
     for (View& view : kernel.views) view.data = address_of(view.buffer);
   }
-  backend_->fill(regions_.at(static_cast<std::size_t>(Region::Resident)), std::byte{0}, static_cast<std::size_t>(footprint_.resident));
+  backend_->fill(regions_.at(static_cast<std::size_t>(Region::Resident)), std::byte{0},
+                 static_cast<std::size_t>(footprint_.resident));
   backend_->finish();
   for (kernels::BufferId id = 0; id < executable_.buffers.size(); ++id) {
     const std::string& contents = executable_.buffers[id].contents;
@@ -51,13 +62,17 @@ Machine::Machine(const Program& program, Executable executable, std::unique_ptr<
 Machine::~Machine() { backend_.reset(); }
 
 std::byte* Machine::address_of(kernels::BufferId buffer) const {
-  return regions_.at(static_cast<std::size_t>(executable_.buffers[buffer].region)) + executable_.offsets[buffer];
+  return regions_.at(static_cast<std::size_t>(executable_.buffers[buffer].region)) +
+         executable_.offsets[buffer];
 }
 
 void Machine::write(const View& view, const Tensor& tensor) {
-  if (view.is_contiguous()) return backend_->upload(address_of(view.buffer), tensor.bytes.data(), tensor.bytes.size());
+  if (view.is_contiguous())
+    return backend_->upload(address_of(view.buffer), tensor.bytes.data(), tensor.bytes.size());
   std::string memory(tensor.bytes.size(), '\0');
-  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) { std::memcpy(&memory[there], &tensor.bytes[here], count); });
+  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) {
+    std::memcpy(&memory[there], &tensor.bytes[here], count);
+  });
   backend_->upload(address_of(view.buffer), memory.data(), memory.size());
 }
 
@@ -66,14 +81,17 @@ Tensor Machine::read(const View& view) const {
   std::string memory(static_cast<std::size_t>(view.extent() * bytes_of(view.element)), '\0');
   backend_->download(memory.data(), address_of(view.buffer), memory.size());
   tensor.bytes.resize(static_cast<std::size_t>(tensor.type.bytes()));
-  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) { std::memcpy(&tensor.bytes[here], &memory[there], count); });
+  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) {
+    std::memcpy(&tensor.bytes[here], &memory[there], count);
+  });
   return tensor;
 }
 
 void Machine::issue(const Command& command, const StepOptions& options) {
   switch (command.kind) {
     case Kind::Launch: return backend_->launch(executable_.kernels[command.id]);
-    case Kind::Copy: return backend_->copy(address_of(command.id), address_of(command.from), bytes_in(command.id));
+    case Kind::Copy:
+      return backend_->copy(address_of(command.id), address_of(command.from), bytes_in(command.id));
     case Kind::Record: return backend_->record(command.queue, command.id);
     case Kind::Wait: return backend_->wait(command.queue, command.id);
     case Kind::Free:
@@ -106,8 +124,10 @@ void Machine::step(const StepOptions& options) {
 
   for (EventId i = 0; i < timed.size(); ++i) {
     const EventId before = start + 1 + 2 * i;
-    if (i == 0 || timed[i - 1]->op != timed[i]->op) options.times->push_back({timed[i]->op, timed[i]->queue, backend_->seconds_between(start, before)});
-    options.times->back().seconds = backend_->seconds_between(start, before + 1) - options.times->back().start;
+    if (i == 0 || timed[i - 1]->op != timed[i]->op)
+      options.times->push_back({timed[i]->op, timed[i]->queue, backend_->seconds_between(start, before)});
+    options.times->back().seconds =
+        backend_->seconds_between(start, before + 1) - options.times->back().start;
   }
   std::int32_t status = 0;
   std::memcpy(&status, read(executable_.status).bytes.data(), sizeof status);

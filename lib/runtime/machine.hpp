@@ -34,7 +34,8 @@ struct StepOptions {
 class Machine {
  public:
   /// Throws, before it allocates anything, if it would need more than `memory_limit`.
-  Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend, std::optional<std::int64_t> memory_limit = std::nullopt);
+  Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
+          std::optional<std::int64_t> memory_limit = std::nullopt);
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
   ~Machine();
@@ -51,7 +52,9 @@ class Machine {
 
  private:
   [[nodiscard]] std::byte* address_of(kernels::BufferId buffer) const;
-  [[nodiscard]] std::size_t bytes_in(kernels::BufferId buffer) const { return static_cast<std::size_t>(executable_.buffers[buffer].bytes); }
+  [[nodiscard]] std::size_t bytes_in(kernels::BufferId buffer) const {
+    return static_cast<std::size_t>(executable_.buffers[buffer].bytes);
+  }
   void issue(const Command& command, const StepOptions& options);
 
   const Program& program_;

@@ -12,9 +12,11 @@ using Region = kernels::Buffer::Region;
 
 constexpr std::int64_t kAlignment = 64;
 
-std::vector<Tenant> find_lifetimes(const Executable& executable, const std::vector<Command>& work, const std::vector<std::pair<OpId, BufferId>>& held) {
+std::vector<Tenant> find_lifetimes(const Executable& executable, const std::vector<Command>& work,
+                                   const std::vector<std::pair<OpId, BufferId>>& held) {
   std::vector<Tenant> lives;
-  for (const kernels::Buffer& buffer : executable.buffers) lives.push_back({(buffer.bytes + kAlignment - 1) / kAlignment * kAlignment, kNone, 0});
+  for (const kernels::Buffer& buffer : executable.buffers)
+    lives.push_back({(buffer.bytes + kAlignment - 1) / kAlignment * kAlignment, kNone, 0});
   const auto use = [&](OpId op, BufferId buffer) {
     lives[buffer].first = std::min(lives[buffer].first, op);
     lives[buffer].last = std::max(lives[buffer].last, op);
@@ -40,7 +42,8 @@ void lay_out(Executable& executable, const std::vector<Tenant>& lives) {
     std::int64_t next = 0;
     OpId op = kNone;
     for (BufferId id = 0; id < lives.size(); ++id) {
-      if (executable.buffers[id].region != region || (region != Region::Resident && lives[id].first == kNone)) continue;
+      if (executable.buffers[id].region != region || (region != Region::Resident && lives[id].first == kNone))
+        continue;
       if (region == Region::Arena || region == Region::Host) {
         ids.push_back(id);
         tenants.push_back(lives[id]);
@@ -59,14 +62,17 @@ void lay_out(Executable& executable, const std::vector<Tenant>& lives) {
 // Compute waits for the copy before it reads the target, writes the source, or lets either's memory go.
 class Synchronizer {
  public:
-  explicit Synchronizer(Executable& executable) : executable_(executable), filled_by_(executable.buffers.size(), 0), read_by_(filled_by_) {}
+  explicit Synchronizer(Executable& executable)
+      : executable_(executable), filled_by_(executable.buffers.size(), 0), read_by_(filled_by_) {}
 
   void add(const Command& command) {
     if (command.kind == Kind::Copy) return add_copy(command);
     const kernels::Kernel& kernel = executable_.kernels[command.id];
     for (std::size_t i = 0; i < kernel.views.size(); ++i) {
       const BufferId buffer = kernel.views[i].buffer;
-      wait_for(kernels::may_write(kernel, i) ? std::max(filled_by_[buffer], read_by_[buffer]) : filled_by_[buffer], command.op);
+      wait_for(
+          kernels::may_write(kernel, i) ? std::max(filled_by_[buffer], read_by_[buffer]) : filled_by_[buffer],
+          command.op);
     }
     executable_.commands.push_back(command);
     has_computed_ = true;
@@ -98,7 +104,8 @@ class Synchronizer {
   }
 
   Executable& executable_;
-  std::vector<EventId> filled_by_;  ///< By buffer: one more than the event that ends a copy; 0 if there is none.
+  std::vector<EventId>
+      filled_by_;  ///< By buffer: one more than the event that ends a copy; 0 if there is none.
   std::vector<EventId> read_by_;
   EventId awaited_ = 0;
   bool has_computed_ = false;
@@ -106,12 +113,14 @@ class Synchronizer {
 
 }  // namespace
 
-void schedule(Executable& executable, const std::vector<Command>& work, const std::vector<std::pair<OpId, BufferId>>& held, OpId op_count) {
+void schedule(Executable& executable, const std::vector<Command>& work,
+              const std::vector<std::pair<OpId, BufferId>>& held, OpId op_count) {
   const std::vector<Tenant> lives = find_lifetimes(executable, work, held);
   lay_out(executable, lives);
   std::vector<std::vector<BufferId>> dying(op_count + 1);
   for (BufferId id = 0; id < lives.size(); ++id) {
-    if (executable.buffers[id].region == Region::Arena && lives[id].first != kNone) dying[lives[id].last].push_back(id);
+    if (executable.buffers[id].region == Region::Arena && lives[id].first != kNone)
+      dying[lives[id].last].push_back(id);
   }
   Synchronizer synchronizer(executable);
   auto next = work.begin();

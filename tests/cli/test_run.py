@@ -19,7 +19,13 @@ def write_program(path, inputs, ops, outputs):
         "version": 1,
         "inputs": [dict(zip(("name", "type", "kind"), entry, strict=True)) for entry in inputs],
         "ops": [
-            {"op": op, "in": operands, "out": [{"name": name, "type": type_}], "attrs": attrs, "facts": {"pure": True}}
+            {
+                "op": op,
+                "in": operands,
+                "out": [{"name": name, "type": type_}],
+                "attrs": attrs,
+                "facts": {"pure": True},
+            }
             for op, operands, name, type_, attrs in ops
         ],
         "outputs": outputs,
@@ -41,7 +47,11 @@ def mlp(testdata):
 @pytest.mark.parametrize(
     ("name", "passes"),
     [
-        *((name, passes) for name in ("mlp", "resnet", "transformer") for passes in ("recompute", "auto-recompute", "offload", "fit{budget=min}")),
+        *(
+            (name, passes)
+            for name in ("mlp", "resnet", "transformer")
+            for passes in ("recompute", "auto-recompute", "offload", "fit{budget=min}")
+        ),
         ("transformer", "recompute,offload{target=cpu}"),
         ("transformer", "fit{budget=30% host-memory=1GiB}"),
         ("transformer", "simplify,auto-recompute{policy=fusion}"),
@@ -67,7 +77,10 @@ def test_a_fitted_program_runs_where_the_original_does_not(tool, device, testdat
     source = testdata / "paddle" / "transformer.json"
     tool.rewrite("fit{budget=35%}", source)
     tool("run", "out.json", device, "--memory-limit=100MiB")
-    assert "out of memory: the limit is 100" in tool("run", source, device, "--memory-limit=100MiB", status=3).stderr
+    assert (
+        "out of memory: the limit is 100"
+        in tool("run", source, device, "--memory-limit=100MiB", status=3).stderr
+    )
 
 
 def test_made_up_inputs_train(tool, device, mlp):
@@ -78,7 +91,9 @@ def test_made_up_inputs_train(tool, device, mlp):
 
 
 def test_a_saved_run_resumes(tool, device, testdata):
-    tool.rewrite("dgc{rampup_begin_step=1 rampup_step=2 sparsity=0.9,0.99}", testdata / "paddle" / "transformer.json")
+    tool.rewrite(
+        "dgc{rampup_begin_step=1 rampup_step=2 sparsity=0.9,0.99}", testdata / "paddle" / "transformer.json"
+    )
     tool("run", "out.json", device, "--steps=3", "--save=whole")
     tool("run", "out.json", device, "--steps=2", "--save=part")
     tool("run", "out.json", device, "--inputs=part", "--save=part")
@@ -154,10 +169,18 @@ def test_a_tensor_file_that_is_cut_short_is_refused(tool):
 @pytest.mark.parametrize("index", [-1, 3, 2**40])
 def test_an_index_out_of_range_is_an_error(tool, device, index):
     inputs = [("table", "f32[3,2]", "parameter"), ("ids", "i64[50]", "data")]
-    write_program(tool.folder / "a.json", inputs, [("aten.embedding.default", ["table", "ids"], "y", "f32[50,2]", {})], ["y"])
+    write_program(
+        tool.folder / "a.json",
+        inputs,
+        [("aten.embedding.default", ["table", "ids"], "y", "f32[50,2]", {})],
+        ["y"],
+    )
     tool("run", "a.json", device)  # made-up indices are in range
     np.save(tool.folder / "ids.npy", np.full(50, index))
-    assert "op 0 (aten.embedding.default): an index is out of range" in tool("run", "a.json", device, "--inputs=ids.npy", status=2).stderr
+    assert (
+        "op 0 (aten.embedding.default): an index is out of range"
+        in tool("run", "a.json", device, "--inputs=ids.npy", status=2).stderr
+    )
 
 
 def test_expected_tensors_that_differ_are_status_1(tool):
@@ -198,6 +221,8 @@ def test_without_a_gpu_auto_says_so_and_cuda_is_status_4(tool):
 def test_the_program_needs_no_cuda_module(tool):
     write_chain(tool.folder / "a.json", "neg")
     alone = shutil.copy(find_program(), tool.folder)
-    done = subprocess.run([alone, "run", "a.json"], cwd=tool.folder, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [alone, "run", "a.json"], cwd=tool.folder, capture_output=True, text=True, check=True
+    )
     assert "built without nvcc" in done.stderr
     assert "cuda" not in subprocess.check_output(["ldd", alone], text=True).replace(str(tool.folder), "")

@@ -33,7 +33,8 @@ def run_both(tool, device, model, path, steps):
 
 def errors_of(expected, results):
     return {
-        name: np.linalg.norm(results[name].astype(float) - want) / max(np.linalg.norm(want.astype(float)), 1e-30)
+        name: np.linalg.norm(results[name].astype(float) - want)
+        / max(np.linalg.norm(want.astype(float)), 1e-30)
         for name, want in expected.items()
     }
 

@@ -12,7 +12,15 @@ from torch_models import TINY
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_pytorch(tool, device, name):
     flags = write_kernel_case(tool.folder, name)
-    tool("run", f"{name}.json", device, f"--inputs={name}.inputs", f"--expect={name}.expected", "--poison", *flags)
+    tool(
+        "run",
+        f"{name}.json",
+        device,
+        f"--inputs={name}.inputs",
+        f"--expect={name}.expected",
+        "--poison",
+        *flags,
+    )
 
 
 @pytest.mark.parametrize("updates", [False, True])
@@ -70,8 +78,12 @@ def test_dgc_gives_what_it_gives_in_pytorch(tool, device):
     model = torch.nn.Sequential(torch.nn.Linear(30, 40), torch.nn.Tanh(), torch.nn.Linear(40, 5))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     x = torch.randn(16, 30)
-    graphopt.torch.export(tool.folder / "in.json", model, (x,), loss=lambda net, x: net(x).square().mean(), optimizer=optimizer)
-    tool.rewrite("dgc{min_elements=100 rampup_begin_step=2 rampup_step=4 sparsity=0.5,0.9 clip_norm=0.1}", "in.json")
+    graphopt.torch.export(
+        tool.folder / "in.json", model, (x,), loss=lambda net, x: net(x).square().mean(), optimizer=optimizer
+    )
+    tool.rewrite(
+        "dgc{min_elements=100 rampup_begin_step=2 rampup_step=4 sparsity=0.5,0.9 clip_norm=0.1}", "in.json"
+    )
     step = graphopt.torch.load(tool.folder / "out.json", model, optimizer)
     step.save_inputs(tool.folder / "inputs", x)
     for _ in range(10):
@@ -84,8 +96,16 @@ def test_dgc_gives_what_it_gives_in_pytorch(tool, device):
 
 def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
     model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Flatten(0), torch.nn.Tanh())
-    graphopt.torch.export(tool.folder / "in.json", model, (torch.randn(4, 6),), loss=lambda net, x: net(x).mean(), dynamic={"arg0": {0: "rows"}})
+    graphopt.torch.export(
+        tool.folder / "in.json",
+        model,
+        (torch.randn(4, 6),),
+        loss=lambda net, x: net(x).mean(),
+        dynamic={"arg0": {0: "rows"}},
+    )
     x = torch.randn(9, 6)
     graphopt.torch.load(tool.folder / "in.json", model).save_inputs(tool.folder / "inputs", x)
-    (loss,) = tool.json("run", "in.json", device, "--inputs=inputs", "--dim=rows=9")["scalar_outputs"].values()
+    (loss,) = tool.json("run", "in.json", device, "--inputs=inputs", "--dim=rows=9")[
+        "scalar_outputs"
+    ].values()
     assert loss == pytest.approx([model(x).mean().item()], rel=1e-5)

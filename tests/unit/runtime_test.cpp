@@ -21,7 +21,9 @@ using kernels::View;
 Program round_trip() {
   std::string ops;
   const auto add = [&](std::string_view op, std::string_view operands, std::string_view result) {
-    ops += fmt::format(R"({}{{"op": "{}", "in": [{}], "out": [{{"name": "{}", "type": "f32[256]"}}], "facts": {{"pure": true}}}})", ops.empty() ? "" : ",", op, operands, result);
+    ops += fmt::format(
+        R"({}{{"op": "{}", "in": [{}], "out": [{{"name": "{}", "type": "f32[256]"}}], "facts": {{"pure": true}}}})",
+        ops.empty() ? "" : ",", op, operands, result);
   };
   add("aten.sin.default", R"("x")", "a");
   add("graphopt.to_host", R"("a")", "away");
@@ -30,7 +32,9 @@ Program round_trip() {
   add("aten.sin.default", R"("c")", "d");
   add("graphopt.to_device", R"("away")", "back");
   add("aten.mul.Tensor", R"("d", "back")", "y");
-  Program program = read_program(fmt::format(R"({{"format": "graphopt", "version": 1, "inputs": [{{"name": "x", "type": "f32[256]"}}], "ops": [{}], "outputs": ["y"]}})", ops));
+  Program program = read_program(fmt::format(
+      R"({{"format": "graphopt", "version": 1, "inputs": [{{"name": "x", "type": "f32[256]"}}], "ops": [{}], "outputs": ["y"]}})",
+      ops));
   prepare(program);
   return program;
 }
@@ -49,7 +53,8 @@ TEST_CASE("every wait between the queues is needed, and together they are enough
   const Executable whole = compile(program);
   const std::string expected = result_of(program, whole, {});
   const auto survives_delays = [&](const Executable& executable) {
-    return result_of(program, executable, {.compute_microseconds = 20'000}) == expected && result_of(program, executable, {.copy_microseconds = 100'000}) == expected;
+    return result_of(program, executable, {.compute_microseconds = 20'000}) == expected &&
+           result_of(program, executable, {.copy_microseconds = 100'000}) == expected;
   };
   CHECK(survives_delays(whole));
   int waits = 0;
@@ -67,7 +72,9 @@ TEST_CASE("every wait between the queues is needed, and together they are enough
 TEST_CASE("compute goes on while a copy runs") {
   const Executable executable = compile(round_trip());
   const auto position = [&](Command::Kind kind, OpId op) {
-    return std::ranges::find_if(executable.commands, [&](const Command& command) { return command.kind == kind && command.op == op && command.queue == Queue::Compute; });
+    return std::ranges::find_if(executable.commands, [&](const Command& command) {
+      return command.kind == kind && command.op == op && command.queue == Queue::Compute;
+    });
   };
   CHECK(position(Command::Kind::Launch, 2) < position(Command::Kind::Wait, 2));
   CHECK(position(Command::Kind::Wait, 1) == executable.commands.end());
@@ -79,11 +86,15 @@ TEST_CASE("tenants that are alive together never overlap") {
     std::vector<Tenant> tenants;
     for (int i = 0; i < 40; ++i) {
       const std::uint32_t first = random() % 30;
-      tenants.push_back({static_cast<std::int64_t>(1 + random() % 100), first, static_cast<std::uint32_t>(first + random() % 10)});
+      tenants.push_back({static_cast<std::int64_t>(1 + random() % 100), first,
+                         static_cast<std::uint32_t>(first + random() % 10)});
     }
     const std::int64_t top = lay_out_arena(tenants);
     for (const Tenant& a : tenants) {
-      const auto meets = [&](const Tenant& b) { return a.first <= b.last && b.first <= a.last && a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes; };
+      const auto meets = [&](const Tenant& b) {
+        return a.first <= b.last && b.first <= a.last && a.offset < b.offset + b.bytes &&
+               b.offset < a.offset + a.bytes;
+      };
       REQUIRE(std::ranges::count_if(tenants, meets) == 1);
       REQUIRE(a.offset + a.bytes <= top);
     }
@@ -99,11 +110,14 @@ void run_as_a_gpu_would(const kernels::Map& map, const View* views) {
   constexpr Index kThreads = 7;
   for (Index result = 0; result < kernels::count_of_reduction(views[0], false); ++result) {
     std::array<std::array<kernels::Total<T>, kernels::kMostOutputs>, kThreads> totals{};
-    for (Index thread = 0; thread < kThreads; ++thread) kernels::reduce_terms<T>(map, views, result, thread, kThreads, totals.at(thread).data());
+    for (Index thread = 0; thread < kThreads; ++thread)
+      kernels::reduce_terms<T>(map, views, result, thread, kThreads, totals.at(thread).data());
     for (int output = 0; output < map.outputs; ++output) {
       auto total = kernels::identity_of<kernels::Total<T>>(map.reduction);
-      for (const auto& of_thread : totals) total = kernels::combine(map.reduction, total, of_thread.at(output));
-      kernels::store_total(map, views[output], kernels::locate_term(views[output], views[0], result, 0), total);
+      for (const auto& of_thread : totals)
+        total = kernels::combine(map.reduction, total, of_thread.at(output));
+      kernels::store_total(map, views[output], kernels::locate_term(views[output], views[0], result, 0),
+                           total);
     }
   }
 }
@@ -115,20 +129,25 @@ class GpuLikeBackend final : public Backend {
   std::size_t prepare(const kernels::Kernel& kernel) override { return cpu_->prepare(kernel); }
   std::byte* allocate(std::size_t bytes, bool on_host) override { return cpu_->allocate(bytes, on_host); }
   void upload(std::byte* to, const char* from, std::size_t bytes) override { cpu_->upload(to, from, bytes); }
-  void download(char* to, const std::byte* from, std::size_t bytes) override { cpu_->download(to, from, bytes); }
+  void download(char* to, const std::byte* from, std::size_t bytes) override {
+    cpu_->download(to, from, bytes);
+  }
   void fill(std::byte* to, std::byte value, std::size_t bytes) override { cpu_->fill(to, value, bytes); }
   void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { cpu_->copy(to, from, bytes); }
   void record(Queue queue, EventId event) override { cpu_->record(queue, event); }
   void wait(Queue queue, EventId event) override { cpu_->wait(queue, event); }
   void finish() override { cpu_->finish(); }
-  [[nodiscard]] double seconds_between(EventId first, EventId second) const override { return cpu_->seconds_between(first, second); }
+  [[nodiscard]] double seconds_between(EventId first, EventId second) const override {
+    return cpu_->seconds_between(first, second);
+  }
 
   void launch(const kernels::Kernel& kernel) override {
     const auto* map = std::get_if<kernels::Map>(&kernel.parameters);
     if (map == nullptr) return cpu_->launch(kernel);
     cpu_->finish();
     if (map->precision == Element::F32) return run_as_a_gpu_would<float>(*map, kernel.views.data());
-    (map->precision == Element::F64 ? run_as_a_gpu_would<double> : run_as_a_gpu_would<Index>)(*map, kernel.views.data());
+    (map->precision == Element::F64 ? run_as_a_gpu_would<double>
+                                    : run_as_a_gpu_would<Index>)(*map, kernel.views.data());
   }
 
  private:
@@ -136,24 +155,31 @@ class GpuLikeBackend final : public Backend {
 };
 
 TEST_CASE("a GPU thread's way through a map gives what the CPU's does") {
-  const auto op = [](std::string_view name, std::string_view operands, std::string_view attributes, std::initializer_list<std::string_view> results) {
+  const auto op = [](std::string_view name, std::string_view operands, std::string_view attributes,
+                     std::initializer_list<std::string_view> results) {
     std::vector<std::string> values;
-    for (const std::string_view result : results) values.push_back(fmt::format(R"({{"name": "{}", "type": "{}"}})", result.substr(0, 1), result.substr(2)));
-    return fmt::format(R"({{"op": "aten.{}", "in": [{}], "attrs": {{{}}}, "out": [{}], "facts": {{"pure": true}}}})", name, operands, attributes, join(values, ","));
+    for (const std::string_view result : results)
+      values.push_back(
+          fmt::format(R"({{"name": "{}", "type": "{}"}})", result.substr(0, 1), result.substr(2)));
+    return fmt::format(
+        R"({{"op": "aten.{}", "in": [{}], "attrs": {{{}}}, "out": [{}], "facts": {{"pure": true}}}})", name,
+        operands, attributes, join(values, ","));
   };
-  const std::vector ops{
-      op("permute.default", R"("x")", R"("dims": [2, 0, 1])", {"a f32[11,3,20]"}),
-      op("_softmax.default", R"("a")", R"("dim": 1)", {"b f32[11,3,20]"}),
-      op("native_layer_norm.default", R"("b", "w", "w")", R"("eps": 1e-5)", {"c f32[11,3,20]", "m f32[11,3,1]", "r f32[11,3,1]"}),
-      op("native_layer_norm_backward.default", R"("a", "b", "m", "r", "w", "w")", "", {"d f32[11,3,20]", "e f32[20]", "f f32[20]"}),
-      op("mean.dim", R"("x")", R"("dim": [0, 2])", {"g f32[20]"}),
-      op("gt.Scalar", R"("a")", R"("other": 0)", {"h bool[11,3,20]"}),
-      op("sum.dim_IntList", R"("h")", R"("dim": [0])", {"i i64[3,20]"}),
-      op("mul.Tensor", R"("i", "w")", "", {"j f32[3,20]"}),
-      op("gelu.default", R"("y")", "", {"k bf16[40]"})};
+  const std::vector ops{op("permute.default", R"("x")", R"("dims": [2, 0, 1])", {"a f32[11,3,20]"}),
+                        op("_softmax.default", R"("a")", R"("dim": 1)", {"b f32[11,3,20]"}),
+                        op("native_layer_norm.default", R"("b", "w", "w")", R"("eps": 1e-5)",
+                           {"c f32[11,3,20]", "m f32[11,3,1]", "r f32[11,3,1]"}),
+                        op("native_layer_norm_backward.default", R"("a", "b", "m", "r", "w", "w")", "",
+                           {"d f32[11,3,20]", "e f32[20]", "f f32[20]"}),
+                        op("mean.dim", R"("x")", R"("dim": [0, 2])", {"g f32[20]"}),
+                        op("gt.Scalar", R"("a")", R"("other": 0)", {"h bool[11,3,20]"}),
+                        op("sum.dim_IntList", R"("h")", R"("dim": [0])", {"i i64[3,20]"}),
+                        op("mul.Tensor", R"("i", "w")", "", {"j f32[3,20]"}),
+                        op("gelu.default", R"("y")", "", {"k bf16[40]"})};
   Program program = read_program(fmt::format(
       R"({{"format": "graphopt", "version": 1, "ops": [{}], "outputs": ["c", "d", "e", "f", "g", "i", "j", "k"], "inputs": [
-          {{"name": "x", "type": "f32[3,20,11]"}}, {{"name": "w", "type": "f32[20]"}}, {{"name": "y", "type": "bf16[40]"}}]}})", join(ops, ",")));
+          {{"name": "x", "type": "f32[3,20,11]"}}, {{"name": "w", "type": "f32[20]"}}, {{"name": "y", "type": "bf16[40]"}}]}})",
+      join(ops, ",")));
   prepare(program);
   const auto results_on = [&](std::unique_ptr<Backend> backend) {
     Machine machine(program, compile(program), std::move(backend));

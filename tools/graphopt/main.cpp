@@ -73,27 +73,49 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
 
 /// Those that `run` and `verify --run` share.
 std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArguments& run) {
-  const auto limit = [&](const std::string& size) { run.memory_limit = within("--memory-limit", [&] { return parse_bytes(size); }); };
-  return {app.add_option("--device", run.devices, "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")->delimiter(',')->allow_extra_args(false)->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
-          app.add_option("--inputs", run.inputs, "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")->type_name("FILE")->allow_extra_args(false),
+  const auto limit = [&](const std::string& size) {
+    run.memory_limit = within("--memory-limit", [&] { return parse_bytes(size); });
+  };
+  return {app.add_option("--device", run.devices,
+                         "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")
+              ->delimiter(',')
+              ->allow_extra_args(false)
+              ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
+          app.add_option("--inputs", run.inputs,
+                         "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")
+              ->type_name("FILE")
+              ->allow_extra_args(false),
           app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
-          app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")->check(CLI::PositiveNumber),
-          app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")->type_name("SIZE"),
-          app.add_option_function<double>("--tolerance", [&](double tolerance) { run.tolerance = tolerance; }, "The relative error allowed (default 0, or 1e-4 across devices)")->check(CLI::NonNegativeNumber),
+          app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")
+              ->check(CLI::PositiveNumber),
+          app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")
+              ->type_name("SIZE"),
+          app.add_option_function<double>(
+                 "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
+                 "The relative error allowed (default 0, or 1e-4 across devices)")
+              ->check(CLI::NonNegativeNumber),
           app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
 }
 
 void add_run_options(CLI::App& app, RunArguments& run) {
   add_execution_options(app, run);
-  app.add_option("--save", run.save, "Write the outputs and state as safetensors, which --inputs resumes from")->type_name("FILE");
-  app.add_option("--expect", run.expect, "Compare the outputs and state with these tensors")->type_name("FILE")->allow_extra_args(false);
-  app.add_option("--write-profile", run.write_profile, "Write measured op times, for --profile")->type_name("FILE");
+  app.add_option("--save", run.save,
+                 "Write the outputs and state as safetensors, which --inputs resumes from")
+      ->type_name("FILE");
+  app.add_option("--expect", run.expect, "Compare the outputs and state with these tensors")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  app.add_option("--write-profile", run.write_profile, "Write measured op times, for --profile")
+      ->type_name("FILE");
   app.add_option("--trace", run.trace, "Write the last step as a Chrome trace")->type_name("FILE");
 }
 
 void add_verify_options(CLI::App& app, Arguments& arguments) {
-  CLI::Option* runs = app.add_flag("--run", arguments.run.is_asked, "Execute both and compare, in place of the proof");
-  app.add_flag("--updates-may-differ", arguments.updates_may_differ, "Pass if outputs and gradients are the same, as after dgc")->excludes(runs);
+  CLI::Option* runs =
+      app.add_flag("--run", arguments.run.is_asked, "Execute both and compare, in place of the proof");
+  app.add_flag("--updates-may-differ", arguments.updates_may_differ,
+               "Pass if outputs and gradients are the same, as after dgc")
+      ->excludes(runs);
   for (CLI::Option* option : add_execution_options(app, arguments.run)) option->needs(runs);
 }
 

@@ -11,7 +11,8 @@ namespace {
 RunVerdict hold_to(const Tensors& expected, const runtime::NamedTensors& results, double tolerance) {
   for (const auto& entry : expected) {
     if (std::ranges::count(results, entry.first, &runtime::NamedTensors::value_type::first) == 0)
-      fail("--expect: '{}' is no state of the program, nor '{}' and the name of an output", entry.first, runtime::kOutputPrefix);
+      fail("--expect: '{}' is no state of the program, nor '{}' and the name of an output", entry.first,
+           runtime::kOutputPrefix);
   }
   if (expected.empty()) fail("--expect: it holds no tensor");
   return {runtime::compare(results, expected, tolerance), tolerance};
@@ -28,7 +29,8 @@ Status run(const Arguments& arguments) {
   Run execution(arguments, 0, program, compile(arguments, 0, program), inputs);
   inputs.clear();
   std::vector<std::vector<runtime::OpTime>> times;
-  const RunReport report = execution.take_steps(settings.write_profile.empty() && settings.trace.empty() ? nullptr : &times);
+  const RunReport report =
+      execution.take_steps(settings.write_profile.empty() && settings.trace.empty() ? nullptr : &times);
 
   runtime::NamedTensors results = runtime::read_results(program, execution.machine());
   std::vector<std::string> spoilt;
@@ -36,8 +38,12 @@ Status run(const Arguments& arguments) {
     if (runtime::has_nan(tensor)) spoilt.push_back(name);
   }
   if (!spoilt.empty()) spdlog::warn("there are NaNs in {}", join_some(spoilt));
-  const auto verdict = settings.expect.empty() ? std::nullopt : std::optional(hold_to(expected, results, settings.tolerance.value_or(0)));
-  if (!settings.save.empty()) write_file(settings.save, write_safetensors({std::move_iterator(results.begin()), std::move_iterator(results.end())}));
+  const auto verdict = settings.expect.empty()
+                           ? std::nullopt
+                           : std::optional(hold_to(expected, results, settings.tolerance.value_or(0)));
+  if (!settings.save.empty())
+    write_file(settings.save,
+               write_safetensors({std::move_iterator(results.begin()), std::move_iterator(results.end())}));
   if (!settings.trace.empty()) write_file(settings.trace, trace_json(program, times.back()));
   if (!settings.write_profile.empty()) {
     std::vector<runtime::OpTime> all;

@@ -18,7 +18,8 @@ std::unique_ptr<runtime::Backend> open_device(const Arguments& arguments, std::s
   const std::string& name = arguments.run.devices.at(std::min(position, arguments.run.devices.size() - 1));
   std::string reason;
   auto backend = runtime::open_backend(name, reason);
-  if (name == "auto" && position == 0) spdlog::info("running on {}{}", backend->description(), reason.empty() ? "" : ", as " + reason);
+  if (name == "auto" && position == 0)
+    spdlog::info("running on {}{}", backend->description(), reason.empty() ? "" : ", as " + reason);
   return backend;
 }
 
@@ -28,18 +29,27 @@ runtime::Executable compile(const Arguments& arguments, std::size_t position, co
   return within(display_name(arguments.files[position]), [&] { return runtime::compile(program); });
 }
 
-Run::Run(const Arguments& arguments, std::size_t position, const Program& program, runtime::Executable executable, Tensors& inputs)
-    : arguments_(arguments), program_(program), name_(display_name(arguments.files[position])),
-      machine_(within(name_, [&] { return runtime::Machine(program, std::move(executable), open_device(arguments, position), arguments.run.memory_limit); })) {
-  const std::vector<std::string> made_up = runtime::make_up_inputs(program, machine_.executable(), arguments.run.seed, inputs);
-  if (!arguments.run.inputs.empty() && !made_up.empty()) spdlog::warn("no file gives these inputs, so they are made up: {}", join_some(made_up));
+Run::Run(const Arguments& arguments, std::size_t position, const Program& program,
+         runtime::Executable executable, Tensors& inputs)
+    : arguments_(arguments),
+      program_(program),
+      name_(display_name(arguments.files[position])),
+      machine_(within(name_, [&] {
+        return runtime::Machine(program, std::move(executable), open_device(arguments, position),
+                                arguments.run.memory_limit);
+      })) {
+  const std::vector<std::string> made_up =
+      runtime::make_up_inputs(program, machine_.executable(), arguments.run.seed, inputs);
+  if (!arguments.run.inputs.empty() && !made_up.empty())
+    spdlog::warn("no file gives these inputs, so they are made up: {}", join_some(made_up));
   made_up_ = made_up.size();
   within(name_, [&] { runtime::load_inputs(program, inputs, machine_); });
 }
 
 RunReport Run::take_steps(std::vector<std::vector<runtime::OpTime>>* times) {
   using Clock = std::chrono::steady_clock;
-  RunReport report{machine_.device(), measure_memory(program_, infer_phases(program_)).peak, machine_.footprint(), made_up_};
+  RunReport report{machine_.device(), measure_memory(program_, infer_phases(program_)).peak,
+                   machine_.footprint(), made_up_};
   std::vector<kernels::View> scalars;
   for (const Output& output : program_.outputs) {
     const kernels::View& view = machine_.executable().values[output.value];
@@ -51,12 +61,19 @@ RunReport Run::take_steps(std::vector<std::vector<runtime::OpTime>>* times) {
   for (std::int64_t step = 1; step <= arguments_.run.steps; ++step) {
     const bool is_timed = times != nullptr && (step > 1 || arguments_.run.steps == 1);
     const auto start = Clock::now();
-    within(fmt::format("{}: step {}", name_, step), [&] { machine_.step({arguments_.run.poison, is_timed ? &times->emplace_back() : nullptr}); });
+    within(fmt::format("{}: step {}", name_, step), [&] {
+      machine_.step({arguments_.run.poison, is_timed ? &times->emplace_back() : nullptr});
+    });
     report.step_seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
-    for (std::size_t i = 0; i < scalars.size(); ++i) report.scalars[i].second.push_back(kernels::load<double>(runtime::view_of(machine_.read(scalars[i])), 0));
+    for (std::size_t i = 0; i < scalars.size(); ++i)
+      report.scalars[i].second.push_back(
+          kernels::load<double>(runtime::view_of(machine_.read(scalars[i])), 0));
     if (Clock::now() - last_news < std::chrono::seconds(2)) continue;
     last_news = Clock::now();
-    spdlog::info("{}: step {} of {}{}", name_, step, arguments_.run.steps, scalars.empty() ? "" : fmt::format(": {} {:.7g}", report.scalars[0].first, report.scalars[0].second.back()));
+    spdlog::info("{}: step {} of {}{}", name_, step, arguments_.run.steps,
+                 scalars.empty()
+                     ? ""
+                     : fmt::format(": {} {:.7g}", report.scalars[0].first, report.scalars[0].second.back()));
   }
   return report;
 }
@@ -67,9 +84,11 @@ Tensors read_tensor_files(const std::vector<std::string>& files) {
     std::error_code ignored;
     const std::size_t equals = std::filesystem::exists(file, ignored) ? std::string::npos : file.find('=');
     const std::string path = equals == std::string::npos ? file : file.substr(equals + 1);
-    const std::string name = equals == std::string::npos ? std::filesystem::path(path).stem().string() : file.substr(0, equals);
+    const std::string name =
+        equals == std::string::npos ? std::filesystem::path(path).stem().string() : file.substr(0, equals);
     const std::string contents = read_file(path);
-    for (auto& [key, tensor] : within(display_name(path), [&] { return read_tensors(contents, name); })) tensors[key] = std::move(tensor);
+    for (auto& [key, tensor] : within(display_name(path), [&] { return read_tensors(contents, name); }))
+      tensors[key] = std::move(tensor);
   }
   return tensors;
 }
@@ -82,7 +101,8 @@ Tensors read_inputs(const Arguments& arguments, const std::vector<const Program*
     for (const ValueId input : program->inputs) known.insert(program->values[input].name);
   }
   for (const auto& [name, tensor] : inputs) {
-    if (!known.contains(name)) fail("--inputs: the program has no input '{}'; `graphopt print` lists those that it has", name);
+    if (!known.contains(name))
+      fail("--inputs: the program has no input '{}'; `graphopt print` lists those that it has", name);
   }
   return inputs;
 }

@@ -11,7 +11,8 @@ namespace graphopt::cli {
 class Run {
  public:
   /// Adds the inputs that it makes up to `inputs`.
-  Run(const Arguments& arguments, std::size_t position, const Program& program, runtime::Executable executable, Tensors& inputs);
+  Run(const Arguments& arguments, std::size_t position, const Program& program,
+      runtime::Executable executable, Tensors& inputs);
 
   /// Runs all the steps. `times` gets those of each but the first, which is cold, unless it is the only one.
   RunReport take_steps(std::vector<std::vector<runtime::OpTime>>* times = nullptr);

@@ -12,7 +12,8 @@ Tensors under_names_of(const Program& a, const Program& b, runtime::NamedTensors
   Tensors outputs;
   for (std::size_t i = 0; i < b.outputs.size(); ++i) {
     const auto found = tensors.find(std::string(runtime::kOutputPrefix) + b.outputs[i].name);
-    if (found != tensors.end()) outputs[std::string(runtime::kOutputPrefix) + a.outputs[i].name] = found->second;
+    if (found != tensors.end())
+      outputs[std::string(runtime::kOutputPrefix) + a.outputs[i].name] = found->second;
   }
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with(runtime::kOutputPrefix); });
   tensors.merge(outputs);
@@ -20,11 +21,13 @@ Tensors under_names_of(const Program& a, const Program& b, runtime::NamedTensors
 }
 
 // Runs both again, and compares the values that have one name in both.
-std::string find_first_value(const Arguments& arguments, const Program& a, const Program& b, Tensors& inputs) {
+std::string find_first_value(const Arguments& arguments, const Program& a, const Program& b,
+                             Tensors& inputs) {
   const auto fingerprints = [&](std::size_t position, const Program& program) {
     Run execution(arguments, position, program, compile(arguments, position, program), inputs);
     std::vector<std::vector<std::pair<ValueId, std::size_t>>> steps;
-    for (std::int64_t step = 0; step < std::min<std::int64_t>(arguments.run.steps, 3); ++step) steps.push_back(runtime::fingerprint_step(program, execution.machine()));
+    for (std::int64_t step = 0; step < std::min<std::int64_t>(arguments.run.steps, 3); ++step)
+      steps.push_back(runtime::fingerprint_step(program, execution.machine()));
     return steps;
   };
   const auto of_a = fingerprints(0, a);
@@ -34,7 +37,9 @@ std::string find_first_value(const Arguments& arguments, const Program& a, const
     for (const auto& [value, print] : of_a[step]) in_a[a.label(value)] = print;
     for (const auto& [value, print] : of_b[step]) {
       const auto twin = in_a.find(b.label(value));
-      if (twin != in_a.end() && twin->second != print) return fmt::format("{}, from {} of B, in step {}", b.label(value), b.place(b.producers()[value]), step + 1);
+      if (twin != in_a.end() && twin->second != print)
+        return fmt::format("{}, from {} of B, in step {}", b.label(value), b.place(b.producers()[value]),
+                           step + 1);
     }
   }
   return {};

@@ -40,7 +40,9 @@ kernels::View slice_of(const Lowering& call, const kernels::View& view, Slot nex
 }
 
 void add_rule(LoweringRules& rules, std::initializer_list<std::string_view> names, const LoweringRule& rule) {
-  for (const std::string_view name : names) rules[std::string("aten.").append(name) + (name.find('.') == std::string_view::npos ? ".default" : "")] = rule;
+  for (const std::string_view name : names)
+    rules[std::string("aten.").append(name) + (name.find('.') == std::string_view::npos ? ".default" : "")] =
+        rule;
 }
 
 }  // namespace graphopt::aten

@@ -13,7 +13,8 @@ std::vector<std::string> items_of(const Lowering& call, std::string_view name);
 kernels::Formula tensor_or_number(const Lowering& call, Slot slot, std::string_view name);
 
 /// A whole number, which a program with dynamic shapes may compute: `{}` stands for the operand in `slot`.
-kernels::Index size_argument(const Lowering& call, std::string_view name, Slot& slot, std::optional<kernels::Index> fallback);
+kernels::Index size_argument(const Lowering& call, std::string_view name, Slot& slot,
+                             std::optional<kernels::Index> fallback);
 
 /// The part of `view` that the attributes dim, start, end and step select.
 kernels::View slice_of(const Lowering& call, const kernels::View& view, Slot next_operand);

@@ -8,15 +8,25 @@ namespace {
 using namespace kernels;
 using F = const Formula&;
 
-void add_formula(LoweringRules& rules, std::initializer_list<std::string_view> names, Formula (*formula)(Lowering&)) {
+void add_formula(LoweringRules& rules, std::initializer_list<std::string_view> names,
+                 Formula (*formula)(Lowering&)) {
   add_rule(rules, names, [=](Lowering& call) { call.emit.assign(call.out(), formula(call)); });
 }
 
 void add_unary_rules(LoweringRules& rules) {
   const auto add = [&](std::initializer_list<std::string_view> names, std::function<Formula(F)> formula) {
-    add_rule(rules, names, [formula = std::move(formula)](Lowering& call) { call.emit.assign(call.out(), formula(call.in(0))); });
+    add_rule(rules, names, [formula = std::move(formula)](Lowering& call) {
+      call.emit.assign(call.out(), formula(call.in(0)));
+    });
   };
-  for (const auto& entry : {std::pair("abs", Function::Absolute), {"sqrt", Function::Sqrt}, {"exp", Function::Exp}, {"log", Function::Log}, {"tanh", Function::Tanh}, {"erf", Function::Erf}, {"sin", Function::Sin}, {"cos", Function::Cos}})
+  for (const auto& entry : {std::pair("abs", Function::Absolute),
+                            {"sqrt", Function::Sqrt},
+                            {"exp", Function::Exp},
+                            {"log", Function::Log},
+                            {"tanh", Function::Tanh},
+                            {"erf", Function::Erf},
+                            {"sin", Function::Sin},
+                            {"cos", Function::Cos}})
     add({entry.first}, [function = entry.second](F x) { return kernels::call(function, x); });
   add({"clone", "_to_copy", "lift_fresh_copy"}, [](F x) { return x; });
   add({"neg"}, [](F x) { return x * -1; });
@@ -26,13 +36,15 @@ void add_unary_rules(LoweringRules& rules) {
   add({"sigmoid"}, sigmoid);
   add({"silu"}, [](F x) { return x * sigmoid(x); });
   add({"logical_not"}, [](F x) { return equal(x, 0); });
-  add_formula(rules, {"gelu"}, [](Lowering& call) { return gelu(call.in(0), call.text("approximate") == "tanh"); });
+  add_formula(rules, {"gelu"},
+              [](Lowering& call) { return gelu(call.in(0), call.text("approximate") == "tanh"); });
 }
 
 void add_binary_rules(LoweringRules& rules) {
   const auto add = [&](const std::string& name, Formula (*formula)(F, F)) {
     add_rule(rules, {name, name + ".Tensor", name + ".Scalar"}, [=](Lowering& call) {
-      call.emit.assign(call.out(), formula(call.in(0), tensor_or_number(call, 1, "other") * call.real("alpha", 1)));
+      call.emit.assign(call.out(),
+                       formula(call.in(0), tensor_or_number(call, 1, "other") * call.real("alpha", 1)));
     });
   };
   add("add", [](F a, F b) { return a + b; });
@@ -49,10 +61,14 @@ void add_binary_rules(LoweringRules& rules) {
   add("ge", [](F a, F b) { return at_most(b, a); });
   add("bitwise_and", [](F a, F b) { return Formula(Function::And, {a, b}); });
   add("bitwise_or", [](F a, F b) { return Formula(Function::Or, {a, b}); });
-  add_formula(rules, {"rsub.Scalar"}, [](Lowering& call) { return call.real("other") - call.in(0) * call.real("alpha", 1); });
-  add_formula(rules, {"pow.Tensor_Scalar"}, [](Lowering& call) { return power(call.in(0), call.real("exponent")); });
-  add_formula(rules, {"where.self"}, [](Lowering& call) { return choose(call.in(0), call.in(1), call.in(2)); });
-  add_formula(rules, {"masked_fill.Scalar"}, [](Lowering& call) { return choose(call.in(1), call.real("value"), call.in(0)); });
+  add_formula(rules, {"rsub.Scalar"},
+              [](Lowering& call) { return call.real("other") - call.in(0) * call.real("alpha", 1); });
+  add_formula(rules, {"pow.Tensor_Scalar"},
+              [](Lowering& call) { return power(call.in(0), call.real("exponent")); });
+  add_formula(rules, {"where.self"},
+              [](Lowering& call) { return choose(call.in(0), call.in(1), call.in(2)); });
+  add_formula(rules, {"masked_fill.Scalar"},
+              [](Lowering& call) { return choose(call.in(1), call.real("value"), call.in(0)); });
   add_formula(rules, {"copy"}, [](Lowering& call) { return Formula(call.in(1)); });
   add_rule(rules, {"copy_"}, [](Lowering& call) {
     call.emit.assign(call.in(0), call.in(1));
@@ -61,11 +77,18 @@ void add_binary_rules(LoweringRules& rules) {
 }
 
 void add_gradient_rules(LoweringRules& rules) {
-  add_formula(rules, {"tanh_backward"}, [](Lowering& call) { return call.in(0) * (1 - power(call.in(1), 2)); });
-  add_formula(rules, {"sigmoid_backward"}, [](Lowering& call) { return call.in(0) * (1 - call.in(1)) * call.in(1); });
-  add_formula(rules, {"threshold_backward"}, [](Lowering& call) { return choose(at_most(call.in(1), call.real("threshold")), 0, call.in(0)); });
-  add_formula(rules, {"gelu_backward"}, [](Lowering& call) { return call.in(0) * gelu_slope(call.in(1), call.text("approximate") == "tanh"); });
-  add_formula(rules, {"native_dropout_backward"}, [](Lowering& call) { return call.in(0) * call.in(1) * call.real("scale"); });
+  add_formula(rules, {"tanh_backward"},
+              [](Lowering& call) { return call.in(0) * (1 - power(call.in(1), 2)); });
+  add_formula(rules, {"sigmoid_backward"},
+              [](Lowering& call) { return call.in(0) * (1 - call.in(1)) * call.in(1); });
+  add_formula(rules, {"threshold_backward"}, [](Lowering& call) {
+    return choose(at_most(call.in(1), call.real("threshold")), 0, call.in(0));
+  });
+  add_formula(rules, {"gelu_backward"}, [](Lowering& call) {
+    return call.in(0) * gelu_slope(call.in(1), call.text("approximate") == "tanh");
+  });
+  add_formula(rules, {"native_dropout_backward"},
+              [](Lowering& call) { return call.in(0) * call.in(1) * call.real("scale"); });
   add_formula(rules, {"silu_backward"}, [](Lowering& call) {
     const Formula gate = sigmoid(call.in(1));
     return call.in(0) * gate * (1 + call.in(1) * (1 - gate));
@@ -100,13 +123,15 @@ void dropout(Lowering& call) {
 
 void add_filling_rules(LoweringRules& rules) {
   add_formula(rules, {"ones", "ones_like", "new_ones"}, [](Lowering& /*call*/) { return Formula(1); });
-  add_formula(rules, {"zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty"}, [](Lowering& /*call*/) { return Formula(0); });
+  add_formula(rules, {"zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty"},
+              [](Lowering& /*call*/) { return Formula(0); });
   add_formula(rules, {"full", "new_full"}, [](Lowering& call) { return Formula(call.real("fill_value")); });
   add_formula(rules, {"scalar_tensor"}, [](Lowering& call) { return tensor_or_number(call, 0, "s"); });
   add_rule(rules, {"full_like"}, full_like);
   add_rule(rules, {"arange", "arange.start", "arange.start_step"}, arange);
   add_rule(rules, {"native_dropout"}, dropout);
-  add_rule(rules, {"rand", "rand_like"}, [](Lowering& call) { call.emit.draw(call.out(), {Sequence::Kind::Uniform}, call.stream()); });
+  add_rule(rules, {"rand", "rand_like"},
+           [](Lowering& call) { call.emit.draw(call.out(), {Sequence::Kind::Uniform}, call.stream()); });
   rules["graphopt.boundary"] = [](Lowering& call) {  // as if the caller's loss were the sum of the results
     for (Slot slot = 0; slot < call.op.results.size(); ++slot) call.emit.assign(call.out(slot), 1);
   };

@@ -8,7 +8,8 @@ namespace {
 
 using namespace kernels;
 
-// The indexed axes give way to those of the indices: in their place if they are neighbours, and otherwise first.
+// The indexed axes give way to those of the indices: in their place if they are neighbours, and otherwise
+// first.
 void index(Lowering& call) {
   const View source = call.in(0);
   std::vector<Emitter::Lookup> lookups;
@@ -50,11 +51,13 @@ void pad(Lowering& call) {
 }
 
 /// For each row its class, with 0 for one that is ignored, and that row's weight in the loss.
-std::pair<View, View> read_targets(Lowering& call, const View& scores, const View& targets, const View& class_weights) {
+std::pair<View, View> read_targets(Lowering& call, const View& scores, const View& targets,
+                                   const View& class_weights) {
   Lowering::require(scores.rank == 2, "scores that are not a matrix");
   const Formula is_ignored = equal(targets, static_cast<double>(call.integer("ignore_index")));
   const View classes = call.emit.scratch(targets.shape(), Element::I64);
-  const View weights = call.emit.scratch(targets.shape(), class_weights ? class_weights.element : Element::F32);
+  const View weights =
+      call.emit.scratch(targets.shape(), class_weights ? class_weights.element : Element::F32);
   call.emit.assign(classes, choose(is_ignored, 0, targets));
   if (class_weights) take(call.emit, weights, class_weights, 0, classes);
   call.emit.assign(weights, choose(is_ignored, 0, class_weights ? Formula(weights) : Formula(1)));
@@ -74,7 +77,10 @@ void nll_loss(Lowering& call) {
   call.emit.sum({{loss, losses}, {total_weight, weights}});
   call.emit.assign(call.out(1), total_weight);
   const Index reduction = call.integer("reduction");
-  call.emit.assign(call.out(), reduction == kNoReduction ? losses : loss / (reduction == kMeanReduction ? Formula(total_weight) : Formula(1)));
+  call.emit.assign(call.out(),
+                   reduction == kNoReduction
+                       ? losses
+                       : loss / (reduction == kMeanReduction ? Formula(total_weight) : Formula(1)));
 }
 
 void nll_loss_backward(Lowering& call) {
@@ -89,7 +95,8 @@ void nll_loss_backward(Lowering& call) {
 void index_select(Lowering& call) {
   const View positions = call.operand(1).view;
   take(call.emit, call.padded_out(0, positions.elements()), call.in(0), call.integer("dim"), positions);
-  if (const auto& table = call.operand(0).numbers; table && !table->empty()) call.result().at_most = convert<Index>(std::ranges::max(*table));
+  if (const auto& table = call.operand(0).numbers; table && !table->empty())
+    call.result().at_most = convert<Index>(std::ranges::max(*table));
 }
 
 void scatter(Lowering& call, bool adds) {
@@ -117,12 +124,15 @@ void topk(Lowering& call) {
 }  // namespace
 
 void add_indexing_rules(LoweringRules& rules) {
-  add_rule(rules, {"embedding"}, [](Lowering& call) { take(call.emit, call.out(), call.in(0), 0, call.in(1)); });
+  add_rule(rules, {"embedding"},
+           [](Lowering& call) { take(call.emit, call.out(), call.in(0), 0, call.in(1)); });
   add_rule(rules, {"embedding_dense_backward"}, [](Lowering& call) {
     Lowering::require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
     embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
   });
-  add_rule(rules, {"gather"}, [](Lowering& call) { take_along(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1)); });
+  add_rule(rules, {"gather"}, [](Lowering& call) {
+    take_along(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1));
+  });
   add_rule(rules, {"index.Tensor", "_unsafe_index.Tensor"}, index);
   add_rule(rules, {"index_select"}, index_select);
   add_rule(rules, {"scatter.src"}, [](Lowering& call) { scatter(call, false); });
@@ -145,7 +155,8 @@ void add_indexing_rules(LoweringRules& rules) {
     const Index axis = call.integer("dim");
     const Index position = call.integer("index");
     call.emit.assign(call.out(), 0);
-    call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position), call.in(0));
+    call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position),
+                     call.in(0));
   });
 }
 

@@ -37,23 +37,33 @@ void select(Lowering& call) {
 void add_size_rules(LoweringRules& rules) {
   using Arithmetic = double (*)(double, double);
   const std::map<std::string, Arithmetic> functions{
-      {"add", [](double a, double b) { return a + b; }}, {"sub", [](double a, double b) { return a - b; }}, {"mul", [](double a, double b) { return a * b; }},
-      {"truediv", [](double a, double b) { return a / b; }}, {"floordiv", [](double a, double b) { return std::floor(a / b); }},
+      {"add", [](double a, double b) { return a + b; }},
+      {"sub", [](double a, double b) { return a - b; }},
+      {"mul", [](double a, double b) { return a * b; }},
+      {"truediv", [](double a, double b) { return a / b; }},
+      {"floordiv", [](double a, double b) { return std::floor(a / b); }},
       {"mod", [](double a, double b) { return a - b * std::floor(a / b); }},
-      {"sym_max", [](double a, double b) { return std::max(a, b); }}, {"sym_min", [](double a, double b) { return std::min(a, b); }},
-      {"eq", [](double a, double b) { return a == b ? 1.0 : 0.0; }}, {"ne", [](double a, double b) { return a != b ? 1.0 : 0.0; }},
-      {"ge", [](double a, double b) { return a >= b ? 1.0 : 0.0; }}, {"gt", [](double a, double b) { return a > b ? 1.0 : 0.0; }},
-      {"le", [](double a, double b) { return a <= b ? 1.0 : 0.0; }}, {"lt", [](double a, double b) { return a < b ? 1.0 : 0.0; }}};
+      {"sym_max", [](double a, double b) { return std::max(a, b); }},
+      {"sym_min", [](double a, double b) { return std::min(a, b); }},
+      {"eq", [](double a, double b) { return a == b ? 1.0 : 0.0; }},
+      {"ne", [](double a, double b) { return a != b ? 1.0 : 0.0; }},
+      {"ge", [](double a, double b) { return a >= b ? 1.0 : 0.0; }},
+      {"gt", [](double a, double b) { return a > b ? 1.0 : 0.0; }},
+      {"le", [](double a, double b) { return a <= b ? 1.0 : 0.0; }},
+      {"lt", [](double a, double b) { return a < b ? 1.0 : 0.0; }}};
   for (const auto& entry : functions) {
     rules["sym." + entry.first] = [function = entry.second](Lowering& call) {
       std::vector<double> arguments;
       Slot next = 0;
-      for (const std::string& item : items_of(call, "args")) arguments.push_back(item == "{}" ? call.number(next++) : parse_real(item).value_or(NAN));
+      for (const std::string& item : items_of(call, "args"))
+        arguments.push_back(item == "{}" ? call.number(next++) : parse_real(item).value_or(NAN));
       if (arguments.size() != 2) fail("it needs two arguments");
       call.result().numbers = {{function(arguments[0], arguments[1])}};
     };
   }
-  add_rule(rules, {"sym_size.int"}, [](Lowering& call) { call.result().numbers = {{static_cast<double>(call.in(0).dim(call.integer("dim")))}}; });
+  add_rule(rules, {"sym_size.int"}, [](Lowering& call) {
+    call.result().numbers = {{static_cast<double>(call.in(0).dim(call.integer("dim")))}};
+  });
   add_rule(rules, {"_assert_scalar"}, [](Lowering& call) {
     if (call.number(0) == 0) fail("{}", call.text("assert_msg"));
   });
@@ -64,16 +74,24 @@ void add_size_rules(LoweringRules& rules) {
 }  // namespace
 
 void add_view_rules(LoweringRules& rules) {
-  add_rule(rules, {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "alias", "detach"}, reshape);
+  add_rule(rules,
+           {"view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", "alias",
+            "detach"},
+           reshape);
   add_rule(rules, {"expand"}, [](Lowering& call) { call.set(0, call.in(0).broadcast(call.result_shape())); });
-  add_rule(rules, {"t"}, [](Lowering& call) { call.set(0, call.in(0).rank < 2 ? call.in(0) : call.in(0).transposed()); });
-  add_rule(rules, {"transpose.int"}, [](Lowering& call) { call.set(0, call.in(0).transposed(call.integer("dim0"), call.integer("dim1"))); });
-  add_rule(rules, {"permute"}, [](Lowering& call) { call.set(0, call.in(0).permuted(call.integers("dims"))); });
+  add_rule(rules, {"t"},
+           [](Lowering& call) { call.set(0, call.in(0).rank < 2 ? call.in(0) : call.in(0).transposed()); });
+  add_rule(rules, {"transpose.int"}, [](Lowering& call) {
+    call.set(0, call.in(0).transposed(call.integer("dim0"), call.integer("dim1")));
+  });
+  add_rule(rules, {"permute"},
+           [](Lowering& call) { call.set(0, call.in(0).permuted(call.integers("dims"))); });
   add_rule(rules, {"slice.Tensor"}, [](Lowering& call) { call.set(0, slice_of(call, call.in(0), 1)); });
   add_rule(rules, {"split.Tensor", "split_with_sizes"}, split);
   add_rule(rules, {"select.int"}, select);
   add_rule(rules, {"unbind.int"}, [](Lowering& call) {
-    for (Slot slot = 0; slot < call.op.results.size(); ++slot) call.set(slot, call.in(0).selected(call.integer("dim", 0), slot));
+    for (Slot slot = 0; slot < call.op.results.size(); ++slot)
+      call.set(slot, call.in(0).selected(call.integer("dim", 0), slot));
   });
   add_size_rules(rules);
 }

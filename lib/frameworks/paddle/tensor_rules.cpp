@@ -21,7 +21,8 @@ void add_formula(LoweringRules& rules, const std::string& name, Formula (*formul
 
 void add_constant_rules(LoweringRules& rules) {
   rules["pd_op.full"] = [](Lowering& call) {
-    call.out().elements() == 1 ? call.set_numbers({call.real("value")}) : call.emit.assign(call.out(), call.real("value"));
+    call.out().elements() == 1 ? call.set_numbers({call.real("value")})
+                               : call.emit.assign(call.out(), call.real("value"));
   };
   rules["pd_op.full_int_array"] = [](Lowering& call) {
     const Dims values = call.integers("value");
@@ -31,7 +32,9 @@ void add_constant_rules(LoweringRules& rules) {
     const Dims shape = call.shape_of(0);
     call.set_numbers({shape.begin(), shape.end()});
   };
-  rules["pd_op.full_like"] = [](Lowering& call) { call.emit.assign(call.padded_out(0, product(call.shape_of(0))), call.number(1)); };
+  rules["pd_op.full_like"] = [](Lowering& call) {
+    call.emit.assign(call.padded_out(0, product(call.shape_of(0))), call.number(1));
+  };
   rules["pd_op.randint"] = [](Lowering& call) {
     const double low = call.real("low");
     call.emit.draw(call.out(), {Sequence::Kind::Uniform, low, call.real("high") - low}, {});
@@ -48,12 +51,16 @@ void slice(Lowering& call) {
   const Dims axes = call.integers("axes");
   const Dims starts = whole_numbers(call, 1);
   const Dims ends = whole_numbers(call, 2);
-  if (starts.size() != axes.size() || ends.size() != axes.size()) fail("it needs a start and an end for each axis");
+  if (starts.size() != axes.size() || ends.size() != axes.size())
+    fail("it needs a start and an end for each axis");
   View part = call.in(0);
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const Index size = part.dim(axes[i]);
-    const auto position = [&](Index given) { return std::clamp<Index>(given < 0 ? given + size : given, 0, size); };
-    part = part.sliced(axes[i], position(starts[i]), std::max<Index>(0, position(ends[i]) - position(starts[i])));
+    const auto position = [&](Index given) {
+      return std::clamp<Index>(given < 0 ? given + size : given, 0, size);
+    };
+    part = part.sliced(axes[i], position(starts[i]),
+                       std::max<Index>(0, position(ends[i]) - position(starts[i])));
   }
   call.emit.assign(call.out().reshaped(part.shape()), part);
 }
@@ -63,10 +70,16 @@ void add_shape_rules(LoweringRules& rules) {
     rules["pd_op." + name] = rules["pd_op." + name + "_"] = [](Lowering& call) { reshape(call, 0); };
     rules["pd_op." + name + "_grad"] = [](Lowering& call) { reshape(call, 1); };
   }
-  rules["pd_op.transpose"] = [](Lowering& call) { call.emit.assign(call.out(), call.in(0).permuted(call.integers("perm"))); };
-  rules["pd_op.transpose_grad"] = [](Lowering& call) { call.emit.assign(call.out().permuted(call.integers("perm")), call.in(0)); };
+  rules["pd_op.transpose"] = [](Lowering& call) {
+    call.emit.assign(call.out(), call.in(0).permuted(call.integers("perm")));
+  };
+  rules["pd_op.transpose_grad"] = [](Lowering& call) {
+    call.emit.assign(call.out().permuted(call.integers("perm")), call.in(0));
+  };
   rules["pd_op.slice"] = slice;
-  rules["pd_op.concat"] = [](Lowering& call) { concatenate(call.emit, call.out(), call.operand(0).members, convert<Index>(call.number(1))); };
+  rules["pd_op.concat"] = [](Lowering& call) {
+    concatenate(call.emit, call.out(), call.operand(0).members, convert<Index>(call.number(1)));
+  };
   rules["pd_op.assign_out_"] = [](Lowering& call) {
     call.emit.assign(call.in(1), call.in(0));
     call.set(0, call.in(1));
@@ -82,7 +95,9 @@ void add_up(Lowering& call, Slot slot, const Formula& terms) {
 
 void add_binary_rules(LoweringRules& rules) {
   const auto add = [&](const std::string& name, Formula (*formula)(F, F)) {
-    rules["pd_op." + name] = [=](Lowering& call) { call.emit.assign(call.out_in_place(), formula(call.in(0), call.in(1))); };
+    rules["pd_op." + name] = [=](Lowering& call) {
+      call.emit.assign(call.out_in_place(), formula(call.in(0), call.in(1)));
+    };
   };
   add("add", [](F a, F b) { return a + b; });
   add("subtract", [](F a, F b) { return a - b; });
@@ -110,43 +125,60 @@ void add_binary_rules(LoweringRules& rules) {
 }
 
 void add_unary_rules(LoweringRules& rules) {
-  for (const auto& entry : {std::pair("pd_op.abs", Function::Absolute), {"pd_op.sqrt", Function::Sqrt}, {"pd_op.exp", Function::Exp}, {"pd_op.tanh", Function::Tanh}})
-    rules[entry.first] = [function = entry.second](Lowering& call) { call.emit.assign(call.out_in_place(), kernels::call(function, call.in(0))); };
+  for (const auto& entry : {std::pair("pd_op.abs", Function::Absolute),
+                            {"pd_op.sqrt", Function::Sqrt},
+                            {"pd_op.exp", Function::Exp},
+                            {"pd_op.tanh", Function::Tanh}})
+    rules[entry.first] = [function = entry.second](Lowering& call) {
+      call.emit.assign(call.out_in_place(), kernels::call(function, call.in(0)));
+    };
   rules["pd_op.cast"] = [](Lowering& call) { call.emit.assign(call.out(), call.in(0)); };
   add_formula(rules, "sign", [](Lowering& call) { return less(0, call.in(0)) - less(call.in(0), 0); });
   add_formula(rules, "scale", [](Lowering& call) {
     const Formula factor = call.operand(1).numbers ? Formula(call.number(1)) : call.in(1).reshaped({});
-    return call.flag("bias_after_scale", true) ? call.in(0) * factor + call.real("bias") : (call.in(0) + call.real("bias")) * factor;
+    return call.flag("bias_after_scale", true) ? call.in(0) * factor + call.real("bias")
+                                               : (call.in(0) + call.real("bias")) * factor;
   });
   add_formula(rules, "relu", [](Lowering& call) { return maximum(call.in(0), 0); });
   add_formula(rules, "relu_grad", [](Lowering& call) { return choose(less(0, call.in(0)), call.in(1), 0); });
   add_formula(rules, "gelu", [](Lowering& call) { return gelu(call.in(0), call.flag("approximate")); });
-  add_formula(rules, "gelu_grad", [](Lowering& call) { return call.in(1) * gelu_slope(call.in(0), call.flag("approximate")); });
+  add_formula(rules, "gelu_grad",
+              [](Lowering& call) { return call.in(1) * gelu_slope(call.in(0), call.flag("approximate")); });
   add_formula(rules, "sigmoid", [](Lowering& call) { return sigmoid(call.in(0)); });
-  add_formula(rules, "sigmoid_grad", [](Lowering& call) { return call.in(1) * call.in(0) * (1 - call.in(0)); });
+  add_formula(rules, "sigmoid_grad",
+              [](Lowering& call) { return call.in(1) * call.in(0) * (1 - call.in(0)); });
   add_formula(rules, "tanh_grad", [](Lowering& call) { return call.in(1) * (1 - power(call.in(0), 2)); });
 }
 
 void add_reduction_rules(LoweringRules& rules) {
   for (const bool takes_mean : {false, true}) {
     const std::string name = takes_mean ? "pd_op.mean" : "pd_op.sum";
-    rules[name] = [=](Lowering& call) { sum_over(call.emit, call.out(), call.in(0), call.in(0), whole_numbers(call, 1), takes_mean); };
+    rules[name] = [=](Lowering& call) {
+      sum_over(call.emit, call.out(), call.in(0), call.in(0), whole_numbers(call, 1), takes_mean);
+    };
     rules[name + "_grad"] = [=](Lowering& call) {
       const View gradient = call.in(1).reshaped(reduced_shape(call.out(), whole_numbers(call, 2)));
-      call.emit.assign(call.out(), gradient * (takes_mean ? static_cast<double>(gradient.elements()) / static_cast<double>(call.out().elements()) : 1));
+      call.emit.assign(call.out(), gradient * (takes_mean ? static_cast<double>(gradient.elements()) /
+                                                                static_cast<double>(call.out().elements())
+                                                          : 1));
     };
   }
-  rules["pd_op.squared_l2_norm"] = [](Lowering& call) { sum_over(call.emit, call.out(), power(call.in(0), 2), call.in(0), {}, false); };
+  rules["pd_op.squared_l2_norm"] = [](Lowering& call) {
+    sum_over(call.emit, call.out(), power(call.in(0), 2), call.in(0), {}, false);
+  };
 }
 
 void add_indexing_rules(LoweringRules& rules) {
   rules["pd_op.gather"] = [](Lowering& call) {
     const View positions = call.operand(1).view;
-    take(call.emit, call.padded_out(0, positions.elements()), call.in(0), convert<Index>(call.number(2)), positions);
-    if (const auto& table = call.operand(0).numbers; table && !table->empty()) call.result().at_most = convert<Index>(std::ranges::max(*table));
+    take(call.emit, call.padded_out(0, positions.elements()), call.in(0), convert<Index>(call.number(2)),
+         positions);
+    if (const auto& table = call.operand(0).numbers; table && !table->empty())
+      call.result().at_most = convert<Index>(std::ranges::max(*table));
   };
   rules["pd_op.scatter"] = [](Lowering& call) {
-    Lowering::require(call.flag("overwrite", true) && call.in(0).rank == 1, "anything but overwriting a vector's elements");
+    Lowering::require(call.flag("overwrite", true) && call.in(0).rank == 1,
+                      "anything but overwriting a vector's elements");
     call.emit.assign(call.out_in_place(), call.in(0));
     call.emit.scatter(call.out(), 0, call.operand(1).view, call.operand(2).view, false);
   };

@@ -29,7 +29,8 @@ void run_items(const Parameters& parameters, const View* views, Index begin, Ind
   for (Index item = begin; item < end; ++item) run_item(parameters, views, item);
 }
 
-GRAPHOPT_VECTORIZED void run_items(const kernels::Sequence& sequence, const View* views, Index begin, Index end) {
+GRAPHOPT_VECTORIZED void run_items(const kernels::Sequence& sequence, const View* views, Index begin,
+                                   Index end) {
   run_items<kernels::Sequence>(sequence, views, begin, end);
 }
 
@@ -37,17 +38,22 @@ template <typename Parameters>
 void run(const Parameters& parameters, const std::vector<View>& views) {
   const Index count = count_of(parameters, views.data());
   const Index share = std::max<Index>(1, 16384 * count / std::max<Index>(1, views[0].elements()));
-  for_each_task(divide_up(count, share), [&](Index task) { run_items(parameters, views.data(), task * share, std::min(count, (task + 1) * share)); });
+  for_each_task(divide_up(count, share), [&](Index task) {
+    run_items(parameters, views.data(), task * share, std::min(count, (task + 1) * share));
+  });
 }
 
 void run(const kernels::TopK& /*top_k*/, const std::vector<View>& views) {
   const float* vector = floats_of(views[1]);
   std::vector<std::uint64_t> ranked(static_cast<std::size_t>(views[1].dims[0]));
-  for (std::size_t i = 0; i < ranked.size(); ++i) ranked[i] = std::uint64_t{~kernels::rank_key(vector[i])} << 32 | i;
+  for (std::size_t i = 0; i < ranked.size(); ++i)
+    ranked[i] = std::uint64_t{~kernels::rank_key(vector[i])} << 32 | i;
   const Index k = std::clamp<Index>(kernels::load<Index>(views[2], views[2].offset), 1, views[0].dims[0]);
   std::nth_element(ranked.begin(), ranked.begin() + k - 1, ranked.end());
   std::sort(ranked.begin(), ranked.begin() + k);
-  for (Index i = 0; i < views[0].dims[0]; ++i) kernels::store(views[0], views[0].locate(i), static_cast<Index>(ranked[static_cast<std::size_t>(i < k ? i : 0)] & 0xffffffffU));
+  for (Index i = 0; i < views[0].dims[0]; ++i)
+    kernels::store(views[0], views[0].locate(i),
+                   static_cast<Index>(ranked[static_cast<std::size_t>(i < k ? i : 0)] & 0xffffffffU));
 }
 
 class Worker {
@@ -110,7 +116,8 @@ int thread_count() {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(Delays delays) : compute_(delays.compute_microseconds), copies_(delays.copy_microseconds) {
+  explicit CpuBackend(Delays delays)
+      : compute_(delays.compute_microseconds), copies_(delays.copy_microseconds) {
     // Asked on the thread that will use them, so that no second team of threads is made.
     compute_.add([this] { threads_ = thread_count(); });
     compute_.finish();
@@ -121,8 +128,11 @@ class CpuBackend final : public Backend {
   std::size_t prepare(const kernels::Kernel& kernel) override {
     const auto* convolution = std::get_if<kernels::Convolution>(&kernel.parameters);
     if (convolution != nullptr || std::holds_alternative<kernels::Gemm>(kernel.parameters)) load_blas();
-    if (convolution != nullptr) return static_cast<std::size_t>(threads_) * workspace_for(*convolution, kernel.views);
-    return std::holds_alternative<kernels::TopK>(kernel.parameters) ? sizeof(std::uint64_t) * static_cast<std::size_t>(kernel.views[1].dims[0]) : 0;
+    if (convolution != nullptr)
+      return static_cast<std::size_t>(threads_) * workspace_for(*convolution, kernel.views);
+    return std::holds_alternative<kernels::TopK>(kernel.parameters)
+               ? sizeof(std::uint64_t) * static_cast<std::size_t>(kernel.views[1].dims[0])
+               : 0;
   }
 
   std::byte* allocate(std::size_t bytes, bool /*on_host*/) override {
@@ -137,11 +147,17 @@ class CpuBackend final : public Backend {
   void download(char* to, const std::byte* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
 
   void launch(const kernels::Kernel& kernel) override {
-    compute_.add([&kernel] { std::visit([&](const auto& parameters) { run(parameters, kernel.views); }, kernel.parameters); });
+    compute_.add([&kernel] {
+      std::visit([&](const auto& parameters) { run(parameters, kernel.views); }, kernel.parameters);
+    });
   }
 
-  void fill(std::byte* to, std::byte value, std::size_t bytes) override { compute_.add([=] { std::fill_n(to, bytes, value); }); }
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { copies_.add([=] { std::memmove(to, from, bytes); }); }
+  void fill(std::byte* to, std::byte value, std::size_t bytes) override {
+    compute_.add([=] { std::fill_n(to, bytes, value); });
+  }
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    copies_.add([=] { std::memmove(to, from, bytes); });
+  }
 
   void record(Queue queue, EventId id) override {
     Event& event = event_at(id);
@@ -153,14 +169,18 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void wait(Queue queue, EventId id) override { worker(queue).add([&event = event_at(id)] { event.has_happened.wait(false); }); }
+  void wait(Queue queue, EventId id) override {
+    worker(queue).add([&event = event_at(id)] { event.has_happened.wait(false); });
+  }
 
   void finish() override {
     copies_.finish();
     if (const std::exception_ptr failure = compute_.finish()) std::rethrow_exception(failure);
   }
 
-  [[nodiscard]] double seconds_between(EventId first, EventId second) const override { return std::chrono::duration<double>(events_[second].time - events_[first].time).count(); }
+  [[nodiscard]] double seconds_between(EventId first, EventId second) const override {
+    return std::chrono::duration<double>(events_[second].time - events_[first].time).count();
+  }
 
  private:
   struct Event {

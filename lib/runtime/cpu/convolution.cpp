@@ -27,7 +27,15 @@ struct Rows {
 class Convolver {
  public:
   Convolver(const Convolution& settings, const std::vector<View>& views)
-      : settings_(settings), image_(views[0]), filter_(views[1]), features_(views[2]), channels_(filter_.dims[1]), outputs_(filter_.dims[0] / settings.groups), taps_(filter_.dims[2] * filter_.dims[3]), width_(features_.dims[3]), pixels_(features_.dims[2] * width_) {
+      : settings_(settings),
+        image_(views[0]),
+        filter_(views[1]),
+        features_(views[2]),
+        channels_(filter_.dims[1]),
+        outputs_(filter_.dims[0] / settings.groups),
+        taps_(filter_.dims[2] * filter_.dims[3]),
+        width_(features_.dims[3]),
+        pixels_(features_.dims[2] * width_) {
     constexpr Index kFloatsOfATile = 160'000;
     const Index columns = std::clamp<Index>(kFloatsOfATile / (channels_ * taps_), 384, 2048);
     const Index count = image_.dims[0];
@@ -37,33 +45,41 @@ class Convolver {
     rows_of_a_tile_ = divide_up(features_.dims[2], std::max<Index>(1, pixels_ / columns));
   }
 
-  [[nodiscard]] std::size_t workspace_floats() const { return static_cast<std::size_t>((channels_ * taps_ + outputs_) * images_of_a_tile_ * rows_of_a_tile_ * width_); }
+  [[nodiscard]] std::size_t workspace_floats() const {
+    return static_cast<std::size_t>((channels_ * taps_ + outputs_) * images_of_a_tile_ * rows_of_a_tile_ *
+                                    width_);
+  }
 
   void run() const {
     if (settings_.finds == Convolution::Finds::Filter) {
       // Tasks own different input channels, so none adds to another's sums.
       const Index part = std::max(divide_up(channels_, channels_ * taps_ >= 2048 ? 4 : 2), Index{1});
       const Index parts = divide_up(channels_, part);
-      return for_each_task(settings_.groups * parts, [&](Index task) { find_filter(task / parts, task % parts * part, std::min(part, channels_ - task % parts * part)); });
+      return for_each_task(settings_.groups * parts, [&](Index task) {
+        find_filter(task / parts, task % parts * part, std::min(part, channels_ - task % parts * part));
+      });
     }
     for_each_task(settings_.groups * divide_up(image_.dims[0], images_of_a_tile_), [&](Index task) {
       const Index group = task % settings_.groups;
       for_each_tile(task / settings_.groups * images_of_a_tile_, [&](const Tile& tile) {
-        settings_.finds == Convolution::Finds::Features ? find_features(group, tile) : find_image(group, tile);
+        settings_.finds == Convolution::Finds::Features ? find_features(group, tile)
+                                                        : find_image(group, tile);
       });
     });
   }
 
  private:
   [[nodiscard]] bool is_pointwise() const {
-    return taps_ == 1 && settings_.rows.stride == 1 && settings_.columns.stride == 1 && settings_.rows.padding == 0 && settings_.columns.padding == 0;
+    return taps_ == 1 && settings_.rows.stride == 1 && settings_.columns.stride == 1 &&
+           settings_.rows.padding == 0 && settings_.columns.padding == 0;
   }
   [[nodiscard]] Index columns_of(const Tile& tile) const { return tile.images * tile.rows * width_; }
 
   template <typename Visit>
   void for_each_tile(Index image, const Visit& visit) const {
     for (Index row = 0; row < features_.dims[2]; row += rows_of_a_tile_)
-      visit(Tile{image, std::min(images_of_a_tile_, image_.dims[0] - image), row, std::min(rows_of_a_tile_, features_.dims[2] - row)});
+      visit(Tile{image, std::min(images_of_a_tile_, image_.dims[0] - image), row,
+                 std::min(rows_of_a_tile_, features_.dims[2] - row)});
   }
 
   /// Room for the features of a tile, and after it for the patches.
@@ -73,7 +89,9 @@ class Convolver {
     return floats.data();
   }
 
-  static float* plane(const View& view, Index image, Index channel) { return floats_of(view) + (image * view.dims[1] + channel) * view.dims[2] * view.dims[3]; }
+  static float* plane(const View& view, Index image, Index channel) {
+    return floats_of(view) + (image * view.dims[1] + channel) * view.dims[2] * view.dims[3];
+  }
 
   // One image's features, and its patches under a 1 by 1 filter, are matrices as they stand.
   [[nodiscard]] Rows features_of(Index group, const Tile& tile) const {
@@ -97,7 +115,8 @@ class Convolver {
   }
 
   /// Copies the image into `patches`, or adds `patches` to the image.
-  GRAPHOPT_VECTORIZED void move_patches(Index first_channel, Index channels, const Tile& tile, Rows patches, bool unfolds) const {
+  GRAPHOPT_VECTORIZED void move_patches(Index first_channel, Index channels, const Tile& tile, Rows patches,
+                                        bool unfolds) const {
     const kernels::Window& down = settings_.rows;
     const kernels::Window& across = settings_.columns;
     const Index height = image_.dims[2];
@@ -114,13 +133,16 @@ class Convolver {
         float* pixels = plane(image_, tile.image + i, first_channel + line / taps_);
         for (Index row = tile.row; row < tile.row + tile.rows; ++row, to += width_) {
           const Index y = row * down.stride + y_shift;
-          if (y >= 0 && y < height && begin < end) move_row(to + begin, pixels + y * image_width + x_shift + begin * step, end - begin, step, unfolds);
+          if (y >= 0 && y < height && begin < end)
+            move_row(to + begin, pixels + y * image_width + x_shift + begin * step, end - begin, step,
+                     unfolds);
         }
       }
     }
   }
 
-  static void move_row(float* __restrict patch, float* __restrict pixels, Index count, Index step, bool unfolds) {
+  static void move_row(float* __restrict patch, float* __restrict pixels, Index count, Index step,
+                       bool unfolds) {
     if (unfolds && step == 1) {
       for (Index x = 0; x < count; ++x) patch[x] = pixels[x];
     } else if (unfolds) {
@@ -133,18 +155,26 @@ class Convolver {
   }
 
   /// c = a b + beta c, for matrices in rows.
-  static void product(Rows c, Rows a, bool transposes_a, Rows b, bool transposes_b, Index m, Index n, Index k, float beta) {
-    const auto matrix = [](Rows rows, bool is_transposed) { return Gemm::Matrix{is_transposed, static_cast<int>(rows.stride)}; };
-    multiply({static_cast<int>(n), static_cast<int>(m), static_cast<int>(k), 1, matrix(c, false), matrix(b, transposes_b), matrix(a, transposes_a), 1, beta}, c.data, b.data, a.data);
+  static void product(Rows c, Rows a, bool transposes_a, Rows b, bool transposes_b, Index m, Index n, Index k,
+                      float beta) {
+    const auto matrix = [](Rows rows, bool is_transposed) {
+      return Gemm::Matrix{is_transposed, static_cast<int>(rows.stride)};
+    };
+    multiply({static_cast<int>(n), static_cast<int>(m), static_cast<int>(k), 1, matrix(c, false),
+              matrix(b, transposes_b), matrix(a, transposes_a), 1, beta},
+             c.data, b.data, a.data);
   }
 
-  [[nodiscard]] Rows filter_of(Index group) const { return {floats_of(filter_) + group * outputs_ * channels_ * taps_, channels_ * taps_}; }
+  [[nodiscard]] Rows filter_of(Index group) const {
+    return {floats_of(filter_) + group * outputs_ * channels_ * taps_, channels_ * taps_};
+  }
 
   void find_features(Index group, const Tile& tile) const {
     const Rows patches = patches_of(group * channels_, tile);
     const Rows features = features_of(group, tile);
     if (needs_unfolding(tile)) move_patches(group * channels_, channels_, tile, patches, true);
-    product(features, filter_of(group), false, patches, false, outputs_, columns_of(tile), channels_ * taps_, 0);
+    product(features, filter_of(group), false, patches, false, outputs_, columns_of(tile), channels_ * taps_,
+            0);
     move_features(group, tile, features, false);
   }
 
@@ -152,9 +182,12 @@ class Convolver {
     const Rows patches = patches_of(group * channels_, tile);
     const Rows features = features_of(group, tile);
     move_features(group, tile, features, true);
-    product(patches, filter_of(group), true, features, false, channels_ * taps_, columns_of(tile), outputs_, 0);
+    product(patches, filter_of(group), true, features, false, channels_ * taps_, columns_of(tile), outputs_,
+            0);
     if (!needs_unfolding(tile)) return;
-    for (Index i = 0; tile.row == 0 && i < tile.images; ++i) std::fill_n(plane(image_, tile.image + i, group * channels_), channels_ * image_.dims[2] * image_.dims[3], 0.0F);
+    for (Index i = 0; tile.row == 0 && i < tile.images; ++i)
+      std::fill_n(plane(image_, tile.image + i, group * channels_),
+                  channels_ * image_.dims[2] * image_.dims[3], 0.0F);
     move_patches(group * channels_, channels_, tile, patches, false);
   }
 
@@ -166,7 +199,8 @@ class Convolver {
         const Rows features = features_of(group, tile);
         move_features(group, tile, features, true);
         if (needs_unfolding(tile)) move_patches(group * channels_ + channel, channels, tile, patches, true);
-        product(part, features, false, patches, true, outputs_, channels * taps_, columns_of(tile), tile.image + tile.row == 0 ? 0 : 1);
+        product(part, features, false, patches, true, outputs_, channels * taps_, columns_of(tile),
+                tile.image + tile.row == 0 ? 0 : 1);
       });
     }
   }
@@ -186,8 +220,12 @@ class Convolver {
 
 }  // namespace
 
-void run(const Convolution& convolution, const std::vector<View>& views) { Convolver(convolution, views).run(); }
+void run(const Convolution& convolution, const std::vector<View>& views) {
+  Convolver(convolution, views).run();
+}
 
-std::size_t workspace_for(const Convolution& convolution, const std::vector<View>& views) { return sizeof(float) * Convolver(convolution, views).workspace_floats(); }
+std::size_t workspace_for(const Convolution& convolution, const std::vector<View>& views) {
+  return sizeof(float) * Convolver(convolution, views).workspace_floats();
+}
 
 }  // namespace graphopt::runtime::cpu

@@ -1,4 +1,5 @@
-// Runs a map an instruction at a time over blocks of its last axis, which keeps the loops simple enough to vectorise.
+// Runs a map an instruction at a time over blocks of its last axis, which keeps the loops simple enough to
+// vectorise.
 
 #include <algorithm>
 #include <array>
@@ -17,17 +18,20 @@ constexpr Index kElementsOfATask = 32768;
 
 template <typename T>
 bool holds(const View& view) {
-  return view.element == (std::is_integral_v<T> ? Element::I64 : (sizeof(T) == 4 ? Element::F32 : Element::F64));
+  return view.element ==
+         (std::is_integral_v<T> ? Element::I64 : (sizeof(T) == 4 ? Element::F32 : Element::F64));
 }
 
 template <typename T>
 class Evaluator {
  public:
-  Evaluator(const Map& map, const std::vector<View>& views) : map_(map), views_(views), last_(views[0].rank - 1), width_(std::min(kBlock, views[0].dims[last_])) {
+  Evaluator(const Map& map, const std::vector<View>& views)
+      : map_(map), views_(views), last_(views[0].rank - 1), width_(std::min(kBlock, views[0].dims[last_])) {
     filled_from_.fill(-1);
     for (int i = 0; i < map.size; ++i) {
       values_[i] = registers_[i].data();
-      if (map.code[i].function == Function::Constant) std::fill_n(registers_[i].data(), width_, convert<T>(map.code[i].constant));
+      if (map.code[i].function == Function::Constant)
+        std::fill_n(registers_[i].data(), width_, convert<T>(map.code[i].constant));
     }
   }
 
@@ -43,7 +47,9 @@ class Evaluator {
     }
   }
 
-  [[nodiscard]] Index locate(int view, Index column) const { return rows_[view] + column * views_[view].strides[last_]; }
+  [[nodiscard]] Index locate(int view, Index column) const {
+    return rows_[view] + column * views_[view].strides[last_];
+  }
   [[nodiscard]] const T* result(int output) const { return values_[map_.results[output]]; }
 
   /// The last instruction writes to `target`, if there is one.
@@ -68,7 +74,9 @@ class Evaluator {
     T* target = is_direct ? static_cast<T*>(views_[0].data) + locate(0, column) : nullptr;
     evaluate(column, count, target);
     for (int output = 0; output < map_.outputs && result(output) != target; ++output) {
-      with_pointer(views_[output], [&](auto* data) { transfer(data + locate(output, column), views_[output].strides[last_], result(output), 1, count); });
+      with_pointer(views_[output], [&](auto* data) {
+        transfer(data + locate(output, column), views_[output].strides[last_], result(output), 1, count);
+      });
     }
   }
 
@@ -90,7 +98,8 @@ class Evaluator {
     if (stride == 1 && holds<T>(view)) {
       values_[i] = static_cast<const T*>(view.data) + at;
     } else if (stride != 0) {
-      with_pointer(view, [&](const auto* data) { transfer(registers_[i].data(), 1, data + at, stride, count); });
+      with_pointer(view,
+                   [&](const auto* data) { transfer(registers_[i].data(), 1, data + at, stride, count); });
     } else if (std::exchange(filled_from_[i], at) != at) {
       std::fill_n(registers_[i].data(), width_, load<T>(view, at));
     }
@@ -113,21 +122,28 @@ Total<T> reduce_block(const T* terms, Index count) {
   Index j = 0;
   for (; j + 16 <= count; j += 16) {
 #pragma omp simd
-    for (std::size_t lane = 0; lane < 16; ++lane) lanes[lane] = combine(kReduction, lanes[lane], (terms + j)[lane]);
+    for (std::size_t lane = 0; lane < 16; ++lane)
+      lanes[lane] = combine(kReduction, lanes[lane], (terms + j)[lane]);
   }
   for (; j < count; ++j) lanes[j % 16] = combine(kReduction, lanes[j % 16], terms[j]);
   for (std::size_t half = 8; half > 0; half /= 2) {
-    for (std::size_t lane = 0; lane < half; ++lane) lanes[lane] = combine(kReduction, lanes[lane], lanes[lane + half]);
+    for (std::size_t lane = 0; lane < half; ++lane)
+      lanes[lane] = combine(kReduction, lanes[lane], lanes[lane + half]);
   }
   return lanes[0];
 }
 
 /// A unit of work is a block of a row of results, or one result if the last axis is reduced.
 struct Division {
-  Division(const Map& map, const View& output) : length(output.dims[output.rank - 1]), reduces_last(map.reduction != Reduction::None && output.strides[output.rank - 1] == 0) {
-    rows_reduced = map.reduction == Reduction::None ? 1 : count_of_reduction(output, true) / (reduces_last ? length : 1);
+  Division(const Map& map, const View& output)
+      : length(output.dims[output.rank - 1]),
+        reduces_last(map.reduction != Reduction::None && output.strides[output.rank - 1] == 0) {
+    rows_reduced =
+        map.reduction == Reduction::None ? 1 : count_of_reduction(output, true) / (reduces_last ? length : 1);
     // Narrower blocks share out a sum down the columns of a matrix.
-    width = rows_reduced > 1 && !reduces_last && output.elements() == rows_reduced * length ? std::clamp<Index>(divide_up(length, 32) * 16, 64, kBlock) : kBlock;
+    width = rows_reduced > 1 && !reduces_last && output.elements() == rows_reduced * length
+                ? std::clamp<Index>(divide_up(length, 32) * 16, 64, kBlock)
+                : kBlock;
     blocks = reduces_last ? 1 : divide_up(length, width);
     units = output.elements() / length / rows_reduced * blocks;
     units_of_a_task = std::max<Index>(1, kElementsOfATask * units / output.elements());
@@ -143,11 +159,13 @@ struct Division {
 };
 
 template <typename T>
-void reduce_unit(const Map& map, const std::vector<View>& views, const Division& division, Evaluator<T>& evaluator, Index row, Index start) {
+void reduce_unit(const Map& map, const std::vector<View>& views, const Division& division,
+                 Evaluator<T>& evaluator, Index row, Index start) {
   const Index results = division.reduces_last ? 1 : std::min(division.width, division.length - start);
   const Index end = division.reduces_last ? division.length : start + results;
   std::array<std::array<Total<T>, kBlock>, kMostOutputs> totals;
-  for (int output = 0; output < map.outputs; ++output) std::fill_n(totals[output].data(), results, identity_of<Total<T>>(map.reduction));
+  for (int output = 0; output < map.outputs; ++output)
+    std::fill_n(totals[output].data(), results, identity_of<Total<T>>(map.reduction));
   for (Index term = 0; term < division.rows_reduced; ++term) {
     evaluator.seek(row, term);
     for (Index column = start; column < end; column += kBlock) {
@@ -157,7 +175,9 @@ void reduce_unit(const Map& map, const std::vector<View>& views, const Division&
         Total<T>* total = totals[output].data();
         const T* terms = evaluator.result(output);
         if (division.reduces_last) {
-          *total = combine(map.reduction, *total, map.reduction == Reduction::Sum ? reduce_block<Reduction::Sum>(terms, count) : reduce_block<Reduction::Maximum>(terms, count));
+          *total = combine(map.reduction, *total,
+                           map.reduction == Reduction::Sum ? reduce_block<Reduction::Sum>(terms, count)
+                                                           : reduce_block<Reduction::Maximum>(terms, count));
         } else {
           const Reduction reduction = map.reduction;
           for (Index j = 0; j < count; ++j) total[j] = combine<Total<T>>(reduction, total[j], terms[j]);
@@ -166,7 +186,8 @@ void reduce_unit(const Map& map, const std::vector<View>& views, const Division&
     }
   }
   for (int output = 0; output < map.outputs; ++output) {
-    for (Index j = 0; j < results; ++j) store_total(map, views[output], evaluator.locate(output, start + j), totals[output][j]);
+    for (Index j = 0; j < results; ++j)
+      store_total(map, views[output], evaluator.locate(output, start + j), totals[output][j]);
   }
 }
 
@@ -187,7 +208,8 @@ void run_units(const Map& map, const std::vector<View>& views, const Division& d
   }
 }
 
-GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>& views, const Division& division, Index begin) {
+GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>& views,
+                                         const Division& division, Index begin) {
   run_units<float>(map, views, division, begin);
 }
 
@@ -195,8 +217,11 @@ GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>
 
 void run(const Map& map, const std::vector<View>& views) {
   const Division division(map, views[0]);
-  const auto run_task = map.precision == Element::F32 ? run_float_units : (map.precision == Element::F64 ? run_units<double> : run_units<Index>);
-  for_each_task(divide_up(division.units, division.units_of_a_task), [&](Index task) { run_task(map, views, division, task * division.units_of_a_task); });
+  const auto run_task = map.precision == Element::F32
+                            ? run_float_units
+                            : (map.precision == Element::F64 ? run_units<double> : run_units<Index>);
+  for_each_task(divide_up(division.units, division.units_of_a_task),
+                [&](Index task) { run_task(map, views, division, task * division.units_of_a_task); });
 }
 
 }  // namespace graphopt::runtime::cpu

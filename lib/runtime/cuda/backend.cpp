@@ -12,7 +12,8 @@ namespace {
 
 // Non-blocking, so that neither stream waits for the default one.
 Owned<cudaStream_t> make_stream() {
-  return own([](cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking); }, cudaStreamDestroy);
+  return own([](cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking); },
+             cudaStreamDestroy);
 }
 
 std::string describe_first_gpu() {
@@ -37,7 +38,8 @@ class CudaBackend final : public Backend {
 
   std::size_t prepare(const kernels::Kernel& kernel) override {
     std::size_t bytes = 0;
-    if (std::holds_alternative<kernels::Convolution>(kernel.parameters)) bytes = convolutions_.try_emplace(&kernel, cudnn_.get(), kernel).first->second.workspace_bytes();
+    if (std::holds_alternative<kernels::Convolution>(kernel.parameters))
+      bytes = convolutions_.try_emplace(&kernel, cudnn_.get(), kernel).first->second.workspace_bytes();
     if (std::holds_alternative<kernels::TopK>(kernel.parameters)) bytes = workspace_for_top_k(kernel);
     workspace_.bytes = std::max(workspace_.bytes, bytes);
     return bytes;
@@ -55,29 +57,40 @@ class CudaBackend final : public Backend {
     return static_cast<std::byte*>(memory);
   }
 
-  // On the compute stream: a plain cudaMemcpy may return before its data have arrived, and that stream would not wait.
+  // On the compute stream: a plain cudaMemcpy may return before its data have arrived, and that stream would
+  // not wait.
   void upload(std::byte* to, const char* from, std::size_t bytes) override { copy_now(to, from, bytes); }
   void download(char* to, const std::byte* from, std::size_t bytes) override { copy_now(to, from, bytes); }
 
   void launch(const kernels::Kernel& kernel) override {
     if (workspace_.data == nullptr && workspace_.bytes > 0) {
       workspace_.data = allocate(workspace_.bytes, false);
-      if (workspace_.data == nullptr) throw std::runtime_error("the GPU has no memory left for cuDNN's and CUB's workspace");
+      if (workspace_.data == nullptr)
+        throw std::runtime_error("the GPU has no memory left for cuDNN's and CUB's workspace");
     }
-    if (const auto* gemm = std::get_if<kernels::Gemm>(&kernel.parameters)) return multiply(*gemm, kernel.views);
-    if (const auto planned = convolutions_.find(&kernel); planned != convolutions_.end()) return planned->second.launch(cudnn_.get(), kernel, workspace_);
+    if (const auto* gemm = std::get_if<kernels::Gemm>(&kernel.parameters))
+      return multiply(*gemm, kernel.views);
+    if (const auto planned = convolutions_.find(&kernel); planned != convolutions_.end())
+      return planned->second.launch(cudnn_.get(), kernel, workspace_);
     launch_own(kernel, workspace_, compute_.get());
   }
 
-  void fill(std::byte* to, std::byte value, std::size_t bytes) override { GRAPHOPT_CHECK(cudaMemsetAsync(to, static_cast<int>(value), bytes, compute_.get())); }
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override { GRAPHOPT_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copies_.get())); }
+  void fill(std::byte* to, std::byte value, std::size_t bytes) override {
+    GRAPHOPT_CHECK(cudaMemsetAsync(to, static_cast<int>(value), bytes, compute_.get()));
+  }
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) override {
+    GRAPHOPT_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copies_.get()));
+  }
 
   void record(Queue queue, EventId event) override {
-    while (events_.size() <= event) events_.push_back(own([](cudaEvent_t* made) { return cudaEventCreate(made); }, cudaEventDestroy));
+    while (events_.size() <= event)
+      events_.push_back(own([](cudaEvent_t* made) { return cudaEventCreate(made); }, cudaEventDestroy));
     GRAPHOPT_CHECK(cudaEventRecord(events_[event].get(), stream_of(queue)));
   }
 
-  void wait(Queue queue, EventId event) override { GRAPHOPT_CHECK(cudaStreamWaitEvent(stream_of(queue), events_.at(event).get(), 0)); }
+  void wait(Queue queue, EventId event) override {
+    GRAPHOPT_CHECK(cudaStreamWaitEvent(stream_of(queue), events_.at(event).get(), 0));
+  }
 
   void finish() override {
     GRAPHOPT_CHECK(cudaStreamSynchronize(copies_.get()));
@@ -91,7 +104,9 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  [[nodiscard]] cudaStream_t stream_of(Queue queue) const { return queue == Queue::Compute ? compute_.get() : copies_.get(); }
+  [[nodiscard]] cudaStream_t stream_of(Queue queue) const {
+    return queue == Queue::Compute ? compute_.get() : copies_.get();
+  }
 
   void copy_now(void* to, const void* from, std::size_t bytes) {
     GRAPHOPT_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, compute_.get()));
@@ -100,8 +115,13 @@ class CudaBackend final : public Backend {
 
   // cuBLAS's default mode uses neither TF32 nor atomics.
   void multiply(const kernels::Gemm& gemm, const std::vector<kernels::View>& views) {
-    const auto order = [](const kernels::Gemm::Matrix& matrix) { return matrix.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-    GRAPHOPT_CHECK(cublasSgemmStridedBatched(blas_.get(), order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, &gemm.alpha, floats_of(views[1]), gemm.a.leading, gemm.a.batch_stride, floats_of(views[2]), gemm.b.leading, gemm.b.batch_stride, &gemm.beta, floats_of(views[0]), gemm.c.leading, gemm.c.batch_stride, gemm.batch));
+    const auto order = [](const kernels::Gemm::Matrix& matrix) {
+      return matrix.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    };
+    GRAPHOPT_CHECK(cublasSgemmStridedBatched(
+        blas_.get(), order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, &gemm.alpha, floats_of(views[1]),
+        gemm.a.leading, gemm.a.batch_stride, floats_of(views[2]), gemm.b.leading, gemm.b.batch_stride,
+        &gemm.beta, floats_of(views[0]), gemm.c.leading, gemm.c.batch_stride, gemm.batch));
   }
 
   std::string description_ = describe_first_gpu();
@@ -118,4 +138,6 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace graphopt::runtime::cuda
 
-graphopt::runtime::Backend* graphopt_make_cuda_backend() { return new graphopt::runtime::cuda::CudaBackend(); }
+graphopt::runtime::Backend* graphopt_make_cuda_backend() {
+  return new graphopt::runtime::cuda::CudaBackend();
+}

@@ -14,7 +14,9 @@
 
 namespace graphopt::runtime::cuda {
 
-inline void fail_call(const std::string& call, const char* reason) { throw std::runtime_error(call.substr(0, call.find('(')) + ": " + reason); }
+inline void fail_call(const std::string& call, const char* reason) {
+  throw std::runtime_error(call.substr(0, call.find('(')) + ": " + reason);
+}
 
 inline void check(cudaError_t status, const char* call) {
   if (status != cudaSuccess) fail_call(call, cudaGetErrorString(status));

@@ -97,7 +97,10 @@ class TrainingProgram:
         """Write all that a step on this batch would start from, as safetensors for `graphopt run --inputs`."""
         from safetensors.numpy import save_file
 
-        save_file({name: np.array(array, order="C") for name, array in (self.state() | self._batch(feed)).items()}, os.fspath(path))
+        save_file(
+            {name: np.array(array, order="C") for name, array in (self.state() | self._batch(feed)).items()},
+            os.fspath(path),
+        )
 
     def _batch(self, given: Mapping[str, ArrayLike]) -> Arrays:
         if given.keys() != self._fed.keys():

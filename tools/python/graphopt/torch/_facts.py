@@ -32,7 +32,10 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     if is_copy and _is_same_layout(values[0], results[0]):
         facts["copy"] = True
     viewed = {view["result"] for view in facts.get("views", [])}
-    orders = [dim_order(result) if is_dense(result) and slot not in viewed else [] for slot, result in enumerate(results)]
+    orders = [
+        dim_order(result) if is_dense(result) and slot not in viewed else []
+        for slot, result in enumerate(results)
+    ]
     if any(order != sorted(order) for order in orders):
         facts["dim_orders"] = orders
     if flops := _flops(node):

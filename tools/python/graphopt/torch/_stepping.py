@@ -86,7 +86,10 @@ class TrainingStep:
         from safetensors.torch import save_file
 
         tensors = zip(self._inputs, self._gather(self._inputs, name_arguments(args, kwargs)), strict=True)
-        save_file({entry["name"]: tensor.detach().contiguous().clone() for entry, tensor in tensors}, os.fspath(path))
+        save_file(
+            {entry["name"]: tensor.detach().contiguous().clone() for entry, tensor in tensors},
+            os.fspath(path),
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         """The state that passes added, such as DGC's residuals, to save beside the optimizer's."""

@@ -64,6 +64,7 @@ std::vector<Fitter::Attempt> Fitter::make_attempts(std::int64_t budget) const {
   }
   for (const auto& [share, spare] : {std::pair(0.9, std::int64_t{0}), {0.6, room / 64}, {0.9, room / 16}})
     attempts.push_back({{room - spare, link(share)}, spare, start});
+  attempts[1].goal.link.only_long_waits = true;  // it has no spare memory in which to fetch early
   return attempts;
 }
 

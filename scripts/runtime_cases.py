@@ -44,7 +44,7 @@ def case(function: Callable[..., Tensor], *shapes: tuple[int, ...], **options: A
 
 def whole(x: Tensor, limit: int, dtype: torch.dtype = torch.int64) -> Tensor:
     """Whole numbers from 0 up to `limit`."""
-    return (x.detach().sin().abs() * (limit - 0.01)).to(dtype)
+    return (x.detach().float().sin().abs() * (limit - 0.01)).to(dtype)
 
 
 def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, training: bool) -> Tensor:

@@ -39,16 +39,43 @@ def errors_of(expected, results):
     }
 
 
-# After one step, Momentum's velocity and AdamW's first moment are the gradient.
-@pytest.mark.parametrize("name", paddle_models.MODELS)
-def test_a_model_agrees_with_paddle(tool, device, testdata, name):
+def errors_on(tool, device, testdata, name, make_bias):
+    """After one step, when Momentum's velocity and AdamW's first moment are the gradient."""
     model = paddle_models.build(paddle_models.MODELS[name])
+    for parameter in model.layer.parameters():
+        if ".b_" in parameter.name:
+            parameter.set_value(make_bias(parameter.shape[0]).astype(np.float32))
+    if name == "resnet":  # Paddle's CPU softmax cuts scores off at 64 below the largest
+        model.layer.fc.weight.set_value(model.layer.fc.weight * 0.1)
     model.save(tool.folder / "model")
     path = without_dropout(testdata / "paddle" / f"{name}.json", tool.folder / "in.json")
-    errors = errors_of(*run_both(tool, device, model, path, 1))
-    print(sorted(errors.items(), key=lambda e: -e[1])[:70])
-    assert len(errors) > 30
+    expected, results = run_both(tool, device, model, path, 1)
+    # Softmax ignores what is added to a whole row, so a key's bias has a gradient of rounding alone.
+    for moment in [key for key in expected if "moment1" in key and np.linalg.norm(expected[key]) < 1e-9]:
+        assert np.linalg.norm(results[moment]) < 1e-9
+        del expected[moment], expected[moment.replace("moment1", "moment2")]
+    assert len(expected) > 30
+    return errors_of(expected, results)
+
+
+def random_bias(size):
+    return np.random.default_rng(size).normal(0, 0.2, size)
+
+
+@pytest.mark.parametrize("name", ["mlp", "transformer"])
+def test_a_model_agrees_with_paddle(tool, device, testdata, name):
+    errors = errors_on(tool, device, testdata, name, random_bias)
     assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+
+
+# Among millions of activations a few are within rounding of 0. One that falls on the other side of its ReLU
+# changes every earlier gradient by about 1e-3, in Paddle as anywhere. Large biases keep them all clear of 0.
+def test_a_resnet_agrees_with_paddle(tool, device, testdata):
+    errors = errors_on(tool, device, testdata, "resnet", lambda size: np.resize([7, -7], size))
+    assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
+    errors = errors_on(tool, device, testdata, "resnet", random_bias)
+    assert errors["output:loss"] < 1e-5
+    assert max(errors.values()) < 1e-2
 
 
 def test_dgc_gives_what_it_gives_in_paddle(tool, device):

@@ -1,5 +1,8 @@
 """The bundled runtime, held to PyTorch's eager mode."""
 
+import os
+import subprocess
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -39,7 +42,6 @@ def test_a_model_agrees_with_pytorch(tool, device, name, updates):
         else:
             errors[key] = float(error / want.double().norm())
     assert len(errors) > 20
-    print(name, max(errors.values()))
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
 
@@ -109,3 +111,22 @@ def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
         "scalar_outputs"
     ].values()
     assert loss == pytest.approx([model(x).mean().item()], rel=1e-5)
+
+
+def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, testdata):
+    script = testdata.parent / "scripts" / "gpu-check"
+    subprocess.run([script, "pack", tmp_path], env=os.environ | {"GRAPHOPT_IS_BUILT": "1"}, check=True)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 60 * 2**20
+    # One case is made to expect the results of another.
+    subprocess.run(
+        "tar -xzf bundle.tar.gz && cp cases/gelu.expected cases/tanh.expected && "
+        "tar -I 'gzip -1' -cf bundle.tar.gz --remove-files lib cases",
+        shell=True,
+        cwd=tmp_path,
+        check=True,
+    )
+    done = subprocess.run([tmp_path / "gpu-check", device.split("=")[1]], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "FAILED tanh\n" in done.stdout
+    assert "is beside a kernel" in done.stdout
+    assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 8} passed, 1 failed\n")

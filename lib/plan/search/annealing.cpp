@@ -23,6 +23,26 @@ double typical_bytes(const Graph& graph) {
   return weights > 0 ? power_of_two(logarithms / weights) : 1;
 }
 
+// Twice as much as can be offloaded is on offer, which leaves the search a choice.
+std::vector<bool> choose_offloadable(const Graph& graph, const Link& link) {
+  std::vector<std::pair<ActionId, BufferId>> waits;
+  for (BufferId id = 0; id < graph.buffers.size(); ++id) {
+    if (graph.buffers[id].fetch == kNone) continue;
+    ActionId last = graph.buffers[id].run;
+    for (const ActionId reader : graph.readers[id]) last = std::max(last, graph.actions[reader].run);
+    waits.emplace_back(last - graph.buffers[id].run, id);
+  }
+  std::ranges::sort(waits, std::greater());
+  const double hidden_bytes = link.only_long_waits ? link.hidden_seconds / link.seconds_per_byte : 0;
+  double room = std::min(2 * static_cast<double>(link.host_bytes), hidden_bytes);
+  std::vector<bool> offloadable(graph.buffers.size());
+  for (const auto& [wait, id] : waits) {
+    offloadable[id] = !link.only_long_waits || room > 0;
+    room -= static_cast<double>(graph.buffers[id].bytes);
+  }
+  return offloadable;
+}
+
 class Annealer {
  public:
   Annealer(const Graph& graph, const Goal& goal, const Plan& start, const Cooling& cooling)
@@ -33,12 +53,13 @@ class Annealer {
         random_(cooling.seed),
         timeline_(graph, start.order, unit_ / 2),
         moves_(graph, timeline_, random_),
+        offloadable_(choose_offloadable(graph, goal.link)),
         best_(start),
         price_(start.seconds_per_byte) {
     for (BufferId id = 0; id < graph.buffers.size(); ++id) {
       const Buffer& buffer = graph.buffers[id];
       const bool matters = static_cast<double>(buffer.bytes) * 64 >= unit_ || graph.buffers.size() < 256;
-      if (matters && buffer.bytes > 0 && (buffer.replay != kNone || buffer.fetch != kNone))
+      if (matters && buffer.bytes > 0 && (buffer.replay != kNone || offloadable_[id]))
         evictable_.push_back(id);
     }
     double seconds = 0;
@@ -182,7 +203,7 @@ class Annealer {
   bool evict_with_siblings(BufferId id, Place place, double seconds_saved) {
     for (;;) {
       const Buffer& buffer = graph_.buffers[id];
-      if (buffer.fetch != kNone && (buffer.replay == kNone || random_.percent(40)))
+      if (offloadable_[id] && (buffer.replay == kNone || random_.percent(40)))
         return moves_.offload(id, place);
       if (buffer.replay == kNone) return false;
       const double most_gain =
@@ -221,6 +242,7 @@ class Annealer {
   Random random_;
   Timeline timeline_;
   Moves moves_;
+  std::vector<bool> offloadable_;
   std::vector<BufferId> evictable_;
   Plan best_;
   std::vector<Timeline::Entry> best_steps_;  ///< Stands for the order of `best_`, if not empty.

@@ -11,6 +11,7 @@ struct Link {
   double seconds_per_byte = 0;
   double hidden_seconds = 0;  ///< Of transfers, in both directions together, that run beside other work.
   std::int64_t host_bytes = 0;
+  bool only_long_waits = false;  ///< Offloads only what waits longest, and so is the least likely to stall.
 
   [[nodiscard]] double seconds_for(std::int64_t bytes) const {
     const double busy = seconds_per_byte * static_cast<double>(bytes);

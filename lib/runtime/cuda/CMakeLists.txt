@@ -6,6 +6,7 @@ endif()
 # As a flag, since a CMake older than its nvcc knows no standards of it.
 unset(CMAKE_CXX_STANDARD)
 enable_language(CUDA)
+unset(CMAKE_CUDA_STANDARD_DEFAULT)
 find_package(CUDAToolkit REQUIRED)
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})

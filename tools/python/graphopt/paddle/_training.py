@@ -94,7 +94,7 @@ class TrainingProgram:
             os.replace(f"{os.fspath(prefix)}{suffix}.tmp", f"{os.fspath(prefix)}{suffix}")
 
     def save_inputs(self, path: StrPath, feed: Mapping[str, ArrayLike]) -> None:
-        """Write all that a step on this batch would start from, as safetensors for `graphopt run --inputs`."""
+        """Write all that a step on this batch starts from, as safetensors for `graphopt run --inputs`."""
         from safetensors.numpy import save_file
 
         save_file(

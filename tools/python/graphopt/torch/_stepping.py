@@ -82,7 +82,7 @@ class TrainingStep:
         return result
 
     def save_inputs(self, path: StrPath, /, *args: Any, **kwargs: Any) -> None:
-        """Writes all that a step on this batch would start from, as safetensors for `graphopt run --inputs`."""
+        """Writes all that a step on this batch starts from, as safetensors for `graphopt run --inputs`."""
         from safetensors.torch import save_file
 
         tensors = zip(self._inputs, self._gather(self._inputs, name_arguments(args, kwargs)), strict=True)

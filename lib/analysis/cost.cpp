@@ -90,6 +90,23 @@ Cost& Cost::operator+=(const Cost& other) {
   return *this;
 }
 
+std::int64_t bytes_sent(const Program& program, const Op& op, std::size_t stage) {
+  const Facts& facts = op.facts;
+  if (facts.writes.empty() && !op.results.empty() && facts.views.size() == op.results.size())
+    return 0;  // it only waits
+  if (facts.exchange != Exchange::None && !facts.lengths.empty()) {
+    const std::int64_t parts =
+        facts.exchange == Exchange::Gather ? std::max<std::int64_t>(1, facts.ranks) : 1;
+    return facts.lengths[std::min(stage, facts.lengths.size() - 1)] / parts *
+           bytes_of(program.type_of(op.operands[0]).element);
+  }
+  std::int64_t bytes = 0;
+  op.for_each_use([&](Slot slot, ValueId value) {
+    if (facts.reads_contents(slot)) bytes = std::min(bytes + program.bytes_of(value), kMostBytes);
+  });
+  return bytes;
+}
+
 Cost cost_of(const Program& program, const Op& op, const Device& device) {
   double read = 0;
   double written = 0;
@@ -105,7 +122,8 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   } else {
     cost.memory_bytes = op.facts.bytes.value_or(read + written);
   }
-  if (op.facts.effect == Effect::Collective) cost.collective_bytes = read;
+  if (op.facts.effect == Effect::Collective)
+    cost.collective_bytes = static_cast<double>(bytes_sent(program, op));
   cost.seconds = op.facts.seconds.value_or(
       std::max({cost.flops / device.flops_per_second, cost.memory_bytes / device.bytes_per_second,
                 cost.link_bytes / device.link_bytes_per_second}));

@@ -8,7 +8,9 @@ namespace graphopt {
 struct Device {
   double flops_per_second = 400e12;
   double bytes_per_second = 3e12;
-  double link_bytes_per_second = 25e9;  ///< Between device and host.
+  double link_bytes_per_second = 25e9;       ///< Between device and host.
+  double network_bytes_per_second = 1.25e9;  ///< Between ranks.
+  double network_latency = 25e-6;
   Profile profile;
 };
 
@@ -21,10 +23,13 @@ struct Cost {
   double flops = 0;
   double memory_bytes = 0;
   double link_bytes = 0;
-  double collective_bytes = 0;  ///< Handed to collectives by this rank.
+  double collective_bytes = 0;  ///< Handed to collectives by this rank, once any ramp has ended.
 
   Cost& operator+=(const Cost& other);
 };
+
+/// What a rank hands to a collective at a stage of the ramp, or at the last if there are fewer.
+std::int64_t bytes_sent(const Program& program, const Op& op, std::size_t stage = kNone);
 
 /// A roofline: the slower of the op's arithmetic and its memory traffic, unfused. Views are free.
 Cost cost_of(const Program& program, const Op& op, const Device& device);

@@ -8,6 +8,7 @@ Stats gather_stats(const Program& program, const Device& device) {
   const Phases phases = infer_phases(program);
   Stats stats{.memory = measure_memory(program, phases),
               .cost = cost_of(program, device),
+              .exchange = measure_traffic(program, device),
               .dims = program.bindings,
               .unbound = program.unbound};
   if (stats.memory.peak_op != kNone) stats.peak_place = program.place(stats.memory.peak_op);

@@ -4,6 +4,7 @@
 
 #include "analysis/cost.hpp"
 #include "analysis/memory.hpp"
+#include "analysis/traffic.hpp"
 
 namespace graphopt {
 
@@ -14,6 +15,7 @@ struct Stats {
   Memory memory;
   std::string peak_place;
   Cost cost;
+  std::optional<Traffic> exchange;
   Bindings dims;                         ///< The sizes that these figures, and any plan, are for.
   std::vector<std::string> unbound;      ///< With any of these, sizes and times are lower bounds.
   std::vector<std::string> unknown_ops;  ///< Distinct names.

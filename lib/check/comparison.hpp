@@ -2,12 +2,17 @@
 
 #include <string>
 
+#include "analysis/exchange.hpp"
 #include "check/numbering.hpp"
 
 namespace graphopt::check {
 
 struct Side {
-  Side(const Program& source, Terms& terms) : program(source), numbering(number(source, terms)) {}
+  Side(const Program& source, Terms& terms, bool sets_exchange_apart)
+      : program(source),
+        numbering(number(
+            source, terms,
+            sets_exchange_apart ? find_gradient_exchange(source).feeds_update : std::vector<bool>())) {}
 
   const Program& program;
   Numbering numbering;
@@ -15,7 +20,8 @@ struct Side {
 
 /// Two programs, numbered with one table.
 struct Comparison {
-  Comparison(const Program& first, const Program& second) : a(first, terms), b(second, terms) {}
+  Comparison(const Program& first, const Program& second, bool sets_exchange_apart = false)
+      : a(first, terms, sets_exchange_apart), b(second, terms, sets_exchange_apart) {}
 
   Terms terms;
   Side a;

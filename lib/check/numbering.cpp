@@ -67,7 +67,8 @@ class Numberer {
     note(absent_);
   }
 
-  Numbering run(const std::vector<TermId>& inputs) && {
+  Numbering run(const std::vector<TermId>& inputs, const std::vector<bool>& is_apart = {}) && {
+    is_apart_ = is_apart;
     for (std::size_t i = 0; i < inputs.size(); ++i) define(program_.inputs[i], inputs[i]);
     for (now_ = 0; now_ < program_.op_count(); ++now_) execute(program_.ops[now_]);
     now_ = kNone;
@@ -177,7 +178,8 @@ class Numberer {
     // A saved state is the last operand, so it stands just where the generator would.
     const bool draws =
         facts.effect != Effect::Pure && facts.effect != Effect::Collective && facts.generator == kNone;
-    const bool acts = facts.effect != Effect::Pure && facts.effect != Effect::Random;
+    const bool acts = facts.effect != Effect::Pure && facts.effect != Effect::Random &&
+                      (is_apart_.empty() || !is_apart_[now_]);
     if (draws) arguments.push_back(numbering_.generator);
     if (acts) arguments.push_back(numbering_.world);
 
@@ -226,19 +228,20 @@ class Numberer {
   std::vector<TermId> version_at_birth_;  ///< By value.
   Numbering numbering_;
   std::string signature_;
+  std::vector<bool> is_apart_;
   OpId now_ = kNone;
 };
 
 }  // namespace
 
-Numbering number(const Program& program, Terms& terms) {
+Numbering number(const Program& program, Terms& terms, const std::vector<bool>& is_apart) {
   std::vector<TermId> inputs;
   for (const ValueId input : program.inputs) {
     const Value& value = program.values[input];
     inputs.push_back(
         terms.atom(fmt::format("input '{}' of type {}", value.name, program.types.text(value.type))));
   }
-  return Numberer(program, terms, true).run(inputs);
+  return Numberer(program, terms, true).run(inputs, is_apart);
 }
 
 }  // namespace graphopt::check

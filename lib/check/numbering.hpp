@@ -37,6 +37,7 @@ struct Numbering {
 };
 
 /// Uses only the ops' facts. Numbering two programs with one table makes their terms comparable.
-Numbering number(const Program& program, Terms& terms);
+/// The collectives that `is_apart` marks are not ordered against other side effects.
+Numbering number(const Program& program, Terms& terms, const std::vector<bool>& is_apart = {});
 
 }  // namespace graphopt::check

@@ -111,16 +111,7 @@ Divergence first_divergence(const Comparison& comparison,
   return first;
 }
 
-}  // namespace
-
-std::string_view name_of(Verdict verdict) {
-  return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
-}
-
-Proof prove(const Program& a, const Program& b) {
-  if (a.envelope.format != b.envelope.format)
-    return {Verdict::Unknown, "the programs are in different formats"};
-  const Comparison comparison(a, b);
+Proof conclude(const Comparison& comparison) {
   if (std::string mismatch = compare_interfaces(comparison); !mismatch.empty())
     return {Verdict::Different, std::move(mismatch)};
 
@@ -151,6 +142,27 @@ Proof prove(const Program& a, const Program& b) {
     if (proof.only_updates_differ) proof.gradients = gradients;
   }
   return proof;
+}
+
+}  // namespace
+
+std::string_view name_of(Verdict verdict) {
+  return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
+}
+
+Proof prove(const Program& a, const Program& b) {
+  if (a.envelope.format != b.envelope.format)
+    return {Verdict::Unknown, "the programs are in different formats"};
+  Proof proof = conclude(Comparison(a, b));
+  const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
+  if (proof.verdict == Verdict::Proved ||
+      (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))
+    return proof;
+  // B may exchange gradients in another way, so hold it to the gradients that a rank of A has by itself.
+  const Program local =
+      localize_gradients(a, find_gradient_exchange(a), std::max<std::int64_t>(1, declared_ranks(b)));
+  Proof weaker = conclude(Comparison(local, b, true));
+  return weaker.only_updates_differ ? weaker : proof;
 }
 
 }  // namespace graphopt::check

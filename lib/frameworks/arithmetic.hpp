@@ -14,6 +14,11 @@ struct Use {
   Slot slot = 0;
 };
 
+struct RankGroup {
+  std::int64_t ranks = 1;
+  std::string name;  ///< As in `Facts::group`.
+};
+
 /// One parameter's optimizer op, taken apart.
 struct OptimizerStep {
   enum class Rule : std::uint8_t { Sgd, Momentum, Other };
@@ -25,6 +30,7 @@ struct OptimizerStep {
   ValueId gradient = kNone;
   ValueId velocity = kNone;  ///< Absent if the momentum is zero.
   Use before_decay;          ///< Where the gradient is read before other ops add weight decay to it.
+  OpId clipping = kNone;     ///< The op that clips this gradient by its own norm.
   double momentum = 0;
   bool nesterov = false;
   double gradient_scale = 1;  ///< Applied inside the op,
@@ -53,6 +59,24 @@ class Arithmetic {
   virtual ValueId gather(Builder& builder, ValueId vector, ValueId positions) const = 0;
   virtual ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const = 0;
 
+  virtual ValueId concatenate(Builder& builder, const std::vector<ValueId>& vectors) const = 0;
+  virtual ValueId slice(Builder& builder, ValueId vector, std::int64_t start, std::int64_t length) const = 0;
+  virtual ValueId prefix(Builder& builder, ValueId vector, ValueId count) const = 0;
+
+  /// `length` zeros with `items` added at `positions`, which are `parts` equal runs without a repeat in any.
+  virtual ValueId add_up(Builder& builder, std::int64_t length, ValueId positions, ValueId items,
+                         std::int64_t parts) const = 0;
+
+  /// The sum of the ranks' vectors, and all of them in turn.
+  virtual ValueId all_reduce(Builder& builder, ValueId vector, const RankGroup& group) const = 0;
+  virtual ValueId all_gather(Builder& builder, ValueId vector, const RankGroup& group) const = 0;
+
+  /// Defines the results of an all-reduce as its operands times `factor`, in place if it works in place.
+  virtual void scale_in_place_of(Builder& builder, const Op& all_reduce, double factor) const = 0;
+
+  /// Multiplies the norm of an `OptimizerStep::clipping` op.
+  virtual void loosen_clipping(Op& /*op*/, double /*factor*/) const {}
+
   /// Overwrites `state`.
   virtual void store(Builder& builder, ValueId state, ValueId value) const = 0;
 
@@ -71,6 +95,17 @@ class Arithmetic {
     const Type& second = builder.program().type_of(right);
     const Type& larger = second.elements() > first.elements() ? second : first;
     return Type::tensor(kind == Binary::GreaterEqual ? Element::Bool : larger.element, larger.dims);
+  }
+
+  static Type joined_type(const Builder& builder, const std::vector<ValueId>& vectors,
+                          std::int64_t times = 1) {
+    Type joined = Type::tensor(builder.program().type_of(vectors[0]).element, {0});
+    for (const ValueId vector : vectors) {
+      const Type& part = builder.program().type_of(vector);
+      joined.dims[0] =
+          part.is_dynamic() || joined.is_dynamic() ? kDynamic : joined.dims[0] + times * part.dims[0];
+    }
+    return joined;
   }
 };
 

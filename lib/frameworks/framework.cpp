@@ -1,6 +1,7 @@
 #include "frameworks/framework.hpp"
 
 #include "frameworks/aten/arithmetic.hpp"
+#include "frameworks/lengths.hpp"
 #include "frameworks/paddle/paddle.hpp"
 
 namespace graphopt {
@@ -12,11 +13,27 @@ constexpr const char* kToDevice = "graphopt.to_device";
 constexpr const char* kWait = "graphopt.wait";
 constexpr const char* kSaveGenerator = "graphopt.save_generator";
 
+void note_exchange(Op& op) {
+  const auto reduction = op.get<std::string>("reduce_op", "sum");
+  const bool reduces =
+      op.name == "graphopt.all_reduce.default" || op.name.starts_with("_c10d_functional.all_reduce");
+  if (reduces && reduction == "sum") op.facts.exchange = Exchange::Sum;
+  if (reduces && reduction == "avg") op.facts.exchange = Exchange::Mean;
+  if (op.name == "graphopt.all_gather.default" ||
+      op.name == "_c10d_functional.all_gather_into_tensor.default")
+    op.facts.exchange = Exchange::Gather;
+  if (op.facts.exchange == Exchange::None) return;
+  op.facts.ranks = op.get<std::int64_t>("group_size", 0);
+  const auto group = op.get<std::string>("group_name", "");
+  op.facts.group = group == "0" ? "" : group;  // which is what PyTorch calls the default one
+}
+
 /// Programs in graphopt JSON declare their ops' facts themselves. Only graphopt's own ops are known.
 class Declared final : public Framework {
  public:
   void describe(Program& program) const override {
     for (Op& op : program.ops) {
+      if (op.facts.effect == Effect::Collective) note_exchange(op);
       if (!op.name.starts_with("graphopt.")) continue;
       if (op.name == kWait) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Wait};
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
@@ -25,6 +42,8 @@ class Declared final : public Framework {
       if (op.name == kSaveGenerator)
         op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
     }
+    note_staged_lengths(program, {"graphopt.integers.default", "values", "aten.index_select.default",
+                                  "aten.topk.default", "aten.slice.Tensor", "aten.cat.default"});
   }
 
   [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }

@@ -17,7 +17,7 @@ const Lowered& Lowering::operand(Slot slot) const {
 
 View Lowering::optional(Slot slot) const {
   if (slot >= op.operands.size() || op.operands[slot] == kNone || slot == op.facts.generator) return {};
-  require(!operand(slot).is_padded, "an operand whose size depends on the data");
+  require(takes_padding || !operand(slot).count, "an operand whose size depends on the data");
   return operand(slot).view;
 }
 
@@ -57,21 +57,32 @@ View Lowering::out(Slot slot) {
 }
 
 View Lowering::out_in_place(Slot slot) {
+  if (const Slot written = op.facts.viewed_by(slot); written != kNone) set(slot, in(written));
   if (slot < op.results.size() && reused_[op.results[slot]] != kNone && !result(slot).view) {
     const View& old = values_[reused_[op.results[slot]]].view;
-    if (old && old.is_contiguous() && !values_[reused_[op.results[slot]]].is_padded)
+    if (old && old.is_contiguous() && !values_[reused_[op.results[slot]]].count)
       set(slot, old.reshaped(result_shape(slot)));
   }
   return out(slot);
 }
 
-View Lowering::padded_out(Slot slot, Index size) {
-  const Type& type = program_.type_of(result_id(slot));
-  if (!type.is_dynamic()) return out(slot);
-  require(kernels::is_supported(type.element), name_of(type.element));
-  result(slot) = {.view = emit.allocate(kernels::Buffer::Region::Arena, type.element, {size}),
-                  .is_padded = true};
-  return result(slot).view;
+std::vector<View> Lowering::out_members() {
+  std::vector<View> views;
+  for (const Type& type : program_.sized_type_of(result_id(0)).members) {
+    require(type.is_tensor() && kernels::is_supported(type.element) && !type.is_dynamic(), "such a tuple");
+    views.push_back(emit.allocate(kernels::Buffer::Region::Arena, type.element, type.dims));
+    result().members.push_back({views.back()});
+  }
+  return views;
+}
+
+std::vector<View> Lowering::members(Slot slot) const {
+  std::vector<View> views;
+  for (const auto& [view, count] : operand(slot).members) {
+    require(!count, "an operand whose size depends on the data");
+    views.push_back(view);
+  }
+  return views;
 }
 
 void Lowering::set(Slot slot, const View& view) {
@@ -129,6 +140,41 @@ Index Lowering::integer(std::string_view name, std::optional<Index> fallback) co
 
 void Lowering::require(bool holds, std::string_view form) {
   if (!holds) cannot_run("it has no kernel for {}", form);
+}
+
+void allow_padding(LoweringRules& rules, std::initializer_list<std::string> names) {
+  for (const std::string& name : names) {
+    rules[name] = [rule = rules.at(name)](Lowering& call) {
+      call.takes_padding = true;
+      rule(call);
+      for (Slot slot = 0; call.pads() && !call.result().count && slot < call.op.operands.size(); ++slot)
+        call.result().count = call.operand(slot).count;
+    };
+  }
+}
+
+void lower_exchange(Lowering& call, Index ranks) {
+  const Facts& facts = call.op.facts;
+  const bool gathers = facts.exchange == Exchange::Gather;
+  Lowering::require(facts.group.empty(), "a group that is not all the ranks");
+  kernels::Emitter& emit = call.emit;
+  call.takes_padding = true;
+  for (Slot slot = 0; slot < call.op.operands.size(); ++slot) {
+    const auto [source, count] = call.padded(slot);
+    Element element = source.element;
+    if (!gathers && element != Element::F64) element = is_float(element) ? Element::F32 : Element::I64;
+    const Index parts = gathers ? ranks : 1;
+    const View own = emit.contiguous(source, element).reshaped({source.elements()});
+    const View all = ranks == 1 ? own : emit.scratch({own.elements() * parts}, element);
+    const View sent = count ? count : emit.constant({own.elements()});
+    if (ranks > 1) emit.emit({kernels::Collective{gathers}, {all, own, sent}});
+    if (count) call.result(slot).count = kernels::make_count(emit, count * static_cast<double>(parts));
+    kernels::pad(emit, {all, call.result(slot).count});
+    const View result = call.out_in_place(slot);
+    if (!result || result.elements() != all.elements()) fail("its result does not fit {} ranks", ranks);
+    const View shaped = all.reshaped(result.shape());
+    emit.assign(result, facts.exchange == Exchange::Mean ? shaped / static_cast<double>(ranks) : shaped);
+  }
 }
 
 const LoweringRule* find_lowering_rule(const Op& op) {

@@ -7,16 +7,16 @@
 
 #include "ir/program.hpp"
 #include "kernels/layers.hpp"
+#include "kernels/padding.hpp"
 
 namespace graphopt {
 
 /// A value of the program while it is being lowered.
 struct Lowered {
   kernels::View view;
-  std::vector<kernels::View> members;          ///< Of a tuple.
+  kernels::View count;                         ///< Present if the view is a padded vector.
+  std::vector<kernels::Padded> members;        ///< Of a tuple.
   std::optional<std::vector<double>> numbers;  ///< Its contents, if they are few and known beforehand.
-  kernels::Index at_most = 0;                  ///< Of a count that is known only when the program runs.
-  bool is_padded = false;  ///< It has as many elements as it might need, and the spare ones repeat the first.
 };
 
 class Lowering {
@@ -31,6 +31,12 @@ class Lowering {
   [[nodiscard]] kernels::View in(Slot slot) const;
   [[nodiscard]] const Lowered& operand(Slot slot) const;
 
+  [[nodiscard]] kernels::Padded padded(Slot slot) const { return {in(slot), operand(slot).count}; }
+  [[nodiscard]] std::vector<kernels::View> members(Slot slot) const;
+
+  /// Whether result 0 is a padded vector.
+  [[nodiscard]] bool pads() const { return !op.facts.lengths.empty(); }
+
   /// The shape of an operand whose contents may be gone.
   [[nodiscard]] kernels::Dims shape_of(Slot slot) const { return operand(slot).view.shape(); }
   [[nodiscard]] const std::vector<double>& numbers(Slot slot) const;
@@ -42,8 +48,8 @@ class Lowering {
   /// The same, for kernels that have read each element of the operands before they write that of the result.
   kernels::View out_in_place(Slot slot = 0);
 
-  /// A vector of `size` elements, of which the program's type does not know how many count.
-  kernels::View padded_out(Slot slot, kernels::Index size);
+  /// Allocates the members of result 0, a tuple.
+  std::vector<kernels::View> out_members();
 
   /// Makes a result a view of something that exists.
   void set(Slot slot, const kernels::View& view);
@@ -75,6 +81,7 @@ class Lowering {
 
   const Op& op;
   kernels::Emitter& emit;
+  bool takes_padding = false;  ///< Otherwise a padded operand is refused.
 
  private:
   [[nodiscard]] ValueId result_id(Slot slot) const;
@@ -86,6 +93,12 @@ class Lowering {
 
 using LoweringRule = std::function<void(Lowering&)>;
 using LoweringRules = std::map<std::string, LoweringRule, std::less<>>;
+
+/// Lets these rules have padded operands. Unless a rule sets the count, its result has that of the first.
+void allow_padding(LoweringRules& rules, std::initializer_list<std::string> names);
+
+/// An op with an `exchange` fact.
+void lower_exchange(Lowering& call, std::int64_t ranks);
 
 /// Each adds the rules for some of a framework's ops.
 namespace aten {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ir/ids.hpp"
@@ -40,6 +41,9 @@ enum class Purpose : std::uint8_t {
   SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
 };
 
+/// What a collective leaves on every rank, where that is known.
+enum class Exchange : std::uint8_t { None, Sum, Mean, Gather };
+
 /// How a fusing compiler sees an op.
 enum class Fusion : std::uint8_t { Other, Fusible, Constant, Heavy };
 
@@ -74,6 +78,10 @@ struct Facts {
   std::int64_t generator_bytes = 0;  ///< The size of that state.
   Slot generator = kNone;  ///< Of a random op: a saved state, from which it draws in place of the generator.
   std::optional<Update> update;
+  Exchange exchange = Exchange::None;
+  std::int64_t ranks = 0;             ///< Of an exchange, if it says how many take part.
+  std::string group;                  ///< Which they are; empty for all.
+  std::vector<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
   double flops = 0;
   std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
   std::optional<double> seconds;  ///< Overrides the cost model.

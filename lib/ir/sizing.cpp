@@ -97,7 +97,9 @@ void infer_sizes(Program& program) {
       if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
       Type type = program.sized_type_of(result);
       const std::vector<std::size_t> axes = dynamic_axes(type);
-      if (type.symbols.empty() || std::ranges::all_of(type.symbols, &std::string::empty)) {
+      if (!op.facts.lengths.empty() && type.dims.size() == 1) {
+        type.dims[0] = std::ranges::max(op.facts.lengths);
+      } else if (type.symbols.empty() || std::ranges::all_of(type.symbols, &std::string::empty)) {
         infer(type, known_operands(program, op));
       }
       if (op.facts.purpose == Purpose::Reshape && result == op.results[0]) {

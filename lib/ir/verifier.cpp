@@ -42,6 +42,12 @@ void verify_slots(const Op& op) {
     if (!is_last || !facts.replayable)
       fail("a generator state must be the last operand of a replayable random op");
   }
+  if (facts.exchange != Exchange::None) {
+    if (op.operands.empty() || op.operands.size() != op.results.size() ||
+        std::ranges::count(op.operands, kNone) > 0)
+      fail("it needs a result for each operand");
+    if (facts.ranks < 0 || facts.ranks > kNone) fail("{} is not a number of ranks", facts.ranks);
+  }
   if (facts.update) {
     operand(facts.update->parameter, "update");
     operand(facts.update->gradient, "update");

@@ -69,6 +69,12 @@ struct Convolution {
 /// positions beyond k repeat the first.
 struct TopK {};
 
+/// The sum of the ranks' vectors, or all of them in turn. Views: output, input, and how many of the input's
+/// elements to send. The first two are contiguous.
+struct Collective {
+  bool gathers = false;
+};
+
 // The rest run a body, in bodies.hpp, once for each of `count` items.
 
 /// Views: output, source, status, then the indices. All but the status have the output's shape; each index
@@ -114,7 +120,7 @@ struct Sequence {
 };
 
 struct Kernel {
-  std::variant<Map, Gemm, Convolution, TopK, Gather, Scatter, Scan, Pool, Sequence> parameters;
+  std::variant<Map, Gemm, Convolution, TopK, Collective, Gather, Scatter, Scan, Pool, Sequence> parameters;
   std::vector<View> views;
 };
 

@@ -54,7 +54,8 @@ Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vec
   Network network(vertices);
   for (OpId id = 0; id < problem.backward_begin; ++id) {
     const Node& node = problem.nodes[id];
-    network.add_edge(network.source(), id, node.replay.possible ? node.replay.seconds : Network::kInfinite);
+    network.add_edge(network.source(), id,
+                     node.replay.possible ? node.replay.seconds : double{Network::kInfinite});
     for (const Read read : node.replay.reads) {
       if (vertex_of[read.tensor] != kNone) {
         network.add_edge(vertex_of[read.tensor], id, Network::kInfinite);

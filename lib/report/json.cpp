@@ -15,6 +15,24 @@ std::string dump(const Json& json, int indent = 2) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+Json to_json(const Traffic& traffic) {
+  const auto if_compressed = [&](auto figure) { return traffic.selected_bytes > 0 ? Json(figure) : Json(); };
+  Json scaling = Json::array();
+  for (const auto [ranks, dense, gathered] : traffic.scaling)
+    scaling.push_back(
+        {{"ranks", ranks}, {"dense_seconds", dense}, {"gathered_seconds", if_compressed(gathered)}});
+  return {{"ranks", traffic.ranks > 0 ? Json(traffic.ranks) : Json()},
+          {"dense_bytes", traffic.dense_bytes},
+          {"collectives", traffic.collectives},
+          {"stage_bytes", traffic.stage_bytes},
+          {"compressed_bytes", if_compressed(traffic.compressed_bytes)},
+          {"selected_bytes", if_compressed(traffic.selected_bytes)},
+          {"skipped_bytes", if_compressed(traffic.skipped_bytes)},
+          {"added_state_bytes", traffic.added_state_bytes},
+          {"break_even_ranks", if_compressed(traffic.break_even_ranks)},
+          {"scaling", scaling}};
+}
+
 Json to_json(const Stats& stats) {
   const Memory& memory = stats.memory;
   return {
@@ -33,6 +51,7 @@ Json to_json(const Stats& stats) {
        {{"memory", stats.cost.memory_bytes},
         {"link", stats.cost.link_bytes},
         {"collectives", stats.cost.collective_bytes}}},
+      {"exchange", stats.exchange ? to_json(*stats.exchange) : Json()},
       {"ops",
        {{"total", stats.ops},
         {"forward", stats.in_phase[0]},

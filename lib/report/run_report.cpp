@@ -31,6 +31,9 @@ std::string run_text(const RunReport& run) {
   text += fmt::format("beside it      {} scratch, {} resident; {} in all\n", format_bytes(memory.scratch),
                       format_bytes(memory.resident), format_bytes(memory.on_device()));
   if (memory.host > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host));
+  if (run.ranks > 1)
+    text += fmt::format("ranks          {}; rank 0 sent {} in the first step and {} in the last\n", run.ranks,
+                        format_bytes(run.step_bytes_sent.front()), format_bytes(run.step_bytes_sent.back()));
   if (run.made_up_inputs > 0)
     text += fmt::format("made up        {}\n", count_of(run.made_up_inputs, "input"));
   for (std::size_t i = 0; i < std::min<std::size_t>(run.scalars.size(), 4); ++i) {
@@ -71,7 +74,9 @@ Json to_json(const RunReport& run) {
           {"device_bytes", run.footprint.on_device()},
           {"host_bytes", run.footprint.host},
           {"made_up_inputs", run.made_up_inputs},
+          {"ranks", run.ranks},
           {"step_seconds", run.step_seconds},
+          {"step_bytes_sent", run.step_bytes_sent},
           {"scalar_outputs", scalars}};
 }
 

@@ -10,7 +10,9 @@ struct RunReport {
   std::int64_t predicted_peak = 0;
   runtime::Footprint footprint;
   std::size_t made_up_inputs = 0;
+  int ranks = 1;
   std::vector<double> step_seconds;
+  std::vector<std::int64_t> step_bytes_sent;
   std::vector<std::pair<std::string, std::vector<double>>>
       scalars;  ///< Outputs of one element, at each step.
 };

@@ -32,6 +32,30 @@ std::string size_lines(const Stats& stats) {
                             join_some(stats.unbound), stats.unbound[0]);
 }
 
+std::string exchange_lines(const Traffic& traffic) {
+  std::vector<std::string> stages;
+  for (const std::int64_t bytes : traffic.stage_bytes) stages.push_back(format_bytes(bytes));
+  std::string text =
+      fmt::format("exchange       {} a rank a step if dense\n", format_bytes(traffic.dense_bytes));
+  if (traffic.collectives > 0)
+    text += fmt::format("  sent         {}, in {}\n", join(stages, " then "),
+                        count_of(static_cast<std::size_t>(traffic.collectives), "collective"));
+  if (traffic.selected_bytes == 0) return text;
+  text +=
+      fmt::format("  compressed   {} to {} with positions, {:.0f} times smaller; {} stays dense\n",
+                  format_bytes(traffic.compressed_bytes), format_bytes(traffic.selected_bytes),
+                  static_cast<double>(traffic.compressed_bytes) / static_cast<double>(traffic.selected_bytes),
+                  format_bytes(traffic.skipped_bytes));
+  text += fmt::format(
+      "  added state  {}\n  break-even   {} ranks; from there on, gathering moves more bytes than a dense "
+      "all-reduce\n",
+      format_bytes(traffic.added_state_bytes), traffic.break_even_ranks);
+  text += fmt::format("  {:>11}  {:>12} {:>12}\n", "ranks", "dense", "gathered");
+  for (const auto [ranks, dense, gathered] : traffic.scaling)
+    text += fmt::format("  {:>11}  {:>12} {:>12}\n", ranks, format_seconds(dense), format_seconds(gathered));
+  return text;
+}
+
 std::string proved_line(const check::Proof& proof) {
   if (proof.only_updates_differ) {
     return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"),
@@ -93,6 +117,7 @@ std::string stats_text(const Program& program, const Stats& stats) {
   text += fmt::format("traffic        {} device memory, {} host link, {} collectives\n",
                       traffic(stats.cost.memory_bytes), traffic(stats.cost.link_bytes),
                       traffic(stats.cost.collective_bytes));
+  if (stats.exchange) text += exchange_lines(*stats.exchange);
   if (!stats.unknown_ops.empty()) text += fmt::format("unknown ops    {}\n", join_some(stats.unknown_ops));
   return text + size_lines(stats);
 }

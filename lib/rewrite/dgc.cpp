@@ -1,189 +1,232 @@
 #include "rewrite/dgc.hpp"
 
 #include <cmath>
-#include <map>
+#include <set>
 
 #include <fmt/format.h>
 
-#include "frameworks/framework.hpp"
+#include "analysis/storages.hpp"
+#include "analysis/traffic.hpp"
 #include "frameworks/prepare.hpp"
+#include "rewrite/averaging.hpp"
 
 namespace graphopt {
 namespace {
 
-using Binary = Arithmetic::Binary;
 using Rule = OptimizerStep::Rule;
 
-// The step is straight-line code. Dense and sparse steps differ by factors of exactly 0 or 1, which is why
-// one recurrence can serve both without changing a bit of either.
+/// An update that waits for its bucket's exchange.
+struct Pending {
+  Op op;
+  const DgcTarget* target = nullptr;
+  Selection selection;
+  ValueId left = kNone;      ///< What stays in the residual.
+  ValueId velocity = kNone;  ///< This rank's new one.
+};
+
 class Compressor {
  public:
   Compressor(const Program& program, const DgcSettings& settings)
-      : program_(program), settings_(settings), math_(framework_of(program).arithmetic()), builder_(program) {
+      : program_(program),
+        settings_(settings),
+        storages_(program),
+        builder_(program),
+        math_(builder_, settings.stages) {
     builder_.set_marks({.phase = Phase::Update});
   }
 
   Program compress(const std::vector<DgcTarget>& targets) && {
-    const ValueId counter = math_.state(builder_, std::string(kDgcCounter), Type::tensor(Element::I64, {1}));
-    std::map<OpId, std::pair<const OptimizerStep*, ValueId>> residuals;
-    std::multimap<OpId, Slot> clipped;
-    for (const auto& [op, step] : targets) {
-      const std::string name = fmt::format("graphopt.dgc.residual.{}", program_.label(step.parameter));
-      const Type type = Type::tensor(working_precision(step), {program_.type_of(step.parameter).elements()});
-      residuals[op] = {&step, math_.state(builder_, name, type)};
-      if (settings_.clip_norm) clipped.emplace(step.before_decay.op, step.before_decay.slot);
+    const auto first = std::ranges::find(targets, true, &DgcTarget::is_compressed);
+    const ValueId counter = first == targets.end() ? kNone
+                                                   : math_.ops.state(builder_, std::string(kDgcCounter),
+                                                                     Type::tensor(Element::I64, {1}));
+    for (const DgcTarget& target : targets) {
+      if (target.is_compressed) plan_for(target);
     }
-
+    auto next = targets.begin();
     for (OpId id = 0; id < program_.op_count(); ++id) {
       Op op = program_.ops[id];
-      if (id == targets.front().op) advance(counter);
-      for (auto [use, end] = clipped.equal_range(id); use != end; ++use) clip(op, use->second);
-      if (const auto target = residuals.find(id); target != residuals.end()) {
-        update(std::move(op), *target->second.first, target->second.second);
+      if (must_follow_bucket(op)) exchange();
+      if (first != targets.end() && id == first->op) math_.advance(counter);
+      for (auto [use, end] = clipped_.equal_range(id); use != end; ++use) clip(op, use->second);
+      if (loosened_.contains(id)) math_.ops.loosen_clipping(op, root_of_ranks());
+      if (next != targets.end() && next->op == id) {
+        add_to_bucket(std::move(op), *next++);
       } else {
         builder_.append(std::move(op));
       }
     }
+    exchange();
     Program result = std::move(builder_).finish();
     prepare(result);
     return result;
   }
 
  private:
-  // Small contributions would be lost in a half-precision residual.
+  // Small contributions would be lost in half precision.
   [[nodiscard]] Element working_precision(const OptimizerStep& step) const {
     return program_.type_of(step.parameter).element == Element::F64 ? Element::F64 : Element::F32;
   }
+  [[nodiscard]] bool rounds(const OptimizerStep& step) const {
+    return program_.type_of(step.gradient).element != working_precision(step);
+  }
+  [[nodiscard]] bool is_alone() const { return settings_.group.ranks == 1; }
 
-  [[nodiscard]] const Type& type_of(ValueId value) const { return builder_.program().type_of(value); }
-  ValueId add(ValueId left, ValueId right) { return math_.binary(builder_, Binary::Add, left, right); }
-  ValueId subtract(ValueId left, ValueId right) {
-    return math_.binary(builder_, Binary::Subtract, left, right);
-  }
-  ValueId multiply(ValueId left, ValueId right) {
-    return math_.binary(builder_, Binary::Multiply, left, right);
-  }
-  ValueId scalar(Element element, double value) {
-    return math_.full(builder_, Type::tensor(element, {1}), value);
-  }
-  ValueId times(ValueId value, double factor) {
-    return factor == 1 ? value : multiply(value, scalar(type_of(value).element, factor));
-  }
+  // The paper clips a rank's share of the mean at C / sqrt(N), and a gradient here is N such shares.
+  [[nodiscard]] double root_of_ranks() const { return std::sqrt(static_cast<double>(settings_.group.ranks)); }
 
-  ValueId flatten(ValueId value, Element element) {
-    return math_.cast(builder_, math_.reshape(builder_, value, {type_of(value).elements()}), element);
-  }
-
-  ValueId shape_like(ValueId vector, ValueId like) {
-    return math_.reshape(builder_, math_.cast(builder_, vector, type_of(like).element), type_of(like).dims);
+  void plan_for(const DgcTarget& target) {
+    const OptimizerStep& step = target.step;
+    const std::string name = fmt::format("{}residual.{}", kDgcPrefix, program_.label(step.parameter));
+    const Type type = Type::tensor(working_precision(step), {program_.type_of(step.parameter).elements()});
+    residuals_[target.op] = math_.ops.state(builder_, name, type);
+    if (settings_.clip_norm) clipped_.emplace(step.before_decay.op, step.before_decay.slot);
+    if (step.clipping != kNone && !is_alone()) loosened_.insert(step.clipping);
   }
 
   void clip(Op& op, Slot slot) {
-    const Element element = type_of(op.operands[slot]).element;
+    const Element element = math_.type_of(op.operands[slot]).element;
     const ValueId precise =
-        math_.cast(builder_, op.operands[slot], element == Element::F64 ? element : Element::F32);
-    op.operands[slot] =
-        math_.cast(builder_, math_.clip_by_norm(builder_, precise, settings_.clip_norm.value_or(0)), element);
+        math_.ops.cast(builder_, op.operands[slot], element == Element::F64 ? element : Element::F32);
+    const double norm = settings_.clip_norm.value_or(0) * root_of_ranks();
+    op.operands[slot] = math_.ops.cast(builder_, math_.ops.clip_by_norm(builder_, precise, norm), element);
     op.edited = true;
   }
 
-  // Works out the stage from the counter, which then counts this step.
-  void advance(ValueId counter) {
-    for (const std::int64_t start : stage_starts(settings_)) {
-      const ValueId reached =
-          math_.binary(builder_, Binary::GreaterEqual, counter, math_.integers(builder_, {start}));
-      if (is_sparse_ == kNone) is_sparse_ = reached;
-      const ValueId one_more = math_.cast(builder_, reached, Element::I64);
-      stage_ = stage_ == kNone ? one_more : add(stage_, one_more);
-    }
-    math_.store(builder_, counter, add(counter, math_.integers(builder_, {1})));
+  [[nodiscard]] bool must_follow_bucket(const Op& op) const {
+    bool must = false;
+    op.for_each_use([&](Slot slot, ValueId value) {
+      for (const StorageId storage : storages_.of_value[value]) {
+        const auto use = is_written_by_bucket_.find(storage);
+        must |= use != is_written_by_bucket_.end() && (use->second || op.facts.may_write(slot));
+      }
+    });
+    return must;
   }
 
-  [[nodiscard]] bool starts_dense() const { return settings_.rampup_begin_step > 0; }
-
-  /// A scalar that is `dense` before the ramp begins and `sparse` from then on.
-  ValueId switched(Element element, double dense, double sparse) {
-    const auto [entry, is_new] = switched_.try_emplace({element, dense, sparse});
-    if (is_new) {
-      const ValueId on = math_.cast(builder_, is_sparse_, element);
-      entry->second = add(times(on, sparse), times(subtract(scalar(element, 1), on), dense));
-    }
-    return entry->second;
-  }
-
-  ValueId times(ValueId value, double dense, double sparse) {
-    return starts_dense() ? multiply(value, switched(type_of(value).element, dense, sparse))
-                          : times(value, sparse);
-  }
-
-  /// Zero at the k entries of largest magnitude, and one elsewhere.
-  ValueId unsent_mask(ValueId residual) {
-    const Type& type = type_of(residual);
-    std::vector<std::int64_t> counts{1};  // a dense step ignores the selection, so make it cheap
-    for (const double sparsity : settings_.sparsity)
-      counts.push_back(entries_sent(type.elements(), sparsity));
-    const ValueId count = math_.gather(builder_, math_.integers(builder_, counts), stage_);
-    const ValueId largest = math_.positions_of_largest(builder_, math_.abs(builder_, residual), count);
-    const ValueId zeros = math_.full_like(builder_, math_.gather(builder_, residual, largest), 0);
-    return math_.scatter(builder_, math_.full_like(builder_, residual, 1), largest, zeros);
+  void add_to_bucket(Op op, const DgcTarget& target) {
+    op.for_each_use([&](Slot slot, ValueId value) {
+      if (value >= program_.values.size()) return;
+      for (const StorageId storage : storages_.of_value[value])
+        is_written_by_bucket_[storage] |= op.facts.may_write(slot);
+    });
+    const Element element = working_precision(target.step);
+    const ValueId gradient = math_.flatten(op.operands[op.facts.update->gradient], element);
+    Pending& pending = bucket_[{target.is_compressed, element}].emplace_back(Pending{std::move(op), &target});
+    pending.selection = {.elements = math_.type_of(gradient).elements(), .spread = gradient};
+    if (target.is_compressed) select(pending, gradient);
+    bucket_bytes_ += math_.type_of(gradient).bytes();
+    if (is_alone() || bucket_bytes_ >= settings_.bucket_bytes) exchange();
   }
 
   /// The new velocity, and what it adds to the residual.
   std::pair<ValueId, ValueId> correct_momentum(const OptimizerStep& step, ValueId gradient) {
-    const Element element = type_of(gradient).element;
+    const Element element = math_.type_of(gradient).element;
     const double m = step.momentum;
-    gradient = times(gradient, step.gradient_scale);
+    gradient = math_.times(gradient, step.gradient_scale);
     if (step.l2_decay != 0) {
-      gradient = add(gradient, times(flatten(step.master == kNone ? step.parameter : step.master, element),
-                                     step.l2_decay));
+      const ValueId weights = math_.flatten(step.master == kNone ? step.parameter : step.master, element);
+      gradient = math_.add(gradient, math_.times(weights, step.l2_decay));
     }
     if (step.velocity == kNone) return {kNone, gradient};
-    ValueId velocity = flatten(step.velocity, element);
+    ValueId velocity = math_.flatten(step.velocity, element);
     if (!step.nesterov) {
-      velocity = add(times(velocity, m), gradient);
+      velocity = math_.add(math_.times(velocity, m), gradient);
       return {velocity, velocity};
     }
     // Dense: u = m u + g, and the step is m u + g. Sparse: u = m (u + g), and the step is u + g.
-    velocity = times(add(times(velocity, m, 1), gradient), 1, m);
-    return {velocity, add(times(velocity, m, 1), gradient)};
+    velocity = math_.times(math_.add(math_.times(velocity, m, 1), gradient), 1, m);
+    return {velocity, math_.add(math_.times(velocity, m, 1), gradient)};
   }
 
-  void update(Op op, const OptimizerStep& step, ValueId residual_state) {
-    const Slot slot = op.facts.update.value_or(Update{}).gradient;
-    const Element element = working_precision(step);
-    ValueId increment = flatten(op.operands[slot], element);
-    ValueId velocity = kNone;
-    if (step.rule == Rule::Momentum) std::tie(velocity, increment) = correct_momentum(step, increment);
+  /// Accumulates the gradient, and takes the k entries of largest magnitude out.
+  void select(Pending& pending, ValueId increment) {
+    const OptimizerStep& step = pending.target->step;
+    const Arithmetic& ops = math_.ops;
+    Selection& selection = pending.selection;
+    if (step.rule == Rule::Momentum)
+      std::tie(pending.velocity, increment) = correct_momentum(step, increment);
+    const ValueId state = residuals_.at(pending.target->op);
+    const ValueId residual = math_.add(state, increment);
 
-    const ValueId residual = add(residual_state, increment);
-    const ValueId unsent = unsent_mask(residual);
-    const ValueId held_back = times(unsent, 0, 1);
-    const ValueId left = multiply(residual, held_back);
-    const ValueId direction = shape_like(subtract(residual, left), step.gradient);
-    // What rounding to half precision takes off an entry stays in the residual.
-    const bool rounds = type_of(direction).element != element;
-    math_.store(builder_, residual_state, rounds ? subtract(residual, flatten(direction, element)) : left);
+    std::vector<std::int64_t> counts;
+    for (const DgcStage& stage : settings_.stages)  // a dense step ignores the selection, so make it cheap
+      counts.push_back(stage.sparsity == 0 ? 1 : entries_sent(selection.elements, stage.sparsity));
+    const ValueId count = math_.look_up(counts);
+    selection.positions = ops.positions_of_largest(builder_, ops.abs(builder_, residual), count);
+    selection.entries = ops.gather(builder_, residual, selection.positions);
+    const ValueId zeros = ops.full_like(builder_, selection.entries, 0);
+    const ValueId unsent =
+        ops.scatter(builder_, ops.full_like(builder_, residual, 1), selection.positions, zeros);
+    const ValueId held_back = math_.times(unsent, 0, 1);
+    pending.left = math_.multiply(residual, held_back);
+    if (!std::ranges::all_of(settings_.stages, &DgcStage::gathers))
+      selection.spread = math_.subtract(residual, pending.left);
+    if (!rounds(step)) ops.store(builder_, state, pending.left);
+    if (pending.velocity == kNone) return;
+    const bool keeps_own = is_alone() && math_.starts_dense();
+    pending.velocity = math_.multiply(
+        pending.velocity,
+        keeps_own ? math_.add(held_back, math_.switched(working_precision(step), 1, 0)) : held_back);
+  }
 
-    if (step.rule == Rule::Momentum) {
-      if (velocity != kNone) {
-        const ValueId mask = starts_dense() ? add(held_back, switched(element, 1, 0)) : held_back;
-        velocity = shape_like(multiply(velocity, mask), step.velocity);
+  void exchange() {
+    for (auto& [kind, members] : bucket_) {
+      std::vector<Selection> selections;
+      std::vector<ValueId> means;
+      for (const Pending& member : members) {
+        selections.push_back(member.selection);
+        means.push_back(member.selection.spread);
       }
-      math_.descend(builder_, op, direction, velocity);
-    } else {
-      op.operands[slot] = direction;
-      op.edited = true;
-      builder_.append(std::move(op));
+      if (!is_alone())
+        means = kind.first ? average_selected(math_, settings_, selections)
+                           : average_dense(math_, settings_.group, means);
+      for (std::size_t i = 0; i < members.size(); ++i) apply(members[i], means[i]);
     }
+    bucket_.clear();
+    is_written_by_bucket_.clear();
+    bucket_bytes_ = 0;
+  }
+
+  // Before the ramp, every rank has the velocity that the mean gradient gives.
+  ValueId with_shared_velocity(const Pending& pending, ValueId mean) {
+    if (is_alone() || !math_.starts_dense()) return pending.velocity;
+    const OptimizerStep& step = pending.target->step;
+    if (!step.nesterov) return math_.add(pending.velocity, math_.times(mean, 1, 0));
+    const ValueId carried = math_.times(math_.flatten(step.velocity, working_precision(step)), step.momentum);
+    return math_.add(pending.velocity, math_.times(math_.add(mean, carried), 1 / (1 + step.momentum), 0));
+  }
+
+  void apply(Pending& pending, ValueId mean) {
+    const auto& [id, step, is_compressed] = *pending.target;
+    const ValueId direction = math_.shape_like(mean, step.gradient);
+    if (is_compressed && rounds(step)) {  // what rounding takes off an entry stays in the residual
+      const ValueId lost = math_.subtract(mean, math_.flatten(direction, working_precision(step)));
+      math_.ops.store(builder_, residuals_.at(id), math_.add(pending.left, lost));
+    }
+    if (is_compressed && step.rule == Rule::Momentum) {
+      const ValueId velocity = pending.velocity == kNone
+                                   ? kNone
+                                   : math_.shape_like(with_shared_velocity(pending, mean), step.velocity);
+      return math_.ops.descend(builder_, pending.op, direction, velocity);
+    }
+    pending.op.operands[pending.op.facts.update->gradient] = direction;
+    pending.op.edited = true;
+    builder_.append(std::move(pending.op));
   }
 
   const Program& program_;
   const DgcSettings& settings_;
-  const Arithmetic& math_;
+  Storages storages_;
   Builder builder_;
-  ValueId is_sparse_ = kNone;
-  ValueId stage_ = kNone;  ///< 0 while dense, then 1 for the first sparsity, and so on.
-  std::map<std::tuple<Element, double, double>, ValueId> switched_;
+  StagedMath math_;
+  std::map<OpId, ValueId> residuals_;
+  std::multimap<OpId, Slot> clipped_;
+  std::set<OpId> loosened_;
+
+  std::map<std::pair<bool, Element>, std::vector<Pending>> bucket_;  ///< By whether it is compressed.
+  std::map<StorageId, bool> is_written_by_bucket_;                   ///< For each that its updates use.
+  std::int64_t bucket_bytes_ = 0;
 };
 
 }  // namespace
@@ -192,15 +235,6 @@ std::int64_t entries_sent(std::int64_t elements, double sparsity) {
   constexpr std::int64_t kParts = 1'000'000'000;
   const std::int64_t density = kParts - std::llround(sparsity * kParts);
   return std::max<std::int64_t>(1, elements / kParts * density + elements % kParts * density / kParts);
-}
-
-std::vector<std::int64_t> stage_starts(const DgcSettings& settings) {
-  const auto stages = static_cast<std::int64_t>(settings.sparsity.size());
-  std::vector<std::int64_t> starts;
-  for (std::int64_t stage = 0; stage < stages; ++stage) {
-    starts.push_back(settings.rampup_begin_step + (stage * settings.rampup_step + stages - 1) / stages);
-  }
-  return starts;
 }
 
 Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets,

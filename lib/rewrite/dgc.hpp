@@ -9,27 +9,31 @@
 
 namespace graphopt {
 
-inline constexpr std::string_view kDgcCounter = "graphopt.dgc.step";
+/// A part of the ramp.
+struct DgcStage {
+  std::int64_t first_step = 0;
+  double sparsity = 0;   ///< 0 for ordinary dense steps.
+  bool gathers = false;  ///< Otherwise its entries travel by a dense all-reduce.
+};
 
 struct DgcSettings {
-  std::int64_t rampup_begin_step = 0;
-  std::int64_t rampup_step = 1;
-  std::vector<double> sparsity;
+  std::vector<DgcStage> stages;
   std::optional<double> clip_norm;
+  RankGroup group;
+  std::int64_t bucket_bytes = 0;
 };
 
 /// How many of `elements` entries are sent: at least one, and exact for sparsities of up to nine decimals.
 std::int64_t entries_sent(std::int64_t elements, double sparsity);
 
-/// The step at which each sparsity takes over.
-std::vector<std::int64_t> stage_starts(const DgcSettings& settings);
-
 struct DgcTarget {
   OpId op = kNone;
   OptimizerStep step;
+  bool is_compressed = true;  ///< Otherwise its gradient is only averaged.
 };
 
-/// Compresses the gradients of `targets`, which are in program order. The result is prepared.
+/// Rewrites the updates of `targets`, which are in program order and whose gradients are the rank's own. The
+/// result is prepared.
 Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets,
                            const DgcSettings& settings);
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "kernels/kernel.hpp"
+#include "runtime/ranks.hpp"
 
 namespace graphopt::runtime {
 
@@ -36,6 +37,9 @@ class Backend {
 
   /// On the copy queue, between the device and host memory from `allocate`.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
+
+  /// What exchanges this device's memory among `hosts`.
+  virtual Ranks& reach(Ranks& hosts) { return hosts; }
 
   virtual void record(Queue queue, EventId event) = 0;
   virtual void wait(Queue queue, EventId event) = 0;

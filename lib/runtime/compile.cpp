@@ -1,5 +1,6 @@
 #include <set>
 
+#include "analysis/exchange.hpp"
 #include "analysis/memory.hpp"
 #include "formats/tensors.hpp"
 #include "frameworks/lowering.hpp"
@@ -16,8 +17,8 @@ using Region = Buffer::Region;
 
 class Compiler {
  public:
-  explicit Compiler(const Program& program)
-      : program_(program), values_(program.values.size()), reused_(find_reuses(program)) {}
+  Compiler(const Program& program, std::int64_t ranks)
+      : program_(program), ranks_(ranks), values_(program.values.size()), reused_(find_reuses(program)) {}
 
   Executable compile() && {
     if (!program_.unbound.empty())
@@ -32,7 +33,7 @@ class Compiler {
       cannot_run("the runtime has no kernels for:\n  {}", join({refusals_.begin(), refusals_.end()}, "\n  "));
 
     for (const Output& output : program_.outputs) {
-      if (values_[output.value].is_padded)
+      if (values_[output.value].count)
         cannot_run("the size of the output '{}' depends on the data", output.name);
       if (values_[output.value].view)
         held_.emplace_back(program_.op_count(), values_[output.value].view.buffer);
@@ -90,6 +91,8 @@ class Compiler {
   void lower(OpId id, Lowering& call) {
     const Facts& facts = call.op.facts;
     if (const LoweringRule* rule = find_lowering_rule(call.op)) return (*rule)(call);
+    if (facts.exchange != Exchange::None) return lower_exchange(call, ranks_);
+    call.takes_padding = true;
     if (facts.effect == Effect::Input) return;
     if (facts.effect == Effect::Output) {
       if (!call.op.results.empty()) call.result() = call.operand(0);
@@ -98,13 +101,13 @@ class Compiler {
     switch (facts.purpose) {
       case Purpose::Pack:
         for (Slot slot = 0; slot < call.op.operands.size(); ++slot)
-          call.result().members.push_back(call.in(slot));
+          call.result().members.push_back(call.padded(slot));
         return;
       case Purpose::Unpack:
         Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
                           "such a tuple");
         for (Slot slot = 0; slot < call.op.results.size(); ++slot)
-          call.set(slot, call.operand(0).members[facts.first_member + slot]);
+          call.set(slot, call.members(0)[facts.first_member + slot]);
         return;
       case Purpose::Copy: return emitter_.assign(copy_of(call, Region::Arena), call.in(0));
       case Purpose::ToHost:
@@ -112,7 +115,7 @@ class Compiler {
         const View copy = copy_of(call, facts.purpose == Purpose::ToHost ? Region::Host : Region::Arena);
         return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
       }
-      case Purpose::Wait: return held_.push_back({id, call.in(0).buffer});
+      case Purpose::Wait: held_.emplace_back(id, call.in(0).buffer); return;
       case Purpose::SaveGenerator:
         call.result().view = emitter_.allocate(Region::Arena, Element::I64, {});
         return emitter_.assign(call.result().view, emitter_.generator());
@@ -128,10 +131,12 @@ class Compiler {
     emitter_.buffers[view.buffer].sources = emitter_.buffers[original].sources;
     call.set(0, view);
     call.result().numbers = call.operand(0).numbers;
+    call.result().count = call.operand(0).count;
     return view;
   }
 
   const Program& program_;
+  std::int64_t ranks_;
   kernels::Emitter emitter_;
   std::vector<Lowered> values_;
   std::vector<ValueId> reused_;
@@ -143,6 +148,10 @@ class Compiler {
 
 }  // namespace
 
-Executable compile(const Program& program) { return Compiler(program).compile(); }
+Executable compile(const Program& program, std::int64_t ranks) {
+  if (const std::int64_t wanted = declared_ranks(program); wanted > 0 && wanted != ranks)
+    fail("it is for {0} ranks, but runs on {1}; start it with mpirun -n {0}", wanted, ranks);
+  return Compiler(program, ranks).compile();
+}
 
 }  // namespace graphopt::runtime

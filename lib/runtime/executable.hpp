@@ -42,7 +42,7 @@ struct Executable {
 };
 
 /// Throws an Error that lists every op without a kernel.
-Executable compile(const Program& program);
+Executable compile(const Program& program, std::int64_t ranks = 1);
 
 /// Turns each op's launches and copies into `commands`, with the waits that they need, and lays out memory.
 /// `held` pairs an op with a buffer that it keeps alive, in order; outputs are held by one past the last op.

@@ -73,9 +73,10 @@ kernels::View view_of(const Tensor& tensor) {
 }
 
 std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable,
-                                        std::uint64_t seed, Tensors& tensors) {
+                                        std::uint64_t seed, Tensors& tensors, int rank) {
+  const std::uint64_t own_seed = seed + kernels::scramble(static_cast<std::uint64_t>(rank));
   Tensor generator = zeros(Element::I64, {});
-  kernels::store(view_of(generator), 0, static_cast<Index>(kernels::scramble(seed) >> 1));
+  kernels::store(view_of(generator), 0, static_cast<Index>(kernels::scramble(own_seed) >> 1));
   tensors.try_emplace(std::string(kGeneratorName), std::move(generator));
   std::vector<std::string> names;
   for (const ValueId input : program.inputs) {
@@ -84,7 +85,8 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
     if (!view || tensors.contains(value.name) || value.name.starts_with("graphopt.") ||
         !executable.buffers[view.buffer].contents.empty())
       continue;
-    tensors[value.name] = make_up(value, view, executable.buffers[view.buffer], seed);
+    tensors[value.name] =
+        make_up(value, view, executable.buffers[view.buffer], value.persistent ? seed : own_seed);
     names.push_back(value.name);
   }
   return names;

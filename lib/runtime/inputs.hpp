@@ -11,8 +11,9 @@ inline constexpr std::string_view kOutputPrefix = "output:";
 
 /// Adds the inputs that `tensors` lacks, and returns their names. State that a pass added starts at zero, and
 /// is not counted. The others depend only on the seed and their names, and suit the ops that read them.
+/// Each rank has its own batch and generator.
 std::vector<std::string> make_up_inputs(const Program& program, const Executable& executable,
-                                        std::uint64_t seed, Tensors& tensors);
+                                        std::uint64_t seed, Tensors& tensors, int rank = 0);
 
 /// Throws if a tensor has the wrong shape, or is of floats where whole numbers are wanted or the reverse.
 void load_inputs(const Program& program, const Tensors& tensors, Machine& machine);

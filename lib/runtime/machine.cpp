@@ -87,9 +87,27 @@ Tensor Machine::read(const View& view) const {
   return tensor;
 }
 
+void Machine::exchange(const kernels::Collective& collective, const std::vector<View>& views) {
+  if (ranks_ == nullptr) fail("it needs other ranks");
+  backend_->finish();
+  kernels::Index wanted = 0;
+  std::memcpy(&wanted, read(views[2]).bytes.data(), sizeof wanted);
+  const auto count = static_cast<std::size_t>(std::clamp<kernels::Index>(wanted, 0, views[1].elements()));
+  const Element element = views[1].element;
+  const std::size_t bytes = count * static_cast<std::size_t>(bytes_of(element));
+  std::byte* to = address_of(views[0].buffer);
+  const std::byte* from = address_of(views[1].buffer) + views[1].offset * bytes_of(element);
+  collective.gathers ? ranks_->gather(to, from, bytes) : ranks_->sum(to, from, count, element);
+  bytes_sent_ += static_cast<std::int64_t>(bytes);
+}
+
 void Machine::issue(const Command& command, const StepOptions& options) {
   switch (command.kind) {
-    case Kind::Launch: return backend_->launch(executable_.kernels[command.id]);
+    case Kind::Launch: {
+      const kernels::Kernel& kernel = executable_.kernels[command.id];
+      const auto* collective = std::get_if<kernels::Collective>(&kernel.parameters);
+      return collective == nullptr ? backend_->launch(kernel) : exchange(*collective, kernel.views);
+    }
     case Kind::Copy:
       return backend_->copy(address_of(command.id), address_of(command.from), bytes_in(command.id));
     case Kind::Record: return backend_->record(command.queue, command.id);
@@ -99,7 +117,8 @@ void Machine::issue(const Command& command, const StepOptions& options) {
   }
 }
 
-void Machine::step(const StepOptions& options) {
+std::int64_t Machine::step(const StepOptions& options) {
+  bytes_sent_ = 0;
   const EventId start = executable_.events;
   EventId next_event = start + 1;
   std::vector<const Command*> timed;  // each has the next two events around it
@@ -122,7 +141,7 @@ void Machine::step(const StepOptions& options) {
   }
   backend_->finish();
 
-  for (EventId i = 0; i < timed.size(); ++i) {
+  for (EventId i = 0; options.times != nullptr && i < timed.size(); ++i) {
     const EventId before = start + 1 + 2 * i;
     if (i == 0 || timed[i - 1]->op != timed[i]->op)
       options.times->push_back({timed[i]->op, timed[i]->queue, backend_->seconds_between(start, before)});
@@ -132,6 +151,7 @@ void Machine::step(const StepOptions& options) {
   std::int32_t status = 0;
   std::memcpy(&status, read(executable_.status).bytes.data(), sizeof status);
   if (status != 0) fail("{}: an index is out of range", program_.place(static_cast<OpId>(status - 1)));
+  return bytes_sent_;
 }
 
 }  // namespace graphopt::runtime

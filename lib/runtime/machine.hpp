@@ -48,18 +48,25 @@ class Machine {
   void write(const kernels::View& view, const Tensor& tensor);
   [[nodiscard]] Tensor read(const kernels::View& view) const;
 
-  void step(const StepOptions& options = {});
+  /// A program that was compiled for several ranks needs them. They must outlive the machine.
+  void connect(Ranks& ranks) { ranks_ = &backend_->reach(ranks); }
+
+  /// Returns how many bytes it handed to collectives.
+  std::int64_t step(const StepOptions& options = {});
 
  private:
   [[nodiscard]] std::byte* address_of(kernels::BufferId buffer) const;
   [[nodiscard]] std::size_t bytes_in(kernels::BufferId buffer) const {
     return static_cast<std::size_t>(executable_.buffers[buffer].bytes);
   }
+  void exchange(const kernels::Collective& collective, const std::vector<kernels::View>& views);
   void issue(const Command& command, const StepOptions& options);
 
   const Program& program_;
   Executable executable_;
   std::unique_ptr<Backend> backend_;
+  Ranks* ranks_ = nullptr;
+  std::int64_t bytes_sent_ = 0;
   Footprint footprint_;
   std::array<std::byte*, 4> regions_{};
 };

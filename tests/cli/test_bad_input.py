@@ -103,7 +103,7 @@ def test_bad_pir(tool, testdata, damage, message):
         ("--passes=recompute,offload{values=%99999}", "offload: values: '%99999' matches no"),
         ("--passes=dgc{rampup_step=0}", "at least 1"),
         ("--passes=dgc{sparsity=99.9}", "at most 1"),
-        ("--passes=dgc{nranks=8}", "one rank only"),
+        ("--passes=dgc{nranks=0}", "nranks: it must be from 1"),
         ("--dim=batch=8", "no dynamic dimension 'batch'"),
         ("--dim=batch", "not NAME=SIZE"),
         ("--flops=0", "from 1 up"),

@@ -5,6 +5,7 @@
 
 #include "analysis/cost.hpp"
 #include "ir/program.hpp"
+#include "runtime/ranks.hpp"
 
 namespace graphopt::cli {
 
@@ -23,6 +24,8 @@ struct RunArguments {
   std::string save;
   std::string write_profile;
   std::string trace;
+  double timeout = 300;
+  runtime::Ranks* ranks = nullptr;  ///< Under mpirun.
 };
 
 struct Arguments {
@@ -50,6 +53,9 @@ Status print(const Arguments& arguments);
 Status verify(const Arguments& arguments);
 Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b);
 Status run(const Arguments& arguments);
+
+/// Runs `command` as one of the ranks that mpirun started, if it did.
+Status among_ranks(Arguments arguments, Status (*command)(const Arguments&));
 Status list_passes(const Arguments& arguments);
 
 /// How messages call a file.

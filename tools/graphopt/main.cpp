@@ -69,6 +69,11 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
   add("--flops", device.flops_per_second, "Modelled FLOP/s");
   add("--memory-bandwidth", device.bytes_per_second, "Modelled device memory bytes/s");
   add("--link-bandwidth", device.link_bytes_per_second, "Modelled bytes/s between device and host");
+  add("--network-bandwidth", device.network_bytes_per_second, "Modelled bytes/s between ranks");
+  app.add_option(
+         "--network-latency", device.network_latency,
+         fmt::format("Modelled seconds for a message between ranks (default {:g})", device.network_latency))
+      ->check(CLI::NonNegativeNumber);
 }
 
 /// Those that `run` and `verify --run` share.
@@ -76,25 +81,28 @@ std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArguments& run
   const auto limit = [&](const std::string& size) {
     run.memory_limit = within("--memory-limit", [&] { return parse_bytes(size); });
   };
-  return {app.add_option("--device", run.devices,
-                         "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")
-              ->delimiter(',')
-              ->allow_extra_args(false)
-              ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
-          app.add_option("--inputs", run.inputs,
-                         "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")
-              ->type_name("FILE")
-              ->allow_extra_args(false),
-          app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
-          app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")
-              ->check(CLI::PositiveNumber),
-          app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")
-              ->type_name("SIZE"),
-          app.add_option_function<double>(
-                 "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
-                 "The relative error allowed (default 0, or 1e-4 across devices)")
-              ->check(CLI::NonNegativeNumber),
-          app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
+  return {
+      app.add_option("--device", run.devices,
+                     "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")
+          ->delimiter(',')
+          ->allow_extra_args(false)
+          ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
+      app.add_option("--inputs", run.inputs,
+                     "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")
+          ->type_name("FILE")
+          ->allow_extra_args(false),
+      app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
+      app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")
+          ->check(CLI::PositiveNumber),
+      app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")
+          ->type_name("SIZE"),
+      app.add_option_function<double>(
+             "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
+             "The relative error allowed (default 0, or 1e-4 across devices)")
+          ->check(CLI::NonNegativeNumber),
+      app.add_option("--timeout", run.timeout, "Under mpirun: seconds to wait for other ranks (default 300)")
+          ->check(CLI::Range(0.001, 1e8).description("")),
+      app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
 }
 
 void add_run_options(CLI::App& app, RunArguments& run) {
@@ -167,7 +175,8 @@ int dispatch(std::vector<std::string> words) {
   if (lists_passes) return static_cast<int>(list_passes(arguments));
   if (std::ranges::count(arguments.files, "") > 0)
     fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());
-  return static_cast<int>(command.run(arguments));
+  const bool executes = command.run == run || arguments.run.is_asked;
+  return static_cast<int>(executes ? among_ranks(arguments, command.run) : command.run(arguments));
 }
 
 }  // namespace

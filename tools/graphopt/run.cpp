@@ -50,7 +50,7 @@ Status run(const Arguments& arguments) {
     for (const auto& step : times) all.insert(all.end(), step.begin(), step.end());
     write_file(settings.write_profile, profile_json(program, all));
   }
-  write_file("-", (arguments.json ? runs_json : runs_text)({report}, verdict));
+  print_runs(arguments, {report}, verdict);
   return verdict ? status_of(verdict->verdict()) : Status::Done;
 }
 

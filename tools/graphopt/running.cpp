@@ -7,12 +7,43 @@
 #include <spdlog/spdlog.h>
 
 #include "analysis/memory.hpp"
+#include "analysis/traffic.hpp"
 #include "formats/files.hpp"
+#include "formats/formats.hpp"
 #include "ir/error.hpp"
 #include "ir/text.hpp"
+#include "kernels/bodies.hpp"
 
 namespace graphopt::cli {
 namespace {
+
+int rank_of(const Arguments& arguments) {
+  return arguments.run.ranks == nullptr ? 0 : arguments.run.ranks->rank();
+}
+int rank_count(const Arguments& arguments) {
+  return arguments.run.ranks == nullptr ? 1 : arguments.run.ranks->size();
+}
+
+// Ranks that start apart would stay apart, and ranks at different stages of a ramp would send different
+// sizes.
+void require_same_start(runtime::Ranks& ranks, const Program& program, const runtime::Machine& machine) {
+  const std::hash<std::string> hash;
+  runtime::require_agreement(ranks, "the kind of device", hash(machine.device().substr(0, 3)));
+  std::uint64_t parameters = 0;
+  std::uint64_t counter = 0;
+  const auto add = [&](std::uint64_t& sum, ValueId value) {
+    if (const kernels::View& view = machine.executable().values[value])
+      sum = kernels::scramble(sum) + hash(machine.read(view).bytes);
+  };
+  for (const Op& op : program.ops) {
+    if (op.facts.update) add(parameters, op.operands[op.facts.update->parameter]);
+  }
+  for (const ValueId input : program.inputs) {
+    if (program.values[input].name == kDgcCounter) add(counter, input);
+  }
+  runtime::require_agreement(ranks, "the number of steps taken so far", counter);
+  runtime::require_agreement(ranks, "the parameters to start from", parameters);
+}
 
 std::unique_ptr<runtime::Backend> open_device(const Arguments& arguments, std::size_t position) {
   const std::string& name = arguments.run.devices.at(std::min(position, arguments.run.devices.size() - 1));
@@ -26,7 +57,12 @@ std::unique_ptr<runtime::Backend> open_device(const Arguments& arguments, std::s
 }  // namespace
 
 runtime::Executable compile(const Arguments& arguments, std::size_t position, const Program& program) {
-  return within(display_name(arguments.files[position]), [&] { return runtime::compile(program); });
+  if (runtime::Ranks* ranks = arguments.run.ranks) {
+    runtime::require_agreement(*ranks, "the program", std::hash<std::string>()(write_program(program)));
+    runtime::require_agreement(*ranks, "--steps", static_cast<std::uint64_t>(arguments.run.steps));
+  }
+  return within(display_name(arguments.files[position]),
+                [&] { return runtime::compile(program, rank_count(arguments)); });
 }
 
 Run::Run(const Arguments& arguments, std::size_t position, const Program& program,
@@ -39,17 +75,20 @@ Run::Run(const Arguments& arguments, std::size_t position, const Program& progra
                                 arguments.run.memory_limit);
       })) {
   const std::vector<std::string> made_up =
-      runtime::make_up_inputs(program, machine_.executable(), arguments.run.seed, inputs);
+      runtime::make_up_inputs(program, machine_.executable(), arguments.run.seed, inputs, rank_of(arguments));
   if (!arguments.run.inputs.empty() && !made_up.empty())
     spdlog::warn("no file gives these inputs, so they are made up: {}", join_some(made_up));
   made_up_ = made_up.size();
   within(name_, [&] { runtime::load_inputs(program, inputs, machine_); });
+  if (rank_count(arguments) == 1) return;
+  require_same_start(*arguments.run.ranks, program, machine_);
+  machine_.connect(*arguments.run.ranks);
 }
 
 RunReport Run::take_steps(std::vector<std::vector<runtime::OpTime>>* times) {
   using Clock = std::chrono::steady_clock;
   RunReport report{machine_.device(), measure_memory(program_, infer_phases(program_)).peak,
-                   machine_.footprint(), made_up_};
+                   machine_.footprint(), made_up_, rank_count(arguments_)};
   std::vector<kernels::View> scalars;
   for (const Output& output : program_.outputs) {
     const kernels::View& view = machine_.executable().values[output.value];
@@ -62,7 +101,8 @@ RunReport Run::take_steps(std::vector<std::vector<runtime::OpTime>>* times) {
     const bool is_timed = times != nullptr && (step > 1 || arguments_.run.steps == 1);
     const auto start = Clock::now();
     within(fmt::format("{}: step {}", name_, step), [&] {
-      machine_.step({arguments_.run.poison, is_timed ? &times->emplace_back() : nullptr});
+      report.step_bytes_sent.push_back(
+          machine_.step({arguments_.run.poison, is_timed ? &times->emplace_back() : nullptr}));
     });
     report.step_seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
     for (std::size_t i = 0; i < scalars.size(); ++i)
@@ -105,6 +145,12 @@ Tensors read_inputs(const Arguments& arguments, const std::vector<const Program*
       fail("--inputs: the program has no input '{}'; `graphopt print` lists those that it has", name);
   }
   return inputs;
+}
+
+void print_runs(const Arguments& arguments, const std::vector<RunReport>& runs,
+                const std::optional<RunVerdict>& verdict) {
+  if (rank_of(arguments) == 0 || (verdict && status_of(verdict->verdict()) != Status::Done))
+    write_file("-", (arguments.json ? runs_json : runs_text)(runs, verdict));
 }
 
 Status status_of(check::Verdict verdict) {

@@ -34,6 +34,10 @@ Tensors read_tensor_files(const std::vector<std::string>& files);
 /// The tensors of `--inputs`. Throws if one is no input of any of the programs.
 Tensors read_inputs(const Arguments& arguments, const std::vector<const Program*>& programs);
 
+/// Prints the report, unless another rank does.
+void print_runs(const Arguments& arguments, const std::vector<RunReport>& runs,
+                const std::optional<RunVerdict>& verdict);
+
 Status status_of(check::Verdict verdict);
 
 }  // namespace graphopt::cli

@@ -1,4 +1,3 @@
-#include "formats/files.hpp"
 #include "ir/error.hpp"
 #include "tools/graphopt/running.hpp"
 
@@ -72,10 +71,10 @@ Status verify_by_running(const Arguments& arguments, const Program& a, const Pro
   if (b.outputs.size() > a.outputs.size()) {
     verdict.comparison.different.push_back(b.outputs.back().name);
     verdict.comparison.first_difference = "B has more outputs than A";
-  } else if (!verdict.comparison.different.empty() && verdict.tolerance == 0) {
+  } else if (!verdict.comparison.different.empty() && verdict.tolerance == 0 && reports[0].ranks == 1) {
     verdict.first_value = find_first_value(arguments, a, b, inputs);
   }
-  write_file("-", (arguments.json ? runs_json : runs_text)(reports, verdict));
+  print_runs(arguments, reports, verdict);
   return status_of(verdict.verdict());
 }
 

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "formats/document.hpp"
 #include "ir/text.hpp"
 
 namespace graphopt::aten {
@@ -17,6 +18,17 @@ const Type& type_of(const Builder& builder, ValueId value) { return builder.prog
 
 Attribute real(std::string name, double value) {
   return {std::move(name), fmt::format("{:.17e}", value), value};
+}
+
+Attribute whole(std::string name, std::int64_t value) {
+  return {std::move(name), std::to_string(value), value};
+}
+
+std::vector<Attribute> attributes_of(const RankGroup& group) {
+  std::vector attributes{whole("group_size", group.ranks)};
+  if (group.name.empty()) return attributes;
+  append_quoted(group.name, attributes.emplace_back(Attribute{"group_name", "", group.name}).json);
+  return attributes;
 }
 
 Attribute list(std::string name, const std::vector<std::int64_t>& values) {
@@ -40,7 +52,19 @@ struct Declaration {
   Facts facts;
 };
 
+Declaration view() {
+  return {R"("pure": true, "views": [{"result": 0, "operand": 0}])",
+          {.effect = Effect::Pure, .views = {{0, 0}}}};
+}
+Declaration collective() { return {R"("collective": true)", {.effect = Effect::Collective}}; }
 Declaration pure() { return {R"("pure": true)", {.effect = Effect::Pure}}; }
+
+void declare_last(Builder& builder, const Declaration& declared) {
+  Op& op = builder.op(builder.program().op_count() - 1);
+  op.facts = declared.facts;
+  op.source = fmt::format(R"({{"op": "{}", "facts": {{{}}}}})", op.name, declared.json);
+  op.edited = true;
+}
 
 std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::vector<ValueId> operands,
                               std::vector<Attribute> attributes, const std::vector<Type>& types,
@@ -48,16 +72,17 @@ std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::ve
   std::vector<TypeId> ids;
   for (const Type& type : types) ids.push_back(builder.intern(type));
   std::vector<ValueId> results = builder.create(name, std::move(operands), std::move(attributes), ids);
-  Op& op = builder.op(builder.program().op_count() - 1);
-  op.facts = declared.facts;
-  op.source = fmt::format(R"({{"op": "{}", "facts": {{{}}}}})", name, declared.json);
-  op.edited = true;
+  declare_last(builder, declared);
   return results;
 }
 
 ValueId emit(Builder& builder, const std::string& name, std::vector<ValueId> operands,
              std::vector<Attribute> attributes, const Type& type) {
   return emit_all(builder, name, std::move(operands), std::move(attributes), {type})[0];
+}
+
+ValueId as_number(Builder& builder, ValueId tensor) {
+  return emit(builder, "aten._local_scalar_dense.default", {tensor}, {}, parse_type("opaque"));
 }
 
 class AtenArithmetic final : public Arithmetic {
@@ -102,10 +127,8 @@ class AtenArithmetic final : public Arithmetic {
   ValueId reshape(Builder& builder, ValueId value, const std::vector<std::int64_t>& dims) const override {
     const Type& type = type_of(builder, value);
     if (type.dims == dims) return value;
-    const Declaration view{R"("pure": true, "views": [{"result": 0, "operand": 0}])",
-                           {.effect = Effect::Pure, .views = {{0, 0}}}};
     return emit_all(builder, "aten.reshape.default", {value}, {list("shape", dims)},
-                    {Type::tensor(type.element, dims)}, view)[0];
+                    {Type::tensor(type.element, dims)}, view())[0];
   }
 
   ValueId clip_by_norm(Builder& builder, ValueId value, double norm) const override {
@@ -118,8 +141,7 @@ class AtenArithmetic final : public Arithmetic {
   }
 
   ValueId positions_of_largest(Builder& builder, ValueId vector, ValueId count) const override {
-    const ValueId number =
-        emit(builder, "aten._local_scalar_dense.default", {count}, {}, parse_type("opaque"));
+    const ValueId number = as_number(builder, count);
     const std::vector types{Type::tensor(type_of(builder, vector).element, {kDynamic}),
                             Type::tensor(Element::I64, {kDynamic})};
     return emit_all(builder, "aten.topk.default", {vector, number},
@@ -127,13 +149,60 @@ class AtenArithmetic final : public Arithmetic {
   }
 
   ValueId gather(Builder& builder, ValueId vector, ValueId positions) const override {
-    return emit(builder, "aten.index_select.default", {vector, positions}, {{"dim", "0"}},
+    return emit(builder, "aten.index_select.default", {vector, positions}, {whole("dim", 0)},
                 Type::tensor(type_of(builder, vector).element, type_of(builder, positions).dims));
   }
 
   ValueId scatter(Builder& builder, ValueId vector, ValueId positions, ValueId items) const override {
-    return emit(builder, "aten.scatter.src", {vector, positions, items}, {{"dim", "0"}},
+    return emit(builder, "aten.scatter.src", {vector, positions, items}, {whole("dim", 0)},
                 type_of(builder, vector));
+  }
+
+  ValueId concatenate(Builder& builder, const std::vector<ValueId>& vectors) const override {
+    const std::string list = '[' + join(std::vector<std::string>(vectors.size(), kNextOperand), ",") + ']';
+    return emit(builder, "aten.cat.default", vectors, {{"tensors", list}}, joined_type(builder, vectors));
+  }
+
+  ValueId slice(Builder& builder, ValueId vector, std::int64_t start, std::int64_t length) const override {
+    return emit_all(builder, "aten.slice.Tensor", {vector},
+                    {whole("dim", 0), whole("start", start), whole("end", start + length)},
+                    {Type::tensor(type_of(builder, vector).element, {length})}, view())[0];
+  }
+
+  ValueId prefix(Builder& builder, ValueId vector, ValueId count) const override {
+    return emit_all(builder, "aten.slice.Tensor", {vector, as_number(builder, count)},
+                    {whole("dim", 0), whole("start", 0), {"end", kNextOperand}},
+                    {Type::tensor(type_of(builder, vector).element, {kDynamic})}, view())[0];
+  }
+
+  ValueId add_up(Builder& builder, std::int64_t length, ValueId positions, ValueId items,
+                 std::int64_t parts) const override {
+    return emit(builder, "graphopt.add_up.default", {positions, items},
+                {whole("length", length), whole("parts", parts)},
+                Type::tensor(type_of(builder, items).element, {length}));
+  }
+
+  ValueId all_reduce(Builder& builder, ValueId vector, const RankGroup& group) const override {
+    return emit_all(builder, "graphopt.all_reduce.default", {vector}, attributes_of(group),
+                    {type_of(builder, vector)}, collective())[0];
+  }
+
+  ValueId all_gather(Builder& builder, ValueId vector, const RankGroup& group) const override {
+    return emit_all(builder, "graphopt.all_gather.default", {vector}, attributes_of(group),
+                    {joined_type(builder, {vector}, group.ranks)}, collective())[0];
+  }
+
+  void scale_in_place_of(Builder& builder, const Op& all_reduce, double factor) const override {
+    const Declaration in_place{R"("pure": true, "writes": [0], "views": [{"result": 0, "operand": 0}])",
+                               {.effect = Effect::Pure, .views = {{0, 0}}, .writes = {0}}};
+    for (Slot slot = 0; slot < all_reduce.operands.size(); ++slot) {
+      const bool writes = all_reduce.facts.may_write(slot);
+      builder.create({.name = writes ? "aten.mul_.Scalar" : "aten.mul.Scalar",
+                      .operands = {all_reduce.operands[slot]},
+                      .results = {all_reduce.results[slot]},
+                      .attributes = {real("other", factor)}});
+      declare_last(builder, writes ? in_place : pure());
+    }
   }
 
   void store(Builder& builder, ValueId state, ValueId value) const override {

@@ -42,10 +42,11 @@ void add_unary_rules(LoweringRules& rules) {
 
 void add_binary_rules(LoweringRules& rules) {
   const auto add = [&](const std::string& name, Formula (*formula)(F, F)) {
-    add_rule(rules, {name, name + ".Tensor", name + ".Scalar"}, [=](Lowering& call) {
-      call.emit.assign(call.out(),
-                       formula(call.in(0), tensor_or_number(call, 1, "other") * call.real("alpha", 1)));
-    });
+    add_rule(rules, {name, name + ".Tensor", name + ".Scalar", name + "_.Tensor", name + "_.Scalar"},
+             [=](Lowering& call) {
+               call.emit.assign(call.out_in_place(), formula(call.in(0), tensor_or_number(call, 1, "other") *
+                                                                             call.real("alpha", 1)));
+             });
   };
   add("add", [](F a, F b) { return a + b; });
   add("sub", [](F a, F b) { return a - b; });
@@ -95,11 +96,6 @@ void add_gradient_rules(LoweringRules& rules) {
   });
 }
 
-void full_like(Lowering& call) {
-  const View like = call.operand(0).view;
-  call.emit.assign(call.padded_out(0, like.elements()), tensor_or_number(call, 1, "fill_value"));
-}
-
 void arange(Lowering& call) {
   Slot next = 0;
   const auto argument = [&](std::string_view name, double fallback) {
@@ -127,7 +123,7 @@ void add_filling_rules(LoweringRules& rules) {
               [](Lowering& /*call*/) { return Formula(0); });
   add_formula(rules, {"full", "new_full"}, [](Lowering& call) { return Formula(call.real("fill_value")); });
   add_formula(rules, {"scalar_tensor"}, [](Lowering& call) { return tensor_or_number(call, 0, "s"); });
-  add_rule(rules, {"full_like"}, full_like);
+  add_formula(rules, {"full_like"}, [](Lowering& call) { return tensor_or_number(call, 1, "fill_value"); });
   add_rule(rules, {"arange", "arange.start", "arange.start_step"}, arange);
   add_rule(rules, {"native_dropout"}, dropout);
   add_rule(rules, {"rand", "rand_like"},
@@ -148,6 +144,8 @@ void add_elementwise_rules(LoweringRules& rules) {
   add_binary_rules(rules);
   add_gradient_rules(rules);
   add_filling_rules(rules);
+  allow_padding(rules,
+                {"aten._to_copy.default", "aten.add.Tensor", "aten.full_like.default", "aten.mul.Tensor"});
 }
 
 }  // namespace graphopt::aten

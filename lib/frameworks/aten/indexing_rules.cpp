@@ -92,17 +92,10 @@ void nll_loss_backward(Lowering& call) {
   call.emit.scatter(call.out(), 1, classes, slopes.unsqueezed(1), false);
 }
 
-void index_select(Lowering& call) {
-  const View positions = call.operand(1).view;
-  take(call.emit, call.padded_out(0, positions.elements()), call.in(0), call.integer("dim"), positions);
-  if (const auto& table = call.operand(0).numbers; table && !table->empty())
-    call.result().at_most = convert<Index>(std::ranges::max(*table));
-}
-
 void scatter(Lowering& call, bool adds) {
   const Index axis = call.integer("dim");
-  const View positions = adds ? call.in(1) : call.operand(1).view;  // writing an element twice does no harm
-  View source = call.operand(2).view;
+  const View positions = call.in(1);
+  View source = call.in(2);
   View target = call.out();
   call.emit.assign(target, call.in(0));
   for (int i = 0; i < target.rank; ++i) {
@@ -116,9 +109,19 @@ void topk(Lowering& call) {
   Lowering::require(call.flag("largest", true), "the smallest entries");
   const bool is_computed = call.op.operands.size() > 1;
   const View count = is_computed ? call.in(1) : call.emit.constant({call.integer("k")});
-  const Index most = is_computed ? call.operand(1).at_most : call.integer("k");
-  const Index size = most > 0 ? most : call.in(0).elements();
-  top_k(call.emit, call.padded_out(0, size), call.padded_out(1, size), call.in(0), count);
+  top_k(call.emit, call.out(0), call.out(1), call.in(0), count);
+  if (call.pads()) call.result(0).count = call.result(1).count = make_count(call.emit, count.reshaped({}));
+}
+
+void cat(Lowering& call) {
+  std::vector<View> parts;
+  std::vector<Padded> padded;
+  for (Slot slot = 0; slot < call.op.operands.size(); ++slot) {
+    parts.push_back(call.in(slot));
+    padded.push_back(call.padded(slot));
+  }
+  if (!call.pads()) return concatenate(call.emit, call.out(), parts, call.integer("dim", 0));
+  call.result().count = concatenate_padded(call.emit, call.out(), padded);
 }
 
 }  // namespace
@@ -134,18 +137,21 @@ void add_indexing_rules(LoweringRules& rules) {
     take_along(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1));
   });
   add_rule(rules, {"index.Tensor", "_unsafe_index.Tensor"}, index);
-  add_rule(rules, {"index_select"}, index_select);
+  add_rule(rules, {"index_select"},
+           [](Lowering& call) { take(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1)); });
   add_rule(rules, {"scatter.src"}, [](Lowering& call) { scatter(call, false); });
   add_rule(rules, {"scatter_add"}, [](Lowering& call) { scatter(call, true); });
   add_rule(rules, {"topk"}, topk);
   add_rule(rules, {"constant_pad_nd"}, pad);
   add_rule(rules, {"nll_loss_forward"}, nll_loss);
   add_rule(rules, {"nll_loss_backward"}, nll_loss_backward);
-  add_rule(rules, {"cat"}, [](Lowering& call) {
-    std::vector<View> parts;
-    for (Slot slot = 0; slot < call.op.operands.size(); ++slot) parts.push_back(call.in(slot));
-    concatenate(call.emit, call.out(), parts, call.integer("dim", 0));
-  });
+  add_rule(rules, {"cat"}, cat);
+  rules["graphopt.add_up.default"] = [](Lowering& call) {
+    call.emit.assign(call.out(), 0);
+    add_at(call.emit, call.out(), call.in(0), call.padded(1));
+  };
+  allow_padding(rules, {"aten.cat.default", "aten.index_select.default", "aten.scatter.src",
+                        "graphopt.add_up.default"});
   add_rule(rules, {"slice_backward"}, [](Lowering& call) {
     call.emit.assign(call.out(), 0);
     const auto computed_sizes = static_cast<Slot>(std::ranges::count(items_of(call, "input_sizes"), "{}"));

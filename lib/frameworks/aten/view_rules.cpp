@@ -16,6 +16,14 @@ void reshape(Lowering& call) {
   call.emit.assign(call.out().reshaped(call.in(0).shape()), call.in(0));
 }
 
+void slice(Lowering& call) {
+  if (!call.pads()) return call.set(0, slice_of(call, call.in(0), 1));
+  Lowering::require(call.integer("start", 0) == 0 && call.integer("step", 1) == 1,
+                    "a computed end with a start or a step");
+  call.takes_padding = true;
+  call.result().count = kernels::take_prefix(call.emit, call.out(), call.in(0), call.in(1));
+}
+
 void split(Lowering& call) {
   const Index axis = call.in(0).axis(call.integer("dim", 0));
   Index start = 0;
@@ -86,7 +94,8 @@ void add_view_rules(LoweringRules& rules) {
   });
   add_rule(rules, {"permute"},
            [](Lowering& call) { call.set(0, call.in(0).permuted(call.integers("dims"))); });
-  add_rule(rules, {"slice.Tensor"}, [](Lowering& call) { call.set(0, slice_of(call, call.in(0), 1)); });
+  add_rule(rules, {"slice.Tensor"}, slice);
+  rules["_c10d_functional.wait_tensor.default"] = reshape;
   add_rule(rules, {"split.Tensor", "split_with_sizes"}, split);
   add_rule(rules, {"select.int"}, select);
   add_rule(rules, {"unbind.int"}, [](Lowering& call) {

@@ -3,6 +3,7 @@
 #include "formats/pir_attributes.hpp"
 #include "frameworks/paddle/op_table.hpp"
 #include "frameworks/paddle/paddle.hpp"
+#include "ir/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -27,6 +28,11 @@ std::optional<Use> use_before_decay(const Program& program, const std::vector<Op
   const ValueId decayed = through(through(pair, "builtin.combine", 1), "pd_op.scale", 0);
   if (decayed != step.parameter && through(decayed, "pd_op.sign", 0) != step.parameter) return std::nullopt;
   return Use{producers[pair], 0};
+}
+
+// Only all_gather has `nranks` by its definition. On all_reduce, Paddle ignores it and graphopt checks it.
+std::vector<Attribute> attributes_of(const RankGroup& group) {
+  return {pir::int32("ring_id", parse_integer(group.name).value_or(0)), pir::int32("nranks", group.ranks)};
 }
 
 class PaddleArithmetic final : public Arithmetic {
@@ -109,6 +115,50 @@ class PaddleArithmetic final : public Arithmetic {
                 type_of(builder, vector));
   }
 
+  ValueId concatenate(Builder& builder, const std::vector<ValueId>& vectors) const override {
+    const ValueId tuple = emit_tuple(builder, vectors);
+    return emit(builder, "concat", {tuple, emit_scalar(builder, 0, Element::I32)}, {},
+                joined_type(builder, vectors));
+  }
+
+  ValueId slice(Builder& builder, ValueId vector, std::int64_t start, std::int64_t length) const override {
+    const ValueId starts = emit_int_array(builder, {start});
+    return emit_slice(builder, vector, starts, emit_int_array(builder, {start + length}), length);
+  }
+
+  ValueId prefix(Builder& builder, ValueId vector, ValueId count) const override {
+    return emit_slice(builder, vector, emit_int_array(builder, {0}), count, kDynamic);
+  }
+
+  ValueId add_up(Builder& builder, std::int64_t length, ValueId positions, ValueId items,
+                 std::int64_t /*parts*/) const override {
+    const Type type = Type::tensor(type_of(builder, items).element, {length});
+    return emit(builder, "scatter", {full(builder, type, 0), positions, items},
+                {pir::boolean("overwrite", false)}, type);
+  }
+
+  ValueId all_reduce(Builder& builder, ValueId vector, const RankGroup& group) const override {
+    std::vector<Attribute> attributes = attributes_of(group);
+    attributes.push_back(pir::int32("reduce_type", kReduceBySum));
+    return emit(builder, "all_reduce", {vector}, attributes, type_of(builder, vector));
+  }
+
+  ValueId all_gather(Builder& builder, ValueId vector, const RankGroup& group) const override {
+    return emit(builder, "all_gather", {vector}, attributes_of(group),
+                joined_type(builder, {vector}, group.ranks));
+  }
+
+  void scale_in_place_of(Builder& builder, const Op& all_reduce, double factor) const override {
+    builder.create({.name = all_reduce.facts.may_write(0) ? "pd_op.scale_" : "pd_op.scale",
+                    .operands = {all_reduce.operands[0], emit_scalar(builder, factor)},
+                    .results = all_reduce.results,
+                    .attributes = {pir::float32("bias", 0), pir::boolean("bias_after_scale", true)}});
+  }
+
+  void loosen_clipping(Op& op, double factor) const override {
+    op.set(pir::float32("max_norm", op.get("max_norm", 0.0) * factor));
+  }
+
   void store(Builder& builder, ValueId state, ValueId value) const override {
     emit(builder, "assign_out_", {value, state}, {}, type_of(builder, state));
   }
@@ -121,6 +171,9 @@ class PaddleArithmetic final : public Arithmetic {
                        .master = operand_named(op, "master_param"),
                        .gradient = op.operands[update.gradient]};
     step.before_decay = use_before_decay(program, producers, step).value_or(Use{id, update.gradient});
+    const ValueId unregularized = program.ops[step.before_decay.op].operands[step.before_decay.slot];
+    const OpId source = unregularized == kNone ? kNone : producers[unregularized];
+    if (source != kNone && program.ops[source].name == "pd_op.clip_by_norm") step.clipping = source;
     if (operand_named(op, "skip_update") != kNone) {
       step.obstacle = "its update is skipped when gradients overflow, which would spoil the residual";
     }

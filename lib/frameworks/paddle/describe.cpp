@@ -1,8 +1,10 @@
 // The facts of each op in a Paddle program: its definition's, sharpened by its attributes and operands.
 
+#include "frameworks/lengths.hpp"
 #include "frameworks/paddle/op_table.hpp"
 #include "frameworks/paddle/paddle.hpp"
 #include "ir/error.hpp"
+#include "ir/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -38,6 +40,18 @@ void forget_absent_operands(const Op& op, Facts& facts) {
     std::erase_if(*aliases, [&](Alias a) { return absent(a.operand); });
 }
 
+void note_exchange(const Op& op, Facts& facts) {
+  const std::string_view name = trim(short_name(op.name), "_");
+  const auto reduction = op.get<std::int64_t>("reduce_type", kReduceBySum);
+  if (name == "all_gather") facts.exchange = Exchange::Gather;
+  if (name == "c_allreduce_sum" || (name == "all_reduce" && reduction == kReduceBySum))
+    facts.exchange = Exchange::Sum;
+  if (name == "all_reduce" && reduction == kReduceByMean) facts.exchange = Exchange::Mean;
+  if (facts.exchange == Exchange::None) return;
+  facts.ranks = op.get<std::int64_t>("nranks", 0);
+  if (const auto ring = op.get<std::int64_t>("ring_id", 0); ring != 0) facts.group = std::to_string(ring);
+}
+
 class Describer {
  public:
   explicit Describer(const Program& program) : program_(program), producers_(program.producers()) {}
@@ -60,6 +74,7 @@ class Describer {
       facts.writes.clear();
       facts.statistics.clear();
     }
+    if (facts.effect == Effect::Collective) note_exchange(op, facts);
     if (short_name(op.name) == "dropout") sharpen_dropout(op, facts);
     return facts;
   }
@@ -169,6 +184,8 @@ void describe(Program& program) {
     program.ops[id].facts = describer.facts_of(program.ops[id]);
     if (program.ops[id].is_declaration()) declare(program, id);
   }
+  note_staged_lengths(program, {"pd_op.full_int_array", "value", "pd_op.gather", "pd_op.topk", "pd_op.slice",
+                                "pd_op.concat"});
 }
 
 }  // namespace graphopt::paddle

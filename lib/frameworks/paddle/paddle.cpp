@@ -87,9 +87,7 @@ class Paddle final : public Framework {
     ValueId no_axes = emit(builder, "shape64", {anchor}, {}, Type::tensor(Element::I64, {rank}));
     if (rank > 0) {
       const ValueId zero = emit_int_array(builder, {0});
-      const std::vector attributes{pir::int64_list("axes", {0}), pir::int64_list("infer_flags", {1}),
-                                   pir::int64_list("decrease_axis", {})};
-      no_axes = emit(builder, "slice", {no_axes, zero, zero}, attributes, Type::tensor(Element::I64, {0}));
+      no_axes = emit_slice(builder, no_axes, zero, zero, 0);
     }
     for (const ValueId value : values)
       emit(builder, "unsqueeze_", {value, no_axes}, {}, builder.program().type_of(value));
@@ -119,6 +117,20 @@ ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values
   return emit(builder, "full_int_array", {},
               {pir::int64_list("value", values), pir::dtype(Element::I64), pir::cpu_place()},
               Type::tensor(Element::I64, {static_cast<std::int64_t>(values.size())}));
+}
+
+ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members) {
+  Type type{.kind = Type::Kind::Tuple};
+  for (const ValueId member : members) type.members.push_back(builder.program().type_of(member));
+  return builder.create("builtin.combine", members, {}, {builder.intern(type)})[0];
+}
+
+ValueId emit_slice(Builder& builder, ValueId vector, ValueId starts, ValueId ends, std::int64_t length) {
+  const std::vector attributes{pir::int64_list("axes", {0}),
+                               pir::int64_list("infer_flags", {length == kDynamic ? -1 : 1}),
+                               pir::int64_list("decrease_axis", {})};
+  return emit(builder, "slice", {vector, starts, ends}, attributes,
+              Type::tensor(builder.program().type_of(vector).element, {length}));
 }
 
 }  // namespace graphopt::paddle

@@ -16,7 +16,9 @@ Dims whole_numbers(const Lowering& call, Slot slot) {
 }
 
 void add_formula(LoweringRules& rules, const std::string& name, Formula (*formula)(Lowering&)) {
-  rules["pd_op." + name] = [=](Lowering& call) { call.emit.assign(call.out_in_place(), formula(call)); };
+  rules["pd_op." + name] = rules["pd_op." + name + "_"] = [=](Lowering& call) {
+    call.emit.assign(call.out_in_place(), formula(call));
+  };
 }
 
 void add_constant_rules(LoweringRules& rules) {
@@ -32,9 +34,7 @@ void add_constant_rules(LoweringRules& rules) {
     const Dims shape = call.shape_of(0);
     call.set_numbers({shape.begin(), shape.end()});
   };
-  rules["pd_op.full_like"] = [](Lowering& call) {
-    call.emit.assign(call.padded_out(0, product(call.shape_of(0))), call.number(1));
-  };
+  rules["pd_op.full_like"] = [](Lowering& call) { call.emit.assign(call.out(), call.number(1)); };
   rules["pd_op.randint"] = [](Lowering& call) {
     const double low = call.real("low");
     call.emit.draw(call.out(), {Sequence::Kind::Uniform, low, call.real("high") - low}, {});
@@ -48,6 +48,12 @@ void reshape(Lowering& call, Slot operand) {
 }
 
 void slice(Lowering& call) {
+  if (call.pads()) {
+    Lowering::require(whole_numbers(call, 1) == Dims{0}, "a computed end with a start other than 0");
+    call.result().count = take_prefix(call.emit, call.out(), call.in(0), call.in(2));
+    return;
+  }
+  Lowering::require(!call.operand(0).count, "an operand whose size depends on the data");
   const Dims axes = call.integers("axes");
   const Dims starts = whole_numbers(call, 1);
   const Dims ends = whole_numbers(call, 2);
@@ -65,6 +71,14 @@ void slice(Lowering& call) {
   call.emit.assign(call.out().reshaped(part.shape()), part);
 }
 
+void split(Lowering& call, Index axis) {
+  Index start = 0;
+  for (const View& part : call.out_members()) {
+    call.emit.assign(part, call.in(0).sliced(axis, start, part.dim(axis)));
+    start += part.dim(axis);
+  }
+}
+
 void add_shape_rules(LoweringRules& rules) {
   for (const std::string name : {"reshape", "flatten", "squeeze", "unsqueeze"}) {
     rules["pd_op." + name] = rules["pd_op." + name + "_"] = [](Lowering& call) { reshape(call, 0); };
@@ -78,8 +92,12 @@ void add_shape_rules(LoweringRules& rules) {
   };
   rules["pd_op.slice"] = slice;
   rules["pd_op.concat"] = [](Lowering& call) {
-    concatenate(call.emit, call.out(), call.operand(0).members, convert<Index>(call.number(1)));
+    if (!call.pads())
+      return concatenate(call.emit, call.out(), call.members(0), convert<Index>(call.number(1)));
+    call.result().count = concatenate_padded(call.emit, call.out(), call.operand(0).members);
   };
+  rules["pd_op.split"] = [](Lowering& call) { split(call, convert<Index>(call.number(2))); };
+  rules["pd_op.split_with_num"] = [](Lowering& call) { split(call, convert<Index>(call.number(1))); };
   rules["pd_op.assign_out_"] = [](Lowering& call) {
     call.emit.assign(call.in(1), call.in(0));
     call.set(0, call.in(1));
@@ -95,7 +113,7 @@ void add_up(Lowering& call, Slot slot, const Formula& terms) {
 
 void add_binary_rules(LoweringRules& rules) {
   const auto add = [&](const std::string& name, Formula (*formula)(F, F)) {
-    rules["pd_op." + name] = [=](Lowering& call) {
+    rules["pd_op." + name] = rules["pd_op." + name + "_"] = [=](Lowering& call) {
       call.emit.assign(call.out_in_place(), formula(call.in(0), call.in(1)));
     };
   };
@@ -116,7 +134,7 @@ void add_binary_rules(LoweringRules& rules) {
     add_up(call, 1, call.in(2) * call.in(0));
   };
   rules["pd_op.add_n"] = [](Lowering& call) {
-    const std::vector<View>& terms = call.operand(0).members;
+    const std::vector<View> terms = call.members(0);
     if (terms.empty()) fail("it has nothing to add");
     call.emit.assign(call.out(), terms.size() == 1 ? Formula(terms[0]) : terms[0] + terms[1]);
     for (std::size_t i = 2; i < terms.size(); ++i) call.emit.assign(call.out(), call.out() + terms[i]);
@@ -163,6 +181,13 @@ void add_reduction_rules(LoweringRules& rules) {
                                                           : 1));
     };
   }
+  rules["pd_op.clip_by_norm"] = [](Lowering& call) {
+    const View squares = call.emit.scratch({});
+    call.emit.sum({{squares, power(call.in(0), 2)}});
+    const double limit = call.real("max_norm");
+    call.emit.assign(call.out(),
+                     call.in(0) * (limit / maximum(kernels::call(Function::Sqrt, squares), limit)));
+  };
   rules["pd_op.squared_l2_norm"] = [](Lowering& call) {
     sum_over(call.emit, call.out(), power(call.in(0), 2), call.in(0), {}, false);
   };
@@ -170,22 +195,22 @@ void add_reduction_rules(LoweringRules& rules) {
 
 void add_indexing_rules(LoweringRules& rules) {
   rules["pd_op.gather"] = [](Lowering& call) {
-    const View positions = call.operand(1).view;
-    take(call.emit, call.padded_out(0, positions.elements()), call.in(0), convert<Index>(call.number(2)),
-         positions);
-    if (const auto& table = call.operand(0).numbers; table && !table->empty())
-      call.result().at_most = convert<Index>(std::ranges::max(*table));
+    take(call.emit, call.out(), call.in(0), convert<Index>(call.number(2)), call.in(1));
   };
   rules["pd_op.scatter"] = [](Lowering& call) {
-    Lowering::require(call.flag("overwrite", true) && call.in(0).rank == 1,
-                      "anything but overwriting a vector's elements");
+    Lowering::require(call.in(0).rank == 1, "anything but a vector");
     call.emit.assign(call.out_in_place(), call.in(0));
-    call.emit.scatter(call.out(), 0, call.operand(1).view, call.operand(2).view, false);
+    if (call.flag("overwrite", true)) return call.emit.scatter(call.out(), 0, call.in(1), call.in(2), false);
+    const View zero = call.emit.scratch({}, call.out().element);
+    call.emit.assign(zero, 0);
+    call.emit.scatter(call.out(), 0, call.in(1), zero, false);
+    add_at(call.emit, call.out(), call.in(1), call.padded(2));
   };
   rules["pd_op.topk"] = [](Lowering& call) {
     Lowering::require(call.flag("largest", true), "the smallest entries");
-    const Index size = call.operand(1).at_most > 0 ? call.operand(1).at_most : call.in(0).elements();
-    top_k(call.emit, call.padded_out(0, size), call.padded_out(1, size), call.in(0), call.in(1));
+    top_k(call.emit, call.out(0), call.out(1), call.in(0), call.in(1));
+    if (call.pads())
+      call.result(0).count = call.result(1).count = make_count(call.emit, call.in(1).reshaped({}));
   };
 }
 
@@ -198,6 +223,8 @@ void add_tensor_rules(LoweringRules& rules) {
   add_binary_rules(rules);
   add_reduction_rules(rules);
   add_indexing_rules(rules);
+  allow_padding(rules, {"pd_op.add", "pd_op.cast", "pd_op.full_like", "pd_op.gather", "pd_op.multiply",
+                        "pd_op.scatter", "pd_op.slice"});
 }
 
 }  // namespace graphopt::paddle

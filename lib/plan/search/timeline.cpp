@@ -151,9 +151,10 @@ void Timeline::keep() {
 
 void Timeline::undo() {
   is_recording_ = false;
-  for (auto done = edits_.rbegin(); done != edits_.rend(); ++done) edit(done->first, !done->second);
+  std::for_each(edits_.rbegin(), edits_.rend(), [&](const auto& done) { edit(done.first, !done.second); });
   is_recording_ = true;
-  for (auto old = old_spans_.rbegin(); old != old_spans_.rend(); ++old) tree_[old->first] = old->second;
+  std::for_each(old_spans_.rbegin(), old_spans_.rend(),
+                [&](const auto& old) { tree_[old.first] = old.second; });
   totals_ = old_totals_;
   keep();
 }

@@ -56,6 +56,9 @@ void run(const kernels::TopK& /*top_k*/, const std::vector<View>& views) {
                    static_cast<Index>(ranked[static_cast<std::size_t>(i < k ? i : 0)] & 0xffffffffU));
 }
 
+// The machine makes these calls itself.
+void run(const kernels::Collective& /*collective*/, const std::vector<View>& /*views*/) {}
+
 class Worker {
  public:
   explicit Worker(int delay_microseconds) : delay_(delay_microseconds), thread_([this] { serve(); }) {}

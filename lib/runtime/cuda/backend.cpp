@@ -1,8 +1,9 @@
-// The first visible GPU as a device.
+// A GPU as a device: the first visible one, or under mpirun one for each rank on the machine.
 
 #include "runtime/backend.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 
 #include "runtime/cuda/launches.hpp"
@@ -16,11 +17,14 @@ Owned<cudaStream_t> make_stream() {
              cudaStreamDestroy);
 }
 
-std::string describe_first_gpu() {
+std::string choose_gpu() {
   int count = 0;
   GRAPHOPT_CHECK(cudaGetDeviceCount(&count));
+  const char* local_rank = std::getenv("OMPI_COMM_WORLD_LOCAL_RANK");
+  const int gpu = local_rank == nullptr ? 0 : std::atoi(local_rank) % std::max(count, 1);
+  GRAPHOPT_CHECK(cudaSetDevice(gpu));
   cudaDeviceProp properties{};
-  GRAPHOPT_CHECK(cudaGetDeviceProperties(&properties, 0));
+  GRAPHOPT_CHECK(cudaGetDeviceProperties(&properties, gpu));
   return std::string("cuda (") + properties.name + ")";
 }
 
@@ -32,7 +36,10 @@ class CudaBackend final : public Backend {
   }
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
-  ~CudaBackend() override { static_cast<void>(cudaDeviceSynchronize()); }
+  ~CudaBackend() override {
+    ranks_.reset();
+    static_cast<void>(cudaDeviceSynchronize());
+  }
 
   [[nodiscard]] std::string description() const override { return description_; }
 
@@ -82,6 +89,11 @@ class CudaBackend final : public Backend {
     GRAPHOPT_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, copies_.get()));
   }
 
+  Ranks& reach(Ranks& hosts) override {
+    if (!ranks_) ranks_ = join_nccl(hosts, compute_.get());
+    return *ranks_;
+  }
+
   void record(Queue queue, EventId event) override {
     while (events_.size() <= event)
       events_.push_back(own([](cudaEvent_t* made) { return cudaEventCreate(made); }, cudaEventDestroy));
@@ -124,7 +136,7 @@ class CudaBackend final : public Backend {
         &gemm.beta, floats_of(views[0]), gemm.c.leading, gemm.c.batch_stride, gemm.batch));
   }
 
-  std::string description_ = describe_first_gpu();
+  std::string description_ = choose_gpu();
   Owned<cudaStream_t> compute_ = make_stream();
   Owned<cudaStream_t> copies_ = make_stream();
   Owned<cublasHandle_t> blas_ = own(cublasCreate, cublasDestroy);
@@ -133,6 +145,7 @@ class CudaBackend final : public Backend {
   std::vector<Owned<cudaEvent_t>> events_;
   std::map<const kernels::Kernel*, PlannedConvolution> convolutions_;
   Workspace workspace_;
+  std::unique_ptr<Ranks> ranks_;
 };
 
 }  // namespace

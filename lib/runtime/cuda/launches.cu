@@ -134,7 +134,8 @@ void launch_own(const Kernel& kernel, Workspace workspace, cudaStream_t stream) 
   std::visit(
       [&](const auto& parameters) {
         using Parameters = std::decay_t<decltype(parameters)>;
-        if constexpr (!std::is_same_v<Parameters, Gemm> && !std::is_same_v<Parameters, Convolution>)
+        if constexpr (!std::is_same_v<Parameters, Gemm> && !std::is_same_v<Parameters, Convolution> &&
+                      !std::is_same_v<Parameters, Collective>)
           launch(parameters, views, workspace, stream);
       },
       kernel.parameters);

@@ -2,6 +2,7 @@
 
 #include "kernels/kernel.hpp"
 #include "runtime/cuda/calls.hpp"
+#include "runtime/ranks.hpp"
 
 namespace graphopt::runtime::cuda {
 
@@ -13,6 +14,9 @@ struct Workspace {
 /// Launches a kernel of graphopt's own: any but a product or a convolution.
 void launch_own(const kernels::Kernel& kernel, Workspace workspace, cudaStream_t stream);
 std::size_t workspace_for_top_k(const kernels::Kernel& kernel);
+
+/// The same ranks as `hosts`, for memory on their GPUs.
+std::unique_ptr<Ranks> join_nccl(Ranks& hosts, cudaStream_t stream);
 
 /// A convolution with a deterministic algorithm in full float32, chosen by cuDNN's heuristics.
 class PlannedConvolution {

@@ -16,7 +16,9 @@ from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 
 from graphopt._program import GraphoptError, StrPath
+from graphopt._ranks import COUNTER, TIMEOUT
 from graphopt.paddle._modes import flag, static_mode
+from graphopt.paddle._ranks import join
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -28,7 +30,9 @@ PARAMETER_FILE, OPTIMIZER_FILE = ".pdparams", ".pdopt"
 class TrainingProgram:
     """A program together with its parameters and optimizer state. Make one with `load`."""
 
-    def __init__(self, path: StrPath, state: Mapping[str, ArrayLike], place: Any = None) -> None:
+    def __init__(
+        self, path: StrPath, state: Mapping[str, ArrayLike], place: Any = None, timeout: float = TIMEOUT
+    ) -> None:
         self.program = _read_program(path)
         self.scope = paddle.static.Scope()
         self.keeps_file_order = True
@@ -59,14 +63,26 @@ class TrainingProgram:
             self.scope.var(value.name).get_tensor()  # an RNN's dropout state has no value, but must exist
         for name, value in self._state.items():
             self._set(name, state[name] if name in state else np.zeros(value.shape))
+        self._ranks = join(self.program, timeout)
+        if self._ranks:
+            self._ranks.require_agreement(
+                "the number of steps taken so far", int(np.sum(state.get(COUNTER, 0)))
+            )
+            for name, value in self._state.items():
+                if _is_parameter(value) and not value.stop_gradient:
+                    self._set(name, self._ranks.share(np.array(self.scope.find_var(name).get_tensor())))
 
     def step(self, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike) -> Arrays:
         """Train on one batch, given by input name. Returns what the program fetches, such as "loss"."""
         arrays = self._batch({**(feed or {}), **more})
-        with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
-            results = self._executor.run(
-                self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
-            )
+
+        def run() -> Any:
+            with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
+                return self._executor.run(
+                    self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
+                )
+
+        results = self._ranks.in_time(run) if self._ranks else run()
         return dict(zip(self._fetched, results, strict=True))
 
     def set_learning_rate(self, rate: float) -> None:
@@ -119,13 +135,16 @@ class TrainingProgram:
         self.scope.var(name).get_tensor().set(_conform(array, self._state[name]), self._place)
 
 
-def load(path: StrPath, state: StrPath | Mapping[str, ArrayLike], *, place: Any = None) -> TrainingProgram:
+def load(
+    path: StrPath, state: StrPath | Mapping[str, ArrayLike], *, place: Any = None, timeout: float = TIMEOUT
+) -> TrainingProgram:
     """Load a program, rewritten or not, ready to train.
 
     `state` is the prefix that was given to `save` or `save_state`, or arrays by name. State that a pass
-    added starts at zero unless it is there too.
+    added starts at zero unless it is there too. Every rank loads a program from `dgc{nranks=N}`, and gets rank
+    0's trainable parameters. `timeout` is how many seconds a rank waits for a step with the others.
     """
-    return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place)
+    return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place, timeout)
 
 
 def _read_program(path: StrPath) -> paddle.static.Program:

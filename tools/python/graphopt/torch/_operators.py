@@ -18,7 +18,7 @@ _copies = (
 )  # for each storage on a GPU that is being copied, the event that ends the copy
 
 
-def _operator(signature: str) -> Callable[[_Function], _Function]:
+def operator(signature: str) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         _library.define(function.__name__ + signature)
         _library.impl(function.__name__, function, "CompositeImplicitAutograd")
@@ -27,7 +27,7 @@ def _operator(signature: str) -> Callable[[_Function], _Function]:
     return register
 
 
-@_operator(
+@operator(
     "(Tensor(a!) parameter, Tensor gradient, Tensor rate, Tensor(b!)? velocity, float momentum=0, "
     "bool nesterov=False, float weight_decay=0) -> ()"
 )
@@ -54,7 +54,7 @@ def sgd(
     )
 
 
-@_operator(
+@operator(
     "(Tensor(a!) parameter, Tensor gradient, Tensor rate, Tensor(b!) mean, Tensor(c!) mean_square, "
     "Tensor(d!) step, float[] betas, float eps, float weight_decay, bool decoupled_weight_decay) -> ()"
 )
@@ -89,7 +89,7 @@ def adam(
     )
 
 
-@_operator("(int[] values, *, Device? device=None) -> Tensor")
+@operator("(int[] values, *, Device? device=None) -> Tensor")
 def integers(values: list[int], *, device: torch.device | None = None) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=device)
 
@@ -119,12 +119,12 @@ def _copy_aside(target: Tensor, source: Tensor, device: torch.device) -> None:
     _copies[on_device.untyped_storage()] = stream.record_event()
 
 
-@_operator("(Tensor tensor) -> Tensor")
+@operator("(Tensor tensor) -> Tensor")
 def copy(tensor: Tensor) -> Tensor:
     return _laid_out_like(_storage_of(tensor).clone(), tensor)
 
 
-@_operator("(Tensor tensor) -> Tensor")
+@operator("(Tensor tensor) -> Tensor")
 def to_host(tensor: Tensor) -> Tensor:
     source = _storage_of(tensor)
     if not tensor.is_cuda or is_fake(tensor):
@@ -134,7 +134,7 @@ def to_host(tensor: Tensor) -> Tensor:
     return _laid_out_like(target, tensor)
 
 
-@_operator("(Tensor tensor, *, Device device) -> Tensor")
+@operator("(Tensor tensor, *, Device device) -> Tensor")
 def to_device(tensor: Tensor, *, device: torch.device) -> Tensor:
     """On a GPU the result must pass through `wait` before it is read."""
     source = _storage_of(tensor)
@@ -145,7 +145,7 @@ def to_device(tensor: Tensor, *, device: torch.device) -> Tensor:
     return _laid_out_like(target, tensor)
 
 
-@_operator("(Tensor(a) tensor) -> Tensor(a)")
+@operator("(Tensor(a) tensor) -> Tensor(a)")
 def wait(tensor: Tensor) -> Tensor:
     if (end := _copies.pop(tensor.untyped_storage(), None)) is not None:
         torch.cuda.current_stream(tensor.device).wait_event(end)

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
 from graphopt._program import GraphoptError, StrPath, stats
+from graphopt._ranks import COUNTER, TIMEOUT
 from graphopt.torch._arguments import encode
 from graphopt.torch._batches import name_arguments
 from graphopt.torch._optimizers import describe_update, state_of
+from graphopt.torch._ranks import join
 from graphopt.torch._reading import ProgramReader
 from graphopt.torch._types import parse_type
 from graphopt.torch._writing import Json
@@ -26,7 +29,9 @@ class TrainingStep:
     Parameters that the program updates change in place. The gradients of others are added to their `.grad`.
     """
 
-    def __init__(self, program: Json, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, program: Json, model: nn.Module, optimizer: Optimizer | None, timeout: float = TIMEOUT
+    ) -> None:
         if "torch" not in program:
             raise GraphoptError("it was not written by graphopt.torch.export")
         self._header: Json = program["torch"]
@@ -62,6 +67,15 @@ class TrainingStep:
         reader.add_ops(program["ops"])
         graph.output([reader.use(name) for name in program["outputs"]])
         self._run = fx.GraphModule(nn.Module(), graph)
+        self._ranks = join(program, timeout, self._device)
+        self._ranks_are_in_step = False
+        if self._ranks:
+            self._ranks.share(parameters.values())
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank handed to the exchange of gradients in the last step."""
+        return self._ranks.bytes_sent if self._ranks else 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         arguments = name_arguments(args, kwargs)
@@ -73,7 +87,13 @@ class TrainingStep:
                 f"besides tensors, the step was exported for the arguments "
                 f"{self._header['fixed_arguments']}, not {fixed}"
             )
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        if self._ranks and not self._ranks_are_in_step:
+            self._ranks.require_agreement(
+                "the number of steps taken so far", int(self._added_state.get(COUNTER, 0))
+            )
+            self._ranks_are_in_step = True
+        exchanging = self._ranks.stepping() if self._ranks else nullcontext()
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), exchanging:
             loss, *gradients = self._run(*self._gather(self._inputs, arguments))
             self._accumulate(gradients)
         if self._optimizer is not None:
@@ -100,6 +120,7 @@ class TrainingStep:
             raise GraphoptError(f"only one of the program and the saved state has '{min(strays)}'")
         for name, tensor in self._added_state.items():
             tensor.copy_(state[name])
+        self._ranks_are_in_step = False
 
     def _constant(self, entry: Json) -> Tensor:
         dtype, shape = parse_type(entry["type"])
@@ -182,11 +203,17 @@ def _conforming(tensor: Tensor, entry: Json) -> Tensor:
     raise GraphoptError(f"'{entry['name']}' has another memory format than it was exported with")
 
 
-def load(path: StrPath, model: nn.Module, optimizer: Optimizer | None = None) -> TrainingStep:
-    """A step function for a file from `export`, rewritten or not. Give the optimizer if `export` had it."""
+def load(
+    path: StrPath, model: nn.Module, optimizer: Optimizer | None = None, *, timeout: float = TIMEOUT
+) -> TrainingStep:
+    """A step function for a file from `export`, rewritten or not. Give the optimizer if `export` had it.
+
+    Every rank loads a program from `dgc{nranks=N}`, and gets rank 0's parameters. `timeout` is how many seconds
+    a rank waits for the others.
+    """
     stats(path)  # the program checks the structure, and says what is wrong with it
     try:
-        return TrainingStep(json.loads(Path(path).read_bytes()), model, optimizer)
+        return TrainingStep(json.loads(Path(path).read_bytes()), model, optimizer, timeout)
     except GraphoptError as error:
         raise GraphoptError(f"{os.fspath(path)}: {error}") from error
     except (LookupError, TypeError, ValueError) as error:

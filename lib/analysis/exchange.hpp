@@ -1,0 +1,33 @@
+#pragma once
+
+// Which collectives carry a data-parallel program's gradients.
+
+#include <vector>
+
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+/// Each is by op.
+struct GradientExchange {
+  /// An exchange whose result reaches an optimizer op's gradient, and no output.
+  std::vector<bool> feeds_update;
+
+  /// Such an all-reduce of this rank's own values, whose result never meets those again. However gradients
+  /// are fused, scaled or clipped around it, it does nothing but average them.
+  std::vector<bool> averages;
+
+  /// An optimizer op whose gradient comes from an exchange, and so is the same on every rank.
+  std::vector<bool> is_shared;
+};
+
+GradientExchange find_gradient_exchange(const Program& program);
+
+/// Puts in place of each averaging all-reduce what it would give if all `ranks` held this rank's values. Each
+/// gradient is then the rank's own, and their mean is what the optimizer got before. The result is prepared.
+Program localize_gradients(const Program& program, const GradientExchange& exchange, std::int64_t ranks);
+
+/// How many ranks a program is for, or 0 if it does not say.
+std::int64_t declared_ranks(const Program& program);
+
+}  // namespace graphopt

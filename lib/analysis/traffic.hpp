@@ -1,0 +1,41 @@
+#pragma once
+
+// What averaging a step's gradients costs, dense and compressed.
+
+#include <optional>
+#include <vector>
+
+#include "analysis/cost.hpp"
+
+namespace graphopt {
+
+inline constexpr std::string_view kDgcPrefix = "graphopt.dgc.";
+inline constexpr std::string_view kDgcCounter = "graphopt.dgc.step";
+
+struct Traffic {
+  std::int64_t ranks = 0;        ///< That the program is for; 0 if it does not say.
+  std::int64_t dense_bytes = 0;  ///< Of all its gradients.
+  std::int64_t collectives = 0;  ///< A step's exchanges of gradients.
+
+  /// What a rank hands to those in a step, at each stage of the ramp.
+  std::vector<std::int64_t> stage_bytes;
+
+  // At the last stage, and 0 for a program that is not compressed.
+  std::int64_t compressed_bytes = 0;  ///< Of the compressed gradients in full precision,
+  std::int64_t selected_bytes = 0;    ///< and of their selected entries with positions.
+  std::int64_t skipped_bytes = 0;
+  std::int64_t added_state_bytes = 0;
+  std::int64_t break_even_ranks = 0;  ///< From here on, gathering moves more bytes than a dense all-reduce.
+
+  struct Point {
+    std::int64_t ranks = 0;
+    double dense_seconds = 0;
+    double gathered_seconds = 0;
+  };
+  std::vector<Point> scaling;
+};
+
+/// Nothing for a program without an optimizer op.
+std::optional<Traffic> measure_traffic(const Program& program, const Device& device);
+
+}  // namespace graphopt

@@ -1,0 +1,63 @@
+#include "kernels/padding.hpp"
+
+#include "ir/error.hpp"
+
+namespace graphopt::kernels {
+namespace {
+
+View count_up(Emitter& emit, const View& vector) {
+  if (vector.rank != 1) fail("it needs a vector");
+  const View positions = emit.scratch(vector.shape(), Element::I64);
+  emit.emit({Sequence{}, {positions}});
+  return positions;
+}
+
+// A kernel of its own, so that positions are compared as whole numbers.
+View mark_counted(Emitter& emit, const Padded& padded) {
+  const View counts = emit.scratch(padded.vector.shape(), Element::Bool);
+  emit.assign(counts, less(count_up(emit, padded.vector), padded.count));
+  return counts;
+}
+
+}  // namespace
+
+View make_count(Emitter& emit, const Formula& count) {
+  const View scalar = emit.allocate(Buffer::Region::Resident, Element::I64, {});
+  emit.assign(scalar, count);
+  return scalar;
+}
+
+void pad(Emitter& emit, const Padded& padded) {
+  if (!padded.count || padded.vector.elements() == 0) return;
+  const View first = emit.scratch({}, padded.vector.element);
+  emit.assign(first, padded.vector.selected(0, 0));
+  emit.assign(padded.vector, choose(mark_counted(emit, padded), padded.vector, first));
+}
+
+View take_prefix(Emitter& emit, const View& output, const View& vector, const View& count) {
+  const Padded result{output, make_count(emit, count.reshaped({}))};
+  emit.assign(output, vector.sliced(0, 0, output.dim(0)));
+  pad(emit, result);
+  return result.count;
+}
+
+View concatenate_padded(Emitter& emit, const View& output, const std::vector<Padded>& parts) {
+  const View end = make_count(emit, 0);
+  for (const auto& [vector, count] : parts) {
+    const Formula length = count ? Formula(count) : Formula(static_cast<double>(vector.elements()));
+    const View positions = count_up(emit, vector);
+    emit.assign(positions, end + choose(less(positions, length), positions, 0));
+    emit.scatter(output, 0, positions, vector, false);
+    emit.assign(end, end + length);
+  }
+  pad(emit, {output, end});
+  return end;
+}
+
+void add_at(Emitter& emit, const View& target, const View& positions, const Padded& items) {
+  const View terms = items.count ? emit.scratch(items.vector.shape(), items.vector.element) : items.vector;
+  if (items.count) emit.assign(terms, choose(mark_counted(emit, items), items.vector, 0));
+  emit.scatter(target, 0, positions, terms, true);
+}
+
+}  // namespace graphopt::kernels

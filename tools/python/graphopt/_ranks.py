@@ -1,0 +1,29 @@
+"""What both bridges check before ranks train together."""
+
+import hashlib
+from collections.abc import Callable
+
+from graphopt._program import GraphoptError
+
+COUNTER = "graphopt.dgc.step"
+TIMEOUT = 300.0
+
+
+def fingerprint(contents: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(contents).digest()[:7], "little")
+
+
+def require_agreement(gather: Callable[[int], list[int]], what: str, own: int) -> None:
+    """Raises on every rank, unless all have the same number."""
+    numbers = gather(own)
+    if others := [f"rank {rank}" for rank, number in enumerate(numbers) if number != numbers[0]]:
+        raise GraphoptError(f"the ranks disagree on {what}: rank 0 differs from {', '.join(others)}")
+
+
+def require_count(wanted: int, running: int, advice: str) -> None:
+    if wanted != running:
+        raise GraphoptError(f"it is for {wanted} ranks, but runs on {running}; {advice}")
+
+
+def no_answer(timeout: float, cause: object) -> GraphoptError:
+    return GraphoptError(f"a rank has died, or did not answer within {timeout:g} s: {cause}")

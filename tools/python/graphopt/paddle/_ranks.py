@@ -1,0 +1,81 @@
+"""Several ranks under Paddle's launcher, whose executor runs the collectives itself."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as NoResult
+from typing import Any, TypeVar
+
+import paddle
+import paddle.distributed as dist
+from numpy.typing import NDArray
+
+from graphopt import _ranks
+
+_Result = TypeVar("_Result")
+
+
+class Ranks:
+    def __init__(self, count: int, ring: int, timeout: float) -> None:
+        self._timeout = timeout
+        self._group = dist.get_group(ring) if dist.is_initialized() else None
+        advice = (
+            f"start it with python -m paddle.distributed.launch --nproc_per_node {count}, "
+            "and call init_parallel_env before load"
+        )
+        _ranks.require_count(count, self._group.nranks if self._group else 1, advice)
+
+    def in_time(self, work: Callable[[], _Result]) -> _Result:
+        """Paddle's own time-out is half an hour, so `work` runs on a thread that can be left behind."""
+        result: Future[_Result] = Future()
+
+        def run() -> None:
+            try:
+                with paddle.base.dygraph.guard():
+                    result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return result.result(self._timeout)
+        except NoResult:
+            raise _ranks.no_answer(self._timeout, "a collective has not ended") from None
+        except (OSError, RuntimeError) as error:
+            if any(library in str(error).lower() for library in ("gloo", "nccl")):
+                raise _ranks.no_answer(self._timeout, error) from error
+            raise
+
+    def require_agreement(self, what: str, own: int) -> None:
+        def gather(number: int) -> list[int]:
+            numbers: list[Any] = []
+            dist.all_gather(numbers, paddle.to_tensor([number], "int64"), self._group)
+            return [int(each.item()) for each in numbers]
+
+        _ranks.require_agreement(lambda number: self.in_time(lambda: gather(number)), what, own)
+
+    def share(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The first rank's, as DataParallel gives."""
+
+        def broadcast() -> Any:
+            tensor = paddle.to_tensor(array.reshape(-1).view("uint8"))
+            dist.broadcast(tensor, self._group.ranks[0] if self._group else 0, self._group)
+            return tensor.numpy().view(array.dtype).reshape(array.shape)
+
+        return self.in_time(broadcast)  # type: ignore[no-any-return]
+
+
+def join(program: paddle.static.Program, timeout: float) -> Ranks | None:
+    """None for a program that does not say how many ranks it is for."""
+    ops = program.global_block().ops
+    exchanges = [
+        op for op in ops if op.name() in ("pd_op.all_reduce", "pd_op.all_gather") and op.has_attr("nranks")
+    ]
+    if not exchanges:
+        return None
+    ranks = Ranks(exchanges[-1].int_attr("nranks"), exchanges[-1].int_attr("ring_id"), timeout)
+    # Ranks may have batches of different sizes, so only what follows the last gradient op is compared in full.
+    start = max((i for i, op in enumerate(ops) if op.name().endswith("_grad")), default=0)
+    outline = [op.name() for op in ops], [op.attrs().get("value") for op in ops[start:]]
+    ranks.require_agreement("the program", _ranks.fingerprint(repr(outline).encode()))
+    return ranks

@@ -146,7 +146,7 @@ void plan_exchange(const PassInput& input, const std::vector<DgcTarget>& targets
     stage.gathers =
         ranks > 1 && count_entries(input.program, targets, stage.sparsity) < (elements + ranks - 1) / ranks;
   settings.bucket_bytes = input.options.given("bucket_size") ? input.options.bytes("bucket_size")
-                                                             : std::max<std::int64_t>(64 << 20, elements / 2);
+                                                             : std::max<std::int64_t>(25 << 20, elements / 2);
 }
 
 void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLog& log) {
@@ -249,7 +249,7 @@ Pass dgc_pass() {
        {"clip_norm", Kind::Number, "",
         "clip each compressed gradient before decay and accumulation, as the paper does"},
        {"bucket_size", Kind::Bytes, "",
-        "gradients to exchange at once; by default an eighth, and at least 64MiB"}},
+        "gradients to exchange at once; by default an eighth, and at least 25MiB"}},
       run};
 }
 

@@ -3,8 +3,8 @@
     .venv/bin/pip install scikit-learn
     .venv/bin/python scripts/dgc_accuracy.py
 
-The digits are UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak. Each seed has its own
-split, weights and batches, which all methods share.
+The digits are UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak. Each seed
+has its own split, weights and batches, which all methods share.
 """
 
 import os

@@ -76,7 +76,9 @@ def assert_follows_ramp(ranks, sent):
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "1"]
+SETTINGS = "pml=ob1 btl=self,tcp btl_tcp_if_include=lo oob_tcp_if_include=lo mpi_yield_when_idle=1"
+LOOPBACK |= dict(f"OMPI_MCA_{setting}".split("=") for setting in SETTINGS.split())
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 
 def free_port():

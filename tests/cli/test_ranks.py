@@ -67,6 +67,11 @@ def test_the_model_of_the_exchange(tool, mlp):
     assert "break-even   1007 ranks" in tool("stats", "out.json").stdout
 
 
+def test_stages_share_the_ramp_evenly(tool, mlp):
+    notes = tool.rewrite("dgc{rampup_step=10 sparsity=0.5,0.9,0.99}", mlp)["notes"]
+    assert notes[1:] == ["sparsity 0.5 from step 0", "sparsity 0.9 from step 4", "sparsity 0.99 from step 7"]
+
+
 def test_too_many_ranks_for_gathering_is_a_warning(tool, mlp):
     assert "exceeds a dense all-reduce" in tool.rewrite("dgc{nranks=2048}", mlp)["warnings"][0]
     assert not any("all_gather" in op["op"] for op in tool.ops())

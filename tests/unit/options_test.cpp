@@ -45,12 +45,11 @@ TEST_CASE("a malformed pipeline says what is wrong") {
   }
 }
 
-TEST_CASE("DGC's counts and stages are exact") {
+TEST_CASE("DGC's counts are exact") {
   CHECK(entries_sent(1'000'000, 0.999) == 1000);
   CHECK(entries_sent(10, 0.999) == 1);
   CHECK(entries_sent(10, 1) == 1);
   CHECK(entries_sent(std::int64_t{1} << 50, 0.75) == std::int64_t{1} << 48);
-  CHECK(stage_starts({0, 10, {0.5, 0.9, 0.99}}) == std::vector<std::int64_t>{0, 4, 7});
 }
 
 }  // namespace graphopt::testing

@@ -42,6 +42,7 @@ Attribute dtype(Element element) {
   if (element == Element::F64) name = "float64";
   if (element == Element::F16) name = "float16";
   if (element == Element::BF16) name = "bfloat16";
+  if (element == Element::I32) name = "int32";
   if (element == Element::I64) name = "int64";
   return {"dtype", fmt::format(R"({{"dtype":"{}"}})", name)};
 }

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoResult
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
@@ -31,8 +32,7 @@ class Ranks:
 
         def run() -> None:
             try:
-                with paddle.base.dygraph.guard():
-                    result.set_result(work())
+                result.set_result(work())
             except BaseException as error:
                 result.set_exception(error)
 
@@ -49,20 +49,22 @@ class Ranks:
     def require_agreement(self, what: str, own: int) -> None:
         def gather(number: int) -> list[int]:
             numbers: list[Any] = []
-            dist.all_gather(numbers, paddle.to_tensor([number], "int64"), self._group)
-            return [int(each.item()) for each in numbers]
+            with paddle.base.dygraph.guard():
+                self.in_time(
+                    lambda: dist.all_gather(numbers, paddle.to_tensor([number], "int64"), self._group)
+                )
+                return [int(each.item()) for each in numbers]
 
-        _ranks.require_agreement(lambda number: self.in_time(lambda: gather(number)), what, own)
+        _ranks.require_agreement(gather, what, own)
 
     def share(self, array: NDArray[Any]) -> NDArray[Any]:
         """The first rank's, as DataParallel gives."""
-
-        def broadcast() -> Any:
+        with paddle.base.dygraph.guard():
             tensor = paddle.to_tensor(array.reshape(-1).view("uint8"))
-            dist.broadcast(tensor, self._group.ranks[0] if self._group else 0, self._group)
-            return tensor.numpy().view(array.dtype).reshape(array.shape)
-
-        return self.in_time(broadcast)  # type: ignore[no-any-return]
+            self.in_time(
+                lambda: dist.broadcast(tensor, self._group.ranks[0] if self._group else 0, self._group)
+            )
+            return np.asarray(tensor.numpy()).view(array.dtype).reshape(array.shape)
 
 
 def join(program: paddle.static.Program, timeout: float) -> Ranks | None:
@@ -74,7 +76,7 @@ def join(program: paddle.static.Program, timeout: float) -> Ranks | None:
     if not exchanges:
         return None
     ranks = Ranks(exchanges[-1].int_attr("nranks"), exchanges[-1].int_attr("ring_id"), timeout)
-    # Ranks may have batches of different sizes, so only what follows the last gradient op is compared in full.
+    # Ranks may have batches of different sizes, so only the update's constants are compared.
     start = max((i for i, op in enumerate(ops) if op.name().endswith("_grad")), default=0)
     outline = [op.name() for op in ops], [op.attrs().get("value") for op in ops[start:]]
     ranks.require_agreement("the program", _ranks.fingerprint(repr(outline).encode()))

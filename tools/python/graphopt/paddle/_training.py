@@ -5,6 +5,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,14 +76,11 @@ class TrainingProgram:
     def step(self, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike) -> Arrays:
         """Train on one batch, given by input name. Returns what the program fetches, such as "loss"."""
         arrays = self._batch({**(feed or {}), **more})
-
-        def run() -> Any:
-            with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
-                return self._executor.run(
-                    self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
-                )
-
-        results = self._ranks.in_time(run) if self._ranks else run()
+        run = partial(
+            self._executor.run, self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
+        )
+        with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
+            results = self._ranks.in_time(run) if self._ranks else run()
         return dict(zip(self._fetched, results, strict=True))
 
     def set_learning_rate(self, rate: float) -> None:
@@ -141,8 +139,8 @@ def load(
     """Load a program, rewritten or not, ready to train.
 
     `state` is the prefix that was given to `save` or `save_state`, or arrays by name. State that a pass
-    added starts at zero unless it is there too. Every rank loads a program from `dgc{nranks=N}`, and gets rank
-    0's trainable parameters. `timeout` is how many seconds a rank waits for a step with the others.
+    added starts at zero unless it is there too. Every rank loads a program from `dgc{nranks=N}`, and gets
+    rank 0's trainable parameters. `timeout` is how many seconds a rank waits for a step with the others.
     """
     return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place, timeout)
 

@@ -104,7 +104,7 @@ def all_gather(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
 
 @operator("(Tensor positions, Tensor items, int length, int parts) -> Tensor")
 def add_up(positions: Tensor, items: Tensor, length: int, parts: int) -> Tensor:
-    """One rank's at a time: a GPU would add to a repeated position in any order, and ranks would drift apart."""
+    """One rank's at a time: a GPU would add to a repeated position in any order, and ranks would drift."""
     total = items.new_zeros(length)
     for some_positions, some_items in zip(positions.view(parts, -1), items.view(parts, -1), strict=True):
         total.index_add_(0, some_positions, some_items)

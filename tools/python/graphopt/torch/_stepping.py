@@ -208,8 +208,8 @@ def load(
 ) -> TrainingStep:
     """A step function for a file from `export`, rewritten or not. Give the optimizer if `export` had it.
 
-    Every rank loads a program from `dgc{nranks=N}`, and gets rank 0's parameters. `timeout` is how many seconds
-    a rank waits for the others.
+    Every rank loads a program from `dgc{nranks=N}`, and gets rank 0's parameters. `timeout` is how many
+    seconds a rank waits for the others.
     """
     stats(path)  # the program checks the structure, and says what is wrong with it
     try:

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "analysis/cost.hpp"
+#include "ir/manifest.hpp"
 #include "ir/program.hpp"
 #include "passes/options.hpp"
 #include "report/pass_report.hpp"
@@ -14,13 +15,25 @@
 namespace graphopt {
 
 /// What a pass promises, and so what the proof after it has to show.
-enum class Claim : std::uint8_t { SameResults, SameGradients, Nothing };
+enum class Claim : std::uint8_t { SameResults, SameButForAsserts, SameGradients, SameForward, Nothing };
 
 struct PipelineSettings {
   Device device;
   bool prove = true;
   double budget_share = 1;  ///< The part of a budget in bytes that is this program's.
   std::function<void(const std::string&)> progress = [](const std::string&) {};
+
+  /// Gets the pass's number from 1, its name and its result.
+  std::function<void(std::size_t, const std::string&, const Program&)> after_each_pass =
+      [](std::size_t, const std::string&, const Program&) {};
+};
+
+/// What is written beside the result. An empty file name stands for one made from the result's.
+struct Companions {
+  Manifest manifest;
+  std::optional<Program> backward;
+  std::string backward_file;
+  std::string manifest_file;
 };
 
 struct PassInput {
@@ -36,6 +49,11 @@ struct PassResult {
   /// What the claim is about, if not the input: the pass first changed results in a way that the user asked
   /// for.
   std::optional<Program> baseline;
+
+  /// What the claim and the figures are about, if the result is only a part of the step.
+  std::optional<Program> whole;
+  std::optional<Companions> companions;
+  std::optional<Claim> claim;  ///< In place of the pass's own.
 
   PassLog log;
 };
@@ -54,7 +72,13 @@ Pass offload_pass();
 Pass fit_pass();
 Pass dgc_pass();
 Pass seed_dropout_pass();
+Pass backward_pass();
+Pass optimizer_pass();
+Pass split_pass();
 Pass simplify_pass();
+Pass cse_pass();
+Pass dce_pass();
+Pass remove_asserts_pass();
 
 const std::vector<Pass>& all_passes();
 

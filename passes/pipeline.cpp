@@ -1,5 +1,7 @@
 #include "passes/pipeline.hpp"
 
+#include <chrono>
+
 #include "frameworks/framework.hpp"
 #include "ir/error.hpp"
 #include "ir/parallel.hpp"
@@ -8,7 +10,14 @@
 namespace graphopt {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
 bool holds(Claim claim, const check::Proof& proof) {
+  if (proof.dropped_asserts > 0 && claim != Claim::SameButForAsserts) return false;
   return proof.verdict == check::Verdict::Proved ||
          (claim == Claim::SameGradients && proof.only_updates_differ);
 }
@@ -16,35 +25,45 @@ bool holds(Claim claim, const check::Proof& proof) {
 }  // namespace
 
 RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
-                           const PipelineSettings& settings) {
+                           const PipelineSettings& settings, std::optional<Companions>* companions) {
   RewriteReport report{.before = gather_stats(program, settings.device)};
   report.after = report.before;
   for (const auto& [pass, options] : stages) {
     const PassInput input{program, options, settings.device, settings};
+    const auto start = Clock::now();
     PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
-    PassReport& entry = report.passes.emplace_back(
-        PassReport{.name = pass->name, .log = std::move(result.log), .before = report.after});
+    if (result.companions && &options != &stages.back().options)
+      fail("{}: it must be the last pass", pass->name);
+    const Claim claim = result.claim.value_or(pass->claim);
+    PassReport& entry = report.passes.emplace_back(PassReport{.name = pass->name,
+                                                              .log = std::move(result.log),
+                                                              .before = report.after,
+                                                              .pass_seconds = seconds_since(start)});
     if (result.program) {
       entry.changed = true;
-      for_each_in_parallel(2, [&, claim = pass->claim](std::size_t task) {
+      const Program& after = result.whole ? *result.whole : *result.program;
+      for_each_in_parallel(2, [&](std::size_t task) {
         if (task == 1) {
-          report.after = gather_stats(*result.program, settings.device);
+          report.after = gather_stats(after, settings.device);
         } else if (settings.prove && claim != Claim::Nothing) {
-          entry.proof = check::prove(result.baseline ? *result.baseline : program, *result.program);
+          entry.proof =
+              check::prove(result.baseline ? *result.baseline : program, after, claim == Claim::SameForward);
         }
       });
-      if (entry.proof && !holds(pass->claim, *entry.proof)) {
+      entry.check_seconds = seconds_since(start) - entry.pass_seconds;
+      if (entry.proof && !holds(claim, *entry.proof)) {
         report.failure = entry.proof;
         return report;
       }
       program = std::move(*result.program);
       report.order_advice = framework_of(program).order_advice();
     }
+    if (companions != nullptr) *companions = std::move(result.companions);
     entry.after = report.after;
-    if (pass->claim == Claim::SameResults && entry.after.memory.peak > entry.before.memory.peak) {
+    if (claim == Claim::SameResults && entry.after.memory.peak > entry.before.memory.peak)
       entry.log.warnings.push_back(fmt::format(
           "the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
-    }
+    settings.after_each_pass(report.passes.size(), pass->name, program);
   }
   return report;
 }

@@ -18,6 +18,6 @@ std::vector<Stage> parse_pipeline(std::string_view text);
 
 /// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
 RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
-                           const PipelineSettings& settings);
+                           const PipelineSettings& settings, std::optional<Companions>* companions = nullptr);
 
 }  // namespace graphopt

@@ -1,40 +1,94 @@
-// Clears out what tracing leaves in a graph, so that planners do not plan around it.
+// The passes that only remove ops: simplify, cse, dce and remove-asserts.
 
 #include "rewrite/simplify.hpp"
 
 #include <fmt/format.h>
 
+#include "analysis/memory.hpp"
 #include "ir/text.hpp"
 #include "passes/pass.hpp"
 
 namespace graphopt {
 namespace {
 
-PassResult run(const PassInput& input) {
-  // Paddle's executor overwrites values that it takes for dead, by rules that sharing them could defeat.
-  if (input.program.envelope.format == Format::Pir)
-    return {.log = {.notes = {"it works only on graphopt JSON"}}};
-  if (input.program.outputs.empty())
-    return {.log = {.notes = {"the program has no outputs to tell what is used"}}};
-  Simplified simplified = simplify(input.program);
-  if (simplified.program.op_count() == input.program.op_count())
-    return {.log = {.notes = {"no op is repeated, a needless copy, or unused"}}};
-  return {.program = std::move(simplified.program),
-          .log = {.notes = {fmt::format("removed {} repeated, {} copying and {} unused ops",
-                                        simplified.duplicates, simplified.copies, simplified.unused)},
-                  .counts = {{"duplicates", simplified.duplicates},
-                             {"copies", simplified.copies},
-                             {"unused", simplified.unused}}}};
+PassResult report(const Program& before, Simplified simplified, std::string_view if_unchanged) {
+  if (before.outputs.empty()) return {.log = {.notes = {"the program has no outputs to tell what is used"}}};
+  if (simplified.program.op_count() == before.op_count())
+    return {.log = {.notes = {std::string(if_unchanged)}}};
+  PassResult result{.program = std::move(simplified.program)};
+  std::vector<std::string> parts;
+  for (const auto& [key, words, count] : {std::tuple("duplicates", "repeated op", simplified.duplicates),
+                                          {"copies", "copying op", simplified.copies},
+                                          {"asserts", "assertion", simplified.asserts},
+                                          {"unused", "unused op", simplified.unused}}) {
+    result.log.counts[key] = count;
+    if (count > 0) parts.push_back(count_of(static_cast<std::size_t>(count), words));
+  }
+  result.log.notes.push_back("removed " + join(parts));
+  return result;
+}
+
+PassResult run_simplify(const PassInput& input) {
+  // Paddle's fences stand on copies that would otherwise be needless.
+  const bool is_pir = input.program.envelope.format == Format::Pir;
+  const SimplifyOptions options{.merging = is_pir ? Merging::WithinPhases : Merging::Anywhere,
+                                .drops_copies = !is_pir,
+                                .drops_unused = true};
+  return report(input.program, simplify(input.program, options),
+                "no op is repeated, a needless copy, or unused");
+}
+
+// A value that stands in for a later one lives longer, which must not undo a plan for memory.
+PassResult run_cse(const PassInput& input) {
+  const Program& program = input.program;
+  const auto peak_of = [](const Program& each) { return measure_memory(each, infer_phases(each)).peak; };
+  const bool has_plan = std::ranges::any_of(
+      program.ops, [](const Op& op) { return op.marks.recomputed || op.facts.is_transfer(); });
+  const std::int64_t peak = peak_of(program);
+  Simplified merged = simplify(program, {.merging = Merging::WithinPhases});
+  if (peak_of(merged.program) > peak + (has_plan ? 0 : peak / 1000))
+    merged = simplify(program, {.merging = Merging::WhileAlive});
+  return report(program, std::move(merged), "no op repeats an earlier one that could stand in for it");
+}
+
+PassResult run_dce(const PassInput& input) {
+  return report(input.program, simplify(input.program, {.drops_unused = true}),
+                "every op is used, or has an effect");
+}
+
+PassResult run_remove_asserts(const PassInput& input) {
+  return report(input.program, simplify(input.program, {.drops_asserts = true}),
+                "the program asserts nothing");
 }
 
 }  // namespace
 
 Pass simplify_pass() {
   return {"simplify",
-          "Remove repeated ops, needless copies and unused ops from graphopt JSON. Clones stay.",
+          "Remove repeated ops, needless copies and unused ops. Clones stay.",
           Claim::SameResults,
           {},
-          run};
+          run_simplify};
+}
+
+Pass cse_pass() {
+  return {"cse",
+          "Merge ops that compute the same, within each phase. Clones stay.",
+          Claim::SameResults,
+          {},
+          run_cse};
+}
+
+Pass dce_pass() {
+  return {"dce", "Remove ops whose results and writes nothing uses.", Claim::SameResults, {}, run_dce};
+}
+
+Pass remove_asserts_pass() {
+  return {"remove-asserts",
+          "Remove assertions; a later dce removes their conditions.",
+          Claim::SameButForAsserts,
+          {},
+          run_remove_asserts};
 }
 
 }  // namespace graphopt

@@ -33,6 +33,11 @@ Step = Callable[[Tensor, Tensor], int]  # it returns the bytes that this rank se
 Method = Callable[[nn.Module, torch.optim.Optimizer], Step]
 
 
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
 def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
@@ -54,7 +59,7 @@ def dense(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
 
 
 def power_sgd(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
-    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=25)  # one bucket, or gloo may deadlock
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=1, start_powerSGD_iter=STEPS)
     wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
@@ -96,8 +101,7 @@ def dgc(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
         graphopt.torch.export(path, model, example, loss=loss_of, optimizer=optimizer)
         counts = graphopt.rewrite(path, path, f"dgc{{nranks={RANKS} {RAMP}}}")["passes"][0]["counts"]
         loaded = graphopt.torch.load(path, model, optimizer)
-    if dist.get_rank() == 0:
-        print(f"{counts['compressed_elements'] / sum(map(Tensor.numel, model.parameters())):.1%} compressed")
+    say(f"{counts['compressed_elements'] / sum(map(Tensor.numel, model.parameters())):.1%} compressed")
 
     def step(x: Tensor, y: Tensor) -> int:
         loaded(x, y)
@@ -132,14 +136,12 @@ def run_rank(rank: int, store: str) -> None:
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     digits = load_digits()
     methods = {"dense DDP": dense, "dgc": dgc, "PowerSGD, rank 1": power_sgd, "plain top-k": plain_top_k}
-    rows = ["| Method | Accuracy, % | By seed | Bytes a step | Step |", "|---|---|---|---|---|"]
+    say("| Method | Accuracy, % | By seed | Bytes a step | Step |\n|---|---|---|---|---|")
     for name, method in methods.items():
         accuracies, sent, seconds = zip(*(train(method, seed, digits) for seed in range(SEEDS)), strict=True)
         each = ", ".join(f"{100 * accuracy:.1f}" for accuracy in accuracies)
         mean, step = 100 * statistics.mean(accuracies), 1e3 * statistics.median(seconds)
-        rows.append(f"| {name} | {mean:.1f} | {each} | {sent[0]:,} | {step:.0f} ms |")
-    if rank == 0:
-        print("\n".join(rows))
+        say(f"| {name} | {mean:.1f} | {each} | {sent[0]:,} | {step:.0f} ms |")
     dist.destroy_process_group()
 
 

@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 #include <paddle/fluid/pir/dialect/operator/interface/op_yaml_info.h>
+#include <paddle/fluid/pir/dialect/operator/interface/vjp.h>
 #include <paddle/pir/include/core/ir_context.h>
 #include <paddle/pir/include/core/op_info.h>
 #include <paddle/pir/include/core/op_trait.h>
@@ -20,13 +21,18 @@ extern "C" void write_op_definitions(const char* path) {
     const auto [operands, attributes, results, runtime, original_name] = definition->get_op_info_(name);
     nlohmann::json op = {{"name", name},
                          {"side_effect", info.HasTrait<pir::SideEffectTrait>()},
+                         {"is_differentiable", info.HasInterface<paddle::dialect::VjpInterface>()},
+                         {"has_kernel", !runtime.kernel_func.empty()},
                          {"in_place", runtime.inplace},
                          {"views", runtime.view}};
     for (const auto& operand : operands) {
       op["operands"].push_back(operand.name);
       if (operand.no_need_buffer) op["shape_only"].push_back(operand.name);
     }
-    for (const auto& attribute : attributes) op["attributes"].push_back(attribute.name);
+    for (const auto& attribute : attributes) {
+      op["attributes"].push_back(attribute.name);
+      op["types"][attribute.name] = attribute.type_name;
+    }
     for (const auto& result : results) {
       op["results"].push_back(result.name);
       if (result.intermediate || result.optional) op["auxiliary"].push_back(result.name);

@@ -1,8 +1,8 @@
-"""Print lib/frameworks/paddle/op_table.inc from the op definitions in the installed Paddle.
+"""Write op_table.inc and gradient_table.inc from the op definitions in the installed Paddle.
 
-    .venv/bin/python scripts/paddle_op_table.py > lib/frameworks/paddle/op_table.inc
+    .venv/bin/python scripts/paddle_op_table.py lib/frameworks/paddle
 
-op_table.hpp beside it explains the notation.
+op_table.hpp beside them explains the notation.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,11 +51,14 @@ NEVER_MADE_IN_PLACE = {"transpose", "add_grad", "subtract_grad"}
 class Definition:
     name: str
     side_effect: bool
+    is_differentiable: bool
+    has_kernel: bool
     in_place: list[list[str]] | dict[str, str]
     views: list[list[str]] | dict[str, str]
     operands: list[str] = field(default_factory=list)
     shape_only: list[str] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
+    types: dict[str, str] = field(default_factory=dict)  # of attributes
     results: list[str] = field(default_factory=list)
     auxiliary: list[str] = field(default_factory=list)
 
@@ -143,12 +147,35 @@ def row(op: Definition, twin: Definition | None) -> str:
     return f'{{"{op.name}", {facts}, "{operands}", "{results}"}},'
 
 
-def main() -> None:
+def gradient_row(op: Definition, gradient: Definition | None) -> str | None:
+    """For an op whose gradient op takes and gives only what the op's own names explain."""
+    if gradient is None or not op.is_differentiable or op.is_gradient or not gradient.has_kernel:
+        return None
+    known = {*op.operands, *op.results, *(f"{result}_grad" for result in op.results)}
+    is_explained = (
+        set(gradient.operands) <= known | ({"x_shape"} if "xshape" in known else set())
+        and set(gradient.results) <= {f"{operand}_grad" for operand in op.operands}
+        and set(gradient.attributes) <= {*op.attributes, "axis", "reduce_all"}
+    )
+    # An older file may have 32 bits where there are now 64. Paddle widens those of forward ops as it loads.
+    attributes = [
+        name + (":wide" if re.search("Int64|Double", gradient.types[name]) else "")
+        for name in gradient.attributes
+    ]
+    return f'{{"{op.name}", "{" ".join(attributes)}"}},' if is_explained else None
+
+
+def main(folder: Path) -> None:
     definitions = read_definitions()
-    print(f"// Made by scripts/paddle_op_table.py from the op definitions of Paddle {paddle.__version__}.")
-    for name in sorted(definitions):
-        print(row(definitions[name], definitions.get(name + "_")))
+    header = f"// Made by scripts/paddle_op_table.py from the op definitions of Paddle {paddle.__version__}."
+    ops = [definitions[name] for name in sorted(definitions)]
+    tables = {
+        "op_table.inc": [row(op, definitions.get(op.name + "_")) for op in ops],
+        "gradient_table.inc": [gradient_row(op, definitions.get(op.name + "_grad")) for op in ops],
+    }
+    for name, rows in tables.items():
+        (folder / name).write_text("\n".join([header, *filter(None, rows)]) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

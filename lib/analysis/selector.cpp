@@ -1,5 +1,7 @@
 #include "analysis/selector.hpp"
 
+#include <set>
+
 #include "analysis/scopes.hpp"
 #include "ir/error.hpp"
 #include "ir/text.hpp"
@@ -89,6 +91,22 @@ Selection select(const Program& program, const std::string& selector, OpId end) 
   }
   fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them",
        selector);
+}
+
+std::vector<ValueId> select_inputs(const Program& program, const std::vector<std::string>& selectors) {
+  std::set<ValueId> inputs;
+  for (const std::string& selector : selectors) {
+    Selection selection = select(program, selector, program.op_count());
+    for (const OpId id : selection.ops) {
+      program.ops[id].for_each_use([&](Slot /*slot*/, ValueId value) {
+        if (program.values[value].origin == Origin::Parameter) selection.values.push_back(value);
+      });
+    }
+    std::erase_if(selection.values, [&](ValueId value) { return !program.values[value].is_input(); });
+    if (selection.values.empty()) fail("'{}' selects no input, nor an op that reads a parameter", selector);
+    inputs.insert(selection.values.begin(), selection.values.end());
+  }
+  return {inputs.begin(), inputs.end()};
 }
 
 }  // namespace graphopt

@@ -20,6 +20,10 @@ struct Selection {
 /// Throws if nothing matches.
 Selection select(const Program& program, const std::string& selector, OpId end);
 
+/// The inputs that the selectors name, or that the ops which they select read, in order. Throws if one finds
+/// none.
+std::vector<ValueId> select_inputs(const Program& program, const std::vector<std::string>& selectors);
+
 /// Whether `glob` matches the op's name, with or without its dialect and overload.
 bool op_type_matches(const std::string& glob, const Op& op);
 

@@ -40,6 +40,9 @@ void write_signature(const Program& program, const Op& op, std::string& text) {
   add_number('e', static_cast<std::size_t>(op.facts.effect));
   for (const ValueId result : op.results) add(program.types.text(program.values[result].type));
   for (const Slot slot : op.facts.writes) add_number('w', slot);
+  for (const std::vector<std::int64_t>& order : op.facts.dim_orders) {
+    for (const std::int64_t axis : order) add_number('d', static_cast<std::size_t>(axis));
+  }
   add_number('g', op.facts.replayable ? 1 : 0);
   for (const Alias view : op.facts.views) {
     add_number('r', view.result);
@@ -126,7 +129,25 @@ class Numberer {
     return on_host ? make(Kind::OnHost, 0, std::array{read(value)}, value) : read(value);
   }
 
+  /// The value whose shape `value` was made to have, if that has not changed since.
+  [[nodiscard]] ValueId model_of(ValueId value) {
+    const auto made_by = [&](ValueId each, Purpose purpose) {
+      const OpId producer = producers_[each];
+      const bool is_so = producer != kNone && program_.ops[producer].facts.purpose == purpose &&
+                         version_of(each) == version_at_birth_[each];
+      return is_so ? &program_.ops[producer] : nullptr;
+    };
+    const Op* fill = made_by(value, Purpose::OfShape);
+    const Op* measure = fill == nullptr ? nullptr : made_by(fill->operands.back(), Purpose::ShapeOf);
+    const ValueId model = measure == nullptr ? kNone : measure->operands[0];
+    const bool is_alike =
+        model != kNone && version_of(model) == version_at_birth_[model] &&
+        program_.types.text(program_.values[model].type) == program_.types.text(program_.values[value].type);
+    return is_alike ? model : kNone;
+  }
+
   TermId read_shape(ValueId value) {
+    if (const ValueId model = model_of(value); model != kNone) value = model;
     const bool is_known = program_.type_of(value).is_tensor() && !program_.type_of(value).is_dynamic() &&
                           version_of(value) == version_at_birth_[value];
     if (!is_known) return make(Kind::ShapeOf, 0, std::array{read(value)}, value);
@@ -174,7 +195,13 @@ class Numberer {
     arguments.reserve(op.operands.size() + 2);
     for (Slot slot = 0; slot < op.operands.size(); ++slot)
       arguments.push_back(read_operand(op.operands[slot], facts.reads_contents(slot)));
+    if (facts.commutes) std::ranges::sort(arguments);
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
+    write_signature(program_, op, signature_);
+    const std::uint32_t label = terms_.label_of(signature_);
+    if (facts.purpose == Purpose::Assert && op.results.empty())
+      return numbering_.asserts.push_back(make(Kind::Call, label, arguments));
+
     // A saved state is the last operand, so it stands just where the generator would.
     const bool draws =
         facts.effect != Effect::Pure && facts.effect != Effect::Collective && facts.generator == kNone;
@@ -183,8 +210,6 @@ class Numberer {
     if (draws) arguments.push_back(numbering_.generator);
     if (acts) arguments.push_back(numbering_.world);
 
-    write_signature(program_, op, signature_);
-    const std::uint32_t label = terms_.label_of(signature_);
     const TermId whole = make(Kind::Call, label, arguments);
     if (draws) numbering_.generator = whole;
     if (acts) numbering_.world = whole;

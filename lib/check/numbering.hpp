@@ -29,6 +29,7 @@ struct Numbering {
   };
   std::map<std::string, Contents> inputs;
 
+  std::vector<TermId> asserts;
   TermId generator = 0;  ///< After every random draw.
   TermId world = 0;      ///< After every collective and other side effect.
 

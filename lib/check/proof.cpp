@@ -23,7 +23,7 @@ std::map<std::string, std::size_t> output_keys(const Program& program) {
 }
 
 /// Empty if the programs have the same outputs, and the same types for the inputs that they share.
-std::string compare_interfaces(const Comparison& comparison) {
+std::string compare_interfaces(const Comparison& comparison, bool b_goes_on) {
   const auto& [terms, a, b] = comparison;
   const auto in_a = output_keys(a.program);
   const auto in_b = output_keys(b.program);
@@ -31,7 +31,7 @@ std::string compare_interfaces(const Comparison& comparison) {
     if (!in_b.contains(key)) return fmt::format("B has no output {}", key);
   }
   for (const auto& [key, position] : in_b) {
-    if (!in_a.contains(key)) return fmt::format("A has no output {}", key);
+    if (!in_a.contains(key) && !b_goes_on) return fmt::format("A has no output {}", key);
   }
   for (const auto& [name, contents] : a.numbering.inputs) {
     const auto twin = b.numbering.inputs.find(name);
@@ -111,8 +111,8 @@ Divergence first_divergence(const Comparison& comparison,
   return first;
 }
 
-Proof conclude(const Comparison& comparison) {
-  if (std::string mismatch = compare_interfaces(comparison); !mismatch.empty())
+Proof conclude(const Comparison& comparison, bool b_goes_on = false) {
+  if (std::string mismatch = compare_interfaces(comparison, b_goes_on); !mismatch.empty())
     return {Verdict::Different, std::move(mismatch)};
 
   std::vector<Observable> outputs = observe_outputs(comparison);
@@ -121,6 +121,13 @@ Proof conclude(const Comparison& comparison) {
       {"the random generator", comparison.a.numbering.generator, comparison.b.numbering.generator},
       {"the last side effect", comparison.a.numbering.world, comparison.b.numbering.world}};
   Proof proof{.outputs = outputs.size(), .states = states.size()};
+  if (b_goes_on) streams.pop_back();
+  for (const TermId assertion : comparison.a.numbering.asserts)
+    proof.dropped_asserts += comparison.b.numbering.site(assertion).occurs ? 0 : 1;
+  for (const TermId assertion : comparison.b.numbering.asserts) {
+    if (!comparison.a.numbering.site(assertion).occurs && streams.size() < 3)
+      streams.push_back({"an assertion", comparison.a.numbering.world, assertion});
+  }
   for (auto* group : {&outputs, &states, &streams}) keep_different(*group);
   const std::string lost = find_lost_value(comparison);
   if (outputs.empty() && states.empty() && streams.empty()) {
@@ -150,10 +157,10 @@ std::string_view name_of(Verdict verdict) {
   return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
 }
 
-Proof prove(const Program& a, const Program& b) {
+Proof prove(const Program& a, const Program& b, bool b_goes_on) {
   if (a.envelope.format != b.envelope.format)
     return {Verdict::Unknown, "the programs are in different formats"};
-  Proof proof = conclude(Comparison(a, b));
+  Proof proof = conclude(Comparison(a, b), b_goes_on);
   const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
   if (proof.verdict == Verdict::Proved ||
       (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))

@@ -23,11 +23,13 @@ struct Proof {
 
   /// The verdict is Different, yet outputs, gradients, and all state but the optimizer's are proved equal.
   bool only_updates_differ = false;
-  std::size_t gradients = 0;  ///< How many, in that case.
+  std::size_t dropped_asserts = 0;  ///< Those of A that B lacks, which no verdict counts against it.
+  std::size_t gradients = 0;        ///< How many, in that case.
 };
 
 /// Shows without executing that from the same inputs and generator state two prepared programs leave the same
 /// outputs, state, generator state and side effects. It knows nothing of the passes.
-Proof prove(const Program& a, const Program& b);
+/// If `b_goes_on`, B may have more outputs and side effects.
+Proof prove(const Program& a, const Program& b, bool b_goes_on = false);
 
 }  // namespace graphopt::check

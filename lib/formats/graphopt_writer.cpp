@@ -1,3 +1,7 @@
+#include <unordered_map>
+
+#include <fmt/ranges.h>
+
 #include "formats/graphopt_json.hpp"
 
 namespace graphopt {
@@ -58,9 +62,13 @@ class Writer {
       if (key != "format" && key != "version" && key != "inputs" && key != "ops" && key != "outputs")
         text_ += fmt::format(",\n {}: {}", quote(key), value.one_line());
     }
-    const std::vector<Node> old_inputs = envelope.items("inputs");  // passes only add inputs
+    if (!program_.envelope.half.empty() && !envelope.find("half"))
+      text_ += fmt::format(",\n \"half\": {}", quote(program_.envelope.half));
+    std::unordered_map<std::string_view, Node> old_inputs;
+    for (const Node input : envelope.items("inputs")) old_inputs.emplace(input["name"].string(), input);
     append_list("inputs", program_.inputs.size(), [&](std::size_t i) {
-      text_ += i < old_inputs.size() ? old_inputs[i].one_line() : added_input(program_.inputs[i]);
+      const auto old = old_inputs.find(program_.values[program_.inputs[i]].name);
+      text_ += old == old_inputs.end() ? added_input(program_.inputs[i]) : old->second.one_line();
     });
     append_list("ops", program_.ops.size(), [&](std::size_t i) {
       const Op& op = program_.ops[i];
@@ -70,7 +78,10 @@ class Writer {
         text_ += op.source;
       }
     });
-    text_ += fmt::format(",\n \"outputs\": {}}}\n", envelope["outputs"].one_line());
+    text_ += ",\n \"outputs\": [";
+    for (const Output& output : program_.outputs)
+      (text_ += text_.back() == '[' ? "" : ", ") += quote(program_.values[output.value].name);
+    text_ += "]}\n";
     return std::move(text_);
   }
 
@@ -95,6 +106,8 @@ class Writer {
   [[nodiscard]] std::string added_input(ValueId id) const {
     Fields fields = value_fields(id, std::nullopt);
     fields.set("kind", quote(name_of(program_.values[id].origin)));
+    if (const auto order = program_.dim_orders.find(id); order != program_.dim_orders.end())
+      fields.set("dim_order", fmt::format("{}", order->second));
     return fields.one_line();
   }
 

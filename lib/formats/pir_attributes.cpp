@@ -28,6 +28,9 @@ Attribute boolean(std::string name, bool value) { return make(std::move(name), "
 Attribute int32(std::string name, std::int64_t value) {
   return make(std::move(name), "0.a_i32", value, value);
 }
+Attribute int64(std::string name, std::int64_t value) {
+  return make(std::move(name), "0.a_i64", value, value);
+}
 Attribute float32(std::string name, double value) {
   return make(std::move(name), "0.a_f32", static_cast<float>(value), double{static_cast<float>(value)});
 }
@@ -46,6 +49,25 @@ Attribute int64_list(std::string name, const std::vector<std::int64_t>& values) 
   Json items = Json::array();
   for (const std::int64_t value : values) items.push_back({{"#", "0.a_i64"}, {"D", value}});
   return make(std::move(name), "0.a_array", items, values);
+}
+
+Attribute widened(Attribute attribute) {
+  for (const std::string_view narrow : {R"("0.a_i32")", R"("0.a_f32")"}) {
+    for (std::size_t at = 0; (at = attribute.json.find(narrow, at)) != std::string::npos;)
+      attribute.json.replace(at + narrow.size() - 3, 2, "64");
+  }
+  return attribute;
+}
+
+std::vector<double> reals_of(const Op& op, std::string_view name) {
+  const auto attribute = std::ranges::find(op.attributes, name, &Attribute::name);
+  std::vector<double> numbers;
+  if (attribute == op.attributes.end()) return numbers;
+  for (const Json& item : Json::parse(attribute->json).value("D", Json())) {
+    if (!item.is_object() || !item.value("D", Json()).is_number()) return {};
+    numbers.push_back(item["D"].get<double>());
+  }
+  return numbers;
 }
 
 bool is_annotation(std::string_view name) {

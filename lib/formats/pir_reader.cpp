@@ -86,6 +86,11 @@ class Reader {
     if (node["#"].string() == "p") {
       op.attributes.push_back(pir::string("parameter_name", std::string(node["A"].item(3).string())));
       program_.values[op.results[0]].persistent = true;
+      const std::vector<Node> flags = node.items("OA");  // persistable, stop_gradient, trainable
+      const auto is = [&](std::size_t i, std::int64_t flag) {
+        return i < flags.size() && flags[i].content() == Attribute::Content(flag);
+      };
+      program_.values[op.results[0]].stops_gradient = is(1, 1) || is(2, 0);
       return op;
     }
     for (const Node attribute : node.items("A")) {
@@ -93,16 +98,18 @@ class Reader {
       if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).compact();
     }
     read_marks(op);
-    read_persistence(node, op);
+    read_result_flags(node, op);
     return op;
   }
 
-  void read_persistence(Node node, const Op& op) {
+  void read_result_flags(Node node, const Op& op) {
     for (const Node flags : node.items("OA")) {
-      if (flags["N"].string() != "persistable") continue;
+      const std::string_view name = flags["N"].string();
+      if (name != "persistable" && name != "stop_gradient") continue;
       const std::vector<Node> items = flags["AT"].items("D");
       for (std::size_t i = 0; i < std::min(items.size(), op.results.size()); ++i) {
-        program_.values[op.results[i]].persistent = items[i]["D"].boolean();
+        Value& value = program_.values[op.results[i]];
+        (name == "persistable" ? value.persistent : value.stops_gradient) = items[i]["D"].boolean();
       }
     }
   }

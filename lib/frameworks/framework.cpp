@@ -34,6 +34,9 @@ class Declared final : public Framework {
   void describe(Program& program) const override {
     for (Op& op : program.ops) {
       if (op.facts.effect == Effect::Collective) note_exchange(op);
+      if (op.name.starts_with("aten._assert") && op.facts.effect == Effect::Ordered)
+        op.facts.purpose = Purpose::Assert;
+      op.facts.commutes = aten::commutes(op);
       if (!op.name.starts_with("graphopt.")) continue;
       if (op.name == kWait) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Wait};
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
@@ -47,6 +50,10 @@ class Declared final : public Framework {
   }
 
   [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }
+
+  void append_in_mode(Builder& builder, const Op& op, bool trains) const override {
+    if (trains || !aten::append_in_test_mode(builder, op)) builder.append(op);
+  }
 
   [[nodiscard]] bool overlaps_transfers() const override { return true; }
   void wait_for_copy(Builder& builder, ValueId value) const override {

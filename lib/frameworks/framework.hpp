@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "frameworks/arithmetic.hpp"
+#include "frameworks/calculus.hpp"
 #include "ir/builder.hpp"
 #include "ir/program.hpp"
 
@@ -59,6 +60,32 @@ class Framework {
   }
 
   [[nodiscard]] virtual const Arithmetic& arithmetic() const = 0;
+
+  /// Null if its programs come with their gradients.
+  [[nodiscard]] virtual const Calculus* calculus() const { return nullptr; }
+
+  /// What is known of an op before it is part of a program.
+  [[nodiscard]] virtual Facts facts_by_name(const std::string& /*name*/) const { return {}; }
+
+  /// As a `SizeRule`.
+  virtual void size_result(const Program& /*program*/, const std::vector<OpId>& /*producers*/,
+                           const Op& /*op*/, Slot /*slot*/, Type& /*type*/) const {}
+
+  /// Spells out an input that the builder has been given.
+  virtual void declare_input(Builder& /*builder*/, ValueId /*input*/) const {}
+  virtual void declare_output(Builder& builder, ValueId value, const std::string& name) const {
+    builder.add_output(name, value);
+  }
+
+  /// Appends `op`, or what stands for it in training or in test mode.
+  virtual void append_in_mode(Builder& builder, const Op& op, bool trains) const = 0;
+
+  /// Whether it can define a value as any contents of the right shape. For a dynamic one, that is from
+  /// `shape_of`.
+  [[nodiscard]] virtual bool has_stand_ins() const { return false; }
+  virtual void stand_in(Builder& /*builder*/, ValueId /*value*/, ValueId /*shape*/) const {}
+
+  virtual ValueId shape_of(Builder& /*builder*/, ValueId /*value*/) const { return kNone; }
 };
 
 const Framework& framework_of(const Program& program);

@@ -10,7 +10,11 @@ void prepare(Program& program) {
   const Framework& framework = framework_of(program);
   framework.describe(program);
   verify_structure(program);
-  bind_sizes(program);
+  std::vector<OpId> producers;
+  bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
+    if (producers.empty()) producers = program.producers();
+    framework.size_result(program, producers, op, slot, type);
+  });
   for (Op& op : program.ops) op.facts.flops = framework.flops(program, op);
 }
 

@@ -13,8 +13,9 @@ Builder::Builder(const Program& source)
                .last_number = source.last_number,
                .bindings = source.bindings} {
   for (const Value& value : source.values) {
-    if (value.is_input() || value.name.find('.') != std::string::npos) names_.insert(value.name);
+    if (!value.is_input() && value.name.find('.') != std::string::npos) names_.insert(value.name);
   }
+  for (const ValueId input : source.inputs) names_.insert(source.values[input].name);
 }
 
 ValueId Builder::add_value(TypeId type, const std::string& hint) {
@@ -35,15 +36,26 @@ ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
   return added;
 }
 
-ValueId Builder::add_state(const std::string& name, const Type& type) {
+ValueId Builder::add_input(const std::string& name, const Type& type, Origin origin) {
   if (names_.contains(name)) fail("the program already has a value named '{}'", name);
-  const ValueId state = add_value(intern(type), name);
+  const ValueId input = add_value(intern(type), name);
+  make_input(input, name, origin);
+  return input;
+}
+
+void Builder::start_interface(std::string half) {
+  program_.envelope.half = std::move(half);
+  for (const ValueId input : program_.inputs) names_.erase(program_.values[input].name);
+  program_.inputs.clear();
+  program_.outputs.clear();
+}
+
+void Builder::make_input(ValueId value, const std::string& name, Origin origin) {
   names_.insert(name);
-  program_.values[state].name = name;
-  program_.values[state].origin = Origin::State;
-  program_.values[state].persistent = true;
-  program_.inputs.push_back(state);
-  return state;
+  program_.values[value].name = name;
+  program_.values[value].origin = origin;
+  program_.values[value].persistent = origin == Origin::State || origin == Origin::Parameter;
+  program_.inputs.push_back(value);
 }
 
 void Builder::append(Op op, const std::vector<ValueId>& operands) {

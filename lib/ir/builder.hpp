@@ -23,7 +23,16 @@ class Builder {
   ValueId add_value_like(ValueId value, std::string_view suffix);
 
   /// Persistent state that starts at zero. Throws if the name is taken.
-  ValueId add_state(const std::string& name, const Type& type);
+  ValueId add_state(const std::string& name, const Type& type) {
+    return add_input(name, type, Origin::State);
+  }
+  ValueId add_input(const std::string& name, const Type& type, Origin origin);
+
+  /// Forgets the source's inputs and outputs, so that the next three can give others.
+  void start_interface(std::string half);
+  void keep_input(ValueId input) { program_.inputs.push_back(input); }
+  void make_input(ValueId value, const std::string& name, Origin origin);
+  void add_output(const std::string& name, ValueId value) { program_.outputs.push_back({name, value}); }
 
   void reserve(std::size_t ops) { program_.ops.reserve(ops); }
   void append(Op op) { program_.ops.push_back(std::move(op)); }
@@ -44,6 +53,10 @@ class Builder {
   /// The marks that `create` gives to ops from now on.
   void set_marks(Marks marks) { marks_ = std::move(marks); }
 
+  void set_dim_order(ValueId input, std::vector<std::int64_t> order) {
+    program_.dim_orders[input] = std::move(order);
+  }
+  void make_persistent(ValueId value) { program_.values[value].persistent = true; }
   Op& op(OpId position) { return program_.ops[position]; }
 
   /// The new ops have no facts until the program is prepared again.

@@ -38,6 +38,9 @@ enum class Purpose : std::uint8_t {
   ToDevice,       ///< A copy back from it.
   Wait,           ///< Holds operand 0 until its copy to the host has ended.
   Fence,          ///< Does nothing, but later readers of operand 0 wait for it.
+  Assert,         ///< Ends the step if a condition fails, and otherwise does nothing.
+  ShapeOf,        ///< Returns the shape of operand 0.
+  OfShape,        ///< Fills a tensor whose shape is its last operand.
   SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
 };
 
@@ -72,6 +75,8 @@ struct Facts {
   std::vector<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
   std::vector<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
+  bool commutes = false;                              ///< Its two operands may change places.
+  bool is_in_test_mode = false;
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
   bool replayable = false;           ///< Of a random op: the same generator state gives the same results.

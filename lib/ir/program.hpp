@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,6 +32,7 @@ struct Value {
   TypeId sized = 0;  ///< `type` with dynamic dimensions bound, as far as they are known.
   Origin origin = Origin::Temporary;
   bool persistent = false;  ///< Its storage outlives the step.
+  bool stops_gradient = false;
 
   [[nodiscard]] bool is_input() const { return origin != Origin::Temporary; }
 };
@@ -115,6 +117,7 @@ struct Envelope {
   std::string json;
   int indent = -1;  ///< Of a PIR file; -1 is compact.
   bool ends_in_newline = false;
+  std::string half;  ///< `forward` or `backward`, for a program that `split` has just made.
 };
 
 /// One training step. Ops run in order, and each value is defined once.
@@ -125,6 +128,7 @@ struct Program {
   std::vector<Op> ops;
   std::vector<ValueId> inputs;
   std::vector<Output> outputs;
+  std::map<ValueId, std::vector<std::int64_t>> dim_orders;  ///< Of added inputs that are not row-major.
   std::int64_t last_number = 0;  ///< The largest PIR value id in use, those inside regions included.
 
   Bindings bindings;                 ///< The sizes that `Value::sized` stands on.

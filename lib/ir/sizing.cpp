@@ -23,8 +23,8 @@ std::vector<std::string> names_for(const Value& value, const Type& type, std::si
   return names;
 }
 
-std::int64_t bind(const Value& value, const Type& type, std::size_t axis, const Bindings& bindings,
-                  std::set<std::string>& unbound) {
+std::int64_t size_of_axis(const Value& value, const Type& type, std::size_t axis, const Bindings& bindings,
+                          std::set<std::string>& unbound) {
   const std::vector<std::string> names = names_for(value, type, axis);
   if (is_named(type, axis)) {
     for (const std::string& name : names) {
@@ -37,6 +37,16 @@ std::int64_t bind(const Value& value, const Type& type, std::size_t axis, const 
   }
   if (!names.empty()) unbound.insert(names.back());
   return kDynamic;
+}
+
+/// The output that an input is the gradient of, if the program has it. The two have the same size.
+ValueId output_behind(const Program& program, const Value& value) {
+  if (value.origin != Origin::Gradient || program.envelope.format != Format::Pir) return kNone;
+  const auto position = parse_integer(value.name.substr(value.name.rfind('_') + 1));
+  if (!position || *position < 0 || *position >= std::ssize(program.outputs)) return kNone;
+  const Output& output = program.outputs[static_cast<std::size_t>(*position)];
+  const bool is_alike = program.type_of(output.value).dims == program.types[value.type].dims;
+  return is_alike && !output.name.ends_with("@GRAD") ? output.value : kNone;
 }
 
 struct Known {
@@ -91,11 +101,15 @@ void conserve_elements(Type& type, const std::vector<std::size_t>& axes, const T
 
 }  // namespace
 
-void infer_sizes(Program& program) {
+void infer_sizes(Program& program, const SizeRule& rule) {
   for (const Op& op : program.ops) {
-    for (const ValueId result : op.results) {
+    for (Slot slot = 0; slot < op.results.size(); ++slot) {
+      const ValueId result = op.results[slot];
+      if (const ValueId output = output_behind(program, program.values[result]); output != kNone)
+        program.values[result].sized = program.values[output].sized;
       if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
       Type type = program.sized_type_of(result);
+      if (rule) rule(op, slot, type);
       const std::vector<std::size_t> axes = dynamic_axes(type);
       if (!op.facts.lengths.empty() && type.dims.size() == 1) {
         type.dims[0] = std::ranges::max(op.facts.lengths);
@@ -110,19 +124,20 @@ void infer_sizes(Program& program) {
   }
 }
 
-void bind_sizes(Program& program) {
+void bind_sizes(Program& program, const SizeRule& rule) {
   std::set<std::string> unbound;
   for (Value& value : program.values) {
     value.sized = value.type;
     const Type& declared = program.types[value.type];
     if (!declared.is_dynamic()) continue;
+    if (output_behind(program, value) != kNone) continue;
     Type sized = declared;
     for (const std::size_t axis : dynamic_axes(declared))
-      sized.dims[axis] = bind(value, declared, axis, program.bindings, unbound);
+      sized.dims[axis] = size_of_axis(value, declared, axis, program.bindings, unbound);
     value.sized = program.types.intern(sized);
   }
   program.unbound.assign(unbound.begin(), unbound.end());
-  infer_sizes(program);
+  infer_sizes(program, rule);
 
   std::int64_t total = 0;
   for (const Value& value : program.values) {

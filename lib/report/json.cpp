@@ -69,6 +69,7 @@ Json to_json(const check::Proof& proof) {
           {"states", proof.states},
           {"different_outputs", proof.different_outputs},
           {"different_states", proof.different_states},
+          {"dropped_asserts", proof.dropped_asserts},
           {"only_updates_differ", proof.only_updates_differ}};
 }
 

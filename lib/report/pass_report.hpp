@@ -39,6 +39,8 @@ struct PassReport {
   Stats before;
   Stats after;
   std::optional<check::Proof> proof;
+  double pass_seconds = 0;  ///< By the clock, as is the next.
+  double check_seconds = 0;
 };
 
 struct RewriteReport {

@@ -61,8 +61,11 @@ std::string proved_line(const check::Proof& proof) {
     return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"),
                        count_of(proof.gradients, "gradient"));
   }
-  return fmt::format("proved: {} and {} are the same", count_of(proof.outputs, "output"),
-                     count_of(proof.states, "state tensor"));
+  return fmt::format("proved: {} and {} are the same{}", count_of(proof.outputs, "output"),
+                     count_of(proof.states, "state tensor"),
+                     proof.dropped_asserts > 0 ? fmt::format(", unless one of {} that B lacks would fail",
+                                                             count_of(proof.dropped_asserts, "assertion"))
+                                               : "");
 }
 
 // A skip needs its reason, and many parameters share one.

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/builder.hpp"
@@ -10,32 +11,49 @@
 namespace graphopt {
 namespace {
 
-bool only_makes_results(const Op& op) {
-  return op.facts.effect == Effect::Pure && op.facts.writes.empty() && op.facts.purpose != Purpose::Wait;
+constexpr std::int64_t kTinyBytes = 64;
+
+bool holds_back_others(const Op& op) {
+  return op.facts.purpose == Purpose::Wait || op.facts.purpose == Purpose::Fence;
 }
 
 class Simplifier {
  public:
-  explicit Simplifier(const Program& program)
+  Simplifier(const Program& program, const SimplifyOptions& options)
       : program_(program),
+        options_(options),
         storages_(program),
+        phases_(infer_phases(program)),
         written_(storages_.all.size()),
         writes_so_far_(storages_.all.size()),
-        returned_(storages_.all.size()),
+        is_exposed_(storages_.all.size()),
+        last_read_(storages_.all.size()),
         stand_in_(program.values.size()),
         removed_(program.ops.size()) {
     std::iota(stand_in_.begin(), stand_in_.end(), 0);
-    for (OpId id = 0; id < program.op_count(); ++id)
-      for_each_write(id, [&](StorageId storage) { written_[storage] = true; });
-    for (const Output& output : program.outputs) {
-      for (const StorageId storage : storages_.of_value[output.value]) returned_[storage] = true;
+    for (OpId id = 0; id < program.op_count(); ++id) {
+      const Op& op = program.ops[id];
+      op.for_each_use([&](Slot slot, ValueId value) {
+        for (const StorageId storage : storages_.of_value[value]) {
+          // A fence is a write to Paddle's executor, and a region's uses cannot be renamed.
+          written_[storage] = written_[storage] || op.facts.may_write(slot) ||
+                              (slot == 0 && op.facts.purpose == Purpose::Fence);
+          is_exposed_[storage] = is_exposed_[storage] || slot >= op.operands.size();
+          if (reads_contents(op, slot)) last_read_[storage] = id;
+        }
+      });
+      for (const ValueId result : op.results) {
+        if (program.values[result].persistent && op.facts.effect != Effect::Input) expose(result);
+      }
     }
+    for (const Output& output : program.outputs) expose(output.value);
   }
 
   Simplified run() && {
     for (OpId id = 0; id < program_.op_count(); ++id) {
-      if (is_replaceable(program_.ops[id])) removed_[id] = drop_copy(program_.ops[id]) || drop_duplicate(id);
-      for_each_write(id, [&](StorageId storage) { ++writes_so_far_[storage]; });
+      const Op& op = program_.ops[id];
+      if (is_replaceable(op)) removed_[id] = drop_copy(op) || drop_duplicate(id);
+      for_each_write(op, [&](StorageId storage) { ++writes_so_far_[storage]; });
     }
     drop_unused();
     Builder builder(program_);
@@ -49,27 +67,30 @@ class Simplifier {
   }
 
  private:
+  void expose(ValueId value) {
+    for (const StorageId storage : storages_.of_value[value]) is_exposed_[storage] = true;
+  }
+
   template <typename Visit>
-  void for_each_write(OpId id, const Visit& visit) const {
-    const Op& op = program_.ops[id];
+  void for_each_write(const Op& op, const Visit& visit) const {
     op.for_each_use([&](Slot slot, ValueId value) {
       if (op.facts.may_write(slot)) std::ranges::for_each(storages_.of_value[value], visit);
     });
   }
 
-  [[nodiscard]] bool is_written(ValueId value) const {
-    return std::ranges::any_of(storages_.of_value[value],
-                               [&](StorageId storage) { return written_[storage]; });
+  [[nodiscard]] bool touches(ValueId value, const std::vector<bool>& marked) const {
+    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
   }
 
   // Results may come to share storage only if nobody could tell: by writing one, or by getting one back.
   [[nodiscard]] bool is_replaceable(const Op& op) const {
-    if (!only_makes_results(op) || op.marks.recomputed || op.results.empty()) return false;
+    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || holds_back_others(op) ||
+        op.marks.recomputed || op.results.empty())
+      return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      const bool is_returned = std::ranges::any_of(storages_.of_value[result],
-                                                   [&](StorageId storage) { return returned_[storage]; });
-      if (is_returned || (op.facts.viewed_by(slot) == kNone && is_written(result))) return false;
+      if (touches(result, is_exposed_) || (op.facts.viewed_by(slot) == kNone && touches(result, written_)))
+        return false;
     }
     return true;
   }
@@ -81,57 +102,111 @@ class Simplifier {
   }
 
   bool drop_copy(const Op& op) {
-    if (op.facts.purpose != Purpose::Copy || op.results.size() != 1) return false;
+    if (!options_.drops_copies || op.facts.purpose != Purpose::Copy || op.results.size() != 1) return false;
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
-    if (!is_same_type || (op.facts.viewed_by(0) == kNone && is_written(operand))) return false;
+    if (!is_same_type || (op.facts.viewed_by(0) == kNone && touches(operand, written_))) return false;
     stand_in_[op.results[0]] = stand_in_[operand];
     ++result_.copies;
     return true;
   }
 
-  bool drop_duplicate(OpId id) {
+  [[nodiscard]] std::string key_of(OpId id) const {
     const Op& op = program_.ops[id];
-    if (op.facts.is_copy()) return false;
     std::string key = op.name + ' ' + op.body;
-    for (const Attribute& attribute : op.attributes) key += attribute.name + '=' + attribute.json + ' ';
-    for (const ValueId operand : operands_of(op)) {
+    for (const Attribute& attribute : op.attributes) {
+      if (!attribute.annotation) key += attribute.name + '=' + attribute.json + ' ';
+    }
+    std::vector<ValueId> operands = operands_of(op);
+    if (op.facts.commutes) std::ranges::sort(operands);
+    for (const ValueId operand : operands) {
       key += '<' + std::to_string(operand);
       if (operand == kNone) continue;
       for (const StorageId storage : storages_.of_value[operand])
         key += '@' + std::to_string(writes_so_far_[storage]);
     }
-    for (const ValueId result : op.results) key += '>' + std::to_string(program_.values[result].type);
+    bool is_tiny_constant = operands.empty();
+    for (const ValueId result : op.results) {
+      key +=
+          (program_.values[result].stops_gradient ? '|' : '>') + std::to_string(program_.values[result].type);
+      is_tiny_constant &= program_.bytes_of(result) <= kTinyBytes;
+    }
+    if (options_.merging != Merging::Anywhere && !is_tiny_constant) key += name_of(phases_.of_op[id]);
+    return key;
+  }
 
-    const auto [first, is_new] = first_.try_emplace(std::move(key), id);
+  [[nodiscard]] bool is_alive_at(const Op& op, OpId now) const {
+    return std::ranges::all_of(op.results, [&](ValueId result) {
+      return std::ranges::all_of(storages_.of_value[result],
+                                 [&](StorageId storage) { return last_read_[storage] > now; });
+    });
+  }
+
+  bool drop_duplicate(OpId id) {
+    const Op& op = program_.ops[id];
+    if (options_.merging == Merging::Nowhere || op.facts.is_copy()) return false;
+    const auto [first, is_new] = first_.try_emplace(key_of(id), id);
     const Op& twin = program_.ops[first->second];
-    if (is_new || twin.facts.views != op.facts.views || (op.marks.keep && !twin.marks.keep)) return false;
+    if (is_new || twin.facts.views != op.facts.views || twin.facts.dim_orders != op.facts.dim_orders ||
+        (op.marks.keep && !twin.marks.keep))
+      return false;
+    if (options_.merging == Merging::WhileAlive && !is_alive_at(twin, id)) {
+      first->second = id;
+      return false;
+    }
     for (Slot slot = 0; slot < op.results.size(); ++slot) stand_in_[op.results[slot]] = twin.results[slot];
     ++result_.duplicates;
     return true;
   }
 
+  /// `is_read` is by storage: something later reads it, or it outlives the step.
+  [[nodiscard]] bool is_needed(const Op& op, const std::vector<bool>& used,
+                               const std::vector<bool>& is_read) const {
+    const bool may_go = op.facts.effect == Effect::Pure ||
+                        (options_.keeps_only_outputs &&
+                         (op.facts.effect == Effect::Random || op.facts.purpose == Purpose::SaveGenerator));
+    bool needed = !may_go || std::ranges::any_of(op.results, [&](ValueId result) { return used[result]; });
+    for_each_write(op, [&](StorageId storage) { needed |= is_read[storage]; });
+    return needed || (holds_back_others(op) && !options_.keeps_only_outputs);
+  }
+
   void drop_unused() {
     std::vector<bool> used(program_.values.size());
-    for (const Output& output : program_.outputs) used[output.value] = true;
+    std::vector<bool> is_read(storages_.all.size());
+    std::vector<bool> was_asserted(program_.values.size());
+    const auto use = [&](ValueId value) {
+      used[value] = true;
+      for (const StorageId storage : storages_.of_value[value]) is_read[storage] = true;
+    };
+    for (const Output& output : program_.outputs) use(output.value);
+    for (ValueId value = 0; value < used.size() && !options_.keeps_only_outputs; ++value) {
+      if (program_.values[value].persistent || program_.values[value].is_input()) use(value);
+    }
     for (OpId id = program_.op_count(); id-- > 0;) {
       const Op& op = program_.ops[id];
       if (removed_[id]) continue;
-      if (only_makes_results(op) &&
-          std::ranges::none_of(op.results, [&](ValueId result) { return used[result]; })) {
+      const bool packs_for_assert = op.facts.purpose == Purpose::Pack && was_asserted[op.results[0]];
+      if (options_.drops_asserts && op.facts.purpose == Purpose::Assert && op.results.empty()) {
+        removed_[id] = true;
+        ++result_.asserts;
+        op.for_each_use([&](Slot /*slot*/, ValueId value) { was_asserted[value] = true; });
+      } else if ((options_.drops_unused || packs_for_assert) && !is_needed(op, used, is_read)) {
         removed_[id] = true;
         ++result_.unused;
       } else {
-        op.for_each_use([&](Slot /*slot*/, ValueId value) { used[stand_in_[value]] = true; });
+        op.for_each_use([&](Slot /*slot*/, ValueId value) { use(stand_in_[value]); });
       }
     }
   }
 
   const Program& program_;
+  const SimplifyOptions& options_;
   Storages storages_;
-  std::vector<bool> written_;  ///< By storage, as are the next two.
+  Phases phases_;
+  std::vector<bool> written_;  ///< By storage, as are the next three.
   std::vector<std::uint32_t> writes_so_far_;
-  std::vector<bool> returned_;
+  std::vector<bool> is_exposed_;
+  std::vector<OpId> last_read_;
   std::vector<ValueId> stand_in_;
   std::vector<bool> removed_;
   std::unordered_map<std::string, OpId> first_;
@@ -140,6 +215,8 @@ class Simplifier {
 
 }  // namespace
 
-Simplified simplify(const Program& program) { return Simplifier(program).run(); }
+Simplified simplify(const Program& program, const SimplifyOptions& options) {
+  return Simplifier(program, options).run();
+}
 
 }  // namespace graphopt

@@ -116,11 +116,18 @@ class Compiler {
         return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
       }
       case Purpose::Wait: held_.emplace_back(id, call.in(0).buffer); return;
-      case Purpose::SaveGenerator:
-        call.result().view = emitter_.allocate(Region::Arena, Element::I64, {});
-        return emitter_.assign(call.result().view, emitter_.generator());
+      case Purpose::SaveGenerator: return save_generator(call);
       default: throw Error("", Error::Cause::CannotRun);
     }
+  }
+
+  // The runtime's state is one word, which goes first in the room that the framework's would take.
+  void save_generator(Lowering& call) {
+    const bool has_room = !call.op.results.empty() && program_.bytes_of(call.op.results[0]) >= 8;
+    const View room =
+        has_room ? call.out() : call.result().view = emitter_.allocate(Region::Arena, Element::I64, {});
+    emitter_.assign(room, 0);
+    emitter_.assign(kernels::dense_view(room.buffer, Element::I64, {}), emitter_.generator());
   }
 
   // It has the same strides, which later views depend on.

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import graphopt.torch
+from halves import assert_halves_equal_the_whole
 from runtime_cases import KERNELS, write_kernel_case, write_model_case
 from torch_models import TINY
 
@@ -73,6 +74,24 @@ def test_a_rewrite_gives_the_same_bits_in_the_predicted_memory(tool, device, ste
     assert (report["verdict"], report["tolerance"]) == ("equal", 0)
     for side in "ab":
         assert report[side]["arena_bytes"] == pytest.approx(report[side]["predicted_peak_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("plan", ["", "auto-recompute,", "fit{budget=60%},"])
+def test_the_halves_of_a_step_equal_the_whole(tool, device, step, plan):
+    assert_halves_equal_the_whole(tool, device, step, plan)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_inference_is_the_model_in_eval_mode(tool, device, name):
+    model, make_batch = TINY[name]()
+    batch = make_batch()
+    graphopt.torch.export(tool.folder / "in.json", model, kwargs=batch)
+    graphopt.torch.load(tool.folder / "in.json", model).save_inputs(tool.folder / "inputs", **batch)
+    assert tool.rewrite("split{inference}", "in.json")["warnings"] == []
+    (loss,) = tool.json("run", "out.json", device, "--inputs=inputs")["scalar_outputs"].values()
+    assert loss == pytest.approx([model.eval()(**batch).item()], rel=1e-5)
+    with pytest.raises(graphopt.GraphoptError, match="one half of a split step"):
+        graphopt.torch.load(tool.folder / "out.json", model)
 
 
 def test_dgc_gives_what_it_gives_in_pytorch(tool, device):

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <filesystem>
 #include <set>
+#include <utility>
 
 #include <spdlog/spdlog.h>
 
@@ -135,15 +136,25 @@ Tensors read_tensor_files(const std::vector<std::string>& files) {
 
 Tensors read_inputs(const Arguments& arguments, const std::vector<const Program*>& programs) {
   Tensors inputs = read_tensor_files(arguments.run.inputs);
-  std::erase_if(inputs, [](const auto& entry) { return entry.first.starts_with(runtime::kOutputPrefix); });
   std::set<std::string_view> known{runtime::kGeneratorName};
   for (const Program* program : programs) {
     for (const ValueId input : program->inputs) known.insert(program->values[input].name);
   }
-  for (const auto& [name, tensor] : inputs) {
-    if (!known.contains(name))
-      fail("--inputs: the program has no input '{}'; `graphopt print` lists those that it has", name);
+  // A saved output is the input of that name, if there is one: a backward program's, say.
+  Tensors given = std::exchange(inputs, {});
+  std::vector<std::string> strays;
+  for (auto& [key, tensor] : given) {
+    const bool is_output = key.starts_with(runtime::kOutputPrefix);
+    const std::string name = key.substr(is_output ? runtime::kOutputPrefix.size() : 0);
+    if (!known.contains(name)) {
+      if (!is_output) strays.push_back(name);
+    } else if (!is_output || !given.contains(name)) {
+      inputs[name] = std::move(tensor);
+    }
   }
+  if (!strays.empty() && inputs.empty())
+    fail("--inputs: the program has no input '{}'; `graphopt print` lists those that it has", strays[0]);
+  if (!strays.empty()) spdlog::warn("--inputs: the program has no input {}", join_some(strays));
   return inputs;
 }
 

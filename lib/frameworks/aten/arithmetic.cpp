@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "formats/document.hpp"
 #include "ir/text.hpp"
@@ -42,6 +42,7 @@ Attribute dtype(Element element) {
   if (element == Element::F64) name = "float64";
   if (element == Element::F16) name = "float16";
   if (element == Element::BF16) name = "bfloat16";
+  if (element == Element::Bool) name = "bool";
   if (element == Element::I32) name = "int32";
   if (element == Element::I64) name = "int64";
   return {"dtype", fmt::format(R"({{"dtype":"{}"}})", name)};
@@ -242,6 +243,52 @@ class AtenArithmetic final : public Arithmetic {
 };
 
 }  // namespace
+
+bool commutes(const Op& op) {
+  constexpr std::array<std::string_view, 12> kNames{
+      "add.Tensor",          "mul.Tensor",         "maximum.default",     "minimum.default",
+      "eq.Tensor",           "ne.Tensor",          "logical_and.default", "logical_or.default",
+      "logical_xor.default", "bitwise_and.Tensor", "bitwise_or.Tensor",   "bitwise_xor.Tensor"};
+  return op.operands.size() == 2 && op.attributes.empty() && op.name.starts_with("aten.") &&
+         std::ranges::count(kNames, std::string_view(op.name).substr(5)) > 0;
+}
+
+bool append_in_test_mode(Builder& builder, const Op& op) {
+  const bool drops =
+      op.name == "aten.native_dropout.default" && op.results.size() == 2 && !op.operands.empty();
+  const bool normalizes = op.name == "aten._native_batch_norm_legit_functional.default" &&
+                          op.results.size() == 5 && op.operands.size() == 5;
+  if (!drops && !normalizes) return false;
+  builder.set_marks(op.marks);
+  if (drops) {
+    builder.create({.name = "aten.clone.default", .operands = {op.operands[0]}, .results = {op.results[0]}});
+  } else {
+    Op stored{.name = "aten._native_batch_norm_legit_no_training.default",
+              .operands = op.operands,
+              .results = {op.results[0]},
+              .attributes = op.attributes};
+    stored.erase("training");
+    for (int i = 0; i < 2; ++i)
+      stored.results.push_back(
+          builder.add_value(builder.intern(Type::tensor(Element::F32, {0})), "added.statistic"));
+    builder.create(std::move(stored));
+  }
+  const bool is_laid_out = !op.facts.dim_orders.empty();
+  const std::string layout = is_laid_out
+                                 ? fmt::format(R"("pure": true, "dim_orders": [{}])", op.facts.dim_orders[0])
+                                 : R"("pure": true)";
+  declare_last(builder, {layout, {.effect = Effect::Pure}});
+  // Only the backward pass and the update of statistics read its other results, and pruning removes those.
+  for (Slot slot = 1; slot < op.results.size(); ++slot) {
+    const Type& type = type_of(builder, op.results[slot]);
+    builder.create({.name = "aten.ones_like.default",
+                    .operands = {op.operands[drops ? 0 : 3]},
+                    .results = {op.results[slot]},
+                    .attributes = {dtype(type.element)}});
+    declare_last(builder, pure());
+  }
+  return true;
+}
 
 const Arithmetic& arithmetic() {
   static const AtenArithmetic kArithmetic;

@@ -39,10 +39,7 @@ class PaddleArithmetic final : public Arithmetic {
  public:
   ValueId state(Builder& builder, const std::string& name, const Type& type) const override {
     const ValueId state = builder.add_state(name, type);
-    builder.append({.name = "pd_op.data",
-                    .results = {state},
-                    .attributes = {pir::string("name", name), pir::shape(type.dims), pir::dtype(type.element),
-                                   pir::default_place()}});
+    framework().declare_input(builder, state);
     return state;
   }
 

@@ -60,7 +60,7 @@ class Describer {
     const Definition* definition = find_definition(op.name);
     if (definition == nullptr) return nests_tuples(op) ? Facts{} : undefined_op_facts(op);
     // Another Paddle release may define the op differently; then nothing is known of it.
-    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results)
+    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results.size())
       return {};
 
     Facts facts = definition->facts;
@@ -74,6 +74,10 @@ class Describer {
       facts.writes.clear();
       facts.statistics.clear();
     }
+    facts.is_in_test_mode = op.get("is_test", false);
+    facts.commutes = is_one_of(short_name(op.name),
+                               {"add", "multiply", "maximum", "minimum", "equal", "not_equal", "logical_and",
+                                "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"});
     if (facts.effect == Effect::Collective) note_exchange(op, facts);
     if (short_name(op.name) == "dropout") sharpen_dropout(op, facts);
     return facts;
@@ -100,6 +104,9 @@ class Describer {
   [[nodiscard]] Purpose purpose_of(const Op& op) const {
     const std::string_view name = short_name(op.name);
     if (name == "add_n") return Purpose::Sum;
+    if (name == "assert") return Purpose::Assert;
+    if (name == "shape64" && op.operands[0] != kNone) return Purpose::ShapeOf;
+    if (name == "full_with_tensor" && op.operands[1] != kNone) return Purpose::OfShape;
     if (name == "assign") return Purpose::Copy;
     if (name == "memcpy_d2h") return Purpose::ToHost;
     if (name == "memcpy_h2d") return Purpose::ToDevice;
@@ -170,7 +177,8 @@ void declare(Program& program, OpId id) {
   value.name = declared_name(program, id);
   value.origin = value.persistent ? Origin::State : Origin::Data;
   if (op.name == "builtin.parameter") value.origin = Origin::Parameter;
-  if (value.origin == Origin::Data && value.name.starts_with("grad_input_")) value.origin = Origin::Gradient;
+  if (value.origin == Origin::Data && value.name.starts_with(kOutputGradientPrefix))
+    value.origin = Origin::Gradient;
   program.inputs.push_back(op.results[0]);
 }
 

@@ -21,6 +21,11 @@ constexpr Row kRows[] = {
 #include "frameworks/paddle/op_table.inc"
 };
 
+Slot position_of(const std::vector<std::string_view>& names, std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  return found == names.end() ? kNone : static_cast<Slot>(found - names.begin());
+}
+
 Definition parse(const Row& row) {
   Definition definition{.facts = {.effect = row.effect, .purpose = row.purpose, .fusion = row.fusion}};
   Facts& facts = definition.facts;
@@ -32,7 +37,8 @@ Definition parse(const Row& row) {
     definition.operands.push_back(trim(word, "~!+"));
   }
   for (const std::string_view word : split(row.results, ' ')) {
-    const auto slot = static_cast<Slot>(definition.results++);
+    const auto slot = static_cast<Slot>(definition.results.size());
+    definition.results.push_back(word.substr(0, word.find_first_of("=<?")));
     if (word.ends_with('?')) facts.unreliable.push_back(slot);
     const std::size_t sign = word.find_first_of("=<");
     if (sign == std::string_view::npos) continue;
@@ -49,10 +55,8 @@ Definition parse(const Row& row) {
 
 }  // namespace
 
-Slot Definition::operand(std::string_view name) const {
-  const auto found = std::ranges::find(operands, name);
-  return found == operands.end() ? kNone : static_cast<Slot>(found - operands.begin());
-}
+Slot Definition::operand(std::string_view name) const { return position_of(operands, name); }
+Slot Definition::result(std::string_view name) const { return position_of(results, name); }
 
 std::string_view short_name(std::string_view op_name) {
   constexpr std::string_view kDialect = "pd_op.";

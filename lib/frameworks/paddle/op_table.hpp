@@ -14,11 +14,12 @@ namespace graphopt::paddle {
 ///     mean+  a running statistic             out?    may be left unallocated
 struct Definition {
   std::vector<std::string_view> operands;
-  std::size_t results = 0;
+  std::vector<std::string_view> results;
   Facts facts;
 
   /// kNone if it has no such operand.
   [[nodiscard]] Slot operand(std::string_view name) const;
+  [[nodiscard]] Slot result(std::string_view name) const;
 };
 
 /// Null for anything but a `pd_op.` op that Paddle defines.

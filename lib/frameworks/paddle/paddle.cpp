@@ -25,6 +25,64 @@ class Paddle final : public Framework {
   }
   [[nodiscard]] const Arithmetic& arithmetic() const override { return paddle::arithmetic(); }
 
+  [[nodiscard]] const Calculus* calculus() const override { return &paddle::calculus(); }
+
+  [[nodiscard]] Facts facts_by_name(const std::string& name) const override {
+    const Definition* definition = find_definition(name);
+    return definition == nullptr ? Facts{} : definition->facts;
+  }
+
+  void size_result(const Program& program, const std::vector<OpId>& producers, const Op& op, Slot slot,
+                   Type& type) const override {
+    paddle::size_result(program, producers, op, slot, type);
+  }
+
+  void declare_input(Builder& builder, ValueId input) const override {
+    const Type& type = builder.program().type_of(input);
+    builder.append({.name = "pd_op.data",
+                    .results = {input},
+                    .attributes = {pir::string("name", builder.program().values[input].name),
+                                   pir::shape(type.dims), pir::dtype(type.element), pir::default_place()}});
+  }
+
+  void declare_output(Builder& builder, ValueId value, const std::string& name) const override {
+    const std::vector attributes{pir::string("name", name),
+                                 pir::int32("col", std::ssize(builder.program().outputs))};
+    builder.make_persistent(emit(builder, "fetch", {value}, attributes, builder.program().type_of(value)));
+    builder.add_output(name, value);
+  }
+
+  void append_in_mode(Builder& builder, const Op& op, bool trains) const override {
+    Op changed = op;
+    if (op.get("is_test", !trains) == trains) {
+      changed.set(pir::boolean("is_test", !trains));
+      if (op.find<bool>("use_global_stats") != nullptr)
+        changed.set(pir::boolean("use_global_stats", !trains));
+    }
+    builder.append(std::move(changed));
+  }
+
+  [[nodiscard]] bool has_stand_ins() const override { return true; }
+
+  void stand_in(Builder& builder, ValueId value, ValueId shape) const override {
+    const Type& type = builder.program().type_of(value);
+    if (shape == kNone) {
+      return builder.create({.name = "pd_op.full",
+                             .results = {value},
+                             .attributes = {pir::shape(type.dims), pir::float64("value", 0),
+                                            pir::dtype(type.element), pir::default_place()}});
+    }
+    builder.create({.name = "pd_op.full_with_tensor",
+                    .operands = {emit_scalar(builder, 0), shape},
+                    .results = {value},
+                    .attributes = {pir::dtype(type.element)}});
+  }
+
+  ValueId shape_of(Builder& builder, ValueId value) const override {
+    return emit(builder, "shape64", {value}, {},
+                Type::tensor(Element::I64, {std::ssize(builder.program().type_of(value).dims)}));
+  }
+
   ValueId copy(Builder& builder, ValueId value, Copy kind) const override {
     const Type& type = builder.program().type_of(value);
     if (kind == Copy::Local) return emit(builder, "assign", {value}, {}, type);
@@ -84,7 +142,7 @@ class Paddle final : public Framework {
   // cut from the anchor's shape.
   void fence(Builder& builder, const std::vector<ValueId>& values, ValueId anchor) const override {
     const auto rank = static_cast<std::int64_t>(builder.program().type_of(anchor).dims.size());
-    ValueId no_axes = emit(builder, "shape64", {anchor}, {}, Type::tensor(Element::I64, {rank}));
+    ValueId no_axes = shape_of(builder, anchor);
     if (rank > 0) {
       const ValueId zero = emit_int_array(builder, {0});
       no_axes = emit_slice(builder, no_axes, zero, zero, 0);
@@ -117,6 +175,11 @@ ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values
   return emit(builder, "full_int_array", {},
               {pir::int64_list("value", values), pir::dtype(Element::I64), pir::cpu_place()},
               Type::tensor(Element::I64, {static_cast<std::int64_t>(values.size())}));
+}
+
+ValueId emit_scale(Builder& builder, ValueId value, ValueId factor, const Type& type) {
+  return emit(builder, "scale", {value, factor},
+              {pir::float32("bias", 0), pir::boolean("bias_after_scale", true)}, type);
 }
 
 ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members) {

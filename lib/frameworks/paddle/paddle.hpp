@@ -10,6 +10,10 @@ const Framework& framework();
 void describe(Program& program);
 double flops(const Program& program, const Op& op);
 const Arithmetic& arithmetic();
+const Calculus& calculus();
+void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
+void size_result(const Program& program, const std::vector<OpId>& producers, const Op& op, Slot slot,
+                 Type& type);
 
 /// The values of `dst_place_type`.
 inline constexpr std::int64_t kCopyToCpu = 0;
@@ -28,6 +32,7 @@ ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> opera
 ValueId emit_scalar(Builder& builder, double value, Element element = Element::F32);
 ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values);
 
+ValueId emit_scale(Builder& builder, ValueId value, ValueId factor, const Type& type);
 ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members);
 
 /// Of a vector; `length` is that of the result.

@@ -157,6 +157,9 @@ void add_unary_rules(LoweringRules& rules) {
     return call.flag("bias_after_scale", true) ? call.in(0) * factor + call.real("bias")
                                                : (call.in(0) + call.real("bias")) * factor;
   });
+  add_formula(rules, "clip", [](Lowering& call) {
+    return maximum(maximum(call.in(0), call.number(1)) * -1, -call.number(2)) * -1;
+  });
   add_formula(rules, "relu", [](Lowering& call) { return maximum(call.in(0), 0); });
   add_formula(rules, "relu_grad", [](Lowering& call) { return choose(less(0, call.in(0)), call.in(1), 0); });
   add_formula(rules, "gelu", [](Lowering& call) { return gelu(call.in(0), call.flag("approximate")); });

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -44,9 +45,7 @@ def save(
         raise GraphoptError(
             "the layer was made in static mode; build the program yourself and call save_program"
         )
-    names = [spec.name for spec in (*inputs, *labels)]
-    if not all(names) or len(set(names)) < len(names):
-        raise GraphoptError("each InputSpec needs a name of its own, by which it is fed")
+    _require_names([*inputs, *labels])
 
     main, startup, scope = Program(), Program(), paddle.static.Scope()
     with static_mode(), paddle.static.program_guard(main, startup), unique_name.guard():
@@ -59,6 +58,61 @@ def save(
     for name, tensor in [*((name, tensor) for name, (tensor, _) in traced.items()), *accumulated.items()]:
         scope.var(name).get_tensor().set(np.asarray(tensor.numpy()), executor.place)
     return save_program(prefix, main, {"loss": loss_value}, scope)
+
+
+def save_forward(
+    prefix: StrPath,
+    layer: paddle.nn.Layer,
+    inputs: Sequence[InputSpec],
+    loss: Callable[..., Any] | None = None,
+    labels: Sequence[InputSpec] = (),
+) -> Path:
+    """Write the forward pass alone as PREFIX.json, in the layer's present mode, and PREFIX.pdparams.
+
+    It fetches `loss(layer(*inputs), *labels)` as "loss", or else the layer's tensors as "output_0" and so on.
+    """
+
+    def call(*fed: Value) -> Any:
+        result = layer(*fed[: len(inputs)])
+        return loss(result, *fed[len(inputs) :]) if loss else result
+
+    path = Path(f"{os.fspath(prefix)}.json")
+    trace_forward(path, layer, call, [*inputs, *labels], "loss" if loss else None)
+    tensors = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor._is_initialized()]
+    with open(f"{os.fspath(prefix)}.pdparams", "wb") as file:
+        pickle.dump({tensor.name: tensor.numpy() for tensor in tensors}, file, protocol=4)
+    return path
+
+
+def trace_forward(
+    path: Path,
+    layer: paddle.nn.Layer,
+    call: Callable[..., Any],
+    specs: Sequence[InputSpec],
+    name: str | None = None,
+) -> Any:
+    """Writes the program of `call`, and returns what that returned."""
+    _require_names(specs)
+    main = Program()
+    with static_mode(), paddle.static.program_guard(main, Program()), unique_name.guard():
+        fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in specs]
+        for value, spec in zip(fed, specs, strict=True):
+            value.stop_gradient = spec.stop_gradient
+        with _tracing(main, layer, ()):
+            result = call(*fed)
+        for column, value in enumerate(
+            leaf for leaf in paddle.utils.flatten([result]) if isinstance(leaf, Value)
+        ):
+            paddle._C_ops.fetch(value, name or f"output_{column}", column).persistable = True
+        path.parent.mkdir(parents=True, exist_ok=True)
+        paddle.base.core.serialize_pir_program(main, os.fspath(path))
+    return result
+
+
+def _require_names(specs: Sequence[InputSpec]) -> None:
+    names = [spec.name for spec in specs]
+    if not all(names) or len(set(names)) < len(names):
+        raise GraphoptError("each InputSpec needs a name of its own, by which it is fed")
 
 
 def save_program(

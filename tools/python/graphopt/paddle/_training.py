@@ -24,6 +24,7 @@ from graphopt.paddle._ranks import join
 Arrays = dict[str, NDArray[Any]]
 
 ADDED_STATE_PREFIX = "graphopt."
+ADDED_RATE = "graphopt.learning_rate"
 FILE_ORDER_FLAG = "FLAGS_enable_pir_in_executor_trace_run"
 PARAMETER_FILE, OPTIMIZER_FILE = ".pdparams", ".pdopt"
 
@@ -34,7 +35,7 @@ class TrainingProgram:
     def __init__(
         self, path: StrPath, state: Mapping[str, ArrayLike], place: Any = None, timeout: float = TIMEOUT
     ) -> None:
-        self.program = _read_program(path)
+        self.program = read_program(path)
         self.scope = paddle.static.Scope()
         self.keeps_file_order = True
         """Runs ops on one thread in the order that graphopt planned, which its predicted peak assumes."""
@@ -83,8 +84,17 @@ class TrainingProgram:
             results = self._ranks.in_time(run) if self._ranks else run()
         return dict(zip(self._fetched, results, strict=True))
 
+    @property
+    def fed(self) -> list[str]:
+        """The names of the inputs that `step` takes."""
+        return list(self._fed)
+
     def set_learning_rate(self, rate: float) -> None:
         """A scheduler lives outside the program: pass its rate on before each step."""
+        if ADDED_RATE in self._state:
+            self._set(ADDED_RATE, [rate])
+            self._set(f"{ADDED_RATE}_is_set", [1])
+            return
         names = [name for name in self._state if name.startswith("learning_rate")]
         if len(names) != 1:
             raise GraphoptError(f"expected the program to have one learning rate, but it has {names}")
@@ -138,14 +148,15 @@ def load(
 ) -> TrainingProgram:
     """Load a program, rewritten or not, ready to train.
 
-    `state` is the prefix that was given to `save` or `save_state`, or arrays by name. State that a pass
-    added starts at zero unless it is there too. Every rank loads a program from `dgc{nranks=N}`, and gets
-    rank 0's trainable parameters. `timeout` is how many seconds a rank waits for a step with the others.
+    `state` is the prefix that was given to `save`, `save_state` or `paddle.jit.save`, or arrays by name.
+    State that a pass added starts at zero unless it is there too. Every rank loads a program from
+    `dgc{nranks=N}`, and gets rank 0's trainable parameters. `timeout` is how many seconds a rank waits for a
+    step with the others.
     """
     return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place, timeout)
 
 
-def _read_program(path: StrPath) -> paddle.static.Program:
+def read_program(path: StrPath) -> paddle.static.Program:
     if not Path(path).is_file():
         raise GraphoptError(f"{path}: there is no such file")
     program = paddle.static.Program()
@@ -163,6 +174,8 @@ def _read_state(prefix: StrPath) -> Arrays:
     parameters, optimizer = (
         Path(f"{os.fspath(prefix)}{suffix}") for suffix in (PARAMETER_FILE, OPTIMIZER_FILE)
     )
+    if not parameters.is_file() and Path(f"{os.fspath(prefix)}.pdiparams").is_file():
+        return _read_inference_state(prefix)
     if not parameters.is_file():
         raise GraphoptError(
             f"{parameters}: there is no such file; `state` is the prefix that was given to save"
@@ -171,6 +184,15 @@ def _read_state(prefix: StrPath) -> Arrays:
     for path in filter(Path.is_file, (parameters, optimizer)):
         state |= paddle.load(str(path), return_numpy=True)
     return state
+
+
+def _read_inference_state(prefix: StrPath) -> Arrays:
+    """A .pdiparams file holds no names, so this needs the program that was exported with it too."""
+    scope = paddle.static.Scope()
+    with static_mode(), paddle.static.scope_guard(scope):
+        program = paddle.static.load_inference_model(os.fspath(prefix), paddle.static.Executor())[0]
+    names = [op.result(0).name for op in program.global_block().ops if op.name() == "builtin.parameter"]
+    return {name: np.array(scope.find_var(name).get_tensor()) for name in names}
 
 
 def _is_parameter(value: Value) -> bool:

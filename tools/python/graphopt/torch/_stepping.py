@@ -34,6 +34,8 @@ class TrainingStep:
     ) -> None:
         if "torch" not in program:
             raise GraphoptError("it was not written by graphopt.torch.export")
+        if "half" in program:
+            raise GraphoptError("it is one half of a split step; load the step as it was before `split`")
         self._header: Json = program["torch"]
         self._inputs: list[Json] = program["inputs"]
         self._model = model

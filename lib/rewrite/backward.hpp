@@ -1,0 +1,28 @@
+#pragma once
+
+// Reverse-mode differentiation.
+
+#include <vector>
+
+#include "ir/program.hpp"
+
+namespace graphopt {
+
+struct BackwardRequest {
+  ValueId loss = kNone;  ///< Without one, the gradient of each output becomes an input.
+  std::vector<ValueId> inputs;
+  std::vector<bool> stops_gradient;  ///< By value.
+};
+
+struct Differentiated {
+  Program program;                 ///< Prepared.
+  std::vector<ValueId> unreached;  ///< The inputs on which nothing that is differentiated depends.
+};
+
+/// Appends the backward pass, and an output for each gradient. Throws, listing them, if ops have no rule.
+Differentiated differentiate(const Program& program, const BackwardRequest& request);
+
+/// The program with its dropouts and norms in training or in test mode, prepared.
+Program in_mode(const Program& program, bool trains);
+
+}  // namespace graphopt

@@ -1,0 +1,331 @@
+#include "rewrite/split.hpp"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "analysis/phases.hpp"
+#include "analysis/storages.hpp"
+#include "formats/manifest.hpp"
+#include "frameworks/framework.hpp"
+#include "frameworks/prepare.hpp"
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+#include "rewrite/backward.hpp"
+#include "rewrite/simplify.hpp"
+
+namespace graphopt {
+namespace {
+
+/// Which ops and outputs belong to the forward program.
+struct Division {
+  std::vector<bool> ops;
+  std::vector<bool> outputs;
+};
+
+// A plan may put clones early and forward ops late, so position alone does not tell.
+Division divide(const Program& program) {
+  const Phases phases = infer_phases(program);
+  std::vector<bool> is_late(program.values.size());  // it stands on a gradient
+  for (const ValueId input : program.inputs)
+    is_late[input] = program.values[input].origin == Origin::Gradient;
+  OpId cut = program.op_count();
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.is_declaration()) continue;
+    const bool is_marked =
+        op.marks.phase.value_or(Phase::Forward) != Phase::Forward || id == phases.backward_begin;
+    const bool is_seed = op.facts.purpose == Purpose::OnesLike && id >= phases.backward_begin &&
+                         program.bytes_of(op.results[0]) <= 8;
+    bool late = (!op.marks.recomputed && (is_marked || is_seed || op.facts.purpose == Purpose::Gradient)) ||
+                op.facts.update;
+    op.for_each_use([&](Slot /*slot*/, ValueId value) { late |= is_late[value]; });
+    for (const ValueId result : op.results) is_late[result] = late;
+    if (late) cut = std::min(cut, id);
+  }
+  while (cut > 0 && cut < program.op_count() &&
+         (program.ops[cut - 1].marks.recomputed || program.ops[cut - 1].facts.purpose == Purpose::ToDevice))
+    --cut;
+
+  Division division{std::vector<bool>(program.ops.size())};
+  std::vector<bool> is_needed(program.values.size());
+  for (const Output& output : program.outputs) {
+    division.outputs.push_back(!is_late[output.value] && !output.name.ends_with(kGradientSuffix));
+    is_needed[output.value] = is_needed[output.value] || division.outputs.back();
+  }
+  for (OpId id = program.op_count(); id-- > 0;) {
+    const Op& op = program.ops[id];
+    division.ops[id] =
+        id < cut || std::ranges::any_of(op.results, [&](ValueId result) { return is_needed[result]; });
+    if (division.ops[id] && !op.is_declaration())
+      op.for_each_use([&](Slot /*slot*/, ValueId value) { is_needed[value] = true; });
+  }
+  return division;
+}
+
+/// One of the two programs. It declares an input when it first reads it.
+class Half {
+ public:
+  Half(const Program& source, std::string role)
+      : builder(source), source_(source), producers_(source.producers()), has_(source.values.size()) {
+    builder.start_interface(std::move(role));
+  }
+
+  [[nodiscard]] bool has(ValueId value) const { return value >= has_.size() || has_[value]; }
+
+  void add(const Op& op) {
+    builder.append(op);
+    for (const ValueId result : op.results) has_[result] = true;
+  }
+
+  void declare(ValueId input) {
+    if (has(input)) return;
+    has_[input] = true;
+    builder.keep_input(input);
+    if (producers_[input] != kNone) builder.append(source_.ops[producers_[input]]);
+  }
+
+  void receive(ValueId value, const std::string& name) {
+    has_[value] = true;
+    builder.make_input(value, name, Origin::Data);
+    framework_of(source_).declare_input(builder, value);
+  }
+
+  void define(ValueId value) { has_[value] = true; }
+
+  Program finish() && {
+    Program program = std::move(builder).finish();
+    prepare(program);
+    return program;
+  }
+
+  Builder builder;
+
+ private:
+  const Program& source_;
+  std::vector<OpId> producers_;
+  std::vector<bool> has_;
+};
+
+Manifest::Entry entry_for(const Program& program, ValueId value, std::string name, std::string of = {}) {
+  return {std::move(name), program.types.text(program.values[value].type), std::move(of)};
+}
+
+class Splitter {
+ public:
+  Splitter(const Program& program, Division division)
+      : program_(program),
+        framework_(framework_of(program)),
+        division_(std::move(division)),
+        storages_(program),
+        producers_(program.producers()),
+        is_written_(storages_.all.size()),
+        is_read_late_(storages_.all.size()),
+        forward_(program, "forward"),
+        backward_(program, "backward") {
+    for (OpId id = 0; id < program.op_count(); ++id) {
+      const Op& op = program.ops[id];
+      op.for_each_use([&](Slot slot, ValueId value) {
+        for (const StorageId storage : storages_.of_value[value]) {
+          if (op.facts.may_write(slot)) is_written_[storage] = true;
+          if (!division_.ops[id] && reads_contents(op, slot) && !op.is_declaration())
+            is_read_late_[storage] = true;
+        }
+      });
+    }
+    for (const ValueId input : program.inputs) names_.insert(program.values[input].name);
+    for (std::size_t i = 0; i < program.outputs.size(); ++i) {
+      names_.insert(program.outputs[i].name);
+      if (division_.outputs[i]) returned_as_.try_emplace(program.outputs[i].value, program.outputs[i].name);
+    }
+  }
+
+  Halves split(bool with_backward) && {
+    for (OpId id = 0; id < program_.op_count(); ++id) {
+      const Op& op = program_.ops[id];
+      if (op.is_declaration() || !division_.ops[id]) continue;
+      op.for_each_use([&](Slot /*slot*/, ValueId value) { forward_.declare(value); });
+      forward_.add(op);
+    }
+    add_outputs(true);
+    for (OpId id = 0; with_backward && id < program_.op_count(); ++id) {
+      if (!program_.ops[id].is_declaration() && !division_.ops[id]) add_to_backward(program_.ops[id]);
+    }
+    if (with_backward) add_outputs(false);
+    list_inputs();
+    return {std::move(forward_).finish(),
+            with_backward ? std::optional(std::move(backward_).finish()) : std::nullopt,
+            std::move(manifest_)};
+  }
+
+ private:
+  void add_outputs(bool of_forward) {
+    const std::vector<std::string> owners = gradient_owners(program_);
+    for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
+      if (division_.outputs[i] != of_forward) continue;
+      const auto& [name, value] = program_.outputs[i];
+      if (of_forward) forward_.declare(value);
+      framework_.declare_output((of_forward ? forward_ : backward_).builder,
+                                of_forward ? value : bring_over(value, true), name);
+      (of_forward ? manifest_.outputs : manifest_.gradients)
+          .push_back(entry_for(program_, value, name, of_forward ? "" : owners[i]));
+    }
+  }
+
+  void add_to_backward(Op op) {
+    for (ValueId& operand : op.operands) {
+      const ValueId brought = operand == kNone ? kNone : bring_over(operand);
+      op.edited |= std::exchange(operand, brought) != brought;
+    }
+    for (const ValueId value : op.captured) {
+      if (bring_over(value) != value)
+        fail("a region in the backward pass reads {}, which the forward pass changes in place",
+             program_.label(value));
+    }
+    manifest_.updates |= op.facts.update.has_value();
+    backward_.add(op);
+  }
+
+  // Views and constants are made again, so that what is saved is whole storage that has to be kept anyway.
+  [[nodiscard]] bool is_free_to_repeat(const Op& op) const {
+    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || op.facts.purpose == Purpose::Fence)
+      return false;
+    if (op.facts.purpose == Purpose::Pack) return true;
+    if (op.facts.purpose == Purpose::Unpack)
+      return program_.ops[producers_[op.operands[0]]].facts.purpose == Purpose::Pack;
+    for (Slot slot = 0; slot < op.results.size(); ++slot) {
+      const ValueId result = op.results[slot];
+      const bool is_constant = op.operands.empty() && !touches(result, is_written_);
+      if (!is_constant && op.facts.viewed_by(slot) == kNone &&
+          program_.type_of(result).kind != Type::Kind::Opaque)
+        return false;
+    }
+    return true;
+  }
+
+  [[nodiscard]] bool touches(ValueId value, const std::vector<bool>& marked) const {
+    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
+  }
+
+  /// What the backward program calls `value`.
+  ValueId bring_over(ValueId value, bool needs_contents = false) {
+    if (program_.values[value].is_input()) backward_.declare(value);
+    if (backward_.has(value)) return value;
+    const Op& op = program_.ops[producers_[value]];
+    const Type& type = program_.type_of(value);
+    if (type.is_tensor()) {  // such as a batch norm's new mean, which is the state itself
+      const ValueId owner = storages_.all[storages_.of_value[value][0]].owner;
+      if (!op.facts.writes.empty() && program_.values[owner].persistent &&
+          program_.values[owner].is_input() && program_.type_of(owner).dims == type.dims)
+        return bring_over(owner);
+    }
+    if (is_free_to_repeat(op) && !returned_as_.contains(value)) {
+      add_to_backward(op);
+      return value;
+    }
+    if (!type.is_tensor())
+      fail("{}: the backward pass reads its result {}, which is no tensor and cannot be saved",
+           program_.place(producers_[value]), program_.label(value));
+    const bool is_shape_only =
+        !needs_contents && !touches(value, is_read_late_) && !returned_as_.contains(value);
+    const std::string name = name_for(value);
+    if (is_shape_only) manifest_.shape_only.push_back(entry_for(program_, value, name));
+    if (is_shape_only && !touches(value, is_written_) && stand_in_for(value, name)) return value;
+    if (!returned_as_.contains(value)) save(value, name);
+    backward_.receive(value, name);
+    const auto slot = static_cast<std::size_t>(std::ranges::find(op.results, value) - op.results.begin());
+    if (slot < op.facts.dim_orders.size() && !op.facts.dim_orders[slot].empty())
+      backward_.builder.set_dim_order(value, op.facts.dim_orders[slot]);
+    return value;
+  }
+
+  void save(ValueId value, const std::string& name) {
+    framework_.declare_output(forward_.builder, value, name);
+    manifest_.saved.push_back(entry_for(forward_.builder.program(), value, name));
+  }
+
+  // Only a dynamic shape has to be passed on.
+  bool stand_in_for(ValueId value, const std::string& name) {
+    if (!framework_.has_stand_ins()) return false;
+    ValueId shape = kNone;
+    if (program_.type_of(value).is_dynamic()) {
+      const std::string shape_name = unique(name + ".shape");
+      const ValueId measured = framework_.shape_of(forward_.builder, value);
+      save(measured, shape_name);
+      shape =
+          backward_.builder.add_input(shape_name, forward_.builder.program().type_of(measured), Origin::Data);
+      framework_.declare_input(backward_.builder, shape);
+    }
+    framework_.stand_in(backward_.builder, value, shape);
+    backward_.define(value);
+    return true;
+  }
+
+  std::string unique(std::string name) {
+    while (!names_.insert(name).second) name += '_';
+    return name;
+  }
+
+  std::string name_for(ValueId value) {
+    if (const auto output = returned_as_.find(value); output != returned_as_.end()) return output->second;
+    const Value& entry = program_.values[value];
+    return entry.name.empty() ? unique(fmt::format("middle_{}", entry.number)) : entry.name;
+  }
+
+  void list_inputs() {
+    for (const ValueId input : program_.inputs) {
+      const Value& value = program_.values[input];
+      if (value.origin == Origin::Data) manifest_.inputs.push_back(entry_for(program_, input, value.name));
+      if (!forward_.has(input) && !backward_.has(input)) continue;
+      if (value.origin == Origin::Parameter)
+        manifest_.parameters.push_back(entry_for(program_, input, value.name));
+      if (value.origin == Origin::State) manifest_.state.push_back(entry_for(program_, input, value.name));
+      if (value.origin != Origin::Gradient) continue;
+      const auto position = parse_integer(value.name.starts_with(kOutputGradientPrefix)
+                                              ? value.name.substr(kOutputGradientPrefix.size())
+                                              : "");
+      const bool is_known = position && *position >= 0 && *position < std::ssize(program_.outputs);
+      manifest_.output_gradients.push_back(
+          entry_for(program_, input, value.name,
+                    is_known ? program_.outputs[static_cast<std::size_t>(*position)].name : ""));
+    }
+  }
+
+  const Program& program_;
+  const Framework& framework_;
+  Division division_;
+  Storages storages_;
+  std::vector<OpId> producers_;
+  std::vector<bool> is_written_;  ///< By storage, as is the next.
+  std::vector<bool> is_read_late_;
+  std::set<std::string> names_;
+  std::map<ValueId, std::string> returned_as_;
+  Half forward_;
+  Half backward_;
+  Manifest manifest_;
+};
+
+}  // namespace
+
+Halves split_step(const Program& program) {
+  Division division = divide(program);
+  const bool has_backward =
+      std::ranges::count(division.ops, false) > 0 || std::ranges::count(division.outputs, false) > 0;
+  return Splitter(program, std::move(division)).split(has_backward);
+}
+
+Halves keep_inference(const Program& program) {
+  const Program forward = in_mode(Splitter(program, divide(program)).split(false).forward, false);
+  const Program pruned = simplify(forward, {.drops_unused = true, .keeps_only_outputs = true}).program;
+  Halves halves =
+      Splitter(pruned, {std::vector(pruned.ops.size(), true), std::vector(pruned.outputs.size(), true)})
+          .split(false);
+  std::erase_if(halves.manifest.inputs, [&](const Manifest::Entry& entry) {
+    return std::ranges::none_of(halves.forward.inputs, [&](ValueId input) {
+      return halves.forward.values[input].name == entry.name;
+    });
+  });
+  return halves;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,231 @@
+"""A split program as a function that takes part in Paddle's eager autograd."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+from paddle.base import framework
+from paddle.static import InputSpec
+from paddle.utils import flatten, map_structure, pack_sequence_as
+
+from graphopt._program import GraphoptError, StrPath, rewrite
+from graphopt.paddle._modes import flag
+from graphopt.paddle._saving import trace_forward
+from graphopt.paddle._training import FILE_ORDER_FLAG, read_program
+
+
+class _Half:
+    """One of the two programs. It shares the memory of the tensors that it is given."""
+
+    def __init__(self, path: Path) -> None:
+        self._program = read_program(path)
+        self._scope, self._executor = paddle.static.Scope(), paddle.static.Executor()
+        ops = self._program.global_block().ops
+        self._inputs = [op.result(0) for op in ops if op.name() in ("builtin.parameter", "pd_op.data")]
+        self._fetched = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
+        self.reads = {value.name for value in self._inputs}
+
+    def __call__(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {}
+        for value in self._inputs:
+            given = tensors[value.name]
+            dense = given.value().get_tensor() if isinstance(given, Tensor) else given
+            if value.persistable:
+                self._scope.var(value.name).get_tensor()._share_data_with(dense)
+            else:
+                feed[value.name] = dense
+        with framework._dygraph_guard(None), flag(FILE_ORDER_FLAG, True):
+            results = self._executor.run(
+                self._program, feed, self._fetched, scope=self._scope, return_numpy=False
+            )
+        return dict(zip(self._fetched, results, strict=True))
+
+
+class SplitPair:
+    """Call it with the program's inputs, in order and nested in any way, or by name. Make one with `load_split`."""
+
+    def __init__(self, path: StrPath, layer: paddle.nn.Layer) -> None:
+        try:
+            self._manifest = json.loads(Path(path).read_bytes())
+            is_manifest = self._manifest["format"] == "graphopt-split" and self._manifest["version"] == 1
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise GraphoptError(f"{path}: it is not a manifest that `split` wrote: {error!r}") from error
+        if not is_manifest or self._manifest["updates"]:
+            raise GraphoptError(f"{path}: it must be the manifest of a program without an optimizer")
+        self._forward = _Half(Path(path).parent / self._manifest["forward"])
+        self._backward = self._manifest["backward"] and _Half(Path(path).parent / self._manifest["backward"])
+        tensors = {tensor.name: tensor for tensor in (*layer.parameters(), *layer.buffers())}
+        resident = self._names("parameters") + self._names("state")
+        if missing := [name for name in resident if name not in tensors]:
+            raise GraphoptError(
+                f"{path}: the layer has no tensor named {missing[0]!r} ({len(missing)} missing in all)"
+            )
+        self._resident = {name: tensors[name] for name in resident}
+
+    def _names(self, key: str) -> list[str]:
+        return [entry["name"] for entry in self._manifest[key]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Returns the outputs in order."""
+        names, leaves = self._names("inputs"), flatten(list(args))
+        given = dict(zip(names, leaves, strict=False)) | kwargs
+        if len(leaves) + len(kwargs) != len(names) or given.keys() != set(names):
+            raise GraphoptError(
+                f"the program takes {names}, but has {len(leaves)} tensors and {sorted(kwargs)}"
+            )
+        for entry in self._manifest["inputs"]:
+            _require_shape(given[entry["name"]], entry)
+        tensors = given | self._resident
+        if not self._backward:
+            results = self._forward(tensors)
+            return [_eager(results[name]) for name in self._names("outputs")]
+        return list(_Step.apply(self, list(tensors), *tensors.values()))
+
+    def go_forward(self, context: Any, tensors: dict[str, Tensor]) -> list[Tensor]:
+        known = tensors | self._forward(tensors)
+        context.saved = {name: value for name, value in known.items() if name in self._backward.reads}
+        context.versions = {name: tensors[name].inplace_version for name in context.saved if name in tensors}
+        outputs = {name: _eager(known[name]) for name in self._names("outputs")}
+        # What the caller may change in place is not what the backward program reads.
+        return [tensor.clone() if name in context.saved else tensor for name, tensor in outputs.items()]
+
+    def go_back(self, context: Any, gradients: Sequence[Tensor]) -> dict[str, Tensor]:
+        for name, version in context.versions.items():
+            if context.saved[name].inplace_version != version:
+                raise GraphoptError(
+                    f"{name!r} was changed in place between the forward and the backward pass"
+                )
+        of_output = dict(zip(self._names("outputs"), gradients, strict=True))
+        seeds = {
+            entry["name"]: of_output[entry["of"]].contiguous() for entry in self._manifest["output_gradients"]
+        }
+        if not seeds and len(gradients) > 1:
+            raise GraphoptError("a program that starts from its own loss must have no other output")
+        results = self._backward(context.saved | seeds)
+        found = {entry["of"]: _eager(results[entry["name"]]) for entry in self._manifest["gradients"]}
+        return found if seeds else {name: gradient * gradients[0] for name, gradient in found.items()}
+
+
+class _Step(PyLayer):
+    @staticmethod
+    def forward(context: Any, pair: SplitPair, names: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.pair, context.tensors = pair, dict(zip(names, tensors, strict=True))
+        context.wanted = {name for name, tensor in context.tensors.items() if not tensor.stop_gradient}
+        outputs = pair.go_forward(
+            context, {name: tensor.contiguous() for name, tensor in context.tensors.items()}
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        found = context.pair.go_back(context, gradients)
+        return tuple(
+            None
+            if name not in context.wanted
+            else found[name]
+            if name in found
+            else paddle.zeros_like(tensor)
+            for name, tensor in context.tensors.items()
+        )
+
+
+def _eager(dense: Any) -> Tensor:
+    tensor = Tensor(dense)
+    tensor.stop_gradient = True
+    return (
+        tensor
+        if tensor.place._equals(framework._current_expected_place_())
+        else paddle.to_tensor(tensor, place=paddle.get_device())
+    )
+
+
+def _require_shape(tensor: Any, entry: Mapping[str, str]) -> None:
+    dims = [dim for dim in entry["type"].partition("[")[2].rstrip("]").split(",") if dim]
+    fits = isinstance(tensor, Tensor) and len(dims) == tensor.ndim
+    if not fits or any(dim not in ("?", str(size)) for dim, size in zip(dims, tensor.shape, strict=True)):
+        raise GraphoptError(
+            f"{entry['name']!r} must be a tensor of type {entry['type']}, not {getattr(tensor, 'shape', tensor)}"
+        )
+
+
+def load_split(manifest: StrPath, layer: paddle.nn.Layer) -> SplitPair:
+    """The programs that `split` wrote, working on the parameters and buffers of the layer that was exported."""
+    return SplitPair(manifest, layer)
+
+
+class _Slot:
+    """Stands for a tensor in a nested structure."""
+
+
+class SplitLayer(paddle.nn.Layer):
+    """Runs `layer` as a split pair, with its nested arguments and results. Make one with `split`."""
+
+    def __init__(self, layer: paddle.nn.Layer, passes: str) -> None:
+        super().__init__()
+        self.layer, self._passes = layer, passes
+        self.reports: list[dict[str, Any]] = []
+        """One for each time that the layer was traced."""
+        self._variants: dict[str, tuple[SplitPair, Any]] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = [list(args), kwargs]
+        tensors = [leaf for leaf in flatten(arguments) if isinstance(leaf, Tensor)]
+        frozen = [tensor.stop_gradient for tensor in (*tensors, *self.layer.parameters())]
+        differentiates = paddle.is_grad_enabled() and not all(frozen)
+        outline = map_structure(
+            lambda leaf: (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf, arguments
+        )
+        modes = [each.training for each in self.layer.sublayers(include_self=True)]
+        key = repr((outline, frozen, modes, differentiates))
+        if key not in self._variants:
+            self._variants[key] = self._trace(arguments, tensors, differentiates)
+        pair, structure = self._variants[key]
+        outputs = iter(
+            pair(
+                **{
+                    f"input_{i}": tensor
+                    for i, tensor in enumerate(tensors)
+                    if f"input_{i}" in pair._names("inputs")
+                }
+            )
+        )
+        return _refill(structure, _Slot, lambda: next(outputs))
+
+    def _trace(
+        self, arguments: list[Any], tensors: list[Tensor], differentiates: bool
+    ) -> tuple[SplitPair, Any]:
+        specs = [InputSpec(t.shape, t.dtype, f"input_{i}", t.stop_gradient) for i, t in enumerate(tensors)]
+
+        def call(*values: Any) -> Any:
+            rest = iter(values)
+            args, kwargs = _refill(arguments, Tensor, lambda: next(rest))
+            return self.layer(*args, **kwargs)
+
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "step.json")
+            results = trace_forward(path, self.layer, call, specs)
+            middle = f"{self._passes}," if self._passes else ""
+            pipeline = f"backward{{train=false}},{middle}split" if differentiates else "split"
+            self.reports.append(rewrite(path, path, pipeline))
+            pair = SplitPair(path.with_suffix(".manifest.json"), self.layer)
+        return pair, _refill(results, paddle.pir.Value, _Slot)
+
+
+def _refill(structure: Any, kind: type, make: Any) -> Any:
+    """`structure` with a new value for each leaf of this kind, in the order of `flatten`."""
+    return pack_sequence_as(
+        [structure], [make() if isinstance(leaf, kind) else leaf for leaf in flatten([structure])]
+    )[0]
+
+
+def split(layer: paddle.nn.Layer, passes: str = "auto-recompute") -> SplitLayer:
+    """A layer that runs `layer` through `backward`, then `passes`, then `split`.
+
+    It is traced at the first call, and again for other shapes, other plain arguments or another mode.
+    """
+    return SplitLayer(layer, passes)

@@ -47,7 +47,8 @@ std::vector<ValueId> default_inputs(const Program& program, bool has_loss) {
 BackwardRequest read_request(const Program& program, const Options& options) {
   BackwardRequest request;
   if (options.given("loss")) request.loss = find_loss(program, options.text("loss"));
-  for (const Value& value : program.values) request.stops_gradient.push_back(value.stops_gradient);
+  for (const Value& value : program.values)
+    request.stops_gradient.push_back(value.stops_gradient && (value.is_input() || !options.flag("undetach")));
   request.inputs =
       options.given("parameters")
           ? within("parameters", [&] { return select_inputs(program, options.list("parameters")); })
@@ -112,6 +113,7 @@ Pass backward_pass() {
            {"parameters", Kind::List, "",
             "selectors of the inputs to find gradients for; by default the trainable ones"},
            {"no_grad", Kind::List, "", "selectors of values that gradients do not pass"},
+           {"undetach", Kind::Flag, "false", "let gradients pass the values that the model detaches"},
            {"train", Kind::Flag, "false", "turn dropout and batch norm to training mode"}},
           run};
 }

@@ -115,7 +115,14 @@ class Numberer {
     version_at_birth_[value] = version_of(value);
   }
 
+  // A statistic that is updated in place and returned is the same tensor under another name.
+  void define_as_operand(ValueId value, ValueId operand) {
+    define(value, read(operand));
+    other_names_[value] = operand;
+  }
+
   TermId read(ValueId value) {
+    if (const auto other = other_names_.find(value); other != other_names_.end()) return read(other->second);
     const TermId version = version_of(value);
     const TermId term = numbering_.of_value[value];
     return version == version_at_birth_[value] ? term
@@ -226,7 +233,11 @@ class Numberer {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const TermId source =
           facts.viewed_by(slot) == kNone && !facts.is_next_statistic(slot) ? without_statistics : whole;
-      define(op.results[slot], terms_.make(Kind::Result, slot, std::array{source}));
+      if (facts.is_statistic(facts.viewed_by(slot)) && facts.may_write(facts.viewed_by(slot))) {
+        define_as_operand(op.results[slot], op.operands[facts.viewed_by(slot)]);
+      } else {
+        define(op.results[slot], terms_.make(Kind::Result, slot, std::array{source}));
+      }
     }
     if (facts.mask != kNone) learn_mask_identity(op, arguments);
   }
@@ -252,6 +263,7 @@ class Numberer {
   std::vector<std::vector<OpId>> writers_;
   std::vector<TermId> version_at_birth_;  ///< By value.
   Numbering numbering_;
+  std::map<ValueId, ValueId> other_names_;
   std::string signature_;
   std::vector<bool> is_apart_;
   OpId now_ = kNone;

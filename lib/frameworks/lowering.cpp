@@ -17,6 +17,9 @@ const Lowered& Lowering::operand(Slot slot) const {
 
 View Lowering::optional(Slot slot) const {
   if (slot >= op.operands.size() || op.operands[slot] == kNone || slot == op.facts.generator) return {};
+  require(!program_.values[op.operands[slot]].is_input() ||
+              !program_.sized_type_of(op.operands[slot]).is_dynamic(),
+          "an input of unknown size");
   require(takes_padding || !operand(slot).count, "an operand whose size depends on the data");
   return operand(slot).view;
 }

@@ -215,7 +215,7 @@ class Splitter {
     const Type& type = program_.type_of(value);
     if (type.is_tensor()) {  // such as a batch norm's new mean, which is the state itself
       const ValueId owner = storages_.all[storages_.of_value[value][0]].owner;
-      if (!op.facts.writes.empty() && program_.values[owner].persistent &&
+      if (!op.facts.statistics.empty() && program_.values[owner].persistent &&
           program_.values[owner].is_input() && program_.type_of(owner).dims == type.dims)
         return bring_over(owner);
     }

@@ -21,9 +21,6 @@ class Compiler {
       : program_(program), ranks_(ranks), values_(program.values.size()), reused_(find_reuses(program)) {}
 
   Executable compile() && {
-    if (!program_.unbound.empty())
-      fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
-           join_some(program_.unbound), program_.unbound[0]);
     const std::vector<InputDetails> details = read_input_details(program_);
     for (std::size_t i = 0; i < details.size(); ++i)
       within(fmt::format("input '{}'", program_.label(program_.inputs[i])),
@@ -49,7 +46,7 @@ class Compiler {
  private:
   void add_input(ValueId id, const InputDetails& details) {
     const Type& type = program_.sized_type_of(id);
-    if (!type.is_tensor()) return;
+    if (!type.is_tensor() || type.is_dynamic()) return;  // a kernel may have no need of it
     Lowering::require(kernels::is_supported(type.element), name_of(type.element));
     const View view = emitter_.allocate(Region::Resident, type.element, type.dims,
                                         details.contents ? kernels::Dims{} : details.dim_order);
@@ -68,6 +65,9 @@ class Compiler {
     try {
       lower(id, call);
     } catch (const Error& error) {
+      if (!program_.unbound.empty())
+        fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
+             join_some(program_.unbound), program_.unbound[0]);
       if (error.cause() == Error::Cause::CannotRun)
         refusals_.insert(call.op.name + (*error.what() == '\0' ? "" : ": ") + error.what());
       if (refusals_.empty()) fail("{}: {}", program_.place(id), error.what());

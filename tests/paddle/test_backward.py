@@ -181,6 +181,7 @@ def test_what_cannot_be_differentiated_is_named(tool, testdata, small):
     assert "is f32[6], not one real number" in error(lambda x, w: x * w, "loss=output_0")
     assert "none of the outputs, which are output_0" in error(lambda x, w: x * w, "loss=cost")
     assert "no gradient reaches" in error(lambda x, w: (x * w).detach())
+    tool("--passes=backward{undetach}", "bad.json", "out.json")
     for path, message in (
         ("paddle/mlp.json", "backward pass already"),
         ("graphopt/v1-torch.json", "comes with its"),
@@ -198,16 +199,15 @@ OPTIMIZERS = {
         momentum=0.8, use_nesterov=True, weight_decay=0.1, grad_clip=nn.ClipGradByNorm(0.1), **common
     ),
     "kind=adamw epsilon=1e-3": lambda **common: paddle.optimizer.AdamW(epsilon=1e-3, **common),
-    "kind=adamw beta1=0.8 beta2=0.9 epsilon=1e-3 weight_decay=0.3 no_decay=*.b_0 clip_global_norm=0.2": lambda **common: (
-        paddle.optimizer.AdamW(
-            beta1=0.8,
-            beta2=0.9,
-            epsilon=1e-3,
-            weight_decay=0.3,
-            apply_decay_param_fun=lambda name: ".b_" not in name,
-            grad_clip=nn.ClipGradByGlobalNorm(0.2),
-            **common,
-        )
+    "kind=adamw beta1=0.8 beta2=0.9 epsilon=1e-3 weight_decay=0.3 "
+    "no_decay=*.b_0 clip_global_norm=0.2": lambda **common: paddle.optimizer.AdamW(
+        beta1=0.8,
+        beta2=0.9,
+        epsilon=1e-3,
+        weight_decay=0.3,
+        apply_decay_param_fun=lambda name: ".b_" not in name,
+        grad_clip=nn.ClipGradByGlobalNorm(0.2),
+        **common,
     ),
 }
 

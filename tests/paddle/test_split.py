@@ -112,7 +112,11 @@ def test_a_pair_from_files_runs_at_any_batch_size(tool):
     pair = graphopt.paddle.load_split(tool.folder / "out.manifest.json", layer)
     for rows in (4, 7):
         x = paddle.randn([rows, 6])
-        gradients = [paddle.grad(y.sin().sum(), layer[0].weight)[0] for y in (layer(x), pair(x)[0])]
+        gradients = []
+        for y in (layer(x), pair(x)[0]):
+            y.sin().sum().backward()
+            gradients.append(layer[0].weight.grad.numpy())
+            layer.clear_gradients()
         np.testing.assert_allclose(*gradients, rtol=1e-5, atol=1e-6)
     with pytest.raises(graphopt.GraphoptError, match=r"'x' must be a tensor of type f32\[\?,6\]"):
         pair(paddle.randn([4, 5]))

@@ -92,6 +92,10 @@ std::vector<ValueId> call_gradient_op(Builder& builder, const Op& op, const Row&
 // `type`.
 using Rule = ValueId (*)(Builder& builder, const Op& op, ValueId gradient, const Type& type);
 
+ValueId pass_on(Builder& /*builder*/, const Op& /*op*/, ValueId gradient, const Type& /*type*/) {
+  return gradient;
+}
+
 ValueId same_op(Builder& builder, const Op& op, ValueId gradient, const Type& type) {
   std::vector<ValueId> operands = op.operands;
   operands[0] = gradient;
@@ -100,7 +104,8 @@ ValueId same_op(Builder& builder, const Op& op, ValueId gradient, const Type& ty
 
 const std::map<std::string_view, Rule>& plain_rules() {
   static const std::map<std::string_view, Rule> kRules{
-      {"assign", [](Builder&, const Op&, ValueId gradient, const Type&) { return gradient; }},
+      {"assign", pass_on},
+      {"share_data", pass_on},
       {"flip", same_op},
       {"cast", [](Builder& builder, const Op&, ValueId gradient,
                   const Type& type) { return arithmetic().cast(builder, gradient, type.element); }},
@@ -126,7 +131,9 @@ class PaddleCalculus final : public Calculus {
  public:
   [[nodiscard]] std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const override {
     const Definition* forward = find_definition(op.name);
-    if (forward == nullptr || op.facts.effect == Effect::Unknown) return std::nullopt;
+    if (forward == nullptr || op.operands.size() != forward->operands.size() ||
+        op.results.size() != forward->results.size())
+      return std::nullopt;
     if (stem_of(op).ends_with("_like")) return std::vector<Slot>{};
     if (plain_rules().contains(stem_of(op))) return std::vector<Slot>{0};
     if (find_row(op) == nullptr) return std::nullopt;

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
@@ -27,8 +28,18 @@ class _Half:
         self._scope, self._executor = paddle.static.Scope(), paddle.static.Executor()
         ops = self._program.global_block().ops
         self._inputs = [op.result(0) for op in ops if op.name() in ("builtin.parameter", "pd_op.data")]
-        self._fetched = [op.attrs()["name"] for op in ops if op.name() == "pd_op.fetch"]
         self.reads = {value.name for value in self._inputs}
+        # The executor would write the next run's results into what a fetch returns, so they go to the scope.
+        self._results = []
+        with framework._dygraph_guard(None), paddle.static.program_guard(self._program):
+            for op in [op for op in ops if op.name() == "pd_op.fetch"]:
+                value = op.operand_source(0)
+                self._results.append(op.attrs()["name"])
+                self._program.global_block().remove_op(op)
+                if value.persistable or value.get_defining_op().name() == "pd_op.data":
+                    value = paddle.assign(value)
+                paddle._pir_ops.set_persistable_value(value, f"{self._results[-1]}@result")
+                value.persistable = True
 
     def __call__(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         feed = {}
@@ -36,18 +47,27 @@ class _Half:
             given = tensors[value.name]
             dense = given.value().get_tensor() if isinstance(given, Tensor) else given
             if value.persistable:
-                self._scope.var(value.name).get_tensor()._share_data_with(dense)
+                self._tensor(value.name)._share_data_with(dense)
             else:
                 feed[value.name] = dense
         with framework._dygraph_guard(None), flag(FILE_ORDER_FLAG, True):
-            results = self._executor.run(
-                self._program, feed, self._fetched, scope=self._scope, return_numpy=False
-            )
-        return dict(zip(self._fetched, results, strict=True))
+            self._executor.run(self._program, feed, [], scope=self._scope)
+        results = {name: paddle.base.core.DenseTensor() for name in self._results}
+        for name, result in results.items():
+            if self._tensor(f"{name}@result")._is_initialized():
+                result._share_data_with(self._tensor(f"{name}@result"))
+            else:
+                result.set(np.zeros(0, "uint8"), self._executor.place)
+        for name in (*feed, *(f"{name}@result" for name in results)):
+            self._tensor(name)._clear()
+        return results
+
+    def _tensor(self, name: str) -> Any:
+        return self._scope.var(name).get_tensor()
 
 
 class SplitPair:
-    """Call it with the program's inputs, in order and nested in any way, or by name. Make one with `load_split`."""
+    """Call it with the inputs in order, nested in any way, or by name. Make one with `load_split`."""
 
     def __init__(self, path: StrPath, layer: paddle.nn.Layer) -> None:
         try:
@@ -149,12 +169,13 @@ def _require_shape(tensor: Any, entry: Mapping[str, str]) -> None:
     fits = isinstance(tensor, Tensor) and len(dims) == tensor.ndim
     if not fits or any(dim not in ("?", str(size)) for dim, size in zip(dims, tensor.shape, strict=True)):
         raise GraphoptError(
-            f"{entry['name']!r} must be a tensor of type {entry['type']}, not {getattr(tensor, 'shape', tensor)}"
+            f"{entry['name']!r} must be a tensor of type {entry['type']}, "
+            f"not {getattr(tensor, 'shape', tensor)}"
         )
 
 
 def load_split(manifest: StrPath, layer: paddle.nn.Layer) -> SplitPair:
-    """The programs that `split` wrote, working on the parameters and buffers of the layer that was exported."""
+    """The programs that `split` wrote, working on the tensors of the layer that was exported."""
     return SplitPair(manifest, layer)
 
 

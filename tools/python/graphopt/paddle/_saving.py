@@ -171,6 +171,12 @@ def _tracing(
             for tensor in (*layer.parameters(), *layer.buffers()):
                 if tensor._is_initialized():
                     _convert_into_value(tensor)
+            # A dynamic-mode tensor's own operators, as in `weight / x`, would not be traced.
+            for sublayer in layer.sublayers(include_self=True):
+                stack.callback(sublayer._parameters.update, dict(sublayer._parameters))
+                for name, tensor in sublayer._parameters.items():
+                    if tensor is not None and tensor._is_initialized():
+                        sublayer._parameters[name] = _convert_into_value(tensor)
             yield traced
         finally:
             tensors, values = _global_parameter_recorder.pop(program)

@@ -55,6 +55,10 @@ PassResult run_fusion_policy(Rescheduling job) {
     return std::move(job).unchanged(
         "the fusion rules ban recomputing what the backward pass reads; they suit decomposed gradients");
   }
+  job.rule = [](ValueId /*value*/, plan::Fate fate) -> std::string {
+    return fate == plan::Fate::Keep ? "the lightest cut that the fusion rules allow goes through it"
+                                    : "it is beyond the lightest cut that the fusion rules allow";
+  };
   Program rewritten = job.apply(schedule);
   return finish(std::move(job), schedule, std::move(rewritten));
 }

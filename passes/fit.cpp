@@ -140,6 +140,15 @@ PassResult run(const PassInput& input) {
               added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + fitted.least_seconds,
               result.log);
     curve.push_back({fitted.best.memory.peak, fitted.best.seconds});
+    const auto pin_of = [&](ValueId value, plan::Fate /*fate*/) {
+      return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
+    };
+    if (pinned.program && !input.settings.explain.empty())
+      result.log.notes.emplace_back(
+          "the values that the options recompute and offload select count as freed below, since their pins "
+          "are applied first");
+    result.log.explanations =
+        explain_plan(program, fitter.problem(), fitted.best.schedule, input.settings, pin_of);
     if (result.baseline) result.log.warnings.push_back(seeded_dropout_warning());
     result.program = std::move(fitted.best.program);
   }

@@ -33,6 +33,8 @@ class Fitter {
   /// Plans down to the lowest peak, each found with a fraction of the usual work.
   std::vector<CurvePoint> curve();
 
+  [[nodiscard]] const plan::Problem& problem() const { return problem_; }
+
  private:
   /// One way of going about it: how much to ask of the link, and how much memory to spare for its sake.
   struct Attempt {

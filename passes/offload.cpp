@@ -101,6 +101,15 @@ PassResult run(const PassInput& input) {
   if (host_to_host)
     job.log().notes.emplace_back(
         "with target=cpu the copies go from host to host: correct, but they save nothing");
+  job.rule = [&](ValueId value, plan::Fate fate) -> std::string {
+    if (is_selected)
+      return fate == plan::Fate::Offload ? "the option values selects it"
+                                         : "the option values does not select it, or it cannot travel";
+    if (fate == plan::Fate::Offload) return "the backward pass waits for it, and it is of min_size or more";
+    return problem.tensors[value].bytes < input.options.bytes("min_size")
+               ? "it is smaller than min_size"
+               : "the backward pass needs it first, or it cannot travel";
+  };
   Program rewritten = job.apply(schedule, host_to_host);
   return std::move(job).finish(schedule, std::move(rewritten));
 }

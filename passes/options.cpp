@@ -60,7 +60,8 @@ void check(const OptionSpec& spec, const std::string& item) {
   }
   const bool bad_flag = spec.kind == Kind::Flag && item != "true" && item != "false";
   const bool bad_choice = spec.kind == Kind::Choice && std::ranges::count(spec.choices, item) == 0;
-  if (bad_flag || bad_choice) fail("'{}' is not one of {}", item, value_hint(spec));
+  if (bad_flag || bad_choice)
+    fail("'{}' is not one of {}{}", item, value_hint(spec), suggestion(item, spec.choices));
 }
 
 std::string with_underscores(std::string name) {
@@ -90,7 +91,8 @@ const OptionSpec& Options::spec(const std::string& name) const {
     if (with_underscores(option.name) == with_underscores(name)) return option;
     names.push_back(option.name);
   }
-  fail("there is no option '{}'; it has {}", name, names.empty() ? "none" : join(names));
+  fail("there is no option '{}'; it has {}{}", name, names.empty() ? "none" : join(names),
+       suggestion(name, names));
 }
 
 std::vector<std::string> Options::list(const std::string& name) const {
@@ -116,6 +118,8 @@ std::vector<double> Options::numbers(const std::string& name) const {
 }
 
 std::int64_t parse_bytes(std::string_view text) { return to_bytes(text); }
+
+double parse_share(std::string_view text) { return to_number(text); }
 
 std::string value_hint(const OptionSpec& spec) {
   switch (spec.kind) {

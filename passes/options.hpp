@@ -57,6 +57,9 @@ class Options {
 /// `4096`, `64KiB`, `8g` or `8GB`. Throws if it is none of these.
 std::int64_t parse_bytes(std::string_view text);
 
+/// `0.1` or `10%`.
+double parse_share(std::string_view text);
+
 /// `N`, `mask|seed` and so on, for help.
 std::string value_hint(const OptionSpec& spec);
 

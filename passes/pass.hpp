@@ -20,7 +20,8 @@ enum class Claim : std::uint8_t { SameResults, SameButForAsserts, SameGradients,
 struct PipelineSettings {
   Device device;
   bool prove = true;
-  double budget_share = 1;  ///< The part of a budget in bytes that is this program's.
+  double budget_share = 1;           ///< The part of a budget in bytes that is this program's.
+  std::vector<std::string> explain;  ///< Selectors.
   std::function<void(const std::string&)> progress = [](const std::string&) {};
 
   /// Gets the pass's number from 1, its name and its result.

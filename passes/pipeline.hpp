@@ -12,6 +12,9 @@ struct Stage {
   Options options;
 };
 
+/// Throws if there is none.
+const Pass& find_pass(std::string_view name);
+
 /// Reads `recompute{every=2},dgc{sparsity=0.75,0.999 rampup_step=8}`. Quotes protect spaces, commas and
 /// braces.
 std::vector<Stage> parse_pipeline(std::string_view text);

@@ -1,3 +1,6 @@
+#include <array>
+#include <cctype>
+
 #include "ir/error.hpp"
 #include "ir/text.hpp"
 #include "passes/pipeline.hpp"
@@ -40,8 +43,20 @@ std::string unquote(std::string_view text) {
 }
 
 void parse_options(std::string_view text, Options& options) {
-  for (const std::string_view option : split_outside(text, kSpaces)) {
-    if (option.empty()) continue;
+  std::vector<std::string> words;
+  for (const std::string_view word : split_outside(text, kSpaces)) {
+    constexpr std::array<std::string_view, 13> kUnits{"B",  "K",  "M",   "G",   "T",   "KB", "MB",
+                                                      "GB", "TB", "KIB", "MIB", "GIB", "TIB"};
+    std::string upper(word);
+    std::ranges::transform(upper, upper.begin(),
+                           [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
+    if (!words.empty() && std::ranges::count(kUnits, upper) > 0) {  // as in budget=8 GB
+      words.back() += word;
+    } else if (!word.empty()) {
+      words.emplace_back(word);
+    }
+  }
+  for (const std::string_view option : words) {
     const std::size_t equals = option.find('=');
     std::vector<std::string> items;
     if (equals != std::string_view::npos) {
@@ -52,16 +67,16 @@ void parse_options(std::string_view text, Options& options) {
   }
 }
 
+}  // namespace
+
 const Pass& find_pass(std::string_view name) {
   std::vector<std::string> names;
   for (const Pass& pass : all_passes()) {
     if (pass.name == name) return pass;
     names.push_back(pass.name);
   }
-  fail("there is no pass '{}'; the passes are {}", name, join(names));
+  fail("there is no pass '{}'; the passes are {}{}", name, join(names), suggestion(name, names));
 }
-
-}  // namespace
 
 std::vector<Stage> parse_pipeline(std::string_view text) {
   std::vector<Stage> stages;

@@ -90,6 +90,15 @@ PassResult run(const PassInput& input) {
     job.log().decisions.push_back({fmt::format("ops {} to {}", segment.begin, segment.end - 1), "recomputed",
                                    "ends with " + job.program().place(segment.end - 1)});
   }
+  job.rule = [&](ValueId value, plan::Fate fate) -> std::string {
+    const OpId producer = job.problem().tensors[value].producer;
+    const auto segment = std::ranges::find_if(
+        division.segments, [&](plan::Segment each) { return each.begin <= producer && producer < each.end; });
+    if (segment == division.segments.end()) return "it is in no segment that is recomputed";
+    return fmt::format("it {} the segment of ops {} to {}",
+                       fate == plan::Fate::Keep ? "is a checkpoint of, or is read beyond," : "is inside",
+                       segment->begin, segment->end - 1);
+  };
   Program rewritten = job.apply(schedule);
   return std::move(job).finish(schedule, std::move(rewritten));
 }

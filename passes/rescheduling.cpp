@@ -69,12 +69,18 @@ PassResult Rescheduling::finish(const plan::Schedule& schedule, Program rewritte
   log().counts["recomputed_ops"] =
       static_cast<std::int64_t>(plan::count_steps(schedule, plan::Step::Kind::Replay));
   if (result_.baseline) log().warnings.push_back(seeded_dropout_warning());
+  log().explanations = explain_plan(program(), problem_, schedule, input_.settings, rule);
   result_.program = std::move(rewritten);
   return std::move(result_);
 }
 
 PassResult Rescheduling::unchanged(const std::string& reason) && {
   log().notes.push_back(reason);
+  if (!input_.settings.explain.empty()) {
+    const plan::Schedule plain = plan::make_schedule(problem_, plan::Fates(problem_.tensors.size()));
+    log().explanations = explain_plan(program(), problem_, plain, input_.settings,
+                                      [&](ValueId, plan::Fate) { return reason; });
+  }
   return {.log = std::move(log())};
 }
 

@@ -3,7 +3,7 @@
 // What the passes that only choose a schedule have in common.
 
 #include "analysis/phases.hpp"
-#include "passes/pass.hpp"
+#include "passes/explaining.hpp"
 #include "plan/schedule.hpp"
 #include "rewrite/apply.hpp"
 
@@ -35,6 +35,9 @@ class Rescheduling {
 
   /// Keeps an op's results instead of recomputing them.
   void exclude(OpId op) { problem_.nodes[op].replay.possible = false; }
+
+  /// For `--explain`.
+  PlanningRule rule;
 
   [[nodiscard]] Program apply(const plan::Schedule& schedule, bool host_to_host = false) const;
   PassResult finish(const plan::Schedule& schedule, Program rewritten) &&;

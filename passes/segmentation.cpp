@@ -83,7 +83,8 @@ std::vector<OpRange> require_calls(const Rescheduling& job, const std::string& o
   if (glob.starts_with("scope:")) glob.erase(0, glob.find(':') + 1);
   std::vector<OpRange> calls = find_module_calls(job.program(), glob, job.problem().backward_begin);
   if (calls.empty())
-    fail("{}: '{}' matches the scope of no forward op; `graphopt print` lists the scopes", option, glob);
+    fail("{}: '{}' matches the scope of no forward op; `graphopt print` lists the scopes{}", option, glob,
+         suggestion(glob, selectable_names(job.program())));
   return calls;
 }
 

@@ -2,6 +2,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+if command -v ccache >/dev/null || command -v apt-get >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+fi
+
 # Installs those of the Debian or Ubuntu packages that are missing.
 need_packages() {
   command -v apt-get >/dev/null || return 0
@@ -18,7 +22,7 @@ need_packages() {
 
 # Builds build/graphopt. Arguments go to CMake.
 build() {
-  need_packages g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libopenblas-dev \
+  need_packages ccache g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libopenblas-dev \
     libsimdjson-dev libspdlog-dev nlohmann-json3-dev
   local generator=(-G Ninja)
   [ ! -f build/CMakeCache.txt ] || generator=()
@@ -31,7 +35,7 @@ python_environment() {
   need_packages python3 python3-venv libgomp1
   [ -x .venv/bin/pip ] || python3 -m venv .venv
   if ! cmp -s pyproject.toml .venv/installed.toml; then
-    .venv/bin/pip install --quiet --editable '.[dev]'
+    .venv/bin/pip install --quiet --editable '.[dev]' --config-settings=wheel.cmake=false  # it uses build/graphopt
     cp pyproject.toml .venv/installed.toml
   fi
 }

@@ -1,5 +1,7 @@
 #include "analysis/memory.hpp"
 
+#include <array>
+
 #include "analysis/storages.hpp"
 
 namespace graphopt {
@@ -81,15 +83,34 @@ std::int64_t& resident_total(Memory& memory, Origin origin) {
   return origin == Origin::State ? memory.state : memory.data;
 }
 
-std::int64_t& peak_share(Memory& memory, const Program& program, const Phases& phases, OpId born,
-                         OpId last_read) {
-  if (program.ops[born].marks.recomputed) return memory.recomputed;
-  if (phases.of_op[born] == Phase::Forward) return memory.activations;
+MemoryUse use_of(const Program& program, const Phases& phases, OpId born, OpId last_read) {
+  if (program.ops[born].marks.recomputed) return MemoryUse::Recomputed;
+  if (phases.of_op[born] == Phase::Forward) return MemoryUse::Activation;
   const bool outlives_backward = last_read == program.op_count() || phases.of_op[last_read] == Phase::Update;
-  return phases.of_op[born] == Phase::Backward && outlives_backward ? memory.gradients : memory.temporaries;
+  return phases.of_op[born] == Phase::Backward && outlives_backward ? MemoryUse::Gradient
+                                                                    : MemoryUse::Temporary;
 }
 
 }  // namespace
+
+std::string_view name_of(MemoryUse use) {
+  return std::array{"activations", "recomputed", "gradients", "temporaries"}.at(
+      static_cast<std::size_t>(use));
+}
+
+std::vector<Life> find_lives(const Program& program, const Phases& phases) {
+  const Storages storages(program);
+  Lifetimes lifetimes = find_lifetimes(program, storages);
+  hand_over_reused_storage(program, storages, lifetimes);
+  std::vector<Life> lives;
+  for (StorageId id = 0; id < storages.all.size(); ++id) {
+    const auto& [owner, born, bytes, on_host] = storages.all[id];
+    const OpId last = lifetimes.last_read[id];
+    if (born != kNone && !on_host)
+      lives.push_back({owner, born, last, bytes, use_of(program, phases, born, last)});
+  }
+  return lives;
+}
 
 std::vector<ValueId> find_reuses(const Program& program) {
   const Storages storages(program);
@@ -110,7 +131,10 @@ Memory measure_memory(const Program& program, const Phases& phases) {
     if (storage.born == kNone) {
       resident_total(memory, program.values[storage.owner].origin) += storage.bytes;
     } else if (!storage.on_host && storage.born <= memory.peak_op && memory.peak_op <= lives.last_read[id]) {
-      peak_share(memory, program, phases, storage.born, lives.last_read[id]) += storage.bytes;
+      const std::array shares{&memory.activations, &memory.recomputed, &memory.gradients,
+                              &memory.temporaries};
+      *shares.at(static_cast<std::size_t>(use_of(program, phases, storage.born, lives.last_read[id]))) +=
+          storage.bytes;
     }
   }
   return memory;

@@ -34,20 +34,6 @@ std::string_view matching_prefix(std::string_view scope, const std::string& glob
   return {};
 }
 
-/// `Net/Block` for `Net/Block_3`; `net.h.` for `net.h.3`.
-std::string without_numbers(std::string_view path) {
-  std::string pattern;
-  for (std::size_t at = 0; at < path.size();) {
-    const std::size_t stop = std::min(path.find_first_of(kSeparators, at), path.size());
-    std::string_view module = path.substr(at, stop - at);
-    module = module.substr(0, module.find_last_not_of("0123456789") + 1);
-    if (module.ends_with('_')) module.remove_suffix(1);
-    (pattern += module) += '/';
-    at = stop + 1;
-  }
-  return pattern;
-}
-
 class Calls {
  public:
   /// `previous` is the last op before `op` that has a scope.
@@ -85,6 +71,59 @@ bool end_alike(const Program& program, const std::vector<OpRange>& calls) {
 }
 
 }  // namespace
+
+std::string without_numbers(std::string_view path) {
+  std::string pattern;
+  for (std::size_t at = 0; at < path.size();) {
+    const std::size_t stop = std::min(path.find_first_of(kSeparators, at), path.size());
+    std::string_view module = path.substr(at, stop - at);
+    module = module.substr(0, module.find_last_not_of("0123456789") + 1);
+    if (module.ends_with('_')) module.remove_suffix(1);
+    (pattern += module.empty() ? "*" : module) += path.substr(stop, 1);
+    at = stop + 1;
+  }
+  return pattern;
+}
+
+std::string_view scope_at_depth(std::string_view scope, std::size_t depth) {
+  std::size_t end = 0;
+  for (; depth > 0 && end != std::string_view::npos; --depth) end = scope.find_first_of(kSeparators, end + 1);
+  return scope.substr(0, end);
+}
+
+bool is_within(std::string_view scope, const std::string& glob) {
+  return !matching_prefix(scope, glob).empty();
+}
+
+std::vector<std::string_view> inherit_scopes(const Program& program) {
+  std::vector<std::string_view> of_op(program.ops.size());
+  std::vector<std::string_view> of_value(program.values.size());
+  std::vector<bool> is_own(
+      program.values.size());  // a gradient is better placed by the forward value that it reads
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    of_op[id] = op.marks.scope;
+    bool is_settled = !of_op[id].empty();
+    op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      if (program.values[value].is_input() && program.values[value].persistent && of_value[value].empty()) {
+        of_value[value] = of_op[id];
+        is_own[value] = !of_op[id].empty();
+      }
+      const bool is_parameter =
+          program.values[value].origin == Origin::Parameter && is_own[value] && op.marks.scope.empty();
+      if (of_value[value].empty() || (is_settled && !is_parameter) || (!is_own[value] && !of_op[id].empty()))
+        return;
+      of_op[id] = of_value[value];
+      is_settled = is_own[value];
+    });
+    for (const ValueId result : op.results) {
+      if (op.is_declaration()) continue;
+      of_value[result] = of_op[id];
+      is_own[result] = !op.marks.scope.empty();
+    }
+  }
+  return of_op;
+}
 
 std::vector<OpRange> find_module_calls(const Program& program, const std::string& glob, OpId end) {
   Calls calls;

@@ -70,6 +70,17 @@ Selection by_scope(const Program& program, const std::string& glob, OpId end) {
 
 }  // namespace
 
+std::vector<std::string> selectable_names(const Program& program) {
+  std::set<std::string_view> names;
+  for (const Value& value : program.values) names.insert(value.name);
+  for (const Output& output : program.outputs) names.insert(output.name);
+  for (const Op& op : program.ops) {
+    names.insert({op.name, brief_op_name(op.name), op.marks.scope});
+    for (const std::string_view module : split(op.marks.scope, '/')) names.insert(module);
+  }
+  return {names.begin(), names.end()};
+}
+
 bool op_type_matches(const std::string& glob, const Op& op) {
   if (glob_matches(glob, op.name)) return true;
   const std::size_t dot = op.name.find('.');
@@ -89,8 +100,9 @@ Selection select(const Program& program, const std::string& selector, OpId end) 
     Selection selection = method(program, selector.substr(prefixed ? prefix.size() : 0), end);
     if (!selection.values.empty() || !selection.ops.empty()) return selection;
   }
-  fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them",
-       selector);
+  const std::string_view typed = std::string_view(selector).substr(prefixed ? selector.find(':') + 1 : 0);
+  fail("'{}' matches no value name, value id, forward op type or scope; `graphopt print` lists them{}",
+       selector, suggestion(typed, selectable_names(program)));
 }
 
 std::vector<ValueId> select_inputs(const Program& program, const std::vector<std::string>& selectors) {

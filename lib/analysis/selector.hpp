@@ -24,6 +24,9 @@ Selection select(const Program& program, const std::string& selector, OpId end);
 /// none.
 std::vector<ValueId> select_inputs(const Program& program, const std::vector<std::string>& selectors);
 
+/// What a mistyped selector may have been meant for.
+std::vector<std::string> selectable_names(const Program& program);
+
 /// Whether `glob` matches the op's name, with or without its dialect and overload.
 bool op_type_matches(const std::string& glob, const Op& op);
 

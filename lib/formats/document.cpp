@@ -45,7 +45,10 @@ std::string explain_or_mend(std::string_view text) {
   } catch (const nlohmann::json::exception& error) {
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);  // the library's own error code
-    fail("not valid JSON: {}", message.substr(0, message.find("; last read")));
+    const bool is_cut = message.find("end of input") != std::string_view::npos ||
+                        message.find("missing closing quote") != std::string_view::npos;
+    fail("not valid JSON: {}{}", message.substr(0, message.find("; last read")),
+         is_cut ? "; the file seems to be cut short, so save or copy it again" : "");
   }
 }
 

@@ -7,8 +7,10 @@
 
 namespace graphopt {
 
+inline constexpr std::size_t kMostProgramBytes = std::size_t{2} << 30;
+
 /// Reads either format. The program has only the facts that its file declares; see `prepare`.
-Program read_program(std::string_view text);
+Program read_program(std::string file);
 
 /// Writes a program in the format that it was read from.
 std::string write_program(const Program& program);

@@ -185,8 +185,8 @@ Program read_graphopt_json(Node root) {
   if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
   const std::int64_t version = root["version"].integer();
   if (version != kGraphoptJsonVersion) {
-    root["version"].fail("this release reads version {} of the format, not {}", kGraphoptJsonVersion,
-                         version);
+    root["version"].fail("this release reads version {} of the format, not {}{}", kGraphoptJsonVersion,
+                         version, version > kGraphoptJsonVersion ? "; upgrade graphopt" : "");
   }
   Program program = Reader().read(root);
   program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};

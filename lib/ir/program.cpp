@@ -4,7 +4,35 @@
 
 #include <fmt/format.h>
 
+#include "ir/text.hpp"
+
 namespace graphopt {
+namespace {
+
+struct ContentText {
+  const Attribute& attribute;
+
+  std::string operator()(std::monostate /*undecoded*/) const { return attribute.json; }
+  std::string operator()(const std::string& text) const { return '"' + text + '"'; }
+  std::string operator()(const std::vector<std::int64_t>& numbers) const {
+    std::vector<std::string> items;
+    items.reserve(numbers.size());
+    for (const std::int64_t number : numbers) items.push_back(std::to_string(number));
+    return '[' + join(items, ",") + ']';
+  }
+  std::string operator()(const auto& scalar) const { return fmt::format("{}", scalar); }
+};
+
+}  // namespace
+
+std::string to_string(const Attribute& attribute) {
+  return std::visit(ContentText{attribute}, attribute.content);
+}
+
+std::string_view brief_op_name(std::string_view name) {
+  name.remove_prefix(name.find('.') + 1);
+  return name.substr(0, name.find('.'));
+}
 
 std::string_view name_of(Format format) { return format == Format::Pir ? "paddle-pir" : "graphopt"; }
 

@@ -47,6 +47,12 @@ struct Attribute {
   bool annotation = false;  ///< It does not change what the op computes.
 };
 
+/// As it is shown to people.
+std::string to_string(const Attribute& attribute);
+
+/// `mm` for `aten.mm.default`.
+std::string_view brief_op_name(std::string_view name);
+
 /// What a file says about an op's place in the model. The proof never takes a mark as a reason for equality.
 struct Marks {
   std::string scope;

@@ -1,8 +1,10 @@
 #include "ir/text.hpp"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <tuple>
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -17,6 +19,21 @@ std::optional<Number> parse_number(std::string_view text) {
   const auto [stop, error] = std::from_chars(text.data(), end, number);
   if (error != std::errc() || stop != end) return std::nullopt;
   return number;
+}
+
+/// Swapping two neighbours counts as one edit.
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::vector<std::size_t>> edits(a.size() + 1, std::vector<std::size_t>(b.size() + 1));
+  for (std::size_t i = 0; i <= a.size(); ++i) {
+    for (std::size_t j = 0; j <= b.size(); ++j) {
+      edits[i][j] = i == 0 || j == 0 ? i + j
+                                     : std::min({edits[i - 1][j] + 1, edits[i][j - 1] + 1,
+                                                 edits[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        edits[i][j] = std::min(edits[i][j], edits[i - 2][j - 2] + 1);
+    }
+  }
+  return edits[a.size()][b.size()];
 }
 
 }  // namespace
@@ -77,6 +94,36 @@ std::string format_seconds(double seconds) {
   if (seconds >= 1) return fmt::format("{:.3f} s", seconds);
   if (seconds >= 1e-3) return fmt::format("{:.3f} ms", seconds * 1e3);
   return fmt::format("{:.3f} us", seconds * 1e6);
+}
+
+std::string printable(std::string_view text, bool keeps_newlines) {
+  std::string plain;
+  plain.reserve(text.size());
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto code = static_cast<unsigned char>(text[i]);
+    const bool is_c1 =
+        code == 0xc2 && i + 1 < text.size() && (static_cast<unsigned char>(text[i + 1]) & 0xe0) == 0x80;
+    if (is_c1 || code == 0x7f || (code < ' ' && !(keeps_newlines && code == '\n'))) {
+      plain += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[is_c1 ? ++i : i]));
+    } else {
+      plain += text[i];
+    }
+  }
+  return plain;
+}
+
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names) {
+  constexpr std::size_t kLongest = 200;
+  std::size_t least = std::clamp<std::size_t>(typed.size() / 3, 1, 4) + 1;
+  const std::string* nearest = nullptr;
+  for (const std::string& name : names) {
+    if (typed.size() > kLongest ||
+        std::max(name.size(), typed.size()) - std::min(name.size(), typed.size()) >= least)
+      continue;
+    if (const std::size_t distance = edit_distance(typed, name); distance < least)
+      std::tie(least, nearest) = std::pair(distance, &name);
+  }
+  return nearest == nullptr ? "" : fmt::format("; did you mean '{}'?", *nearest);
 }
 
 std::string count_of(std::size_t count, std::string_view noun) {

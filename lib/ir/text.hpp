@@ -26,6 +26,12 @@ bool glob_matches(const std::string& glob, const std::string& text);
 std::string format_bytes(std::int64_t bytes);
 std::string format_seconds(double seconds);
 
+/// With control characters spelt out, so that a name from a file cannot break a line or drive the terminal.
+std::string printable(std::string_view text, bool keeps_newlines = false);
+
+/// "; did you mean 'x'?" for the nearest of `names`, if one is near, and otherwise nothing.
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names);
+
 /// "1 op", "2 ops".
 std::string count_of(std::size_t count, std::string_view noun);
 

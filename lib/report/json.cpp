@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "analysis/phases.hpp"
+#include "report/diff_report.hpp"
 #include "report/report.hpp"
 
 namespace graphopt {
@@ -73,12 +74,14 @@ Json to_json(const check::Proof& proof) {
           {"only_updates_differ", proof.only_updates_differ}};
 }
 
+Json to_json(const std::vector<Decision>& decisions) {
+  Json json = Json::array();
+  for (const auto& [subject, action, detail] : decisions)
+    json.push_back({{"subject", subject}, {"action", action}, {"detail", detail}});
+  return json;
+}
+
 Json to_json(const PassReport& pass) {
-  Json decisions = Json::array();
-  for (const Decision& decision : pass.log.decisions) {
-    decisions.push_back(
-        {{"subject", decision.subject}, {"action", decision.action}, {"detail", decision.detail}});
-  }
   Json curve = Json::array();
   for (const CurvePoint point : pass.log.curve)
     curve.push_back({{"peak_bytes", point.peak}, {"seconds", point.seconds}});
@@ -90,7 +93,8 @@ Json to_json(const PassReport& pass) {
           {"warnings", pass.log.warnings},
           {"counts", pass.log.counts},
           {"figures", pass.log.figures},
-          {"decisions", decisions},
+          {"decisions", to_json(pass.log.decisions)},
+          {"explanations", to_json(pass.log.explanations)},
           {"curve", curve},
           {"proof", pass.proof ? to_json(*pass.proof) : Json()}};
 }
@@ -118,9 +122,28 @@ Json op_json(const Program& program, OpId id, Phase phase) {
 
 }  // namespace
 
-std::string stats_json(const Program& program, const Stats& stats) {
+std::string stats_json(const Program& program, const Stats& stats, const Breakdown& breakdown) {
   Json json = {{"format", name_of(program.envelope.format)}, {"version", program.envelope.version}};
   json.update(to_json(stats));
+  json["peak_scopes"] = json["largest_values"] = Json::array();
+  for (const auto& [name, instances, bytes, by_use] : breakdown.scopes) {
+    Json& entry =
+        json["peak_scopes"].emplace_back(Json{{"scope", name}, {"instances", instances}, {"bytes", bytes}});
+    for (std::size_t use = 0; use < by_use.size(); ++use)
+      entry[std::string(name_of(static_cast<MemoryUse>(use)))] = by_use.at(use);
+  }
+  for (std::size_t i = 0; i < breakdown.largest.size(); ++i) {
+    const Life& life = breakdown.largest[i];
+    const Op& op = program.ops[life.born];
+    json["largest_values"]
+        .emplace_back(value_json(program, life.value))
+        .update({{"bytes", life.bytes},
+                 {"kind", name_of(life.use)},
+                 {"op", op.name},
+                 {"index", life.born},
+                 {"scope", breakdown.scope_of_largest[i]},
+                 {"source", op.marks.source}});
+  }
   return dump(json) + '\n';
 }
 
@@ -136,6 +159,33 @@ std::string rewrite_json(const RewriteReport& report) {
                {"passes", Json::array()},
                {"order", report.order_advice.empty() ? Json() : Json(report.order_advice)}};
   for (const PassReport& pass : report.passes) json["passes"].push_back(to_json(pass));
+  return dump(json) + '\n';
+}
+
+std::string diff_json(const DiffReport& report) {
+  constexpr std::size_t kMostGroups = 200;
+  const check::Diff& diff = report.diff;
+  const auto index = [](OpId op) { return op == kNone ? Json() : Json(op); };
+  Json json = {{"different", diff.is_different()}, {"reordered", diff.is_reordered},
+               {"before", to_json(report.before)}, {"after", to_json(report.after)},
+               {"proof", to_json(diff.proof)},     {"others", diff.others},
+               {"groups", Json::array()},          {"ops", Json::array()}};
+  for (const check::ChangeGroup& group : group_changes(report.a, report.b, diff, kMostGroups))
+    json["groups"].push_back({{"change", name_of(group.meaning)},
+                              {"scope", group.scope},
+                              {"instances", group.instances},
+                              {"ops", group.ops},
+                              {"bytes", group.bytes}});
+  for (const auto& [meaning, in_a, in_b, is_helper, scope, detail] : diff.ops) {
+    if (meaning == check::Meaning::Same) continue;
+    json["ops"].push_back({{"change", name_of(meaning)},
+                           {"op", in_b == kNone ? report.a.ops[in_a].name : report.b.ops[in_b].name},
+                           {"a", index(in_a)},
+                           {"b", index(in_b)},
+                           {"scope", scope},
+                           {"helper", is_helper},
+                           {"detail", detail}});
+  }
   return dump(json) + '\n';
 }
 

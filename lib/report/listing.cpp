@@ -7,23 +7,13 @@
 namespace graphopt {
 namespace {
 
-struct ContentText {
-  const Attribute& attribute;
-
-  std::string operator()(std::monostate /*undecoded*/) const { return attribute.json; }
-  std::string operator()(const std::string& text) const { return '"' + text + '"'; }
-  std::string operator()(const std::vector<std::int64_t>& numbers) const {
-    std::vector<std::string> items;
-    items.reserve(numbers.size());
-    for (const std::int64_t number : numbers) items.push_back(std::to_string(number));
-    return '[' + join(items, ",") + ']';
-  }
-  std::string operator()(const auto& scalar) const { return fmt::format("{}", scalar); }
-};
-
 std::string typed(const Program& program, ValueId value) {
   return fmt::format("{}: {}", program.label(value), program.types.text(program.values[value].type));
 }
+
+void append_line(std::string_view line, std::string& text) { (text += printable(line)) += '\n'; }
+
+}  // namespace
 
 std::string op_line(const Program& program, const Op& op) {
   std::vector<std::string> results;
@@ -32,8 +22,7 @@ std::string op_line(const Program& program, const Op& op) {
   for (const ValueId result : op.results) results.push_back(typed(program, result));
   for (const ValueId operand : op.operands) operands.push_back(program.label(operand));
   for (const Attribute& attribute : op.attributes) {
-    if (!attribute.annotation)
-      attributes.push_back(attribute.name + '=' + std::visit(ContentText{attribute}, attribute.content));
+    if (!attribute.annotation) attributes.push_back(attribute.name + '=' + to_string(attribute));
   }
   std::string line =
       fmt::format("{}{}{}({})", join(results), results.empty() ? "" : " = ", op.name, join(operands));
@@ -47,23 +36,8 @@ std::string op_line(const Program& program, const Op& op) {
   if (op.marks.recomputed) line += " [recomputed]";
   if (op.facts.purpose == Purpose::Fence) line += " [fence]";
   if (!op.marks.scope.empty()) line += "  @" + op.marks.scope;
-  return line;
+  return printable(line);
 }
-
-// A name from the file must not break a line or drive the terminal.
-void append_line(std::string_view line, std::string& text) {
-  for (const char c : line) {
-    const auto code = static_cast<unsigned char>(c);
-    if (code < ' ' || code == 0x7f) {
-      text += fmt::format("\\x{:02x}", code);
-    } else {
-      text += c;
-    }
-  }
-  text += '\n';
-}
-
-}  // namespace
 
 std::string program_text(const Program& program) {
   std::string text;

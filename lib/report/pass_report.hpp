@@ -29,6 +29,7 @@ struct PassLog {
   std::map<std::string, std::int64_t> counts;
   std::map<std::string, double> figures;
   std::vector<Decision> decisions;
+  std::vector<Decision> explanations;  ///< Of the values that the user asked about.
   std::vector<CurvePoint> curve;
 };
 

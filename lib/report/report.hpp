@@ -4,18 +4,26 @@
 
 #include <string>
 
+#include "analysis/breakdown.hpp"
 #include "report/pass_report.hpp"
 
 namespace graphopt {
 
-std::string stats_text(const Program& program, const Stats& stats);
-std::string stats_json(const Program& program, const Stats& stats);
+std::string stats_text(const Program& program, const Stats& stats, const Breakdown& breakdown);
+std::string stats_json(const Program& program, const Stats& stats, const Breakdown& breakdown = {});
+
+/// `8 MiB -> 2 MiB (-75.0%)` and the like.
+std::string peak_change(const Stats& before, const Stats& after);
+std::string time_change(const Stats& before, const Stats& after);
+std::string traffic_change(double before, double after);
 
 std::string proof_text(const check::Proof& proof);
 std::string proof_json(const check::Proof& proof, bool accepted);
 
 std::string rewrite_text(const RewriteReport& report);
 std::string rewrite_json(const RewriteReport& report);
+
+std::string op_line(const Program& program, const Op& op);
 
 /// One op a line, under a heading for each phase.
 std::string program_text(const Program& program);

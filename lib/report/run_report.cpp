@@ -86,7 +86,7 @@ std::string runs_text(const std::vector<RunReport>& runs, const std::optional<Ru
   std::string text;
   for (std::size_t i = 0; i < runs.size(); ++i)
     text += (runs.size() == 1 ? "" : fmt::format("{}:\n", "AB"[i])) + run_text(runs[i]);
-  return verdict ? text + verdict_text(*verdict) : text;
+  return printable(verdict ? text + verdict_text(*verdict) : text, true);
 }
 
 std::string runs_json(const std::vector<RunReport>& runs, const std::optional<RunVerdict>& verdict) {

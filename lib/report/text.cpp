@@ -11,16 +11,6 @@ std::string change(double before, double after) {
   return before > 0 ? fmt::format("{:+.1f}%", 100 * (after / before - 1)) : "n/a";
 }
 
-std::string peak_change(const Stats& before, const Stats& after) {
-  return fmt::format("{} -> {} ({})", format_bytes(before.memory.peak), format_bytes(after.memory.peak),
-                     change(static_cast<double>(before.memory.peak), static_cast<double>(after.memory.peak)));
-}
-
-std::string time_change(const Stats& before, const Stats& after) {
-  return fmt::format("{} -> {} ({})", format_seconds(before.cost.seconds), format_seconds(after.cost.seconds),
-                     change(before.cost.seconds, after.cost.seconds));
-}
-
 std::string traffic(double bytes) { return format_bytes(static_cast<std::int64_t>(std::min(bytes, 9e18))); }
 
 std::string size_lines(const Stats& stats) {
@@ -56,6 +46,30 @@ std::string exchange_lines(const Traffic& traffic) {
   return text;
 }
 
+std::string breakdown_lines(const Program& program, const Breakdown& breakdown) {
+  std::string text = breakdown.largest.empty() ? "" : "\nalive at the peak, by scope\n";
+  for (const auto& [name, instances, bytes, by_use] : breakdown.scopes) {
+    std::vector<std::string> uses;
+    for (std::size_t use = 0; use < by_use.size(); ++use) {
+      const std::string_view kind = name_of(static_cast<MemoryUse>(use));
+      if (by_use.at(use) > 0)
+        uses.push_back(by_use.at(use) == bytes ? std::string(kind)
+                                               : fmt::format("{} {}", format_bytes(by_use.at(use)), kind));
+    }
+    text += fmt::format("  {:>11}  {}{} ({})\n", format_bytes(bytes),
+                        name.empty() ? "(no scope)" : printable(name),
+                        instances > 1 ? fmt::format(" x{}", instances) : "", join(uses));
+  }
+  if (!breakdown.largest.empty()) text += "the largest values\n";
+  for (const Life& life : breakdown.largest) {
+    text += fmt::format("  {:>11}  {}\n", format_bytes(life.bytes),
+                        printable(fmt::format("{}: {} from {}", program.label(life.value),
+                                              program.types.text(program.values[life.value].sized),
+                                              program.place(life.born))));
+  }
+  return text;
+}
+
 std::string proved_line(const check::Proof& proof) {
   if (proof.only_updates_differ) {
     return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"),
@@ -87,6 +101,9 @@ std::string pass_text(const PassReport& pass) {
                    : fmt::format("{}: no change\n", pass.name);
   for (const std::string& note : pass.log.notes) text += fmt::format("  {}\n", note);
   text += skip_lines(pass.log.decisions);
+  for (const auto& [subject, action, detail] : pass.log.explanations)
+    text += fmt::format("  {} is {}:\n    {}\n", printable(subject), action == "view" ? "a view" : action,
+                        printable(detail));
   for (const auto [peak, seconds] : pass.log.curve) {
     text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak),
                         change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
@@ -101,7 +118,22 @@ std::string pass_text(const PassReport& pass) {
 
 }  // namespace
 
-std::string stats_text(const Program& program, const Stats& stats) {
+std::string peak_change(const Stats& before, const Stats& after) {
+  return fmt::format("{} -> {} ({})", format_bytes(before.memory.peak), format_bytes(after.memory.peak),
+                     change(static_cast<double>(before.memory.peak), static_cast<double>(after.memory.peak)));
+}
+
+std::string time_change(const Stats& before, const Stats& after) {
+  return fmt::format("{} -> {} ({})", format_seconds(before.cost.seconds), format_seconds(after.cost.seconds),
+                     change(before.cost.seconds, after.cost.seconds));
+}
+
+std::string traffic_change(double before, double after) {
+  return fmt::format("{} -> {}{}", traffic(before), traffic(after),
+                     before > 0 ? " (" + change(before, after) + ")" : "");
+}
+
+std::string stats_text(const Program& program, const Stats& stats, const Breakdown& breakdown) {
   const Memory& memory = stats.memory;
   std::string text = fmt::format("format         {}, version {}\n", name_of(program.envelope.format),
                                  program.envelope.version);
@@ -122,21 +154,21 @@ std::string stats_text(const Program& program, const Stats& stats) {
                       traffic(stats.cost.collective_bytes));
   if (stats.exchange) text += exchange_lines(*stats.exchange);
   if (!stats.unknown_ops.empty()) text += fmt::format("unknown ops    {}\n", join_some(stats.unknown_ops));
-  return text + size_lines(stats);
+  return printable(text + size_lines(stats), true) + breakdown_lines(program, breakdown);
 }
 
 std::string proof_text(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return proved_line(proof) + '\n';
   if (proof.only_updates_differ) {
     return fmt::format("{}\ndifferent: the updates of\n  {}\n", proved_line(proof),
-                       join(proof.different_states, "\n  "));
+                       printable(join(proof.different_states, "\n  "), true));
   }
   std::string text = fmt::format("{}: {}\n", name_of(proof.verdict), proof.divergence);
   if (!proof.different_outputs.empty())
     text += fmt::format("outputs affected: {}\n", join_some(proof.different_outputs));
   if (!proof.different_states.empty())
     text += fmt::format("state affected: {}\n", join_some(proof.different_states));
-  return text;
+  return printable(text, true);
 }
 
 std::string rewrite_text(const RewriteReport& report) {
@@ -147,7 +179,7 @@ std::string rewrite_text(const RewriteReport& report) {
   if (report.after.memory.host_peak > 0)
     text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);
-  return text + size_lines(report.after);
+  return printable(text + size_lines(report.after), true);
 }
 
 std::string passes_text(const std::vector<PassHelp>& passes) {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "analysis/cost.hpp"
+#include "analysis/stats.hpp"
 #include "ir/program.hpp"
 #include "runtime/ranks.hpp"
 
@@ -36,6 +36,19 @@ struct Arguments {
   Device device;
   std::string profile;
   double budget_share = 1;
+  std::optional<std::int64_t> max_peak;
+  std::optional<double> max_overhead;
+  std::vector<std::string> explain;
+  std::string report;
+  std::string dump_folder;
+  std::string help_pass;
+  std::string format = "text";
+  std::string colour = "auto";
+  std::string scope;
+  std::size_t top = 8;
+  bool timing = false;
+  bool lists_passes = false;
+  bool completes = false;
   bool json = false;
   bool no_verify = false;
   bool updates_may_differ = false;
@@ -44,11 +57,17 @@ struct Arguments {
 /// Reads and prepares the file at `position` in the arguments. Errors name it.
 Program load(const Arguments& arguments, std::size_t position);
 
+std::pair<Program, Program> load_both(const Arguments& arguments);
+
+/// Says so if the peak, or the time beyond `plain_seconds`, is over the user's limit.
+bool exceeds_limits(const Arguments& arguments, const Stats& stats, double plain_seconds);
+
 /// The modelled device, with the times of `program`'s ops if a profile is given.
 Device load_device(const Arguments& arguments, const Program& program);
 
 Status rewrite(const Arguments& arguments);
 Status stats(const Arguments& arguments);
+Status diff(const Arguments& arguments);
 Status print(const Arguments& arguments);
 Status verify(const Arguments& arguments);
 Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b);

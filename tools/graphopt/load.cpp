@@ -3,6 +3,7 @@
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
 #include "formats/profile.hpp"
+#include "formats/sniffing.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/error.hpp"
 #include "ir/sizing.hpp"
@@ -29,8 +30,8 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
   const std::vector<std::string> names = dimension_names(program);
   for (const auto& [name, size] : bindings) {
     if (std::ranges::count(names, name) > 0) continue;
-    fail("--dim: it has no dynamic dimension '{}'; it has {}", name,
-         names.empty() ? "none" : join_some(names, 10));
+    fail("--dim: it has no dynamic dimension '{}'; it has {}{}", name,
+         names.empty() ? "none" : join_some(names, 10), suggestion(name, names));
   }
 }
 
@@ -40,7 +41,7 @@ Device load_device(const Arguments& arguments, const Program& program) {
   Device device = arguments.device;
   if (arguments.profile.empty()) return device;
   const std::string text = read_file(arguments.profile);
-  device.profile = within(display_name(arguments.profile), [&] { return read_profile(text); });
+  device.profile = within(display_name(arguments.profile), [&] { return read_profile(as_json_text(text)); });
   const auto timed = std::ranges::count_if(
       program.ops, [&](const Op& op) { return device.profile.seconds_of(program, op).has_value(); });
   if (timed == 0)
@@ -50,12 +51,18 @@ Device load_device(const Arguments& arguments, const Program& program) {
   return device;
 }
 
+std::pair<Program, Program> load_both(const Arguments& arguments) {
+  if (arguments.files[0] == "-" && arguments.files[1] == "-")
+    fail("only one of A and B can be standard input");
+  return {load(arguments, 0), load(arguments, 1)};
+}
+
 Program load(const Arguments& arguments, std::size_t position) {
   const Bindings bindings = parse_bindings(arguments.dims);
   const std::string& path = arguments.files.at(position);
-  const std::string text = read_file(path);
+  std::string text = read_file(path, kMostProgramBytes);
   return within(display_name(path), [&] {
-    Program program = read_program(text);
+    Program program = read_program(std::move(text));
     for (const auto& [name, size] : bindings) program.bindings[name] = size;
     prepare(program);
     reject_unused_bindings(program, bindings);

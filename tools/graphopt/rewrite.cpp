@@ -7,7 +7,9 @@
 #include "formats/formats.hpp"
 #include "formats/manifest.hpp"
 #include "ir/error.hpp"
+#include "ir/text.hpp"
 #include "passes/pipeline.hpp"
+#include "report/diff_report.hpp"
 #include "report/report.hpp"
 #include "tools/graphopt/commands.hpp"
 
@@ -38,22 +40,57 @@ void write_companions(const Companions& companions, const std::string& out) {
   write_file(manifest, write_manifest(companions.manifest, as_seen(out), as_seen(backward)));
 }
 
+PipelineSettings settings_for(const Arguments& arguments, const Program& program) {
+  PipelineSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
+                            arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
+  if (arguments.dump_folder.empty()) return settings;
+  std::error_code ignored;  // writing says what is wrong
+  std::filesystem::create_directories(arguments.dump_folder, ignored);
+  settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
+    write_file(fmt::format("{}/{:02}-{}.json", arguments.dump_folder, number, name), write_program(result));
+  };
+  settings.after_each_pass(0, "input", program);
+  return settings;
+}
+
+std::vector<CurvePoint> find_curve(Program input, const RewriteReport& report,
+                                   const PipelineSettings& settings) {
+  for (const PassReport& pass : report.passes) {
+    if (!pass.log.curve.empty()) return pass.log.curve;
+  }
+  if (!input.unbound.empty() || report.before.in_phase[1] == 0) return {};
+  return run_pipeline(input, parse_pipeline("fit{curve}"),
+                      {.device = settings.device, .progress = settings.progress})
+      .passes[0]
+      .log.curve;
+}
+
+void log_passes(const Arguments& arguments, const RewriteReport& report) {
+  for (const PassReport& pass : report.passes) {
+    for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);
+    if (arguments.timing)
+      spdlog::info("{} took {}, and its proof and figures {}", pass.name, format_seconds(pass.pass_seconds),
+                   format_seconds(pass.check_seconds));
+  }
+  if (!arguments.explain.empty() && std::ranges::all_of(report.passes, [](const PassReport& pass) {
+        return pass.log.explanations.empty();
+      }))
+    spdlog::warn("--explain: no pass planned memory for those values, so each lives until its last reader");
+}
+
 }  // namespace
 
 Status rewrite(const Arguments& arguments) {
   const std::vector<Stage> stages = within("--passes", [&] { return parse_pipeline(arguments.passes); });
   Program program = load(arguments, 0);
-  const PipelineSettings settings{load_device(arguments, program), !arguments.no_verify,
-                                  arguments.budget_share,
-                                  [](const std::string& news) { spdlog::info("{}", news); }};
+  const std::optional<Program> input = arguments.report.empty() ? std::nullopt : std::optional(program);
+  const PipelineSettings settings = settings_for(arguments, program);
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
   std::optional<Companions> companions;
   const RewriteReport report =
       within(in, [&] { return run_pipeline(program, stages, settings, &companions); });
-  for (const PassReport& pass : report.passes) {
-    for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);
-  }
+  log_passes(arguments, report);
   if (report.failure) {
     spdlog::error(
         "{}: {}: nothing was written, as the result failed its proof (A is the pass's input, B its output): "
@@ -61,16 +98,23 @@ Status rewrite(const Arguments& arguments) {
         in, report.passes.back().name, report.failure->divergence);
     return report.failure->verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
   }
+  if (input) {
+    const DiffReport changes{*input, program, check::diff(*input, program), report.before,
+                             gather_stats(program, settings.device)};
+    write_file(arguments.report, report_html(changes, fmt::format("{}: {}", in, arguments.passes),
+                                             find_curve(*input, report, settings)));
+  }
 
-  if (companions) write_companions(*companions, out);
-  write_file(out, write_program(program));
+  const bool is_over = exceeds_limits(arguments, report.after, report.before.cost.seconds);
+  if (!is_over && companions) write_companions(*companions, out);
+  if (!is_over) write_file(out, write_program(program));
   const std::string summary = arguments.json ? rewrite_json(report) : rewrite_text(report);
   if (out == "-") {
     std::cerr << summary;
   } else {
     write_file("-", summary);
   }
-  return Status::Done;
+  return is_over ? Status::Different : Status::Done;
 }
 
 }  // namespace graphopt::cli

@@ -6,10 +6,7 @@
 namespace graphopt::cli {
 
 Status verify(const Arguments& arguments) {
-  if (arguments.files[0] == "-" && arguments.files[1] == "-")
-    fail("only one of A and B can be standard input");
-  const Program a = load(arguments, 0);
-  const Program b = load(arguments, 1);
+  const auto [a, b] = load_both(arguments);
   if (arguments.run.is_asked) return verify_by_running(arguments, a, b);
   const check::Proof proof = check::prove(a, b);
   const bool accepted =

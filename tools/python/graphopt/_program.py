@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,12 +26,24 @@ class GraphoptWarning(UserWarning):
     """Something about a plan that its user should know."""
 
 
+def _own_program() -> str | None:
+    places = [Path(__file__).parent / place / "graphopt" for place in ("bin", "../../../build")]
+    return next((str(path.resolve()) for path in places if path.is_file()), None)
+
+
+def main() -> None:
+    """The `graphopt` command of a pip install."""
+    program = _own_program()
+    if program is None:
+        sys.exit("graphopt: error: this checkout has no build/graphopt yet; run scripts/demo")
+    os.execv(program, [program, *sys.argv[1:]])
+
+
 def find_program() -> str:
-    """$GRAPHOPT, else the build of the checkout that this package is in, else `graphopt` on the PATH."""
+    """$GRAPHOPT, else the one in this package, else the build of its checkout, else one on the PATH."""
     if chosen := os.environ.get("GRAPHOPT"):
         return chosen
-    built = Path(__file__).parent / ".." / ".." / ".." / "build" / "graphopt"
-    found = str(built.resolve()) if built.is_file() else shutil.which("graphopt")
+    found = _own_program() or shutil.which("graphopt")
     if found is None:
         raise GraphoptError("the graphopt program was not found: put it on the PATH or set GRAPHOPT")
     return found
@@ -55,7 +68,7 @@ def _report(
         )
     except OSError as error:
         raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
-    if not done.stdout:
+    if not done.stdout or (done.returncode != 0 and words[0].startswith("--passes")):
         lines = [line for line in done.stderr.splitlines() if not line.startswith("graphopt: info:")]
         raise GraphoptError(
             "\n".join(lines) or f"graphopt ended with status {done.returncode}", done.returncode
@@ -94,3 +107,8 @@ def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
 def verify(a: StrPath, b: StrPath, *, updates_may_differ: bool = False) -> Report:
     """The proof's report. Programs that differ are no exception: see its `accepted` and `verdict`."""
     return _report(["verify", *(["--updates-may-differ"] if updates_may_differ else [])], [a, b])
+
+
+def diff(a: StrPath, b: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
+    """What changed from `a` to `b`, by structure: see its `different`, `groups` and `ops`."""
+    return _report(["diff"], [a, b], dims)

@@ -1,0 +1,49 @@
+#include "analysis/breakdown.hpp"
+
+#include <map>
+#include <set>
+
+#include "analysis/scopes.hpp"
+
+namespace graphopt {
+
+Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most) {
+  std::vector<Life> alive = find_lives(program, infer_phases(program));
+  std::erase_if(alive, [&](const Life& life) {
+    return life.bytes == 0 || life.born > memory.peak_op || life.last < memory.peak_op;
+  });
+  const std::vector<std::string_view> scopes = inherit_scopes(program);
+  std::map<std::string_view, std::array<std::int64_t, 4>> by_scope;
+  for (const Life& life : alive)
+    by_scope[scopes[life.born]].at(static_cast<std::size_t>(life.use)) += life.bytes;
+
+  Breakdown breakdown;
+  constexpr std::size_t kDeepest = 12;
+  for (std::size_t depth = 0; depth < kDeepest; ++depth) {
+    std::map<std::string, std::pair<Breakdown::Scope, std::set<std::string_view>>> groups;
+    for (const auto& [scope, by_use] : by_scope) {
+      auto& [group, instances] = groups[without_numbers(scope_at_depth(scope, depth))];
+      instances.insert(scope_at_depth(scope, depth));
+      for (std::size_t use = 0; use < by_use.size(); ++use) {
+        group.by_use.at(use) += by_use.at(use);
+        group.bytes += by_use.at(use);
+      }
+    }
+    if (groups.size() > most) break;
+    breakdown.scopes.clear();
+    for (auto& [pattern, entry] : groups) {
+      auto& [group, instances] = entry;
+      group.name = instances.size() == 1 ? *instances.begin() : pattern;
+      group.instances = instances.size();
+      breakdown.scopes.push_back(std::move(group));
+    }
+  }
+  std::ranges::stable_sort(breakdown.scopes, std::greater(), &Breakdown::Scope::bytes);
+  std::ranges::stable_sort(alive, std::greater(), &Life::bytes);
+  alive.resize(std::min(alive.size(), most));
+  for (const Life& life : alive) breakdown.scope_of_largest.emplace_back(scopes[life.born]);
+  breakdown.largest = std::move(alive);
+  return breakdown;
+}
+
+}  // namespace graphopt

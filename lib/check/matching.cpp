@@ -1,0 +1,278 @@
+#include "check/matching.hpp"
+
+#include <deque>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include <fmt/format.h>
+
+#include "ir/text.hpp"
+
+namespace graphopt::check {
+namespace {
+
+constexpr int kMostHops = 4;
+constexpr std::size_t kMostCandidates = 16;
+
+std::uint64_t mix(std::uint64_t hash, std::uint64_t more) {
+  return (hash ^ (hash >> 29)) * 0x9e3779b97f4a7c15 + more;
+}
+std::uint64_t hash_of(std::string_view text) { return std::hash<std::string_view>()(text); }
+
+std::string attribute_text(const Op& op, const std::string& name) {
+  const auto found = std::ranges::find(op.attributes, name, &Attribute::name);
+  return found == op.attributes.end() ? "none" : to_string(*found);
+}
+
+std::set<std::string> input_names(const Program& program) {
+  std::set<std::string> names;
+  for (const ValueId input : program.inputs) names.insert(program.values[input].name);
+  return names;
+}
+
+/// A program's values as classes, which are the proof's terms until a pairing says better.
+struct Classes {
+  explicit Classes(const Side& side)
+      : program(side.program), of_value(side.numbering.of_value), producers(program.producers()) {}
+
+  [[nodiscard]] TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
+
+  [[nodiscard]] bool is_constant(ValueId value) const {
+    return value == kNone ||
+           (!program.values[value].is_input() && program.ops[producers[value]].operands.empty());
+  }
+
+  /// The operand that an op mainly passes on, or kNone.
+  [[nodiscard]] ValueId source_of(ValueId value) const {
+    return is_constant(value) || program.values[value].is_input() ? kNone
+                                                                  : program.ops[producers[value]].operands[0];
+  }
+
+  [[nodiscard]] std::vector<TermId> operands_of(const Op& op) const {
+    std::vector<TermId> operands;
+    for (const ValueId operand : op.operands) operands.push_back(of(operand));
+    if (op.facts.commutes) std::ranges::sort(operands);
+    for (const ValueId value : op.captured) operands.push_back(of(value));
+    return operands;
+  }
+
+  [[nodiscard]] std::uint64_t key_of(const Op& op) const {
+    std::uint64_t attributes = 0;  // in any order
+    for (const Attribute& attribute : op.attributes)
+      attributes += attribute.annotation ? 0 : mix(hash_of(attribute.name), 0) ^ hash_of(attribute.json);
+    std::uint64_t key = mix(mix(hash_of(op.name), hash_of(op.body)), attributes);
+    for (const ValueId result : op.results)
+      key = mix(key, hash_of(program.types.text(program.values[result].type)));
+    for (const TermId operand : operands_of(op)) key = mix(key, operand);
+    return mix(key, op.marks.recomputed ? 1 : 0);
+  }
+
+  const Program& program;
+  std::vector<TermId> of_value;
+  std::vector<OpId> producers;
+};
+
+class Matcher {
+ public:
+  explicit Matcher(const Comparison& comparison)
+      : comparison_(comparison), a_(comparison.a), b_(comparison.b) {
+    result_ = {std::vector(b_.program.ops.size(), kNone), std::vector(a_.program.ops.size(), kNone),
+               std::vector<bool>(b_.program.ops.size()), std::vector<std::string>(b_.program.ops.size())};
+    for (const auto& [name, contents] : comparison.b.numbering.inputs) {
+      const auto twin = comparison.a.numbering.inputs.find(name);
+      if (twin != comparison.a.numbering.inputs.end()) b_.of_value[contents.input] = twin->second.before;
+    }
+    for (OpId id = 0; id < a_.program.op_count(); ++id) {
+      if (!a_.program.ops[id].is_declaration()) by_key_[a_.key_of(a_.program.ops[id])].ops.push_back(id);
+    }
+  }
+
+  Matching match() && {
+    // Those whose whole past is the same go first, so that no guess can take their twins.
+    for (OpId id = 0; id < b_.program.op_count(); ++id) pair_exactly(id, false);
+    index_the_rest();
+    for (OpId id = 0; id < b_.program.op_count(); ++id) {
+      if (!pair_exactly(id, true) && may_have_changed(b_.program.ops[id])) pair_loosely(id);
+    }
+    return std::move(result_);
+  }
+
+ private:
+  struct Queue {
+    std::vector<OpId> ops;
+    std::size_t next = 0;
+  };
+
+  static bool may_have_changed(const Op& op) {
+    return !op.is_declaration() && !op.marks.recomputed && !op.operands.empty() && !op.facts.is_copy() &&
+           op.facts.purpose != Purpose::Fence;
+  }
+
+  void skip_paired(Queue& queue) const {
+    while (queue.next < queue.ops.size() && result_.twin_in_b[queue.ops[queue.next]] != kNone) ++queue.next;
+  }
+
+  void adopt_results(OpId in_b, OpId in_a) {
+    const std::vector<ValueId>& own = b_.program.ops[in_b].results;
+    const std::vector<ValueId>& twins = a_.program.ops[in_a].results;
+    for (std::size_t i = 0; i < std::min(own.size(), twins.size()); ++i) {
+      renamed_[comparison_.b.numbering.of_value[own[i]]] = a_.of(twins[i]);
+      b_.of_value[own[i]] = a_.of(twins[i]);
+    }
+  }
+
+  void pair(OpId in_b, OpId in_a) {
+    result_.twin_in_a[in_b] = in_a;
+    result_.twin_in_b[in_a] = in_b;
+  }
+
+  bool pair_exactly(OpId id, bool is_last_try) {
+    const Op& op = b_.program.ops[id];
+    if (op.is_declaration()) return true;
+    for (const ValueId result : op.results) {  // a clone or a copy of something that has been paired
+      if (const auto known = renamed_.find(b_.of(result)); known != renamed_.end())
+        b_.of_value[result] = known->second;
+    }
+    if (result_.twin_in_a[id] == kNone) {
+      const auto found = by_key_.find(b_.key_of(op));
+      if (found == by_key_.end()) return false;
+      Queue& queue = found->second;
+      skip_paired(queue);
+      if (queue.next < queue.ops.size()) {
+        pair(id, queue.ops[queue.next]);
+      } else if (is_last_try) {
+        result_.repeats[id] = true;
+        if (op.facts.effect == Effect::Pure) adopt_results(id, queue.ops.back());
+      }
+    }
+    if (is_last_try && result_.twin_in_a[id] != kNone) adopt_results(id, result_.twin_in_a[id]);
+    return true;
+  }
+
+  /// Calls `visit` with each key under which a like op may be found: by an operand or what that comes from,
+  /// or by scope.
+  template <typename Visit>
+  static void for_each_loose_key(const Classes& classes, const Op& op, const Visit& visit) {
+    for (ValueId value : op.operands) {
+      for (int hops = 0; hops < kMostHops && !classes.is_constant(value);
+           ++hops, value = classes.source_of(value))
+        visit(mix(hash_of(op.name), classes.of(value)));
+    }
+    if (!op.marks.scope.empty()) visit(mix(hash_of(op.name), hash_of(op.marks.scope)));
+  }
+
+  void index_the_rest() {
+    for (OpId id = 0; id < a_.program.op_count(); ++id) {
+      if (result_.twin_in_b[id] != kNone || !may_have_changed(a_.program.ops[id])) continue;
+      for_each_loose_key(a_, a_.program.ops[id],
+                         [&](std::uint64_t key) { by_loose_key_[key].ops.push_back(id); });
+    }
+  }
+
+  /// How sure it is that the two are one op; 0 if they are not.
+  [[nodiscard]] int likeness(const Op& own, const Op& other) const {
+    if (own.name != other.name) return 0;
+    const bool has_scopes = !own.marks.scope.empty() && !other.marks.scope.empty();
+    int same = 0;
+    int different = 0;
+    for (std::size_t i = 0; i < std::min(own.operands.size(), other.operands.size()); ++i) {
+      if (!b_.is_constant(own.operands[i]))
+        ++(b_.of(own.operands[i]) == a_.of(other.operands[i]) ? same : different);
+    }
+    if (has_scopes && own.marks.scope == other.marks.scope) return 2 + 2 * same;
+    if (own.operands.size() == 2 && other.operands.size() == 2 &&
+        b_.of(own.operands[0]) == a_.of(other.operands[1]) &&
+        b_.of(own.operands[1]) == a_.of(other.operands[0]))
+      return 3;
+    return different <= (has_scopes ? 0 : 1) ? 1 + 2 * same : 0;
+  }
+
+  void pair_loosely(OpId id) {
+    const Op& op = b_.program.ops[id];
+    std::pair<int, OpId> best{0, kNone};  // the earliest of the most alike
+    for_each_loose_key(b_, op, [&](std::uint64_t key) {
+      const auto found = by_loose_key_.find(key);
+      if (found == by_loose_key_.end()) return;
+      Queue& queue = found->second;
+      skip_paired(queue);
+      for (std::size_t i = queue.next; i < std::min(queue.ops.size(), queue.next + kMostCandidates); ++i) {
+        const OpId other = queue.ops[i];
+        const int score = result_.twin_in_b[other] == kNone ? likeness(op, a_.program.ops[other]) : 0;
+        if (score > 0) best = std::min(best, {-score, other});
+      }
+    });
+    if (best.second == kNone) return;
+    pair(id, best.second);
+    result_.change[id] = describe_change(op, a_.program.ops[best.second]);
+    adopt_results(id, best.second);
+  }
+
+  [[nodiscard]] std::string describe_change(const Op& own, const Op& old) const {
+    std::vector<std::string> parts;
+    std::set<std::string> names;
+    for (const Op* op : {&old, &own}) {
+      for (const Attribute& attribute : op->attributes) {
+        if (!attribute.annotation && names.insert(attribute.name).second &&
+            attribute_text(old, attribute.name) != attribute_text(own, attribute.name))
+          parts.push_back(fmt::format("{} {} -> {}", attribute.name, attribute_text(old, attribute.name),
+                                      attribute_text(own, attribute.name)));
+      }
+    }
+    for (std::size_t i = 0; i < std::min(own.results.size(), old.results.size()); ++i) {
+      const std::string& before = a_.program.types.text(a_.program.values[old.results[i]].type);
+      const std::string& after = b_.program.types.text(b_.program.values[own.results[i]].type);
+      if (before != after && parts.size() < 2) parts.push_back(fmt::format("{} -> {}", before, after));
+    }
+    for (std::size_t i = 0; i < std::min(own.operands.size(), old.operands.size()); ++i) {
+      if (b_.of(own.operands[i]) != a_.of(old.operands[i]) && parts.size() < 2)
+        parts.push_back(fmt::format("operand {} {} -> {}", i, describe_operand(a_, old.operands[i]),
+                                    describe_operand(b_, own.operands[i])));
+    }
+    return parts.empty() ? "its regions, or how many operands or results it has" : join(parts);
+  }
+
+  static std::string describe_operand(const Classes& classes, ValueId value) {
+    if (value == kNone || classes.program.values[value].is_input()) return classes.program.label(value);
+    const Op& op = classes.program.ops[classes.producers[value]];
+    return op.operands.empty() && attribute_text(op, "value") != "none" ? attribute_text(op, "value")
+                                                                        : "from " + op.name;
+  }
+
+  const Comparison& comparison_;
+  Classes a_;
+  Classes b_;
+  std::unordered_map<std::uint64_t, Queue> by_key_;
+  std::unordered_map<std::uint64_t, Queue> by_loose_key_;
+  std::unordered_map<TermId, TermId> renamed_;
+  Matching result_;
+};
+
+}  // namespace
+
+Matching match_ops(const Comparison& comparison) { return Matcher(comparison).match(); }
+
+bool has_renamed_inputs(const Program& a, const Program& b) {
+  return !std::ranges::includes(input_names(b), input_names(a));
+}
+
+Program with_input_names_of(const Program& a, Program b) {
+  const std::set<std::string> in_a = input_names(a);
+  const std::set<std::string> in_b = input_names(b);
+  const auto kind_of = [](const Program& program, ValueId input) {
+    return std::pair(program.values[input].origin, program.types.text(program.values[input].type));
+  };
+  std::map<std::pair<Origin, std::string>, std::deque<std::string>> spare;
+  for (const ValueId input : a.inputs) {
+    if (!in_b.contains(a.values[input].name)) spare[kind_of(a, input)].push_back(a.values[input].name);
+  }
+  for (const ValueId input : b.inputs) {
+    std::deque<std::string>& names = spare[kind_of(b, input)];
+    if (in_a.contains(b.values[input].name) || names.empty()) continue;
+    b.values[input].name = std::move(names.front());
+    names.pop_front();
+  }
+  return b;
+}
+
+}  // namespace graphopt::check

@@ -1,0 +1,84 @@
+// The page's data. page.inc draws it, and puts every name in as text.
+
+#include <map>
+
+#include <nlohmann/json.hpp>
+
+#include "analysis/scopes.hpp"
+#include "report/diff_report.hpp"
+#include "report/report.hpp"
+
+namespace graphopt {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::string_view kPage =
+#include "report/page.inc"
+    ;
+
+/// Each distinct text is stored once.
+class Texts {
+ public:
+  std::size_t operator()(std::string_view text) {
+    const auto [entry, is_new] = ids_.try_emplace(std::string(text), all.size());
+    if (is_new) all.push_back(entry->first);
+    return entry->second;
+  }
+  std::vector<std::string> all;
+
+ private:
+  std::map<std::string, std::size_t> ids_;
+};
+
+Json step_json(const Program& program, const Stats& stats, Texts& texts) {
+  const std::vector<std::string_view> scopes = inherit_scopes(program);
+  std::vector<OpId> position;  // among the ops that do something
+  Json ops = Json::array();
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    position.push_back(static_cast<OpId>(ops.size()));
+    if (!program.ops[id].is_declaration())
+      ops.push_back({texts(program.ops[id].name), texts(scopes[id]), id});
+  }
+  position.push_back(static_cast<OpId>(ops.size()));
+  Json lives = Json::array();
+  for (const Life& life : find_lives(program, infer_phases(program))) {
+    const bool ends_on_declaration =
+        life.last < program.op_count() && program.ops[life.last].is_declaration();
+    if (life.bytes > 0)
+      lives.push_back({position[life.born], position[life.last] - (ends_on_declaration ? 1 : 0), life.bytes,
+                       static_cast<int>(life.use), texts(program.label(life.value))});
+  }
+  return {{"ops", ops}, {"lives", lives}, {"peak", stats.memory.peak}, {"seconds", stats.cost.seconds}};
+}
+
+}  // namespace
+
+std::string report_html(const DiffReport& report, const std::string& title,
+                        const std::vector<CurvePoint>& curve) {
+  constexpr std::size_t kMostRows = 130;
+  Texts texts;
+  Json data = {
+      {"title", title},
+      {"steps", {step_json(report.a, report.before, texts), step_json(report.b, report.after, texts)}},
+      {"curve", Json::array()},
+      {"layers", Json::array()},
+      {"proof", proof_text(report.diff.proof)}};
+  for (const CurvePoint point : curve) data["curve"].push_back({point.peak, point.seconds});
+  for (const check::ChangeGroup& group : group_changes(report.a, report.b, report.diff, kMostRows, false))
+    data["layers"].push_back({{"scope", group.scope},
+                              {"change", name_of(group.meaning)},
+                              {"ops", group.ops},
+                              {"bytes", group.bytes},
+                              {"types", group.op_types}});
+  data["exchange"] = Json::parse(stats_json(report.b, report.after))["exchange"];
+  data["texts"] = texts.all;
+
+  std::string json;  // in a script element, only `<` could end the data early
+  for (const char c : data.dump(-1, ' ', true, Json::error_handler_t::replace))
+    json += c == '<' ? "\\u003c" : std::string(1, c);
+  constexpr std::string_view kPlace = "@DATA@";
+  return std::string(kPage).replace(kPage.find(kPlace), kPlace.size(), json);
+}
+
+}  // namespace graphopt

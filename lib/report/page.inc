@@ -1,0 +1,210 @@
+R"page(<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'">
+<title>graphopt report</title>
+<style>
+  body { font: 14px/1.45 system-ui, sans-serif; color: #1d2733; background: white; max-width: 1100px; margin: 24px auto; padding: 0 16px }
+  h1 { font-size: 20px; margin: 0; overflow-wrap: anywhere }
+  h2 { font-size: 15px; margin: 26px 0 6px }
+  p { margin: 4px 0; color: #556270; overflow-wrap: anywhere }
+  canvas { width: 100%; height: 190px; display: block }
+  #curve, #scaling { height: 240px }
+  #figures { display: flex; flex-wrap: wrap; gap: 6px 40px; margin: 14px 0 }
+  #figures b { display: block; font-size: 19px }
+  #legend span { margin-right: 18px; border-left: 12px solid; padding-left: 5px }
+  table { border-collapse: collapse; width: 100% }
+  td, th { text-align: left; padding: 2px 14px 2px 0; border-bottom: 1px solid #e6eaee; overflow-wrap: anywhere }
+  td:first-child { white-space: nowrap }
+</style>
+<h1 id="title"></h1>
+<p id="proof"></p>
+<div id="figures"></div>
+<h2>Memory over the step</h2>
+<p id="legend"></p>
+<canvas id="before"></canvas>
+<canvas id="after"></canvas>
+<h2 id="moment"></h2>
+<p id="place"></p>
+<table id="alive"></table>
+<section id="trade"><h2>Peak against time</h2><p>The plans that fit finds for the input, and this result.</p><canvas id="curve"></canvas></section>
+<section id="dgc"><h2>Exchange of gradients</h2><p id="sent"></p><canvas id="scaling"></canvas></section>
+<h2>Decisions by layer</h2>
+<table id="layers"></table>
+<script id="data" type="application/json">@DATA@</script>
+<script>
+"use strict";
+const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const USES = ["activations", "recomputed", "gradients", "temporaries"];
+const COLOURS = ["#4c78a8", "#f2a23c", "#54a24b", "#b9c2cc"];
+const STACK = [2, 0, 1, 3], LEFT = 78, EDGE = 22;
+
+function scaled(value, base, units) {
+  let unit = 0;
+  for (; value >= base && unit + 1 < units.length; unit++) value /= base;
+  return `${+value.toPrecision(4)} ${units[unit]}`;
+}
+const bytes = count => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
+const seconds = time => scaled(time * 1e6, 1000, ["µs", "ms", "s"]);
+const change = (from, to) => from > 0 ? ` (${to >= from ? "+" : ""}${(100 * (to / from - 1)).toFixed(1)}%)` : "";
+
+function add(parent, tag, text = "") {
+  const element = parent.appendChild(document.createElement(tag));
+  element.textContent = text;
+  return element;
+}
+
+function fill(id, heading, rows) {
+  byId(id).replaceChildren();
+  for (const cells of [heading, ...rows]) {
+    const row = add(byId(id), "tr");
+    for (const cell of cells) add(row, cells === heading ? "th" : "td", cell);
+  }
+}
+
+// Clears a canvas and draws its y axis. Both `x` and `y` of the result take a share of their axis.
+function frame(id, label) {
+  const canvas = byId(id), width = canvas.clientWidth, height = canvas.clientHeight;
+  canvas.width = width * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "12px system-ui, sans-serif";
+  const plot = {pen, width: width - LEFT - EDGE, y: share => height - EDGE - share * (height - 2 * EDGE)};
+  plot.x = share => LEFT + share * plot.width;
+  plot.text = (text, x, y, align, colour = "#556270") => {
+    Object.assign(pen, {fillStyle: colour, textAlign: align});
+    pen.fillText(text, x, y);
+  };
+  for (const share of [0, 0.25, 0.5, 0.75, 1]) {
+    pen.fillStyle = "#e6eaee";
+    pen.fillRect(LEFT, plot.y(share), plot.width, 1);
+    plot.text(label(share), LEFT - 6, plot.y(share) + 4, "right");
+  }
+  return plot;
+}
+
+function line(plot, points, colour) {
+  const pen = plot.pen;
+  pen.strokeStyle = pen.fillStyle = colour;
+  pen.beginPath();
+  for (const [x, y] of points) pen.lineTo(plot.x(x), plot.y(y));
+  pen.stroke();
+  for (const [x, y] of points) pen.fillRect(plot.x(x) - 3, plot.y(y) - 3, 6, 6);
+}
+
+function addUp(step) {
+  step.byUse = USES.map(() => new Float64Array(step.ops.length + 2));
+  for (const [born, last, size, use] of step.lives) {
+    step.byUse[use][born] += size;
+    step.byUse[use][last + 1] -= size;
+  }
+  for (const sums of step.byUse) for (let at = 1; at < sums.length; at++) sums[at] += sums[at - 1];
+  step.total = step.ops.map((_, at) => step.byUse.reduce((sum, sums) => sum + sums[at], 0));
+  step.peakAt = highest(step, 0, step.ops.length);
+}
+
+function highest(step, begin, end) {
+  let best = begin;
+  for (let at = begin; at < end; at++) if (step.total[at] > step.total[best]) best = at;
+  return best;
+}
+
+// A column of pixels stands for the highest of its ops, so no peak is lost.
+function opAt(step, column, width) {
+  const edge = x => Math.floor(x / width * step.ops.length);
+  return highest(step, edge(column), edge(column + 1));
+}
+
+function drawStep(step) {
+  const top = Math.max(1, ...data.steps.map(each => each.peak));
+  const plot = frame(step.name, share => bytes(share * top));
+  for (let column = 0; column < plot.width && step.ops.length; column++) {
+    const at = opAt(step, column, plot.width);
+    let below = 0;
+    for (const use of STACK) {
+      const above = below + step.byUse[use][at] / top;
+      plot.pen.fillStyle = COLOURS[use];
+      plot.pen.fillRect(LEFT + column, plot.y(above), 1, plot.y(below) - plot.y(above));
+      below = above;
+    }
+  }
+  const share = (step.peakAt + 0.5) / Math.max(1, step.ops.length);
+  line(plot, [[share, step.peak / top]], "#c0392b");
+  plot.text(`peak ${bytes(step.peak)}`, plot.x(share), plot.y(step.peak / top) - 7, share > 0.9 ? "right" : "center", "#c0392b");
+  plot.text(`${step.name}: ${step.ops.length} ops in order`, plot.x(1), plot.y(0) + 16, "right");
+  byId(step.name).onpointermove = event => {
+    const column = Math.floor(event.clientX - event.target.getBoundingClientRect().left - LEFT);
+    showAlive(step, opAt(step, Math.max(0, Math.min(plot.width - 1, column)), plot.width));
+  };
+}
+
+function showAlive(step, at) {
+  if (!step.ops[at]) return;
+  const alive = step.lives.filter(([born, last]) => born <= at && at <= last).sort((a, b) => b[2] - a[2]);
+  const [name, scope, number] = step.ops[at];
+  byId("moment").textContent = `Alive ${at === step.peakAt ? "at the peak" : "under the pointer"}, ${step.name}: ` +
+      `${bytes(step.total[at])} in ${alive.length} values`;
+  byId("place").textContent = `op ${number}, ${data.texts[name]} ${data.texts[scope]}`;
+  fill("alive", ["Size", "Value", "Kind", "Made by", "Scope"], alive.slice(0, 8).map(([born, , size, use, label]) =>
+      [bytes(size), data.texts[label], USES[use], ...step.ops[born].slice(0, 2).map(id => data.texts[id])]));
+}
+
+function drawCurve([before, after]) {
+  const overhead = time => time / before.seconds - 1;
+  const top = Math.max(0.01, overhead(after.seconds), ...data.curve.map(([, time]) => overhead(time)));
+  const widest = Math.max(1, before.peak, after.peak), plot = frame("curve", share => `+${(100 * share * top).toFixed(1)}%`);
+  const point = (peak, time) => [peak / widest, Math.max(0, overhead(time)) / top];
+  for (const share of [0, 0.25, 0.5, 0.75, 1]) plot.text(bytes(share * widest), plot.x(share), plot.y(0) + 16, share < 1 ? "center" : "right");
+  line(plot, data.curve.map(([peak, time]) => point(peak, time)), COLOURS[0]);
+  const [x, y] = point(after.peak, after.seconds);
+  line(plot, [[x, y]], "#c0392b");
+  plot.text("this result", plot.x(x) + (x > 0.9 ? -8 : 8), plot.y(y) - 6, x > 0.9 ? "right" : "left", "#c0392b");
+}
+
+function drawScaling({scaling}) {
+  const logs = scaling.flatMap(point => [point.dense_seconds, point.gathered_seconds]).map(Math.log10);
+  const low = Math.min(...logs), span = Math.max(...logs) - low || 1;
+  const plot = frame("scaling", share => seconds(10 ** (low + share * span)));
+  const share = i => i / (scaling.length - 1);
+  scaling.forEach((point, i) => plot.text(i ? point.ranks : `${point.ranks} ranks`, plot.x(share(i)), plot.y(0) + 16, "center"));
+  for (const [name, colour] of [["dense", "#7d8894"], ["gathered", COLOURS[0]]]) {
+    const points = scaling.map((point, i) => [share(i), (Math.log10(point[`${name}_seconds`]) - low) / span]);
+    line(plot, points, colour);
+    plot.text(name, plot.x(points[2][0]), plot.y(points[2][1]) - 9, "center", colour);
+  }
+}
+
+function draw() {
+  data.steps.forEach(drawStep);
+  if (!byId("trade").hidden) drawCurve(data.steps);
+  if (!byId("dgc").hidden) drawScaling(data.exchange);
+}
+
+const [before, after] = data.steps, exchange = data.exchange;
+before.name = "before";
+after.name = "after";
+data.steps.forEach(addUp);
+byId("title").textContent = data.title;
+byId("proof").textContent = data.proof.split("\n")[0];
+for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time", "seconds", seconds]])
+  add(add(byId("figures"), "div", name), "b", `${show(before[key])} → ${show(after[key])}${change(before[key], after[key])}`);
+USES.forEach((name, use) => add(byId("legend"), "span", name).style.borderColor = COLOURS[use]);
+byId("trade").hidden = data.curve.length < 2;
+byId("dgc").hidden = !exchange?.selected_bytes;
+if (exchange?.selected_bytes) {
+  byId("sent").textContent = `Dense, a rank would send ${bytes(exchange.dense_bytes)} a step. ` +
+      (exchange.collectives ? `Along the ramp it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
+      `Gathering moves fewer bytes below ${exchange.break_even_ranks} ranks. The modelled time of the exchange:`;
+}
+fill("layers", ["Change", "Scope", "Ops", "Size", "Which"], data.layers.map(layer => [
+  layer.change, layer.scope, layer.ops, bytes(layer.bytes),
+  layer.types.slice(0, 4).map(([name, count]) => `${name.split(".")[1] ?? name} ×${count}`).join(", ")]));
+draw();
+showAlive(after, after.peakAt);
+onresize = draw;
+</script>
+</html>
+)page"

@@ -1,0 +1,175 @@
+"""What helps a user to see a plan: the peak's make-up, limits, explanations, the page, help and completion."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from graphopt._program import find_program
+from hostile import NASTY
+
+
+@pytest.fixture
+def transformer(testdata):
+    return testdata / "paddle" / "transformer.json"
+
+
+def test_the_peak_by_scope_and_value(tool, transformer, testdata):
+    report = tool.json("stats", transformer)
+    assert sum(scope["bytes"] for scope in report["peak_scopes"]) == report["peak_bytes"]
+    assert sum(scope["activations"] for scope in report["peak_scopes"]) == report["at_peak"]["activations"]
+    assert report["peak_scopes"][0]["instances"] >= 12
+    assert report["largest_values"][0]["bytes"] == 8 * 128 * 512 * 4
+    largest = tool("stats", testdata / "graphopt" / "v1-torch.json").stdout.partition("the largest values")[2]
+    assert re.search(r" at \S+\.py:\d+", largest)
+
+
+def test_limits_give_status_1(tool, transformer):
+    tool("stats", transformer, "--max-peak=165MiB", "--max-overhead=0")
+    assert "exceeds --max-peak" in tool("stats", transformer, "--max-peak=164 MiB", status=1).stderr
+    tool("--passes=recompute", transformer, "out.json", "--max-overhead=10%", status=1)
+    assert not (tool.folder / "out.json").exists()
+    tool("--passes=recompute", transformer, "out.json", "--max-overhead=60%", "--max-peak=40m")
+    assert "added time of 51." in tool("stats", "out.json", "--max-overhead=50%", status=1).stderr
+    tool("diff", transformer, "out.json", "--max-overhead=60%")
+    tool("diff", transformer, "out.json", "--max-peak=10MiB", status=1)
+
+
+def explanations(tool, source, passes, selector):
+    report = tool.json(f"--passes={passes}", source, "out.json", f"--explain={selector}")
+    return {(entry["action"], entry["detail"]) for entry in report["passes"][-1]["explanations"]}
+
+
+@pytest.mark.parametrize(
+    ("passes", "selector", "action", "reason"),
+    [
+        ("recompute{every=1}", "op:gelu", "recomputed", "is inside the segment"),
+        ("recompute{every=1}", "TransformerEncoderLayer_3", "kept", "is a checkpoint"),
+        ("recompute{every=1}", "op:dropout", "kept", "other results are rebuilt from"),
+        ("recompute{exclude=gelu}", "op:gelu", "kept", "an option excludes"),
+        ("offload", "op:gelu", "offloaded", "each way on the link"),
+        ("offload{min_size=1MiB}", "op:layer_norm", "kept", "smaller than min_size"),
+        ("fit{budget=80%}", "op:gelu", "recomputed", "a GiB; all that the plan recomputes comes at"),
+        ("fit{budget=80%}", "op:softmax", "kept", "recomputing it would take"),
+        ("fit{budget=80% keep=op:gelu}", "op:gelu", "kept", "the option keep"),
+        ("auto-recompute", "op:scale", "recomputed", "its op runs 1 time more"),
+        ("auto-recompute", "x", "resident", "before the step"),
+        ("auto-recompute", "op:embedding", "freed", "nothing reads it"),
+    ],
+)
+def test_a_decision_is_explained(tool, transformer, passes, selector, action, reason):
+    found = explanations(tool, transformer, passes, selector)
+    assert any(action == own and reason in detail for own, detail in found), found
+
+
+def page_after(tool, script):
+    """The text of the page's tables and headings, once Chromium has run it and then `script`."""
+    page = tool.folder / "page.html"
+    page.write_text((tool.folder / "report.html").read_text() + f"<script>{script}</script>")
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    words = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+    words += [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tool.folder}/browser",
+        "--window-size=1200,900",
+    ]
+    done = subprocess.run(
+        [browser, *words, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
+    )
+    return re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S)
+
+
+def test_the_page_shows_the_plan(tool, testdata):
+    report = tool.json(
+        "--passes=dgc{nranks=4},recompute",
+        testdata / "paddle" / "mlp.json",
+        "out.json",
+        "--report=report.html",
+    )
+    assert not re.search(r"(src|href)=|url\(|https?:", (tool.folder / "report.html").read_text())
+    page = page_after(tool, "")
+    assert f"Alive at the peak, after: {report['after']['peak_bytes'] / 2**20:.4g} MiB" in page
+    assert "<td>recomputed</td><td>Sequential/Dense_1" in page
+    assert "Gathering moves fewer bytes below 1007 ranks" in page
+    assert 'hidden=""' not in page
+    point = """const canvas = byId("before"), box = canvas.getBoundingClientRect();
+        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.left + 78}));
+        byId("title").textContent = "painted " + canvas.getContext("2d").getImageData(300, 160, 1, 1).data;"""
+    page = page_after(tool, point)
+    assert "Alive under the pointer, before: 2 MiB in 1 values" in page
+    assert "painted 76,120,168,255" in page
+
+
+def test_names_stay_text_on_the_page(tool):
+    op = {
+        "op": NASTY,
+        "in": [],
+        "out": [{"name": NASTY, "type": "f32[99]"}],
+        "scope": NASTY,
+        "facts": {"pure": True},
+    }
+    for name, ops in (("a.json", []), ("b.json", [op])):
+        (tool.folder / name).write_text(
+            json.dumps({"format": "graphopt", "version": 1, "ops": ops, "outputs": []})
+        )
+    tool("diff", "a.json", "b.json", "--report=report.html", status=1)
+    page = page_after(tool, "")
+    assert "<img" not in page
+    assert html.unescape(page).count("</script><img src=x onerror=alert(1)>") >= 4
+
+
+def test_timing_and_dumps(tool, transformer):
+    done = tool("--passes=recompute,dce", transformer, "out.json", "--timing", "--dump-dir=dumps")
+    assert re.findall(r"info: (\w+) took", done.stderr) == ["recompute", "dce"]
+    dumps = sorted((tool.folder / "dumps").iterdir())
+    assert [dump.name for dump in dumps] == ["00-input.json", "01-recompute.json", "02-dce.json"]
+    assert dumps[0].read_bytes() == transformer.read_bytes()
+    assert dumps[2].read_bytes() == (tool.folder / "out.json").read_bytes()
+
+
+def test_help_for_one_pass(tool):
+    text = tool("--help-pass=fit").stdout
+    assert "budget=SIZE|X%|min" in text
+    assert "sparsity" not in text
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [
+        ("--passes=recomptue", "recompute"),
+        ("--passes=fit{bugdet=50%}", "budget"),
+        ("--passes=optimizer{kind=adam}", "adamw"),
+        ("--passes=recompute{checkpoints=op:gleu}", "gelu"),
+        ("--passes=recompute{segments=TransformerEncoderLayr}", "TransformerEncoderLayer"),
+        ("--pases=fit", "--passes"),
+        ("dif", "diff"),
+    ],
+)
+def test_a_typing_mistake_gets_a_suggestion(tool, transformer, word, meant):
+    assert f"did you mean '{meant}'?" in tool(word, transformer, "out.json", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "word", "offered"),
+    [
+        ("graphopt di", "di", ["diff"]),
+        ("graphopt stats --max-", "--max-", ["--max-peak", "--max-overhead"]),
+        ("graphopt --passes=fit,d", "fit,d", ["fit,dgc", "fit,dce"]),
+        ("graphopt --passes='dgc,fit{effort=2 bu", "dgc,fit{effort=2 bu", ["dgc,fit{effort=2 budget="]),
+        ("graphopt --passes=fit in.js", "in.js", []),
+    ],
+)
+def test_bash_completes(line, word, offered):
+    script = """source <("$0" --completion); COMP_LINE=$1 COMP_POINT=${#1}; read -ra COMP_WORDS <<<"$1"
+        COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _graphopt graphopt "$2"; printf '%s\\n' "${COMPREPLY[@]}" """
+    output = subprocess.check_output(["bash", "-c", script, find_program(), line, word], text=True)
+    assert list(filter(None, output.splitlines())) == offered

@@ -1,0 +1,51 @@
+#include <cstdlib>
+
+#include <unistd.h>
+
+#include "analysis/scopes.hpp"
+#include "formats/files.hpp"
+#include "ir/error.hpp"
+#include "report/diff_report.hpp"
+#include "tools/graphopt/commands.hpp"
+
+namespace graphopt::cli {
+namespace {
+
+bool uses_colour(const std::string& choice) {
+  const char* refusal = std::getenv("NO_COLOR");
+  const char* terminal = std::getenv("TERM");
+  if (choice != "auto") return choice == "always";
+  return isatty(STDOUT_FILENO) != 0 && (refusal == nullptr || *refusal == '\0') &&
+         (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+void keep_scope(check::Diff& diff, const std::string& glob) {
+  std::erase_if(diff.ops, [&](const check::OpChange& change) { return !is_within(change.scope, glob); });
+  if (diff.ops.empty()) fail("--scope: '{}' matches no scope; `graphopt print` lists them", glob);
+  diff.others.clear();
+}
+
+}  // namespace
+
+Status diff(const Arguments& arguments) {
+  const auto [a, b] = load_both(arguments);
+  DiffReport report{a, b, check::diff(a, b), gather_stats(a, load_device(arguments, a)),
+                    gather_stats(b, load_device(arguments, b))};
+  if (!arguments.report.empty())
+    write_file(
+        arguments.report,
+        report_html(report, display_name(arguments.files[0]) + " → " + display_name(arguments.files[1]), {}));
+  if (!arguments.scope.empty()) keep_scope(report.diff, arguments.scope);
+  const std::string format = arguments.json ? "json" : arguments.format;
+  if (format == "text") write_file("-", diff_text(report, uses_colour(arguments.colour)));
+  if (format == "unified") write_file("-", diff_unified(report, uses_colour(arguments.colour)));
+  if (format == "markdown") write_file("-", diff_markdown(report));
+  if (format == "json") write_file("-", diff_json(report));
+  if (format == "dot") write_file("-", diff_dot(report));
+  const bool fails = arguments.max_peak || arguments.max_overhead
+                         ? exceeds_limits(arguments, report.after, report.before.cost.seconds)
+                         : report.diff.is_different();
+  return fails ? Status::Different : Status::Done;
+}
+
+}  // namespace graphopt::cli

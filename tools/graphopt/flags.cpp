@@ -1,0 +1,138 @@
+#include "tools/graphopt/flags.hpp"
+
+#include "ir/error.hpp"
+#include "ir/text.hpp"
+#include "passes/options.hpp"
+
+namespace graphopt::cli {
+
+void add_sizing_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--dim", arguments.dims,
+                 "Bind dynamic dimensions: batch=32, x.1=128 (input x, axis 1) or n=8")
+      ->type_name("NAME=SIZE")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+}
+
+void add_device_options(CLI::App& app, Arguments& arguments) {
+  Device& device = arguments.device;
+  // CLI11 applies options in the order in which they are declared, so a rate overrides the preset.
+  const auto choose = [&](const std::string& name) {
+    device = within("--hardware", [&] { return device_named(name); });
+  };
+  app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))
+      ->type_name("NAME");
+  app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")
+      ->type_name("FILE");
+  const auto add = [&](const char* name, double& rate, const std::string& help) {
+    const auto check = [](const std::string& text) {
+      return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up";
+    };
+    app.add_option(name, rate, fmt::format("{} (default {:g})", help, rate))->check(check);
+  };
+  add("--flops", device.flops_per_second, "Modelled FLOP/s");
+  add("--memory-bandwidth", device.bytes_per_second, "Modelled device memory bytes/s");
+  add("--link-bandwidth", device.link_bytes_per_second, "Modelled bytes/s between device and host");
+  add("--network-bandwidth", device.network_bytes_per_second, "Modelled bytes/s between ranks");
+  app.add_option(
+         "--network-latency", device.network_latency,
+         fmt::format("Modelled seconds for a message between ranks (default {:g})", device.network_latency))
+      ->check(CLI::NonNegativeNumber);
+}
+
+/// Those that `run` and `verify --run` share.
+static std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArguments& run) {
+  const auto limit = [&](const std::string& size) {
+    run.memory_limit = within("--memory-limit", [&] { return parse_bytes(size); });
+  };
+  return {
+      app.add_option("--device", run.devices,
+                     "auto (the default), cpu or cuda; for verify also one each, as cpu,cuda")
+          ->delimiter(',')
+          ->allow_extra_args(false)
+          ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description("")),
+      app.add_option("--inputs", run.inputs,
+                     "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")
+          ->type_name("FILE")
+          ->allow_extra_args(false),
+      app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
+      app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")
+          ->check(CLI::PositiveNumber),
+      app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")
+          ->type_name("SIZE"),
+      app.add_option_function<double>(
+             "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
+             "The relative error allowed (default 0, or 1e-4 across devices)")
+          ->check(CLI::NonNegativeNumber),
+      app.add_option("--timeout", run.timeout, "Under mpirun: seconds to wait for other ranks (default 300)")
+          ->check(CLI::Range(0.001, 1e8).description("")),
+      app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
+}
+
+void add_run_options(CLI::App& app, RunArguments& run) {
+  add_execution_options(app, run);
+  app.add_option("--save", run.save,
+                 "Write the outputs and state as safetensors, which --inputs resumes from")
+      ->type_name("FILE");
+  app.add_option("--expect", run.expect, "Compare the outputs and state with these tensors")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  app.add_option("--write-profile", run.write_profile, "Write measured op times, for --profile")
+      ->type_name("FILE");
+  app.add_option("--trace", run.trace, "Write the last step as a Chrome trace")->type_name("FILE");
+}
+
+void add_verify_options(CLI::App& app, Arguments& arguments) {
+  CLI::Option* runs =
+      app.add_flag("--run", arguments.run.is_asked, "Execute both and compare, in place of the proof");
+  app.add_flag("--updates-may-differ", arguments.updates_may_differ,
+               "Pass if outputs and gradients are the same, as after dgc")
+      ->excludes(runs);
+  for (CLI::Option* option : add_execution_options(app, arguments.run)) option->needs(runs);
+}
+
+void add_limit_options(CLI::App& app, Arguments& arguments) {
+  app.add_option_function<std::string>(
+         "--max-peak",
+         [&](const std::string& size) {
+           arguments.max_peak = within("--max-peak", [&] { return parse_bytes(size); });
+         },
+         "Status 1 if the peak is higher")
+      ->type_name("SIZE");
+  app.add_option_function<std::string>(
+         "--max-overhead",
+         [&](const std::string& share) {
+           arguments.max_overhead = within("--max-overhead", [&] { return parse_share(share); });
+         },
+         "Status 1 if more modelled time is added, such as 10%")
+      ->type_name("SHARE");
+}
+
+void add_rewrite_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")
+      ->type_name("PIPELINE");
+  app.add_option("--explain", arguments.explain, "Say why these values are kept, recomputed or offloaded")
+      ->type_name("SELECTOR")
+      ->allow_extra_args(false);
+  app.add_option("--budget-share", arguments.budget_share,
+                 "The part of a budget in bytes that this program gets, if a step has several")
+      ->check(CLI::Range(0.0, 1.0));
+  app.add_option("--dump-dir", arguments.dump_folder, "Write the program after each pass there")
+      ->type_name("FOLDER");
+  app.add_flag("--timing", arguments.timing, "Log how long each pass takes");
+  app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
+  app.add_flag("--list-passes", arguments.lists_passes, "Describe the passes and their options");
+  app.add_option("--help-pass", arguments.help_pass, "Describe one pass")->type_name("NAME");
+  app.add_flag("--completion", arguments.completes, "Print a completion script for bash");
+  app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);
+}
+
+void add_diff_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--format", arguments.format, "The default is text")
+      ->check(CLI::IsMember({"text", "unified", "json", "markdown", "dot"}));
+  app.add_option("--scope", arguments.scope, "Only the ops in these modules")->type_name("GLOB");
+  app.add_option("--color", arguments.colour, "The default is auto: on a terminal, unless NO_COLOR is set")
+      ->check(CLI::IsMember({"auto", "always", "never"}));
+}
+
+}  // namespace graphopt::cli

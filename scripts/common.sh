@@ -20,10 +20,14 @@ need_packages() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_build_packages() {
+  need_packages ccache g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libopenblas-dev \
+    libsimdjson-dev libspdlog-dev nlohmann-json3-dev "$@"
+}
+
 # Builds build/graphopt. Arguments go to CMake.
 build() {
-  need_packages ccache g++ cmake ninja-build libboost-graph-dev libcli11-dev libfmt-dev libopenblas-dev \
-    libsimdjson-dev libspdlog-dev nlohmann-json3-dev
+  need_build_packages
   local generator=(-G Ninja)
   [ ! -f build/CMakeCache.txt ] || generator=()
   cmake -S . -B build "${generator[@]}" --log-level=WARNING "$@"

@@ -37,19 +37,37 @@ void check_depth(std::string_view text) {
   }
 }
 
-// simdjson does not say where a fault is, and refuses a byte-order mark and very long whole numbers.
-std::string explain_or_mend(std::string_view text) {
-  check_depth(text);
-  try {
-    return nlohmann::json::parse(text).dump();
-  } catch (const nlohmann::json::exception& error) {
+/// Reads JSON only to find its first fault.
+class FaultFinder : public nlohmann::json::json_sax_t {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
+  bool string(string_t& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+  bool start_object(std::size_t /*size*/) override { return true; }
+  bool key(string_t& /*value*/) override { return true; }
+  bool end_object() override { return true; }
+  bool start_array(std::size_t /*size*/) override { return true; }
+  bool end_array() override { return true; }
+
+  bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);  // the library's own error code
-    const bool is_cut = message.find("end of input") != std::string_view::npos ||
+    const bool is_cut = message.find("unexpected end of input") != std::string_view::npos ||
                         message.find("missing closing quote") != std::string_view::npos;
-    fail("not valid JSON: {}{}", message.substr(0, message.find("; last read")),
+    fail("not valid JSON: {:.300}{}", message.substr(0, message.find("; last read")),
          is_cut ? "; the file seems to be cut short, so save or copy it again" : "");
   }
+};
+
+// simdjson does not say where a fault is, and refuses a byte-order mark and very long whole numbers.
+std::string explain_or_mend(std::string_view text) {
+  require_json(text);
+  return nlohmann::json::parse(text).dump();
 }
 
 // Searching for the node only when there is an error keeps paths out of the ordinary reading.
@@ -85,12 +103,10 @@ class Printer {
       : root_(root), spaced_(spaced), emptied_(emptied) {}
 
   std::string print(dom::element element) && {
-    if (element.is_object()) {
-      text_.reserve(512);
-      entries_.reserve(16);
-    }
+    text_.clear();
+    entries_.clear();
     append(element);
-    return std::move(text_);
+    return text_;
   }
 
  private:
@@ -155,11 +171,18 @@ class Printer {
   Node::Handle root_;
   bool spaced_;
   Node::Handle emptied_;
-  std::string text_;
-  std::vector<Entry> entries_;  ///< Of all the objects that are open.
+  // Kept from one call to the next, as most texts are small and would otherwise grow anew each time.
+  static inline thread_local std::string text_;
+  static inline thread_local std::vector<Entry> entries_;  ///< Of all the objects that are open.
 };
 
 }  // namespace
+
+void require_json(std::string_view text) {
+  check_depth(text);
+  FaultFinder finder;
+  nlohmann::json::sax_parse(text, &finder);
+}
 
 struct Document::Parser : dom::parser {};
 
@@ -169,8 +192,10 @@ Document::~Document() = default;
 Node Document::parse(std::string_view text) {
   dom::element root;
   const auto attempt = [&](std::string_view json) {
+    const bool has_room = json.size() < parser_->capacity();
     const simdjson::error_code error =
-        parser_->allocate(std::max(json.size(), parser_->capacity()), kMostDepth + 1);
+        has_room ? simdjson::SUCCESS : parser_->allocate(json.size() + 1024, kMostDepth + 1);
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
     return error != simdjson::SUCCESS ? error : parser_->parse(json.data(), json.size()).get(root);
   };
   if (attempt(text) != simdjson::SUCCESS) {

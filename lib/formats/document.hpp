@@ -67,13 +67,14 @@ class Node {
     }
   }
 
+  [[nodiscard]] std::string path() const;
+
   /// The bytes of a simdjson element, which keep that library's large header out of this one.
   using Handle = std::array<std::uintptr_t, 2>;
   Node(Handle root, Handle self) : root_(root), self_(self) {}
 
  private:
   void expect(bool holds, std::string_view kind) const;
-  [[nodiscard]] std::string path() const;
 
   Handle root_;
   Handle self_;
@@ -96,6 +97,9 @@ class Document {
   struct Parser;
   std::unique_ptr<Parser> parser_;
 };
+
+/// Throws an Error that gives the line and column, unless `text` is JSON. It builds no document.
+void require_json(std::string_view text);
 
 /// The order of keys in graphopt JSON: its own in their usual order, then the others alphabetically.
 bool comes_before(std::string_view key, std::string_view other);

@@ -20,8 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kPadding = 64;  // with which the JSON parser needs no copy
-
 struct Close {
   void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
 };
@@ -29,13 +27,17 @@ using File = std::unique_ptr<std::FILE, Close>;
 
 std::error_code last_error() { return {errno, std::generic_category()}; }
 
-std::error_code write_all(std::FILE* file, std::string_view text) {
-  const bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size() &&
-                       std::fflush(file) == 0;
-  return written ? std::error_code() : last_error();
+std::error_code write_all(std::FILE* file, const Source& text) {
+  if (file == nullptr) return last_error();
+  std::error_code error;
+  text([&](std::string_view part) {
+    if (!error && !part.empty() && std::fwrite(part.data(), 1, part.size(), file) != part.size())
+      error = last_error();
+  });
+  return error || std::fflush(file) == 0 ? error : last_error();
 }
 
-/// While it lives, an interrupt removes the draft before it ends the process.
+/// Removes the draft, if it is still there, at its own end or when an interrupt ends the process.
 class DraftGuard {
  public:
   explicit DraftGuard(std::string path) : path_(std::move(path)) {
@@ -49,6 +51,7 @@ class DraftGuard {
   DraftGuard& operator=(const DraftGuard&) = delete;
 
   ~DraftGuard() {
+    unlink(path_.c_str());
     for (std::size_t i = 0; i < kSignals.size(); ++i)
       static_cast<void>(std::signal(kSignals.at(i), before_.at(i)));
   }
@@ -68,7 +71,7 @@ class DraftGuard {
 };
 
 // Renaming within a folder is atomic, so a reader sees the old file or the new one.
-std::error_code replace(const fs::path& path, std::string_view text) {
+std::error_code replace(const fs::path& path, const Source& text) {
   std::error_code error;
   const fs::path target = fs::weakly_canonical(path, error);  // writes through a symbolic link
   if (error) return error;
@@ -81,7 +84,6 @@ std::error_code replace(const fs::path& path, std::string_view text) {
   if (const auto old = fs::status(target, ignored); fs::exists(old))
     fs::permissions(draft, old.permissions(), ignored);
   if (!error) fs::rename(draft, target, error);
-  if (error) fs::remove(draft, ignored);
   return error;
 }
 
@@ -99,7 +101,7 @@ std::string read_file(const std::string& path, std::size_t most_bytes) {
     };
     if (struct stat status{}; fstat(fileno(file), &status) == 0 && S_ISREG(status.st_mode)) {
       require_room(static_cast<std::size_t>(status.st_size));
-      text.reserve(static_cast<std::size_t>(status.st_size) + kPadding);
+      text.reserve(static_cast<std::size_t>(status.st_size));
     }
     std::array<char, 1 << 16> block{};
     while (const std::size_t size = std::fread(block.data(), 1, block.size(), file)) {
@@ -112,6 +114,10 @@ std::string read_file(const std::string& path, std::size_t most_bytes) {
 }
 
 void write_file(const std::string& path, std::string_view text) {
+  write_file(path, [&](const Sink& sink) { sink(text); });
+}
+
+void write_file(const std::string& path, const Source& text) {
   std::error_code error;
   if (path == "-") {
     error = write_all(stdout, text);

@@ -7,21 +7,30 @@
 namespace graphopt {
 
 Program read_program(std::string file) {
-  const std::string text = as_json_text(std::move(file));
-  Document document;
-  const Node root = document.parse(text);
-  if (root.is_object() && root.find("base_code")) return read_pir(root, text);
+  OpList ops(as_json_text(std::move(file)));
+  const Node root = ops.frame();
+  if (root.is_object() && root.find("base_code")) return read_pir(ops);
   if (root.is_object() && root.find("graph_module"))
     fail(
         "this is the graph of a .pt2 archive, which has no backward pass; write the step with "
         "graphopt.torch.export instead");
-  if (root.is_object() && root.find("format")) return read_graphopt_json(root);
+  if (root.is_object() && root.find("format")) return read_graphopt_json(ops);
   fail(
       R"(at the top level: this is neither Paddle PIR JSON (no "base_code") nor graphopt JSON (no "format"))");
 }
 
+void write_program(const Program& program, const Sink& sink) {
+  program.envelope.format == Format::Pir ? write_pir(program, sink) : write_graphopt_json(program, sink);
+}
+
 std::string write_program(const Program& program) {
-  return program.envelope.format == Format::Pir ? write_pir(program) : write_graphopt_json(program);
+  std::string text;
+  write_program(program, [&](std::string_view part) { text += part; });
+  return text;
+}
+
+void save_program(const std::string& path, const Program& program) {
+  write_file(path, [&](const Sink& sink) { write_program(program, sink); });
 }
 
 }  // namespace graphopt

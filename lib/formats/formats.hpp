@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "formats/files.hpp"
 #include "ir/program.hpp"
 
 namespace graphopt {
@@ -13,6 +14,8 @@ inline constexpr std::size_t kMostProgramBytes = std::size_t{2} << 30;
 Program read_program(std::string file);
 
 /// Writes a program in the format that it was read from.
+void write_program(const Program& program, const Sink& sink);
 std::string write_program(const Program& program);
+void save_program(const std::string& path, const Program& program);
 
 }  // namespace graphopt

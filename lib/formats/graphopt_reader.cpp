@@ -1,5 +1,7 @@
 #include <array>
+#include <bit>
 #include <unordered_map>
+#include <utility>
 
 #include "formats/graphopt_json.hpp"
 #include "ir/text.hpp"
@@ -54,8 +56,9 @@ Facts read_facts(Node node) {
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
   for (const Node order : node.items("dim_orders")) {
-    facts.dim_orders.emplace_back();
-    for (const Node axis : order.items()) facts.dim_orders.back().push_back(axis.integer());
+    std::vector<std::int64_t> axes;
+    for (const Node axis : order.items()) axes.push_back(axis.integer());
+    facts.dim_orders.push_back(std::move(axes));
   }
   if (const auto update = node.find("update")) {
     facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
@@ -104,13 +107,15 @@ std::string unknown_keys(Node op) {
 
 class Reader {
  public:
-  Program read(Node root) && {
+  explicit Reader(OpList& file) : file_(file) {}
+
+  Program read() && {
+    const Node root = file_.frame();
     if (const auto dims = root.find("dims")) read_example_sizes(*dims);
-    const std::vector<Node> ops = root["ops"].items();
-    program_.ops.reserve(ops.size());
-    ids_.reserve(2 * ops.size());
+    program_.ops.reserve(file_.size());
+    program_.values.reserve(file_.size() + root.items("inputs").size());
     for (const Node input : root.items("inputs")) read_input(input);
-    for (const Node op : ops) program_.ops.push_back(read_op(op));
+    file_.for_each(root["ops"], [&](Node op) { program_.ops.push_back(read_op(op)); });
     for (const Node output : root["outputs"].items())
       program_.outputs.push_back({std::string(output.string()), use(output)});
     return std::move(program_);
@@ -140,9 +145,10 @@ class Reader {
     Op op{.name = std::string(node["op"].string()),
           .marks = read_marks(node),
           .body = unknown_keys(node),
-          .source = node.one_line()};
-    for (const Node operand : node.items("in"))
-      op.operands.push_back(operand.is_null() ? kNone : use(operand));
+          .source = file_.keep(node.one_line())};
+    const std::vector<Node> operands = node.items("in");
+    op.operands.reserve(operands.size());
+    for (const Node operand : operands) op.operands.push_back(operand.is_null() ? kNone : use(operand));
     for (const Node result : node.items("out")) op.results.push_back(define(result));
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
@@ -152,43 +158,60 @@ class Reader {
     return op;
   }
 
+  // Open addressing over the values' own names, which takes a tenth of the room of a map.
+  ValueId& slot_for(std::string_view name) {
+    std::size_t at = std::hash<std::string_view>()(name) & (ids_.size() - 1);
+    while (ids_[at] != kNone && program_.values[ids_[at]].name != name) at = (at + 1) & (ids_.size() - 1);
+    return ids_[at];
+  }
+
+  void grow_ids() {
+    ids_.assign(std::bit_ceil(2 * std::max(ids_.size(), program_.values.capacity())), kNone);
+    for (ValueId value = 0; value < program_.values.size(); ++value)
+      slot_for(program_.values[value].name) = value;
+  }
+
   ValueId use(Node name) {
-    const auto known = ids_.find(name.string());
-    if (known == ids_.end()) name.fail("'{}' is not defined before this point", name.string());
-    return known->second;
+    const ValueId known = slot_for(name.string());
+    if (known == kNone) name.fail("'{}' is not defined before this point", name.string());
+    return known;
   }
 
   ValueId define(Node node) {
     const Node name = node["name"];
     if (name.string().empty()) name.fail("a name must not be empty");
     const auto value = static_cast<ValueId>(program_.values.size());
-    if (!ids_.emplace(name.string(), value).second) name.fail("'{}' is defined twice", name.string());
+    if (2 * std::size_t{value} >= ids_.size()) grow_ids();
+    if (std::exchange(slot_for(name.string()), value) != kNone)
+      name.fail("'{}' is defined twice", name.string());
     const TypeId type = read_type(node["type"]);
     program_.values.push_back({.name = std::string(name.string()), .type = type, .sized = type});
     return value;
   }
 
   TypeId read_type(Node node) {
-    const std::string_view text = node.string();
+    const std::string text(node.string());
     if (const auto known = types_.find(text); known != types_.end()) return known->second;
     return types_[text] = node.locate([&] { return program_.types.intern(parse_type(text)); });
   }
 
+  OpList& file_;
   Program program_;
-  std::unordered_map<std::string_view, ValueId> ids_;
-  std::unordered_map<std::string_view, TypeId> types_;
+  std::vector<ValueId> ids_{kNone, kNone};
+  std::unordered_map<std::string, TypeId> types_;
 };
 
 }  // namespace
 
-Program read_graphopt_json(Node root) {
+Program read_graphopt_json(OpList& file) {
+  const Node root = file.frame();
   if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
   const std::int64_t version = root["version"].integer();
   if (version != kGraphoptJsonVersion) {
     root["version"].fail("this release reads version {} of the format, not {}{}", kGraphoptJsonVersion,
                          version, version > kGraphoptJsonVersion ? "; upgrade graphopt" : "");
   }
-  Program program = Reader().read(root);
+  Program program = Reader(file).read();
   program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};
   return program;
 }

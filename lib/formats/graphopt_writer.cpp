@@ -48,15 +48,11 @@ class Fields {
 
 class Writer {
  public:
-  explicit Writer(const Program& program) : program_(program) {}
+  Writer(const Program& program, const Sink& sink) : program_(program), sink_(sink) {}
 
-  std::string write() && {
+  void write() && {
     Document document;
     const Node envelope = document.parse(program_.envelope.json);
-    std::size_t size = program_.envelope.json.size();
-    for (const Op& op : program_.ops) size += op.source.size();
-    text_.reserve(size + size / 4);
-
     text_ += fmt::format(R"({{"format": "graphopt", "version": {})", program_.envelope.version);
     for (const auto& [key, value] : envelope.members()) {
       if (key != "format" && key != "version" && key != "inputs" && key != "ops" && key != "outputs")
@@ -75,14 +71,14 @@ class Writer {
       if (op.source.empty() || op.edited) {
         text_ += patched(op);
       } else {
-        text_ += op.source;
+        text_ += op.source.view();
       }
     });
     text_ += ",\n \"outputs\": [";
     for (const Output& output : program_.outputs)
       (text_ += text_.back() == '[' ? "" : ", ") += quote(program_.values[output.value].name);
     text_ += "]}\n";
-    return std::move(text_);
+    sink_(text_);
   }
 
  private:
@@ -92,6 +88,9 @@ class Writer {
     for (std::size_t i = 0; i < size; ++i) {
       text_ += i == 0 ? "\n  " : ",\n  ";
       append_item(i);
+      if (text_.size() < 1 << 16) continue;
+      sink_(text_);
+      text_.clear();
     }
     text_ += size == 0 ? "]" : "\n ]";
   }
@@ -131,7 +130,7 @@ class Writer {
 
   // Starts from the op as it was read, which may have keys that graphopt does not know.
   std::string patched(const Op& op) {
-    const Node old = op_document_.parse(op.source.empty() ? "{}" : std::string_view(op.source));
+    const Node old = op_document_.parse(op.source.empty() ? "{}" : op.source.view());
     Fields fields(old);
     fields.set("op", quote(op.name));
     fields.set("in", operand_list(op));
@@ -155,6 +154,7 @@ class Writer {
   }
 
   const Program& program_;
+  const Sink& sink_;
   Document op_document_;
   Document attribute_document_;
   std::string text_;
@@ -162,6 +162,6 @@ class Writer {
 
 }  // namespace
 
-std::string write_graphopt_json(const Program& program) { return Writer(program).write(); }
+void write_graphopt_json(const Program& program, const Sink& sink) { Writer(program, sink).write(); }
 
 }  // namespace graphopt

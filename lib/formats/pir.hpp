@@ -2,13 +2,13 @@
 
 // Paddle's PIR JSON, as `serialize_pir_program` writes it.
 
-#include "formats/document.hpp"
+#include "formats/files.hpp"
+#include "formats/op_list.hpp"
 
 namespace graphopt {
 
-/// `text` tells how the document was laid out.
-Program read_pir(Node root, std::string_view text);
-std::string write_pir(const Program& program);
+Program read_pir(OpList& file);
+void write_pir(const Program& program, const Sink& sink);
 
 /// `1.matmul` in a file is `pd_op.matmul` in a program.
 std::string expand_op_name(std::string_view name);

@@ -11,7 +11,8 @@ using Json = nlohmann::json;
 
 Attribute make(std::string name, std::string_view kind, const Json& data, Attribute::Content content) {
   const bool annotation = is_annotation(name);
-  return {std::move(name), Json{{"#", kind}, {"D", data}}.dump(), std::move(content), annotation};
+  return {std::move(name), std::string(R"({"#":")").append(kind) + R"(","D":)" + data.dump() + '}',
+          std::move(content), annotation};
 }
 
 std::string_view dtype_name(Element element) {

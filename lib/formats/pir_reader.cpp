@@ -66,9 +66,13 @@ std::vector<Node> result_nodes(Node op) {
 
 class Reader {
  public:
+  explicit Reader(OpList& file) : file_(file) {}
+
   Program read(Node block) && {
+    program_.ops.reserve(file_.size());
+    program_.values.reserve(file_.size());
     if (!block.items("args").empty()) block["args"].fail("the top block must have no arguments");
-    for (const Node node : block["ops"].items()) program_.ops.push_back(read_op(node));
+    file_.for_each(block["ops"], [&](Node node) { program_.ops.push_back(read_op(node)); });
     return std::move(program_);
   }
 
@@ -76,7 +80,7 @@ class Reader {
   using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
 
   Op read_op(Node node) {
-    Op op{.name = expand_op_name(node["#"].string()), .source = node.compact()};
+    Op op{.name = expand_op_name(node["#"].string()), .source = file_.keep(node.compact())};
     for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
     if (const auto regions = node.find("regions")) {
       LocalIds locals;
@@ -93,7 +97,9 @@ class Reader {
       program_.values[op.results[0]].stops_gradient = is(1, 1) || is(2, 0);
       return op;
     }
-    for (const Node attribute : node.items("A")) {
+    const std::vector<Node> attributes = node.items("A");
+    op.attributes.reserve(attributes.size());
+    for (const Node attribute : attributes) {
       op.attributes.push_back(read_attribute(attribute));
       if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).compact();
     }
@@ -129,8 +135,12 @@ class Reader {
 
   ValueId define(Node result) {
     const std::int64_t number = note_number(result["%"]);
-    const Type type = read_pir_type(result["TT"]);
-    const TypeId type_id = result.locate([&] { return program_.types.intern(type); });
+    const auto [known, is_new] = types_.try_emplace(result["TT"].compact());
+    if (is_new) {
+      const Type type = read_pir_type(result["TT"]);
+      known->second = result.locate([&] { return program_.types.intern(type); });
+    }
+    const TypeId type_id = known->second;
     const auto value = static_cast<ValueId>(program_.values.size());
     program_.values.push_back({.number = number, .type = type_id, .sized = type_id});
     if (number != 0 && !ids_.emplace(number, value).second)
@@ -182,7 +192,9 @@ class Reader {
     return fmt::format("outer {}", std::ranges::find(outer.captured, value) - outer.captured.begin());
   }
 
+  OpList& file_;
   Program program_;
+  std::unordered_map<std::string, TypeId> types_;
   std::unordered_map<std::int64_t, ValueId> ids_;
 };
 
@@ -193,12 +205,14 @@ Node only_item(Node list, std::string_view what) {
 
 }  // namespace
 
-Program read_pir(Node root, std::string_view text) {
+Program read_pir(OpList& file) {
+  const Node root = file.frame();
+  const std::string_view text = file.text();
   if (const Node magic = root["base_code"]["magic"]; magic.string() != "pir") magic.fail("expected \"pir\"");
   const std::int64_t version = root["base_code"]["version"].integer();
   const Node region = only_item(root["program"]["regions"], "region");
   const Node block = only_item(region["blocks"], "block");
-  Program program = Reader().read(block);
+  Program program = Reader(file).read(block);
   program.envelope = {.format = Format::Pir,
                       .version = version,
                       .json = root.compact(block["ops"]),

@@ -1,5 +1,6 @@
 // Paddle writes with the same JSON library, so dumping with sorted keys gives its bytes.
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "formats/pir.hpp"
@@ -9,36 +10,51 @@ namespace {
 
 using Json = nlohmann::json;
 
-Json write_pir_type(const Type& type) {
-  if (!type.spelling.empty()) return Json::parse(type.spelling);
+std::string type_text(const Type& type) {
+  if (!type.spelling.empty()) return type.spelling;
   if (type.kind == Type::Kind::Tuple) {
-    Json members = Json::array();
-    for (const Type& member : type.members) members.push_back(write_pir_type(member));
-    return {{"#", "0.t_vec"}, {"D", members}};
+    std::vector<std::string> members;
+    for (const Type& member : type.members) members.push_back(type_text(member));
+    return fmt::format(R"({{"#":"0.t_vec","D":[{}]}})", fmt::join(members, ","));
   }
-  if (!type.is_tensor()) return {{"#", "NULL"}};
-  const std::string_view name = type.element == Element::U8 ? "ui8" : name_of(type.element);
-  const Json element = {{"#", fmt::format("0.t_{}", name)}};
-  return {{"#", "0.t_dtensor"}, {"D", {element, type.dims, "NCHW", Json::array(), 0}}};
+  if (!type.is_tensor()) return R"({"#":"NULL"})";
+  return fmt::format(R"({{"#":"0.t_dtensor","D":[{{"#":"0.t_{}"}},[{}],"NCHW",[],0]}})",
+                     type.element == Element::U8 ? "ui8" : name_of(type.element), fmt::join(type.dims, ","));
 }
 
-Json result_flags(const char* name, const std::vector<bool>& flags) {
-  Json items = Json::array();
-  for (const bool flag : flags) items.push_back({{"#", "0.a_bool"}, {"D", flag}});
-  return {{"AT", {{"#", "0.a_array"}, {"D", items}}}, {"N", name}};
+template <typename Items, typename Spell>
+std::string list_of(const Items& items, const Spell& spell) {
+  std::string text;
+  for (const auto& item : items) (text += text.empty() ? "" : ",") += spell(item);
+  return '[' + text + ']';
 }
 
-Json blank_op(const Program& program, const Op& op) {
-  Json json = {
-      {"#", compress_op_name(op.name)}, {"A", Json::array()}, {"I", Json::array()}, {"O", Json::array()}};
-  std::vector<bool> persistent;
-  for (const ValueId result : op.results) {
-    json["O"].push_back({{"TT", write_pir_type(program.type_of(result))}});
-    persistent.push_back(program.values[result].persistent);
-  }
-  if (std::ranges::count(persistent, true) > 0) json["OA"].push_back(result_flags("persistable", persistent));
-  json["OA"].push_back(result_flags("stop_gradient", std::vector<bool>(op.results.size(), true)));
-  return json;
+// As text, since a pass may add an op for each that there was, and building documents would be most of its
+// time.
+std::string new_op_text(const Program& program, const Op& op) {
+  const auto flags = [&](std::string_view name, const auto& holds) {
+    const auto flag = [&](ValueId value) {
+      return holds(value) ? R"({"#":"0.a_bool","D":true})" : R"({"#":"0.a_bool","D":false})";
+    };
+    return fmt::format(R"({{"AT":{{"#":"0.a_array","D":{}}},"N":"{}"}})", list_of(op.results, flag), name);
+  };
+  const auto is_persistent = [&](ValueId value) { return program.values[value].persistent; };
+  return fmt::format(
+      R"({{"#":"{}","A":{},"I":{},"O":{},"OA":[{}{}]}})", compress_op_name(op.name),
+      list_of(
+          op.attributes,
+          [](const Attribute& each) { return fmt::format(R"({{"AT":{},"N":"{}"}})", each.json, each.name); }),
+      list_of(op.operands,
+              [&](ValueId value) {
+                return fmt::format(R"({{"%":{}}})", value == kNone ? 0 : program.values[value].number);
+              }),
+      list_of(op.results,
+              [&](ValueId value) {
+                return fmt::format(R"({{"%":{},"TT":{}}})", program.values[value].number,
+                                   type_text(program.type_of(value)));
+              }),
+      std::ranges::any_of(op.results, is_persistent) ? flags("persistable", is_persistent) + ',' : "",
+      flags("stop_gradient", [](ValueId /*value*/) { return true; }));
 }
 
 // Starts from the old entries, which may have keys that graphopt does not know.
@@ -54,8 +70,9 @@ Json attribute_list(const Op& op, const Json& old) {
 }
 
 std::string op_text(const Program& program, const Op& op) {
-  if (!op.source.empty() && !op.edited) return op.source;
-  Json json = op.source.empty() ? blank_op(program, op) : Json::parse(op.source);
+  if (op.source.empty()) return new_op_text(program, op);
+  if (!op.edited) return std::string(op.source.view());
+  Json json = Json::parse(op.source.view());
   json["A"] = attribute_list(op, json["A"]);
   for (std::size_t i = 0; i < op.operands.size(); ++i) {
     json["I"][i]["%"] = op.operands[i] == kNone ? 0 : program.values[op.operands[i]].number;
@@ -67,7 +84,7 @@ std::string op_text(const Program& program, const Op& op) {
 
 }  // namespace
 
-std::string write_pir(const Program& program) {
+void write_pir(const Program& program, const Sink& sink) {
   // The ops go in as text, at a marker that no JSON dump can hold otherwise.
   Json envelope = Json::parse(program.envelope.json);
   envelope["program"]["regions"][0]["blocks"][0]["ops"].push_back(Json(Json::value_t::discarded));
@@ -76,18 +93,22 @@ std::string write_pir(const Program& program) {
   constexpr std::string_view kMarker = "<discarded>";
   const std::size_t at = frame.find(fmt::format("{}{}", kBefore, kMarker)) + kBefore.size();
 
+  // An untouched program comes back byte for byte; a rewritten one has to load.
+  const bool is_rewritten =
+      std::ranges::any_of(program.ops, [](const Op& op) { return op.edited || op.source.empty(); });
+  const bool is_indented = program.envelope.indent >= 0;
   std::string text = frame.substr(0, at);
   for (OpId op = 0; op < program.op_count(); ++op) {
     if (op > 0) text += ',';
-    text += op_text(program, program.ops[op]);
+    std::string line = op_text(program, program.ops[op]);
+    text += is_rewritten ? with_loadable_nans(std::move(line)) : line;
+    if (is_indented || text.size() < 1 << 16) continue;
+    sink(text);
+    text.clear();
   }
   text += frame.substr(at + kMarker.size());
-  // An untouched program comes back byte for byte; a rewritten one has to load.
-  if (std::ranges::any_of(program.ops, [](const Op& op) { return op.edited || op.source.empty(); }))
-    text = with_loadable_nans(std::move(text));
-  if (program.envelope.indent >= 0) text = Json::parse(text).dump(program.envelope.indent);
-  if (program.envelope.ends_in_newline) text += '\n';
-  return text;
+  sink((is_indented ? Json::parse(text).dump(program.envelope.indent) : text) +
+       (program.envelope.ends_in_newline ? "\n" : ""));
 }
 
 }  // namespace graphopt

@@ -21,7 +21,7 @@ class Tracer {
     Lengths lengths;
     op.for_each_use([&](Slot /*slot*/, ValueId value) {
       if (producers_[value] == kNone || !is_dynamic_vector(program_.type_of(value))) return;
-      const Lengths& part = program_.ops[producers_[value]].facts.lengths;
+      const Lengths& part = program_.ops[producers_[value]].facts.lengths.all();
       if (lengths.empty()) {
         lengths = part;
       } else if (joins && part.size() == lengths.size()) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/ids.hpp"
+#include "ir/sparing.hpp"
 
 namespace graphopt {
 
@@ -66,16 +67,16 @@ struct Facts {
   Effect effect = Effect::Unknown;
   Purpose purpose = Purpose::Other;
   Fusion fusion = Fusion::Other;
-  std::vector<Alias> views;      ///< Results that share an operand's storage.
-  std::vector<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
-  std::vector<Slot> writes;      ///< Operands changed in place.
-  std::vector<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
-  std::vector<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
-  std::vector<Slot> shape_only;       ///< Operands whose contents are not read.
-  std::vector<Slot>
+  RareList<Alias> views;      ///< Results that share an operand's storage.
+  RareList<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
+  RareList<Slot> writes;      ///< Operands changed in place.
+  RareList<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
+  RareList<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
+  RareList<Slot> shape_only;       ///< Operands whose contents are not read.
+  RareList<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
-  std::vector<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
-  bool commutes = false;                              ///< Its two operands may change places.
+  RareList<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
+  bool commutes = false;                           ///< Its two operands may change places.
   bool is_in_test_mode = false;
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
@@ -84,9 +85,9 @@ struct Facts {
   Slot generator = kNone;  ///< Of a random op: a saved state, from which it draws in place of the generator.
   std::optional<Update> update;
   Exchange exchange = Exchange::None;
-  std::int64_t ranks = 0;             ///< Of an exchange, if it says how many take part.
-  std::string group;                  ///< Which they are; empty for all.
-  std::vector<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
+  std::int64_t ranks = 0;          ///< Of an exchange, if it says how many take part.
+  std::string group;               ///< Which they are; empty for all.
+  RareList<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
   double flops = 0;
   std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
   std::optional<double> seconds;  ///< Overrides the cost model.
@@ -112,7 +113,7 @@ struct Facts {
   }
 
  private:
-  static bool has(const std::vector<Slot>& slots, Slot slot) { return std::ranges::count(slots, slot) > 0; }
+  static bool has(const RareList<Slot>& slots, Slot slot) { return std::ranges::count(slots, slot) > 0; }
 };
 
 }  // namespace graphopt

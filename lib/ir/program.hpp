@@ -73,11 +73,11 @@ struct Op {
   Facts facts;
 
   // What graphopt carries along whole: regions, and keys that it does not know.
-  std::string body;                     ///< A canonical form, free of the file's value ids.
-  std::vector<ValueId> captured;        ///< Outer values that its regions use.
-  std::vector<std::string> nested_ops;  ///< The distinct op names in its regions.
+  std::string body;                  ///< A canonical form, free of the file's value ids.
+  std::vector<ValueId> captured;     ///< Outer values that its regions use.
+  RareList<std::string> nested_ops;  ///< The distinct op names in its regions.
 
-  std::string source;   ///< Its JSON as read; empty for an op that graphopt made.
+  SharedText source;    ///< Its JSON as read; empty for an op that graphopt made.
   bool edited = false;  ///< `source` needs patching before it is written.
 
   /// Null if the attribute is missing or of another kind.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 
@@ -145,7 +146,10 @@ def test_help_and_listings(tool, mlp):
 
 
 def test_the_docs_name_every_option(tool, testdata):
-    manual = "\n#".join((testdata.parent / "docs" / name).read_text() for name in ("passes.md", "fit.md"))
+    pages = ("passes.md", "fit.md", "dgc.md", "training.md")
+    sections = re.split(
+        r"^#+ ", "".join((testdata.parent / "docs" / name).read_text() for name in pages), flags=re.M
+    )
     for entry in tool.json("--list-passes"):
-        section = manual.split(f"## {entry['name']}\n")[1].split("\n## ")[0]
+        (section,) = [text for text in sections if entry["name"] in text.partition("\n")[0].split(", ")]
         assert [option["name"] for option in entry["options"] if f"`{option['name']}`" not in section] == []

@@ -135,7 +135,7 @@ def test_two_versions_of_a_model(tool):
 @pytest.fixture
 def rewritten(tool, testdata):
     source = testdata / "paddle" / "transformer.json"
-    tool.rewrite("recompute,offload,dgc{nranks=4}", source)
+    tool.rewrite("recompute,offload,dgc{nranks=4 rampup_begin_step=2}", source)
     return source, "out.json"
 
 

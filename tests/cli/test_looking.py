@@ -1,4 +1,4 @@
-"""What helps a user to see a plan: the peak's make-up, limits, explanations, the page, help and completion."""
+"""What shows a plan: the peak's make-up, limits, explanations, the page, help and completion."""
 
 import html
 import json
@@ -50,14 +50,14 @@ def explanations(tool, source, passes, selector):
         ("recompute{every=1}", "TransformerEncoderLayer_3", "kept", "is a checkpoint"),
         ("recompute{every=1}", "op:dropout", "kept", "other results are rebuilt from"),
         ("recompute{exclude=gelu}", "op:gelu", "kept", "an option excludes"),
-        ("offload", "op:gelu", "offloaded", "each way on the link"),
+        ("offload", "op:softmax", "offloaded", "each way on the link"),
         ("offload{min_size=1MiB}", "op:layer_norm", "kept", "smaller than min_size"),
-        ("fit{budget=80%}", "op:gelu", "recomputed", "a GiB; all that the plan recomputes comes at"),
+        ("fit{budget=80%}", "op:dropout", "recomputed", "a GiB; all that the plan recomputes comes at"),
         ("fit{budget=80%}", "op:softmax", "kept", "recomputing it would take"),
-        ("fit{budget=80% keep=op:gelu}", "op:gelu", "kept", "the option keep"),
+        ("fit{budget=80% keep=op:softmax}", "op:softmax", "kept", "the option keep"),
         ("auto-recompute", "op:scale", "recomputed", "its op runs 1 time more"),
         ("auto-recompute", "x", "resident", "before the step"),
-        ("auto-recompute", "op:embedding", "freed", "nothing reads it"),
+        ("fit{budget=80%}", "op:gelu", "freed", "nothing reads it"),
     ],
 )
 def test_a_decision_is_explained(tool, transformer, passes, selector, action, reason):

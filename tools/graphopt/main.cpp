@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include <CLI/CLI.hpp>
+#include <malloc.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
 
@@ -150,6 +151,11 @@ class PrintableSink final : public spdlog::sinks::base_sink<std::mutex> {
 
 int main(int argc, char** argv) {
   using graphopt::cli::Status;
+#ifdef M_MXFAST
+  // A program is millions of small blocks that are freed together, which glibc's fast bins make slow.
+  mallopt(M_MXFAST, 0);
+  mallopt(M_TOP_PAD, 16 << 20);
+#endif
   // So that a write past a size limit, or into a closed pipe, fails and is reported.
   for (const int signal : {SIGXFSZ, SIGPIPE}) static_cast<void>(std::signal(signal, SIG_IGN));
   try {

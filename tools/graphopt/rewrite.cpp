@@ -36,7 +36,7 @@ void write_companions(const Companions& companions, const std::string& out) {
                      .lexically_proximate(fs::absolute(manifest).lexically_normal().parent_path())
                      .string();
   };
-  if (companions.backward) write_file(backward, write_program(*companions.backward));
+  if (companions.backward) save_program(backward, *companions.backward);
   write_file(manifest, write_manifest(companions.manifest, as_seen(out), as_seen(backward)));
 }
 
@@ -47,7 +47,7 @@ PipelineSettings settings_for(const Arguments& arguments, const Program& program
   std::error_code ignored;  // writing says what is wrong
   std::filesystem::create_directories(arguments.dump_folder, ignored);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
-    write_file(fmt::format("{}/{:02}-{}.json", arguments.dump_folder, number, name), write_program(result));
+    save_program(fmt::format("{}/{:02}-{}.json", arguments.dump_folder, number, name), result);
   };
   settings.after_each_pass(0, "input", program);
   return settings;
@@ -107,7 +107,7 @@ Status rewrite(const Arguments& arguments) {
 
   const bool is_over = exceeds_limits(arguments, report.after, report.before.cost.seconds);
   if (!is_over && companions) write_companions(*companions, out);
-  if (!is_over) write_file(out, write_program(program));
+  if (!is_over) save_program(out, program);
   const std::string summary = arguments.json ? rewrite_json(report) : rewrite_text(report);
   if (out == "-") {
     std::cerr << summary;

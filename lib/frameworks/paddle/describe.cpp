@@ -35,9 +35,9 @@ Facts undefined_op_facts(const Op& op) {
 
 void forget_absent_operands(const Op& op, Facts& facts) {
   const auto absent = [&](Slot slot) { return op.operands[slot] == kNone; };
-  for (auto* slots : {&facts.writes, &facts.statistics, &facts.shape_only}) std::erase_if(*slots, absent);
+  for (auto* slots : {&facts.writes, &facts.statistics, &facts.shape_only}) slots->erase_if(absent);
   for (auto* aliases : {&facts.views, &facts.reuses})
-    std::erase_if(*aliases, [&](Alias a) { return absent(a.operand); });
+    aliases->erase_if([&](Alias a) { return absent(a.operand); });
 }
 
 void note_exchange(const Op& op, Facts& facts) {

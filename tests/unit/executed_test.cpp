@@ -1,0 +1,134 @@
+// Seeded random steps of real ops. The runtime judges the passes, and the proof too.
+// GRAPHOPT_PROGRAMS says how many, and GRAPHOPT_FIRST_SEED where to begin.
+
+#include <cstdlib>
+
+#include "formats/formats.hpp"
+#include "frameworks/prepare.hpp"
+#include "ir/text.hpp"
+#include "runtime/inputs.hpp"
+#include "tests/unit/step_generator.hpp"
+
+namespace graphopt::testing {
+namespace {
+
+unsigned setting(const char* name, unsigned fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? fallback : static_cast<unsigned>(parse_integer(text).value_or(fallback));
+}
+
+Program load(std::string text) {
+  Program program = read_program(std::move(text));
+  prepare(program);
+  return program;
+}
+
+/// The outputs and state after two steps.
+std::vector<std::string> execute(const Program& program) {
+  runtime::Machine machine(program, runtime::compile(program), runtime::make_cpu_backend());
+  Tensors inputs;
+  runtime::make_up_inputs(program, machine.executable(), 0, inputs);
+  runtime::load_inputs(program, inputs, machine);
+  for (int step = 0; step < 2; ++step) machine.step({.poisons = true});
+  std::vector<std::string> results;
+  for (auto& [name, tensor] : runtime::read_results(program, machine))
+    results.push_back(std::move(tensor.bytes));
+  return results;
+}
+
+std::string random_pipeline(StepGenerator& random, std::int64_t peak) {
+  const std::vector<std::string> passes{"recompute",
+                                        "recompute{every=1}",
+                                        "recompute{every=2 exclude=op:*}",
+                                        "auto-recompute",
+                                        "auto-recompute{policy=fusion aggressive}",
+                                        "offload{min_size=1}",
+                                        "offload{min_size=1 prefetch=0}",
+                                        "simplify",
+                                        "cse",
+                                        "dce"};
+  std::vector<std::string> chosen;
+  for (unsigned count = 1 + random.below(3); count > 0; --count)
+    chosen.push_back(passes[random.below(passes.size())]);
+  if (random.below(12) == 0)
+    chosen.push_back(fmt::format("fit{{budget={}{}}}", peak * (60 + random.below(40)) / 100,
+                                 random.below(4) == 0 ? " host_memory=1MiB" : ""));
+  return join(chosen, ",");
+}
+
+void corrupt(Program& program, StepGenerator& random) {
+  const auto any_op = [&] { return program.ops.begin() + random.below(program.ops.size()); };
+  const auto op = any_op();
+  switch (random.below(4)) {
+    case 0: program.ops.erase(op); break;
+    case 1: {
+      const auto other = any_op();
+      op < other ? std::rotate(op, op + 1, other + 1) : std::rotate(other, op, op + 1);
+      break;
+    }
+    case 2:
+      if (op->facts.generator != kNone) op->operands.pop_back();
+      op->facts.generator = kNone;
+      break;
+    default: {
+      const std::vector<ValueId>& others = any_op()->results;
+      const Slot slot = random.below(op->operands.size() + 1);
+      if (slot < op->operands.size() && !others.empty()) op->operands[slot] = others[0];
+    }
+  }
+}
+
+}  // namespace
+
+TEST_CASE("random pipelines are proved, execute to the same bits and keep their budgets") {
+  const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
+  const unsigned count = setting("GRAPHOPT_PROGRAMS", 300);
+  unsigned changed = 0;
+  unsigned fitted = 0;
+  unsigned spoilt = 0;
+  unsigned harmless = 0;
+  for (unsigned seed = first; seed < first + count; ++seed) {
+    StepGenerator random(seed);
+    const std::string text = random.step();
+    const Program original = load(text);
+    const std::string pipeline = random_pipeline(random, peak_of(original));
+    INFO("seed " << seed << ": " << pipeline << "\n" << text);
+    Program program = original;
+    try {
+      const RewriteReport report =
+          run_pipeline(program, parse_pipeline(pipeline), {{.link_bytes_per_second = 1e13}});
+      REQUIRE((report.failure ? report.failure->divergence : "proved") == "proved");
+      if (const auto& counts = report.passes.back().log.counts; counts.contains("budget_bytes")) {
+        REQUIRE(peak_of(program) <= counts.at("budget_bytes"));
+        ++fitted;
+      }
+    } catch (const Error& error) {
+      INFO(error.what());
+      REQUIRE(error.cause() == Error::Cause::BudgetNotMet);
+    }
+    program = load(write_program(program));
+    changed += program.ops.size() != original.ops.size() ? 1 : 0;
+    const std::vector<std::string> expected = execute(original);
+    REQUIRE((execute(program) == expected));
+
+    for (int trial = 0; trial < 3; ++trial) {
+      Program corrupted = program;
+      corrupt(corrupted, random);
+      std::vector<std::string> results;
+      if (error_of([&] { prepare(corrupted), results = execute(corrupted); }) != "no error") continue;
+      const bool is_proved = check::prove(original, corrupted).verdict == check::Verdict::Proved;
+      REQUIRE((results == expected || !is_proved));
+      spoilt += results != expected ? 1 : 0;
+      harmless += is_proved ? 1 : 0;
+    }
+  }
+  fmt::print(
+      "{} programs: {} changed and {} fitted; {} corruptions spoilt the results, and {} were proved "
+      "harmless\n",
+      count, changed, fitted, spoilt, harmless);
+  CHECK(changed >= count / 2);
+  CHECK(fitted >= count / 100);
+  CHECK(spoilt >= count / 10);
+}
+
+}  // namespace graphopt::testing

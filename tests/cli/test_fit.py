@@ -105,3 +105,15 @@ def test_bad_usage(tool, mlp, words, message):
         profile = {"format": "graphopt-profile", "version": 1, "ops": [{"op": "a", "seconds": seconds}]}
         (tool.folder / name).write_text(json.dumps(profile))
     assert re.search(message, tool(*words, mlp, "out.json", status=2).stderr)
+
+
+def test_of_a_pinned_layer_norm_only_the_needed_results_are_held(tool, testdata):
+    source = testdata / "paddle" / "transformer.json"
+    report = tool.json(
+        "--passes=fit{budget=30% keep=op:layer_norm}", source, "out.json", "--explain=op:layer_norm"
+    )
+    assert not any(op["op"] == "pd_op.layer_norm" for op in tool.clones())
+    assert {entry["action"] for entry in report["passes"][0]["explanations"]} == {"kept"}
+    tool.rewrite("split{inference}", source)
+    alive = tool.json("stats", "out.json", "--top=1000")["largest_values"]
+    assert not any(value["op"] == "pd_op.layer_norm" and value["type"] == "f32[8,128]" for value in alive)

@@ -120,3 +120,31 @@ def test_a_rank_that_hangs_or_dies_ends_the_run(tool, mlp, blow, message):
             assert job.returncode != 0
         finally:
             job.terminate()
+
+
+def test_decay_enters_once_however_many_ranks(tool):
+    """With a gradient of zero, one rank and four make the same updates."""
+    inputs = [{"name": name, "type": "f32[64]", "kind": "parameter"} for name in ("w", "u")]
+    inputs += [{"name": "x", "type": "f32[64]"}, {"name": "rate", "type": "f32[]", "kind": "state"}]
+    facts = {"pure": True, "writes": [0, 3], "update": {"parameter": 0, "gradient": 1}}
+    gradient = {
+        "op": "aten.mul.Scalar",
+        "in": ["x"],
+        "out": [{"name": "g", "type": "f32[64]"}],
+        "attrs": {"other": 0},
+    }
+    update = {
+        "op": "graphopt.sgd.default",
+        "in": ["w", "g", "rate", "u"],
+        "attrs": {"momentum": 0.9, "weight_decay": 50.0},
+    }
+    ops = [gradient | {"facts": {"pure": True}, "phase": "backward"}, update | {"facts": facts}]
+    (tool.folder / "in.json").write_text(
+        json.dumps({"format": "graphopt", "version": 1, "inputs": inputs, "ops": ops, "outputs": []})
+    )
+    for ranks, steps in ((1, 1), (1, 5), (4, 5)):
+        tool.rewrite(f"dgc{{nranks={ranks} min_elements=1 sparsity=0.9}}", "in.json")
+        mpirun(tool, *rank("out.json", f"--steps={steps}", f"--save={ranks}-{steps}-{{rank}}", count=ranks))
+    early, alone, together = (load_file(tool.folder / name)["w"] for name in ("1-1-0", "1-5-0", "4-5-3"))
+    np.testing.assert_allclose(together, alone, rtol=1e-6)
+    assert not np.allclose(early, alone)

@@ -1,5 +1,7 @@
 """Gradients and updates that graphopt adds to a forward-only program, held to Paddle's own."""
 
+import json
+
 import numpy as np
 import paddle
 import paddle.nn.functional as fn
@@ -282,3 +284,21 @@ def test_dynamic_image_sizes_are_worked_out(tool):
             [[value["bytes"] for value in op["out"]] for op in tool.json("print", "out.json", *dims)["ops"]]
         )
     assert peaks[0] == peaks[1]
+
+
+def test_a_file_of_version_1_keeps_its_version_and_trains(tool):
+    layer = Function(lambda x, w: fn.avg_pool2d(x * w, 2), [ROW])
+    path = graphopt.paddle.save_forward(tool.folder / "model", layer, [InputSpec(IMAGE, name="x")])
+    old = json.loads(path.read_text())
+    old["base_code"]["version"] = 1
+    ops = old["program"]["regions"][0]["blocks"][0]["ops"]
+    (pool,) = [op for op in ops if op["#"] == "1.pool2d"]
+    pool["A"] = json.loads(json.dumps(pool["A"]).replace("a_i64", "a_i32"))
+    path.write_text(json.dumps(old))
+    tool.rewrite("backward", path)
+    new = json.loads((tool.folder / "out.json").read_text())
+    assert new["base_code"]["version"] == 1
+    assert pool in new["program"]["regions"][0]["blocks"][0]["ops"]
+    trainer = graphopt.paddle.load(tool.folder / "out.json", tool.folder / "model")
+    results = trainer.step(x=np.ones(IMAGE), grad_input_0=np.ones([2, 4, 3, 3]))
+    assert results[f"{layer.weights[0].name}@GRAD"].tolist() == [2 * 4 * 6 / 4] * 6

@@ -3,11 +3,22 @@ import subprocess
 import sys
 
 
-def test_the_example_runs_as_printed(testdata, tmp_path):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (testdata.parent / "docs" / "paddle.md").read_text(), re.S
+def run_example(page, testdata, tmp_path, more=""):
+    (example,) = re.findall(r"```python\n(.*?)```", (testdata.parent / "docs" / page).read_text(), re.S)
+    done = subprocess.run(
+        [sys.executable, "-c", example + more], cwd=tmp_path, capture_output=True, text=True
     )
-    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [float(loss) > 0 for loss in done.stdout.split()] == [True, True]
+    return done.stdout.split()
+
+
+def test_the_example_runs_as_printed(testdata, tmp_path):
+    assert [float(loss) > 0 for loss in run_example("paddle.md", testdata, tmp_path)] == [True, True]
     assert (tmp_path / "checkpoint.pdparams").exists()
+
+
+def test_the_eager_example_runs_as_printed(testdata, tmp_path):
+    assert (
+        float(*run_example("training.md", testdata, tmp_path, "print(net.conv1.weight.grad.norm().item())"))
+        > 0
+    )

@@ -54,6 +54,20 @@ file(GLOB tool_sources CONFIGURE_DEPENDS tools/graphopt/*.cpp)
 add_executable(graphopt ${tool_sources})
 target_compile_definitions(graphopt PRIVATE GRAPHOPT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(graphopt PRIVATE graphopt_core CLI11::CLI11 spdlog::spdlog)
+
+# With CMAKE_UNITY_BUILD, as for the sanitizers and clang-tidy, each folder is compiled as one file, in a third of the
+# time. Clang's analyzer looks into included sources only if the file's name has "UnifiedSource" in it.
+function(unify_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${name})
+  endforeach()
+endfunction()
+unify_by_folder(graphopt_core ${core_sources})
+unify_by_folder(graphopt ${tool_sources})
+
 add_custom_command(TARGET graphopt POST_BUILD COMMAND graphopt --completion > graphopt.bash BYPRODUCTS graphopt.bash)
 install(TARGETS graphopt)
 install(FILES ${PROJECT_BINARY_DIR}/graphopt.bash DESTINATION share/bash-completion/completions RENAME graphopt)

@@ -103,7 +103,7 @@ PassResult run_memory_policy(Rescheduling job) {
                   format_bytes(now.peak - lowest.peak), 100 * (lowest.seconds / now.seconds - 1)));
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_auto_recompute(const PassInput& input) {
   const bool fusion = input.options.text("policy") == "fusion";
   if (!fusion && input.options.flag("aggressive")) fail("aggressive belongs to policy=fusion");
   Rescheduling job(input, true);
@@ -133,7 +133,7 @@ Pass auto_recompute_pass() {
            exclude_option(),
            dropout_option(),
            fences_option()},
-          run};
+          run_auto_recompute};
 }
 
 }  // namespace graphopt

@@ -64,7 +64,7 @@ BackwardRequest read_request(const Program& program, const Options& options) {
   return request;
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_backward(const PassInput& input) {
   if (framework_of(input.program).calculus() == nullptr)
     fail(
         "it differentiates only Paddle programs; a PyTorch step comes with its backward pass from "
@@ -115,7 +115,7 @@ Pass backward_pass() {
            {"no_grad", Kind::List, "", "selectors of values that gradients do not pass"},
            {"undetach", Kind::Flag, "false", "let gradients pass the values that the model detaches"},
            {"train", Kind::Flag, "false", "turn dropout and batch norm to training mode"}},
-          run};
+          run_backward};
 }
 
 }  // namespace graphopt

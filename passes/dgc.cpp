@@ -203,7 +203,7 @@ void summarize(const Program& before, const Program& after, const std::vector<Dg
   }
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_dgc(const PassInput& input) {
   PassResult result;
   DgcSettings settings = read_settings(input.options, result.log);
   if (std::ranges::any_of(input.program.inputs,
@@ -250,7 +250,7 @@ Pass dgc_pass() {
         "clip each compressed gradient before decay and accumulation, as the paper does"},
        {"bucket_size", Kind::Bytes, "",
         "gradients to exchange at once; by default an eighth, and at least 25MiB"}},
-      run};
+      run_dgc};
 }
 
 }  // namespace graphopt

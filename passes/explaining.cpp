@@ -98,9 +98,9 @@ class Explainer {
     const Op& op = program_.ops[tensor.producer];
     if (const std::string_view obstacle = obstacle_to_replay(program_, op); !obstacle.empty())
       return fmt::format("its op never runs twice, as {}", obstacle);
-    if (const std::string rule = rule_ ? rule_(value, Fate::Keep) : ""; tensor.pinned)
-      return rule.empty() ? "its storage is written in place or returned, so no copy can stand in for it"
-                          : rule;
+    std::string rule = rule_ ? rule_(value, Fate::Keep) : "";
+    if (!rule.empty() && (tensor.pinned || (!tensor.replayable && !tensor.copyable))) return rule;
+    if (tensor.pinned) return "its storage is written in place or returned, so no copy can stand in for it";
     if (!problem_.nodes[tensor.producer].replay.possible)
       return "an option excludes its op, or an operand of that is overwritten before a replay could read it";
     if (!tensor.replayable) return "it is what its op's other results are rebuilt from";

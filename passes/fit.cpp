@@ -88,7 +88,7 @@ void summarize(const Program& before, const Program& after, double seconds, doub
                   percent(added), percent(least)));
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_fit(const PassInput& input) {
   const Options& options = input.options;
   require_sizes(input.program);
   if (options.count("effort") == 0) fail("effort: it must be at least 1");
@@ -181,7 +181,7 @@ Pass fit_pass() {
        target_option(),
        dropout_option(),
        fences_option()},
-      run};
+      run_fit};
 }
 
 }  // namespace graphopt

@@ -70,7 +70,7 @@ plan::Fates offload_selected_values(Rescheduling& job) {
   return fates;
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_offload(const PassInput& input) {
   Rescheduling job(input, false);
   if (!job.has_backward()) return std::move(job).unchanged_for_lack_of_backward();
   const plan::Problem& problem = job.problem();
@@ -130,7 +130,7 @@ Pass offload_pass() {
        {"min_size", Kind::Bytes, "4KiB", "leave smaller values on the device; with values, only if given"},
        target_option(),
        fences_option()},
-      run};
+      run_offload};
 }
 
 }  // namespace graphopt

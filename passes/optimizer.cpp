@@ -46,7 +46,7 @@ OptimizerSettings read_settings(const Options& options) {
   return settings;
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_optimizer(const PassInput& input) {
   const Program& program = input.program;
   const Calculus* calculus = framework_of(program).calculus();
   if (calculus == nullptr)
@@ -107,7 +107,7 @@ Pass optimizer_pass() {
            {"clip_value", Kind::Number, "", "clip each entry of a gradient"},
            {"clip_norm", Kind::Number, "", "clip each gradient by its norm"},
            {"clip_global_norm", Kind::Number, "", "clip all gradients by their joint norm"}},
-          run};
+          run_optimizer};
 }
 
 }  // namespace graphopt

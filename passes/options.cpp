@@ -48,7 +48,7 @@ std::int64_t to_bytes(std::string_view text) {
   return std::llround(*number * scale);
 }
 
-void check(const OptionSpec& spec, const std::string& item) {
+void check_value(const OptionSpec& spec, const std::string& item) {
   if (item.empty()) fail("a value is missing; write {}={}", spec.name, value_hint(spec));
   if (spec.kind == Kind::Count || spec.kind == Kind::Counts) to_count(item);
   if (spec.kind == Kind::Number || spec.kind == Kind::Numbers) to_number(item);
@@ -80,7 +80,7 @@ void Options::set(const std::string& name, const std::vector<std::string>& items
     if (items.size() > 1 && !is_list) fail("it takes one value; options are separated by spaces, not commas");
     std::vector<std::string> values = items;
     if (values.empty()) values.emplace_back(option.kind == Kind::Flag ? "true" : "");
-    for (const std::string& value : values) check(option, value);
+    for (const std::string& value : values) check_value(option, value);
     given_[option.name] = std::move(values);
   });
 }

@@ -61,7 +61,7 @@ void hint_at_poor_checkpoints(Rescheduling& job, const Segmentation& division) {
         fmt::format("{} more checkpoints are poor in the same way", poor - kMostHints));
 }
 
-PassResult run(const PassInput& input) {
+PassResult run_recompute(const PassInput& input) {
   Rescheduling job(input, true);
   if (!job.has_backward()) return std::move(job).unchanged_for_lack_of_backward();
   Segmentation division = divide_forward_pass(job);
@@ -128,7 +128,7 @@ Pass recompute_pass() {
        {"sr", Kind::Count, "0", "spare the first N chunks of each process mesh"},
        dropout_option(),
        fences_option()},
-      run};
+      run_recompute};
 }
 
 }  // namespace graphopt

@@ -6,7 +6,7 @@
 namespace graphopt {
 namespace {
 
-PassResult run(const PassInput& input) {
+PassResult run_seed_dropout(const PassInput& input) {
   PassResult result{.program = seed_random_ops(input.program)};
   result.log.notes.emplace_back(
       result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
@@ -22,7 +22,7 @@ Pass seed_dropout_pass() {
       "Give each dropout a seed of its own, drawn every step. This changes the masks, so nothing is proved.",
       Claim::Nothing,
       {},
-      run};
+      run_seed_dropout};
 }
 
 }  // namespace graphopt

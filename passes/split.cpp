@@ -11,7 +11,7 @@
 namespace graphopt {
 namespace {
 
-PassResult run(const PassInput& input) {
+PassResult run_split(const PassInput& input) {
   const bool is_inference = input.options.flag("inference");
   Halves halves = is_inference ? keep_inference(input.program) : split_step(input.program);
   const Manifest& manifest = halves.manifest;
@@ -53,7 +53,7 @@ Pass split_pass() {
            {"backward", Kind::Text, "",
             "the file of the backward program; by default OUT with .backward.json for its ending"},
            {"manifest", Kind::Text, "", "the file of the manifest; by default OUT with .manifest.json"}},
-          run};
+          run_split};
 }
 
 }  // namespace graphopt

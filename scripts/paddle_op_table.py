@@ -169,7 +169,7 @@ def main(folder: Path) -> None:
     definitions = read_definitions()
     header = f"// Made by scripts/paddle_op_table.py from the op definitions of Paddle {paddle.__version__}."
     ops = [definitions[name] for name in sorted(definitions)]
-    tables = {
+    tables: dict[str, list[str | None]] = {
         "op_table.inc": [row(op, definitions.get(op.name + "_")) for op in ops],
         "gradient_table.inc": [gradient_row(op, definitions.get(op.name + "_grad")) for op in ops],
     }

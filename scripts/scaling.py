@@ -47,7 +47,8 @@ def write_step(path: Path, shape: str, ops: int) -> None:
 
     def add(op: str, operands: list[Any], result: str, layer: int, phase: str, **facts: Any) -> str:
         type_ = "f32[128,128]" if result.startswith("dw") else "f32[512,128]"
-        line = {"op": op, "in": operands, "out": [{"name": result, "type": type_}] if result else []}
+        results = [{"name": result, "type": type_}] if result else []
+        line: dict[str, Any] = {"op": op, "in": operands, "out": results}
         line |= {
             "scope": f"model.layers.{layer}.mlp",
             "phase": phase,

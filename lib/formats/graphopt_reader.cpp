@@ -105,9 +105,9 @@ std::string unknown_keys(Node op) {
   return text;
 }
 
-class Reader {
+class NativeReader {
  public:
-  explicit Reader(OpList& file) : file_(file) {}
+  explicit NativeReader(OpList& file) : file_(file) {}
 
   Program read() && {
     const Node root = file_.frame();
@@ -211,7 +211,7 @@ Program read_graphopt_json(OpList& file) {
     root["version"].fail("this release reads version {} of the format, not {}{}", kGraphoptJsonVersion,
                          version, version > kGraphoptJsonVersion ? "; upgrade graphopt" : "");
   }
-  Program program = Reader(file).read();
+  Program program = NativeReader(file).read();
   program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};
   return program;
 }

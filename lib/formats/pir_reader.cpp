@@ -64,9 +64,9 @@ std::vector<Node> result_nodes(Node op) {
   return op["#"].string() == "p" ? std::vector{op["O"]} : op.items("O");
 }
 
-class Reader {
+class PirReader {
  public:
-  explicit Reader(OpList& file) : file_(file) {}
+  explicit PirReader(OpList& file) : file_(file) {}
 
   Program read(Node block) && {
     program_.ops.reserve(file_.size());
@@ -212,7 +212,7 @@ Program read_pir(OpList& file) {
   const std::int64_t version = root["base_code"]["version"].integer();
   const Node region = only_item(root["program"]["regions"], "region");
   const Node block = only_item(region["blocks"], "block");
-  Program program = Reader(file).read(block);
+  Program program = PirReader(file).read(block);
   program.envelope = {.format = Format::Pir,
                       .version = version,
                       .json = root.compact(block["ops"]),

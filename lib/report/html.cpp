@@ -11,7 +11,7 @@
 namespace graphopt {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kPage =
 #include "report/page.inc"

@@ -8,7 +8,7 @@ namespace {
 
 using Sizes = std::vector<std::int64_t>;
 
-ValueId join(StagedMath& math, const std::vector<ValueId>& parts) {
+ValueId concatenate(StagedMath& math, const std::vector<ValueId>& parts) {
   return parts.size() == 1 ? parts[0] : math.ops.concatenate(math.builder, parts);
 }
 
@@ -58,7 +58,7 @@ class Bucket {
 
   /// This rank's share of the mean at the stages that go this way, and zero at the others.
   ValueId share_of(const std::vector<ValueId>& parts, bool gathers) {
-    const ValueId vector = shorten(join(math_, parts), gathers);
+    const ValueId vector = shorten(concatenate(math_, parts), gathers);
     const double weight = 1 / static_cast<double>(settings_.group.ranks);
     if (!is_mixed()) return math_.times(vector, weight);
     Sizes is_used;
@@ -85,7 +85,7 @@ class Bucket {
       start += selection.elements;
     }
     const Element word = elements_ <= std::numeric_limits<std::int32_t>::max() ? Element::I32 : Element::I64;
-    const ValueId own = math_.ops.cast(builder, shorten(join(math_, positions), true), word);
+    const ValueId own = math_.ops.cast(builder, shorten(concatenate(math_, positions), true), word);
     const ValueId all_positions = math_.ops.all_gather(builder, own, settings_.group);
     const ValueId all_entries = math_.ops.all_gather(builder, share_of(entries, true), settings_.group);
     return math_.ops.add_up(builder, elements_, all_positions, all_entries, settings_.group.ranks);
@@ -109,7 +109,7 @@ std::vector<ValueId> average_dense(StagedMath& math, const RankGroup& group,
     shares.push_back(math.times(vector, 1 / static_cast<double>(group.ranks)));
     sizes.push_back(math.type_of(vector).elements());
   }
-  return cut_up(math, math.ops.all_reduce(math.builder, join(math, shares), group), sizes);
+  return cut_up(math, math.ops.all_reduce(math.builder, concatenate(math, shares), group), sizes);
 }
 
 std::vector<ValueId> average_selected(StagedMath& math, const DgcSettings& settings,

@@ -36,7 +36,7 @@ def typed(text):
 
 FILES = [
     (b"", "the file is empty"),
-    (b'{"format": "graphopt",\n "ops": [1 2]}', "line 2, column"),
+    (b'{"format": "graphopt", "version": 1,\n "ops": [1 2]}', "line 2, column"),
     (native()[:-20], "not valid JSON"),
     (b"[1]", "neither Paddle PIR JSON"),
     (b"[" * 100_000, "nested more than"),

@@ -50,10 +50,10 @@ def test_a_named_pipe_is_a_file(tool, testdata):
 
 
 @pytest.mark.parametrize(
-    ("size", "want"), [("8GiB", 8 << 30), ("8 GB", 8 * 10**9), ("8g", 8 << 30), ("1.5 mib", 3 << 19)]
+    ("size", "want"), [("8GiB", 8 << 30), ("8 GB", 8 * 10**9), ("8g", 8 << 30), ("40.5 mib", 81 << 19)]
 )
 def test_sizes_as_people_type_them(tool, testdata, size, want):
-    report = tool.rewrite(f"fit{{budget={size} effort=1}}", testdata / "graphopt" / "v1.json")
+    report = tool.rewrite(f"fit{{budget={size} effort=1}}", testdata / "paddle" / "mlp.json")
     assert report["counts"]["budget_bytes"] == want
 
 

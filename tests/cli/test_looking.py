@@ -52,7 +52,7 @@ def explanations(tool, source, passes, selector):
         ("recompute{exclude=gelu}", "op:gelu", "kept", "an option excludes"),
         ("offload", "op:softmax", "offloaded", "each way on the link"),
         ("offload{min_size=1MiB}", "op:layer_norm", "kept", "smaller than min_size"),
-        ("fit{budget=80%}", "op:dropout", "recomputed", "a GiB; all that the plan recomputes comes at"),
+        ("fit{budget=40%}", "op:layer_norm", "recomputed", "a GiB; all that the plan recomputes comes at"),
         ("fit{budget=80%}", "op:softmax", "kept", "recomputing it would take"),
         ("fit{budget=80% keep=op:softmax}", "op:softmax", "kept", "the option keep"),
         ("auto-recompute", "op:scale", "recomputed", "its op runs 1 time more"),

@@ -78,7 +78,7 @@ void try_program(const std::string& text) {
 }
 
 const Program& sample() {
-  static const Program kSample = load(read_file(GRAPHOPT_TESTDATA "/graphopt/v1.json"));
+  static const Program kSample = load(read_file(GRAPHOPT_TESTDATA "/paddle/mlp.json"));
   return kSample;
 }
 

@@ -2,6 +2,8 @@ find_package(Catch2 CONFIG REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(unit_tests ${test_sources})
+unify_by_folder(unit_tests ${test_sources})
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(unit_tests PRIVATE -O0)  # Catch2's macros are slow to optimise
 set_source_files_properties(optimality_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(unit_tests PRIVATE graphopt_core)

@@ -38,8 +38,8 @@ std::vector<std::string> execute(const Program& program) {
 
 std::string random_pipeline(StepGenerator& random, std::int64_t peak) {
   const std::vector<std::string> passes{"recompute",
-                                        "recompute{every=1}",
-                                        "recompute{every=2 exclude=op:*}",
+                                        "recompute{every=1 layers=net.*}",
+                                        "recompute{every=2 layers=net.* exclude=op:*}",
                                         "auto-recompute",
                                         "auto-recompute{policy=fusion aggressive}",
                                         "offload{min_size=1}",

@@ -15,22 +15,22 @@ namespace {
 
 constexpr std::string_view kSuffix = "_grad";
 
-struct Row {
+struct GradientRow {
   std::string_view op;
   std::string_view attributes;  ///< Of its gradient op.
 };
 
 // NOLINTNEXTLINE(modernize-avoid-c-arrays): the generated file decides the length
-constexpr Row kRows[] = {
+constexpr GradientRow kGradientRows[] = {
 #include "frameworks/paddle/gradient_table.inc"
 };
 
 /// An op that works in place has the rule of the one that does not.
 std::string_view stem_of(const Op& op) { return trim(short_name(op.name), "_"); }
 
-const Row* find_row(const Op& op) {
-  const auto* row = std::ranges::lower_bound(kRows, stem_of(op), {}, &Row::op);
-  return row != std::end(kRows) && row->op == stem_of(op) ? row : nullptr;
+const GradientRow* find_row(const Op& op) {
+  const auto* row = std::ranges::lower_bound(kGradientRows, stem_of(op), {}, &GradientRow::op);
+  return row != std::end(kGradientRows) && row->op == stem_of(op) ? row : nullptr;
 }
 
 std::string gradient_name(const Op& op) { return fmt::format("pd_op.{}{}", stem_of(op), kSuffix); }
@@ -52,7 +52,7 @@ std::vector<Attribute> attributes_for(const Op& op, std::string_view names) {
   return attributes;
 }
 
-std::vector<ValueId> call_gradient_op(Builder& builder, const Op& op, const Row& row,
+std::vector<ValueId> call_gradient_op(Builder& builder, const Op& op, const GradientRow& row,
                                       std::vector<bool> wanted,
                                       const std::function<ValueId(Slot)>& of_result) {
   const Definition& forward = *find_definition(op.name);

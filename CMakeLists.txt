@@ -55,8 +55,8 @@ add_executable(graphopt ${tool_sources})
 target_compile_definitions(graphopt PRIVATE GRAPHOPT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(graphopt PRIVATE graphopt_core CLI11::CLI11 spdlog::spdlog)
 
-# With CMAKE_UNITY_BUILD, as for the sanitizers and clang-tidy, each folder is compiled as one file, in a third of the
-# time. Clang's analyzer looks into included sources only if the file's name has "UnifiedSource" in it.
+# With CMAKE_UNITY_BUILD, as for the sanitizers and clang-tidy, each folder is compiled as one file, which is much
+# quicker. Clang's analyzer looks into included sources only if the file's name has "UnifiedSource" in it.
 function(unify_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   foreach(source ${ARGN})

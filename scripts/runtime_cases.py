@@ -136,6 +136,15 @@ PRODUCTS = {
     "max_pool_ties": case(lambda a: fn.max_pool2d(a.relu(), (2, 3), ceil_mode=True), IMAGE),
 }
 
+
+def overwrite(a: Tensor, b: Tensor) -> Tensor:
+    result = 2 * a
+    result[:, 1:-1:3] = b
+    result[-2] = 7
+    result[:, 0] = b[0, 0].detach()
+    return result
+
+
 INDEXING = {
     "embedding": case(lambda w, i: fn.embedding(whole(i, 37), w, padding_idx=36), M, (5, 40)),
     "gather": case(lambda a, i: a.gather(1, whole(i, 70)), M, (30, 90)),
@@ -145,6 +154,7 @@ INDEXING = {
     "cat": case(lambda a, b: torch.cat([a, b.t(), a[:, :0]], -1), M, (5, 37)),
     "split": case(lambda a: a.split(30, 1)[0] * a.split([10, 30, 30], 1)[2] + a[3, :30], M),
     "pad": case(lambda a: fn.pad(a, (2, -3, 0, 1), value=1.5), M),
+    "overwrite": case(overwrite, M, (37, 23)),
 }
 
 LOW_AND_HIGH_PRECISION = {

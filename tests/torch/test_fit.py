@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import graphopt
 import graphopt.torch
@@ -79,3 +80,29 @@ def test_the_manuals_examples_run_as_printed(testdata, tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "small.json").exists()
+
+
+def bart(layerdrop):
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 64, "layerdrop": layerdrop}
+    sizes = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
+    config = transformers.BartConfig(vocab_size=99, d_model=32, dropout=0.0, use_cache=False, **sizes)
+    tokens = torch.randint(3, 99, (8, 64))
+    return transformers.BartForConditionalGeneration(config).train(), {"input_ids": tokens, "labels": tokens}
+
+
+def test_the_readmes_example_runs_as_printed(testdata, tmp_path, monkeypatch, tool):
+    (code,) = re.findall(r"```python\n(.*?)```", (testdata.parent / "README.md").read_text(), re.S)
+    model, batch = bart(layerdrop=0.0)
+    want = model(**batch).loss
+    names = {"model": model, "batch": batch, "optimizer": torch.optim.AdamW(model.parameters())}
+    monkeypatch.chdir(tmp_path)
+    exec(code, names)
+    torch.testing.assert_close(names["loss"], want)
+    assert model(**batch).loss < want
+    tool.run("verify", "step.json", "small.json", "--run")
+
+
+def test_layers_dropped_at_random_cannot_be_exported(tmp_path):
+    model, batch = bart(layerdrop=0.1)
+    with pytest.raises(graphopt.GraphoptError, match="cannot be traced as one graph"):
+        graphopt.torch.export(tmp_path / "step.json", model, kwargs=batch)

@@ -14,12 +14,14 @@ else()
   target_compile_definitions(unit_tests PRIVATE GRAPHOPT_CATCH2_V2)
 endif()
 add_test(NAME unit COMMAND unit_tests)
+set_tests_properties(unit PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)  # the tensors are tiny
 
 if(GRAPHOPT_SANITIZE)
-  add_executable(fuzz ../fuzz/fuzz.cpp)
+  target_compile_definitions(unit_tests PRIVATE GRAPHOPT_SANITIZE)
+  add_executable(fuzz ../fuzz/fuzz.cpp ../fuzz/mutator.cpp)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 else()
-  add_library(fuzz OBJECT EXCLUDE_FROM_ALL ../fuzz/fuzz.cpp)  # so that the linter knows how to read it
+  add_library(fuzz OBJECT EXCLUDE_FROM_ALL ../fuzz/fuzz.cpp ../fuzz/mutator.cpp)  # for the linter
 endif()
 target_compile_definitions(fuzz PRIVATE GRAPHOPT_TESTDATA="${PROJECT_SOURCE_DIR}/testdata")
 target_link_libraries(fuzz PRIVATE graphopt_core)

@@ -82,7 +82,7 @@ void corrupt(Program& program, StepGenerator& random) {
 
 TEST_CASE("random pipelines are proved, execute to the same bits and keep their budgets") {
   const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
-  const unsigned count = setting("GRAPHOPT_PROGRAMS", 300);
+  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(600));
   unsigned changed = 0;
   unsigned fitted = 0;
   unsigned spoilt = 0;

@@ -128,8 +128,8 @@ TEST_CASE("the curve falls from the program as it is to the lowest peak") {
 }
 
 TEST_CASE("on random programs the lowest peak is proved, and can be asked for") {
-  int lowered = 0;
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  unsigned lowered = 0;
+  for (unsigned seed = 0; seed < scaled(60); ++seed) {
     const std::string text = Generator(seed).program();
     INFO("seed " << seed << "\n" << text);
     const Program program = parse(text);
@@ -140,7 +140,7 @@ TEST_CASE("on random programs the lowest peak is proved, and can be asked for") 
     REQUIRE(peak_of(rewritten(program, fmt::format("fit{{budget={} {}}}", lowest, offloading))) <= lowest);
     lowered += lowest < peak_of(program) ? 1 : 0;
   }
-  CHECK(lowered > 30);
+  CHECK(lowered > scaled(30));
 }
 
 }  // namespace graphopt::testing

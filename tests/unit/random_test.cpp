@@ -10,7 +10,7 @@ namespace graphopt::testing {
 
 TEST_CASE("whatever is wished for, the schedule keeps results") {
   std::size_t replays = 0;
-  for (unsigned seed = 0; seed < 3000; ++seed) {
+  for (unsigned seed = 0; seed < scaled(3000); ++seed) {
     Generator generator(seed);
     const std::string text = generator.program();
     const Program program = parse(text);
@@ -25,12 +25,12 @@ TEST_CASE("whatever is wished for, the schedule keeps results") {
     INFO("seed " << seed << ": " << proof.divergence << "\n" << text);
     REQUIRE(proof.verdict == check::Verdict::Proved);
   }
-  CHECK(replays > 3000);
+  CHECK(replays > scaled(3000));
 }
 
 TEST_CASE("pipelines keep results, and auto-recompute never raises the peak") {
-  int lowered = 0;
-  for (unsigned seed = 0; seed < 1000; ++seed) {
+  unsigned lowered = 0;
+  for (unsigned seed = 0; seed < scaled(1000); ++seed) {
     const std::string text = Generator(seed).program();
     INFO("seed " << seed << "\n" << text);
     const Program program = parse(text);
@@ -40,7 +40,7 @@ TEST_CASE("pipelines keep results, and auto-recompute never raises the peak") {
     rewritten(program, "simplify,recompute,simplify");
     rewritten(program, "recompute,auto-recompute{policy=fusion aggressive},offload{min_size=1},recompute");
   }
-  CHECK(lowered > 100);
+  CHECK(lowered > scaled(100));
 }
 
 TEST_CASE("the cut is the cheapest of all, and nearest the sink") {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "formats/formats.hpp"
 #include "ir/text.hpp"
 #include "tests/unit/testing.hpp"
@@ -212,7 +214,7 @@ TEST_CASE(
 }
 
 TEST_CASE("a hundred thousand ops in stacked diamonds") {
-  constexpr int kDiamonds = 20'000;
+  constexpr int kDiamonds = scaled(20'000);
   std::string text = "in h0;";
   for (int i = 0; i < kDiamonds; ++i)
     text += fmt::format("l{0} = left h{0}; r{0} = right h{0}; h{1} = join l{0} r{0};", i, i + 1);
@@ -220,8 +222,9 @@ TEST_CASE("a hundred thousand ops in stacked diamonds") {
   for (int i = kDiamonds - 1; i >= 0; --i)
     text += fmt::format("t{0} = d l{0} r{0} g{1}; g{0} = d h{0} t{0};", i, i + 1);
   const Program program = parse(text + "out g0");
-  CHECK(peak_of(rewritten(program, "recompute")) < peak_of(program) / 50);
-  CHECK(peak_of(rewritten(program, "auto-recompute")) < peak_of(program) / 50);
+  const double limit = static_cast<double>(peak_of(program)) / (0.36 * std::sqrt(kDiamonds));
+  CHECK(static_cast<double>(peak_of(rewritten(program, "recompute"))) < limit);
+  CHECK(static_cast<double>(peak_of(rewritten(program, "auto-recompute"))) < limit);
 }
 
 }  // namespace graphopt::testing

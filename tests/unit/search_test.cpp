@@ -37,7 +37,7 @@ bool move_at_random(const plan::Graph& graph, plan::Timeline& timeline, plan::Mo
 
 TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") {
   std::size_t added = 0;
-  for (unsigned seed = 0; seed < 3000; ++seed) {
+  for (unsigned seed = 0; seed < scaled(3000); ++seed) {
     const std::string text = Generator(seed).program();
     INFO("seed " << seed << "\n" << text);
     const Program program = parse(text);
@@ -65,7 +65,7 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
     REQUIRE(proof.verdict == check::Verdict::Proved);
     REQUIRE(peak_of(result) <= timeline.peak() + graph.reserved);
   }
-  CHECK(added > 3000);
+  CHECK(added > scaled(3000));
 }
 
 }  // namespace graphopt::testing

@@ -14,6 +14,15 @@
 
 namespace graphopt::testing {
 
+/// A count of random cases or of ops. The sanitizers make a test ten times slower, so they get a tenth.
+constexpr unsigned scaled(unsigned count) {
+#ifdef GRAPHOPT_SANITIZE
+  return count / 10;
+#else
+  return count;
+#endif
+}
+
 /// A prepared program from a short notation, with statements separated by `;` or lines:
 ///
 ///     in x:100            an input of 100 bytes; also `param`, `state`

@@ -124,6 +124,8 @@ void add_filling_rules(LoweringRules& rules) {
   add_formula(rules, {"full", "new_full"}, [](Lowering& call) { return Formula(call.real("fill_value")); });
   add_formula(rules, {"scalar_tensor"}, [](Lowering& call) { return tensor_or_number(call, 0, "s"); });
   add_formula(rules, {"full_like"}, [](Lowering& call) { return tensor_or_number(call, 1, "fill_value"); });
+  add_formula(rules, {"fill.Scalar", "fill.Tensor"},
+              [](Lowering& call) { return tensor_or_number(call, 1, "value"); });
   add_rule(rules, {"arange", "arange.start", "arange.start_step"}, arange);
   add_rule(rules, {"native_dropout"}, dropout);
   add_rule(rules, {"rand", "rand_like"},

@@ -124,6 +124,12 @@ void cat(Lowering& call) {
   call.result().count = concatenate_padded(call.emit, call.out(), padded);
 }
 
+kernels::View selected_of_result(const Lowering& call) {
+  const Index axis = call.integer("dim");
+  const Index position = call.integer("index");
+  return call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position);
+}
+
 }  // namespace
 
 void add_indexing_rules(LoweringRules& rules) {
@@ -157,12 +163,17 @@ void add_indexing_rules(LoweringRules& rules) {
     const auto computed_sizes = static_cast<Slot>(std::ranges::count(items_of(call, "input_sizes"), "{}"));
     call.emit.assign(slice_of(call, call.out(), 1 + computed_sizes), call.in(0));
   });
+  add_rule(rules, {"slice_scatter"}, [](Lowering& call) {
+    call.emit.assign(call.out(), call.in(0));
+    call.emit.assign(slice_of(call, call.out(), 2), call.in(1));
+  });
   add_rule(rules, {"select_backward"}, [](Lowering& call) {
-    const Index axis = call.integer("dim");
-    const Index position = call.integer("index");
     call.emit.assign(call.out(), 0);
-    call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position),
-                     call.in(0));
+    call.emit.assign(selected_of_result(call), call.in(0));
+  });
+  add_rule(rules, {"select_scatter"}, [](Lowering& call) {
+    call.emit.assign(call.out(), call.in(0));
+    call.emit.assign(selected_of_result(call), call.in(1));
   });
 }
 

@@ -15,6 +15,7 @@
 #include <fmt/format.h>
 #include <sys/mman.h>
 
+#include "ir/text.hpp"
 #include "runtime/cpu/kernels.hpp"
 
 namespace graphopt::runtime {
@@ -126,7 +127,9 @@ class CpuBackend final : public Backend {
     compute_.finish();
   }
 
-  [[nodiscard]] std::string description() const override { return fmt::format("cpu ({} threads)", threads_); }
+  [[nodiscard]] std::string description() const override {
+    return fmt::format("cpu ({})", count_of(threads_, "thread"));
+  }
 
   std::size_t prepare(const kernels::Kernel& kernel) override {
     const auto* convolution = std::get_if<kernels::Convolution>(&kernel.parameters);

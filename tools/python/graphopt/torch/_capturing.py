@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -16,6 +16,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from graphopt._program import GraphoptError
 from graphopt.torch._batches import name_arguments
 from graphopt.torch._joint import Joint, split_joint
+from graphopt.torch._layerdrop import NoDrawIsNegative
 
 aten = torch.ops.aten
 
@@ -68,14 +69,25 @@ def capture(
     def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         return loss(model, *args, **kwargs)
 
-    try:
+    def step_with_every_layer(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        with NoDrawIsNegative():
+            return step(model, args, kwargs)
+
+    def trace(function: Callable[..., torch.Tensor]) -> None:
         with torch.enable_grad(), torch._dynamo.config.patch(suppress_errors=False, specialize_float=True):
-            torch.compile(step, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
+            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
+
+    try:
+        try:
+            trace(step)
+        except Unsupported:
+            trace(step_with_every_layer)  # second, because a mode slows tracing down
     except BackendCompilerFailed as failure:
         if not captures:
             raise GraphoptError(str(failure.inner_exception)) from failure
     except TorchDynamoException as failure:
-        raise GraphoptError(f"the step cannot be traced as one graph: {failure}") from failure
+        advice = 'torch.compile(backend="graphopt") takes several'
+        raise GraphoptError(f"the step cannot be traced as one graph; {advice}: {failure}") from failure
     if not captures:
         raise GraphoptError("nothing was traced: the step computes no tensor, or torch.compile is disabled")
     return captures[0]

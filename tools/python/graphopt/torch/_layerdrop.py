@@ -1,0 +1,34 @@
+"""BART, Whisper, OPT and others skip a layer `if torch.rand([]) < layerdrop`, and by default that is 0.
+
+The tracer sees a branch on a tensor and gives up, although the answer is always no.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class NoDrawIsNegative(TorchFunctionMode):
+    """Answers `draw < 0` without looking at the draw, which is still made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draw: torch.Tensor | None = None  # the result of the call just before, if that was a draw
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        draw, self.draw = self.draw, None
+        if draw is not None and function in _LESS_THAN:
+            left, right = args
+            if left is draw and isinstance(right, int | float) and right <= 0:
+                return False
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand and result.dim() == 0:
+            self.draw = result
+        return result
+
+
+_LESS_THAN = (torch.Tensor.lt, torch.Tensor.__lt__)

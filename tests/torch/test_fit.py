@@ -99,7 +99,7 @@ def test_the_readmes_example_runs_as_printed(testdata, tmp_path, monkeypatch, to
     exec(code, names)
     torch.testing.assert_close(names["loss"], want)
     assert model(**batch).loss < want
-    tool.run("verify", "step.json", "small.json", "--run")
+    tool("verify", "step.json", "small.json", "--run")
 
 
 def test_layers_dropped_at_random_cannot_be_exported(tmp_path):

@@ -124,7 +124,7 @@ void cat(Lowering& call) {
   call.result().count = concatenate_padded(call.emit, call.out(), padded);
 }
 
-kernels::View selected_of_result(const Lowering& call) {
+kernels::View selected_of_result(Lowering& call) {
   const Index axis = call.integer("dim");
   const Index position = call.integer("index");
   return call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position);

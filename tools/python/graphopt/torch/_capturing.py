@@ -69,7 +69,9 @@ def capture(
     def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         return loss(model, *args, **kwargs)
 
-    def step_with_every_layer(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    def step_with_every_layer(
+        model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor:
         with NoDrawIsNegative():
             return step(model, args, kwargs)
 

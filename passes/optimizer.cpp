@@ -34,6 +34,8 @@ OptimizerSettings read_settings(const Options& options) {
   if (std::max(settings.beta1, settings.beta2) >= 1) fail("beta1 and beta2 must be below 1");
   settings.weight_decay =
       options.given("weight_decay") ? options.number("weight_decay") : (kind == "adamw" ? 0.01 : 0);
+  if (options.given("no_decay") && kind != "adamw" && !options.given("weight_decay"))
+    fail("no_decay: nothing decays without weight_decay");
   for (const auto& [name, clipping] : {std::pair("clip_value", Clipping::Value),
                                        {"clip_norm", Clipping::Norm},
                                        {"clip_global_norm", Clipping::GlobalNorm}}) {

@@ -45,6 +45,8 @@ std::int64_t to_bytes(std::string_view text) {
   const auto number = parse_real(text.substr(0, digits));
   if (!number || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
     fail("'{}' is not a size such as 4096 or 64KiB", text);
+  if (scale == 1 && *number != std::floor(*number))
+    fail("'{}' is not a whole number of bytes; it lacks a unit such as GiB, or for a share a % sign", text);
   return std::llround(*number * scale);
 }
 
@@ -119,7 +121,12 @@ std::vector<double> Options::numbers(const std::string& name) const {
 
 std::int64_t parse_bytes(std::string_view text) { return to_bytes(text); }
 
-double parse_share(std::string_view text) { return to_number(text); }
+double parse_share(std::string_view text) {
+  const double share = to_number(text);
+  if (share >= 1 && !text.ends_with('%'))
+    fail("'{}' would be {:g}%; write it with a % sign", text, 100 * share);
+  return share;
+}
 
 std::string value_hint(const OptionSpec& spec) {
   switch (spec.kind) {

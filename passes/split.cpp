@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "check/joining.hpp"
+#include "ir/error.hpp"
 #include "ir/text.hpp"
 #include "passes/pass.hpp"
 
@@ -13,6 +14,8 @@ namespace {
 
 PassResult run_split(const PassInput& input) {
   const bool is_inference = input.options.flag("inference");
+  if (is_inference && input.options.given("backward"))
+    fail("backward: with `inference` there is no backward program");
   Halves halves = is_inference ? keep_inference(input.program) : split_step(input.program);
   const Manifest& manifest = halves.manifest;
   PassResult result{.claim = is_inference ? std::optional(Claim::Nothing) : std::nullopt};

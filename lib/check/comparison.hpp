@@ -41,6 +41,9 @@ struct Divergence {
   bool hangs_on_unknown_op = false;  ///< The two agree if an op with no facts leaves its operands alone.
 };
 
+/// For inputs of both programs, a key such as `constant` in which their files differ.
+std::map<std::string, std::string> find_changed_input_keys(const Program& a, const Program& b);
+
 /// Follows two unequal terms down to the first op at which they part.
 Divergence trace_divergence(const Comparison& comparison, const Observable& observable);
 

@@ -91,18 +91,26 @@ class Classifier {
 };
 
 void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
-  std::map<std::string, std::array<std::string, 2>> types;
+  std::map<std::string, std::array<const Value*, 2>> inputs;
   for (const Program* program : {&a, &b}) {
     for (const ValueId input : program->inputs)
-      types[program->values[input].name].at(program == &b ? 1 : 0) =
-          program->types.text(program->values[input].type);
+      inputs[program->values[input].name].at(program == &b ? 1 : 0) = &program->values[input];
   }
+  const std::map<std::string, std::string> changed_keys = find_changed_input_keys(a, b);
   std::map<std::string, std::vector<std::string>> by_change;
-  for (const auto& [name, pair] : types) {
-    if (pair[0] == pair[1]) continue;
-    const bool is_in_both = !pair[0].empty() && !pair[1].empty();
-    by_change[is_in_both ? "changed" : (pair[0].empty() ? "added" : "removed")].push_back(
-        is_in_both ? fmt::format("{} {} -> {}", name, pair[0], pair[1]) : name);
+  for (const auto& [name, pair] : inputs) {
+    const auto [before, after] = pair;
+    if (before == nullptr || after == nullptr) {
+      by_change[before == nullptr ? "added" : "removed"].push_back(name);
+    } else if (a.types.text(before->type) != b.types.text(after->type)) {
+      by_change["changed"].push_back(
+          fmt::format("{} {} -> {}", name, a.types.text(before->type), b.types.text(after->type)));
+    } else if (before->origin != after->origin) {
+      by_change["changed"].push_back(
+          fmt::format("{} {} -> {}", name, name_of(before->origin), name_of(after->origin)));
+    } else if (changed_keys.contains(name)) {
+      by_change["changed"].push_back(fmt::format("the {} of {}", changed_keys.at(name), name));
+    }
   }
   for (const auto& [change, names] : by_change)
     diff.others.push_back(
@@ -128,6 +136,8 @@ Diff diff(const Program& a, const Program& given) {
       has_renamed_inputs(a, given) ? std::optional(with_input_names_of(a, given)) : std::nullopt;
   const Program& b = renamed ? *renamed : given;
   Diff result{.proof = prove(a, b)};
+  for (const ValueId input : b.inputs)
+    result.pairs_renamed_inputs |= b.values[input].name != given.values[input].name;
   const Matching matching = match_ops(Comparison(a, b));
   const bool compresses = is_compressed(b) && !is_compressed(a);
   const Classifier removed(a, matching.twin_in_b, Meaning::Removed, compresses);

@@ -26,6 +26,7 @@ struct Diff {
   std::vector<OpChange> ops;        ///< In B's order, with A's other ops where they stood.
   std::vector<std::string> others;  ///< Changes to the inputs, the outputs and the order of effects.
   bool is_reordered = false;
+  bool pairs_renamed_inputs = false;  ///< The proof then takes each pair for one input.
   Proof proof;
 
   [[nodiscard]] bool is_different() const;

@@ -52,7 +52,9 @@ class Anatomy {
   [[nodiscard]] TermSet stages_of_gradient(const Op& op) const {
     TermSet stages;
     if (!op.facts.update) return stages;
-    for (std::vector<ValueId> open{op.operands[op.facts.update->gradient]}; !open.empty();) {
+    const ValueId applied = op.operands[op.facts.update->gradient];
+    if (!carries_gradient_[applied]) return {term(applied)};  // a constant
+    for (std::vector<ValueId> open{applied}; !open.empty();) {
       const ValueId value = open.back();
       open.pop_back();
       if (!carries_gradient_[value] || !stages.insert(term(value)).second || !made_in(value, Phase::Update))

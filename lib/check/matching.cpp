@@ -1,5 +1,6 @@
 #include "check/matching.hpp"
 
+#include <array>
 #include <deque>
 #include <map>
 #include <set>
@@ -7,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "formats/formats.hpp"
 #include "ir/text.hpp"
 
 namespace graphopt::check {
@@ -235,8 +237,9 @@ class Matcher {
   static std::string describe_operand(const Classes& classes, ValueId value) {
     if (value == kNone || classes.program.values[value].is_input()) return classes.program.label(value);
     const Op& op = classes.program.ops[classes.producers[value]];
-    return op.operands.empty() && attribute_text(op, "value") != "none" ? attribute_text(op, "value")
-                                                                        : "from " + op.name;
+    const auto is_value = [](const Attribute& attribute) { return attribute.name.ends_with("value"); };
+    const auto constant = std::ranges::find_if(op.attributes, is_value);
+    return op.operands.empty() && constant != op.attributes.end() ? to_string(*constant) : "from " + op.name;
   }
 
   const Comparison& comparison_;
@@ -259,10 +262,15 @@ bool has_renamed_inputs(const Program& a, const Program& b) {
 Program with_input_names_of(const Program& a, Program b) {
   const std::set<std::string> in_a = input_names(a);
   const std::set<std::string> in_b = input_names(b);
-  const auto kind_of = [](const Program& program, ValueId input) {
-    return std::pair(program.values[input].origin, program.types.text(program.values[input].type));
+  // Its other keys say where the model keeps an input, and so are names too.
+  std::array keys{read_input_keys(a), read_input_keys(b)};
+  const auto kind_of = [&](const Program& program, ValueId input) {
+    const Value& value = program.values[input];
+    InputKeys& own = keys.at(&program == &b ? 1 : 0)[value.name];
+    return fmt::format("{} {} {} {}", name_of(value.origin), program.types.text(value.type), own["constant"],
+                       own["dim_order"]);
   };
-  std::map<std::pair<Origin, std::string>, std::deque<std::string>> spare;
+  std::map<std::string, std::deque<std::string>> spare;
   for (const ValueId input : a.inputs) {
     if (!in_b.contains(a.values[input].name)) spare[kind_of(a, input)].push_back(a.values[input].name);
   }

@@ -6,6 +6,7 @@
 
 #include "analysis/phases.hpp"
 #include "check/comparison.hpp"
+#include "formats/formats.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -39,7 +40,9 @@ std::string compare_interfaces(const Comparison& comparison, bool b_goes_on) {
     return fmt::format("A has {}, and B {}", terms.text(terms[contents.before].label),
                        terms.text(terms[twin->second.before].label));
   }
-  return {};
+  const auto changed = find_changed_input_keys(a.program, b.program);
+  if (changed.empty()) return {};
+  return fmt::format("input '{}' has another '{}' in B", changed.begin()->first, changed.begin()->second);
 }
 
 std::vector<Observable> observe_outputs(const Comparison& comparison) {
@@ -152,6 +155,20 @@ Proof conclude(const Comparison& comparison, bool b_goes_on = false) {
 }
 
 }  // namespace
+
+std::map<std::string, std::string> find_changed_input_keys(const Program& a, const Program& b) {
+  std::map<std::string, std::string> changed;
+  if (a.envelope.json == b.envelope.json) return changed;
+  const std::map<std::string, InputKeys> in_b = read_input_keys(b);
+  for (const auto& [name, keys] : read_input_keys(a)) {
+    const auto twin = in_b.find(name);
+    if (twin == in_b.end() || twin->second == keys) continue;
+    InputKeys unshared;
+    std::ranges::set_symmetric_difference(keys, twin->second, std::inserter(unshared, unshared.end()));
+    changed[name] = unshared.begin()->first;
+  }
+  return changed;
+}
 
 std::string_view name_of(Verdict verdict) {
   return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <system_error>
 
 #include <sys/stat.h>
@@ -40,8 +41,7 @@ std::error_code write_all(std::FILE* file, const Source& text) {
 /// Removes the draft, if it is still there, at its own end or when an interrupt ends the process.
 class DraftGuard {
  public:
-  explicit DraftGuard(std::string path) : path_(std::move(path)) {
-    present = path_.c_str();
+  explicit DraftGuard(std::string path) : path_(std::move(path)), outer_(innermost.exchange(this)) {
     for (std::size_t i = 0; i < kSignals.size(); ++i) {
       before_.at(i) = std::signal(kSignals.at(i), remove_and_end);
       if (before_.at(i) != SIG_DFL) static_cast<void>(std::signal(kSignals.at(i), before_.at(i)));
@@ -52,39 +52,61 @@ class DraftGuard {
 
   ~DraftGuard() {
     unlink(path_.c_str());
+    innermost = outer_;
     for (std::size_t i = 0; i < kSignals.size(); ++i)
       static_cast<void>(std::signal(kSignals.at(i), before_.at(i)));
   }
 
  private:
   static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP};
-  static inline std::atomic<const char*> present = nullptr;
+  static inline std::atomic<const DraftGuard*> innermost = nullptr;
 
   static void remove_and_end(int signal) {
-    unlink(present);
+    for (const DraftGuard* guard = innermost; guard != nullptr; guard = guard->outer_)
+      unlink(guard->path_.c_str());
     static_cast<void>(std::signal(signal, SIG_DFL));
     static_cast<void>(std::raise(signal));
   }
 
   std::string path_;
+  const DraftGuard* outer_;
   std::array<void (*)(int), kSignals.size()> before_{};
 };
 
-// Renaming within a folder is atomic, so a reader sees the old file or the new one.
-std::error_code replace(const fs::path& path, const Source& text) {
+void require_written(const std::string& path, std::error_code error) {
+  if (error) fail("{}: cannot write it: {}", path == "-" ? "standard output" : path, error.message());
+}
+
+/// Through a symbolic link, if it is one.
+fs::path target_of(const std::string& path) {
   std::error_code error;
-  const fs::path target = fs::weakly_canonical(path, error);  // writes through a symbolic link
-  if (error) return error;
+  fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
+  require_written(path, error);
+  return target;
+}
+
+// Renaming within a folder is atomic, so a reader sees the old file or the new one. Each draft waits for
+// those of the files after it.
+void write_in_turn(std::span<const FileToWrite> files) {
+  if (files.empty()) return;
+  const auto& [path, text] = files.front();
+  if (is_stream(path)) {
+    const File opened(is_standard_output(path) ? nullptr : std::fopen(path.c_str(), "wb"));
+    require_written(path, write_all(is_standard_output(path) ? stdout : opened.get(), text));
+    return write_in_turn(files.subspan(1));
+  }
+  const fs::path target = target_of(path);
   const fs::path draft = fmt::format("{}.{}.tmp", target.string(), getpid());
   const DraftGuard guard(draft.string());
   const File file(std::fopen(draft.c_str(), "wb"));
-  error = write_all(file.get(), text);
-  if (!error && fsync(fileno(file.get())) != 0) error = last_error();
-  std::error_code ignored;
-  if (const auto old = fs::status(target, ignored); fs::exists(old))
-    fs::permissions(draft, old.permissions(), ignored);
-  if (!error) fs::rename(draft, target, error);
-  return error;
+  require_written(path, write_all(file.get(), text));
+  if (fsync(fileno(file.get())) != 0) require_written(path, last_error());
+  std::error_code error;
+  if (const auto old = fs::status(target, error); fs::exists(old))
+    fs::permissions(draft, old.permissions(), error);
+  write_in_turn(files.subspan(1));
+  fs::rename(draft, target, error);
+  require_written(path, error);
 }
 
 }  // namespace
@@ -117,16 +139,25 @@ void write_file(const std::string& path, std::string_view text) {
   write_file(path, [&](const Sink& sink) { sink(text); });
 }
 
-void write_file(const std::string& path, const Source& text) {
-  std::error_code error;
-  if (path == "-") {
-    error = write_all(stdout, text);
-  } else if (fs::is_other(fs::status(path, error))) {  // a device or a pipe must not be renamed over
-    error = write_all(File(std::fopen(path.c_str(), "wb")).get(), text);
-  } else {
-    error = replace(path, text);
-  }
-  if (error) fail("{}: cannot write it: {}", path == "-" ? "standard output" : path, error.message());
+void write_file(const std::string& path, const Source& text) { write_files({{path, text}}); }
+
+void write_files(const std::vector<FileToWrite>& files) { write_in_turn(files); }
+
+void require_writable(const std::string& path) {
+  if (is_stream(path)) return;
+  const fs::path target = target_of(path);
+  if (std::error_code ignored; fs::is_directory(target, ignored))
+    require_written(path, std::make_error_code(std::errc::is_a_directory));
+  if (access((target.parent_path() / ".").c_str(), W_OK) != 0) require_written(path, last_error());
+}
+
+bool is_standard_output(const std::string& path) {
+  return path == "-" || path == "/dev/stdout" || path == "/dev/fd/1";
+}
+
+bool is_stream(const std::string& path) {
+  std::error_code ignored;
+  return is_standard_output(path) || fs::is_other(fs::status(path, ignored));
 }
 
 }  // namespace graphopt

@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace graphopt {
 
@@ -16,5 +17,21 @@ void write_file(const std::string& path, std::string_view text);
 using Sink = std::function<void(std::string_view)>;
 using Source = std::function<void(const Sink&)>;
 void write_file(const std::string& path, const Source& text);
+
+struct FileToWrite {
+  std::string path;
+  Source text;
+};
+
+/// Replaces none of the files until all are whole.
+void write_files(const std::vector<FileToWrite>& files);
+
+/// Throws what writing would, as far as that can be told beforehand.
+void require_writable(const std::string& path);
+
+bool is_standard_output(const std::string& path);
+
+/// Standard output, a pipe or a device, which is written to and never replaced.
+bool is_stream(const std::string& path);
 
 }  // namespace graphopt

@@ -19,6 +19,19 @@ Program read_program(std::string file) {
       R"(at the top level: this is neither Paddle PIR JSON (no "base_code") nor graphopt JSON (no "format"))");
 }
 
+std::map<std::string, InputKeys> read_input_keys(const Program& program) {
+  std::map<std::string, InputKeys> by_input;
+  if (program.envelope.format != Format::Graphopt) return by_input;
+  Document document;
+  for (const Node input : document.parse(program.envelope.json).items("inputs")) {
+    InputKeys& keys = by_input[std::string(input["name"].string())];
+    for (const auto& [key, value] : input.members()) {
+      if (key != "name" && key != "type" && key != "kind") keys.emplace(key, value.compact());
+    }
+  }
+  return by_input;
+}
+
 void write_program(const Program& program, const Sink& sink) {
   program.envelope.format == Format::Pir ? write_pir(program, sink) : write_graphopt_json(program, sink);
 }

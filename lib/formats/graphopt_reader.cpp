@@ -47,7 +47,21 @@ Effect read_effect(Node facts) {
   return pure->boolean() ? Effect::Pure : Effect::Ordered;
 }
 
+// A fact that went unread, such as a write, would let a wrong rewrite be proved.
+void reject_misspelt_facts(Node facts) {
+  static const std::vector<std::string> kKnown{
+      "pure",      "fusion",          "views",      "writes",          "flops",
+      "bytes",     "seconds",         "random",     "collective",      "replayable",
+      "generator", "generator_bytes", "statistics", "next_statistics", "dim_orders",
+      "copy",      "shape_only",      "selects",    "gradient",        "update"};
+  for (const auto& [key, value] : facts.members()) {
+    if (std::ranges::find(kKnown, key) == kKnown.end() && !suggestion(key, kKnown).empty())
+      value.fail("there is no such fact{}", suggestion(key, kKnown));
+  }
+}
+
 Facts read_facts(Node node) {
+  reject_misspelt_facts(node);
   Facts facts{.effect = read_effect(node),
               .writes = read_slots(node, "writes"),
               .statistics = read_slots(node, "statistics"),
@@ -101,6 +115,12 @@ std::string unknown_keys(Node op) {
   std::string text;
   for (const auto& [key, value] : op.members()) {
     if (std::ranges::find(kKnown, key) == kKnown.end()) text += fmt::format("{}={} ", key, value.compact());
+  }
+  const std::vector<Node> results = op.items("out");
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    for (const auto& [key, value] : results[i].members()) {
+      if (key != "name" && key != "type") text += fmt::format("{}.{}={} ", i, key, value.compact());
+    }
   }
   return text;
 }
@@ -205,7 +225,11 @@ class NativeReader {
 
 Program read_graphopt_json(OpList& file) {
   const Node root = file.frame();
-  if (root["format"].string() != "graphopt") root["format"].fail("expected \"graphopt\"");
+  const std::string_view format = root["format"].string();
+  if (format == "graphopt-split")
+    fail("this is the manifest of a split; give one of the programs that it names");
+  if (format == "graphopt-profile") fail("this is a profile; give it to --profile");
+  if (format != "graphopt") root["format"].fail("expected \"graphopt\"");
   const std::int64_t version = root["version"].integer();
   if (version != kGraphoptJsonVersion) {
     root["version"].fail("this release reads version {} of the format, not {}{}", kGraphoptJsonVersion,

@@ -43,7 +43,7 @@ class Tracer {
     for (int hops = 0; hops < 3 && value != kNone && producers_[value] != kNone; ++hops) {
       const Op& op = program_.ops[producers_[value]];
       if (op.name == names_.table && hops > 0) {
-        Lengths table = op.get<Lengths>(names_.values, {});
+        auto table = op.get<Lengths>(names_.values, {});
         for (std::int64_t& length : table)
           length = std::clamp<std::int64_t>(length, 0, vector.is_dynamic() ? kMostBytes : vector.elements());
         return table;

@@ -1,5 +1,7 @@
 #include "frameworks/lowering.hpp"
 
+#include <limits>
+
 #include <fmt/ranges.h>
 
 #include "ir/error.hpp"
@@ -128,9 +130,9 @@ double Lowering::real(std::string_view name, std::optional<double> fallback) con
     return other != nullptr &&
            (other->json.find(a) != std::string::npos || other->json.find(b) != std::string::npos);
   };
-  if (spells(R"("-inf")", R"("-INF")")) return -INFINITY;
-  if (spells(R"("inf")", R"("INF")")) return INFINITY;
-  if (spells(R"("nan")", R"("NAN")")) return NAN;
+  if (spells(R"("-inf")", R"("-INF")")) return -std::numeric_limits<double>::infinity();
+  if (spells(R"("inf")", R"("INF")")) return std::numeric_limits<double>::infinity();
+  if (spells(R"("nan")", R"("NAN")")) return std::numeric_limits<double>::quiet_NaN();
   fail("its attribute '{}' is missing, or is not a real number", name);
 }
 

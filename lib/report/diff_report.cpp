@@ -68,7 +68,9 @@ std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& re
     if (before.cost.*member > 0 || after.cost.*member > 0)
       figures.emplace_back(name, traffic_change(before.cost.*member, after.cost.*member));
   }
-  figures.emplace_back("results", results_line(diff.proof));
+  figures.emplace_back(
+      "results",
+      results_line(diff.proof) + (diff.pairs_renamed_inputs ? ", with renamed inputs paired in order" : ""));
   return figures;
 }
 

@@ -121,6 +121,7 @@ class Splitter {
         producers_(program.producers()),
         is_written_(storages_.all.size()),
         is_read_late_(storages_.all.size()),
+        last_write_(storages_.all.size()),
         forward_(program, "forward"),
         backward_(program, "backward") {
     for (OpId id = 0; id < program.op_count(); ++id) {
@@ -146,10 +147,13 @@ class Splitter {
       if (op.is_declaration() || !division_.ops[id]) continue;
       op.for_each_use([&](Slot /*slot*/, ValueId value) { forward_.declare(value); });
       forward_.add(op);
+      note_writes(id);
     }
     add_outputs(true);
     for (OpId id = 0; with_backward && id < program_.op_count(); ++id) {
-      if (!program_.ops[id].is_declaration() && !division_.ops[id]) add_to_backward(program_.ops[id]);
+      if (program_.ops[id].is_declaration() || division_.ops[id]) continue;
+      add_to_backward(program_.ops[id]);
+      note_writes(id);
     }
     if (with_backward) add_outputs(false);
     list_inputs();
@@ -159,6 +163,14 @@ class Splitter {
   }
 
  private:
+  void note_writes(OpId id) {
+    program_.ops[id].for_each_use([&](Slot slot, ValueId value) {
+      if (!program_.ops[id].facts.may_write(slot)) return;
+      for (const StorageId storage : storages_.of_value[value])
+        last_write_[storage] = std::max(last_write_[storage], id);
+    });
+  }
+
   void add_outputs(bool of_forward) {
     const std::vector<std::string> owners = gradient_owners(program_);
     for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
@@ -199,6 +211,10 @@ class Splitter {
       if (!is_constant && op.facts.viewed_by(slot) == kNone &&
           program_.type_of(result).kind != Type::Kind::Opaque)
         return false;
+      // To the proof, a view that is made after a write is another value than one that was written through.
+      for (const StorageId storage : storages_.of_value[result]) {
+        if (program_.type_of(result).is_tensor() && last_write_[storage] > producers_[result]) return false;
+      }
     }
     return true;
   }
@@ -296,8 +312,9 @@ class Splitter {
   Division division_;
   Storages storages_;
   std::vector<OpId> producers_;
-  std::vector<bool> is_written_;  ///< By storage, as is the next.
+  std::vector<bool> is_written_;  ///< By storage, as are the next two.
   std::vector<bool> is_read_late_;
+  std::vector<OpId> last_write_;  ///< Among the ops that have been placed.
   std::set<std::string> names_;
   std::map<ValueId, std::string> returned_as_;
   Half forward_;

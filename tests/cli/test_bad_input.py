@@ -112,7 +112,7 @@ def test_bad_pir(tool, testdata, damage, message):
         ("--passes=dgc{nranks=0}", "nranks: it must be from 1"),
         ("--dim=batch=8", "no dynamic dimension 'batch'"),
         ("--dim=batch", "not NAME=SIZE"),
-        ("--flops=0", "from 1 up"),
+        ("--flops=0", "from 1 to"),
         ("--frobnicate", "--frobnicate"),
     ],
 )
@@ -155,3 +155,37 @@ def test_damage_anywhere_is_refused_or_harmless(testdata, name):
         command = [find_program(), "--passes=recompute,auto-recompute,offload,dgc{clip_norm=1}", "-", "-"]
         done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
         assert done.returncode in (0, 2), (seed, done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("verify IN IN --run --tolerance=nan", "'nan' is not a number"),
+        ("IN out.json --budget-share=nan", "'nan' is not a number"),
+        ("stats IN --network-latency=inf", "'inf' is not a number"),
+        ("stats IN --top=-1", "'-1' is not a whole number"),
+        ("run IN --steps=0", "'0' is not a whole number from 1"),
+        ("run IN --seed=99999999999999999999999", "is not a whole number"),
+        ("run IN --tolerance=1", "for comparing with --expect"),
+        ("stats IN --max-overhead=10", "would be 1000%"),
+        ("--passes=fit{budget=0.5} IN out.json", "not a whole number of bytes"),
+        ("--json stats IN", "'stats' must come first"),
+        ("diff IN IN --json --format=dot", "conflict"),
+        ("--passes=dce --explain=nothing IN out.json", "--explain: 'nothing' matches"),
+    ],
+)
+def test_a_flag_is_never_misread_or_ignored(tool, testdata, command, message):
+    words = [testdata / "paddle" / "mlp.json" if word == "IN" else word for word in command.split()]
+    assert message in tool(*words, status=2).stderr
+
+
+def test_a_misspelt_fact_is_an_error(tool, testdata):
+    text = (testdata / "graphopt" / "v1.json").read_text().replace('"writes"', '"write"')
+    error = tool("stats", "-", input=text, status=2).stderr
+    assert "facts.write: there is no such fact; did you mean 'writes'?" in error
+
+
+def test_a_manifest_or_a_profile_is_no_program(tool, testdata):
+    tool("--passes=split", testdata / "paddle" / "mlp.json", "out.json")
+    assert "the manifest of a split" in tool("stats", "out.manifest.json", status=2).stderr
+    assert "give it to --profile" in tool("stats", testdata / "profiles" / "v1.json", status=2).stderr

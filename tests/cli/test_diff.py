@@ -197,3 +197,22 @@ def test_colour_on_a_terminal(tool, environment, is_coloured):
         [find_program(), "diff", "a.json", "b.json"], cwd=tool.folder, stdout=theirs, env=environment
     )
     assert (b"\x1b[32madded" in os.read(ours, 4096)) == is_coloured
+
+
+@pytest.mark.parametrize(("key", "values"), [("constant", ("AAAA", "AAAB")), ("parameter", ("w0", "w1"))])
+def test_what_an_input_is_bound_to_is_compared(tool, key, values):
+    a, b = layered(), layered()
+    a["inputs"][1][key], b["inputs"][1][key] = values
+    assert f"1 input changed: the {key} of w0" in compare(tool, a, b)
+    assert f"input 'w0' has another '{key}'" in tool("verify", "a.json", "b.json", status=1).stdout
+    renamed = compare(tool, a, renamed_and_shuffled(b, 0), status=1 if key == "constant" else 0)
+    assert ("  proved to be the same, with renamed inputs" in renamed) == (key == "parameter")
+
+
+def test_an_inputs_kind_and_a_results_keys_are_compared(tool):
+    b = layered()
+    b["inputs"][1]["kind"] = "state"
+    assert "w0 parameter -> state" in compare(tool, layered(), b)
+    b = layered()
+    b["ops"][0]["out"][0]["at"] = [1]
+    assert "not proved" in compare(tool, layered(), b)

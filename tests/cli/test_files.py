@@ -124,8 +124,8 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tool, blow):
 
 @pytest.mark.parametrize("shape", ["chain", "diamonds", "wide"])
 def test_no_command_needs_a_deep_stack(tool, shape):
-    write_step(tool.folder / "in.json", shape, 30_000)
-    small = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_STACK, (256 << 10, 256 << 10))}
+    write_step(tool.folder / "in.json", shape, 15_000)
+    small = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_STACK, (192 << 10, 192 << 10))}
     tool("--passes=cse,dce,auto-recompute,offload,dgc{nranks=2}", "in.json", "out.json", **small)
     tool("diff", "in.json", "out.json", status=1, **small)
     tool("--passes=fit,split", "in.json", "out.json", **small)

@@ -148,3 +148,12 @@ def test_decay_enters_once_however_many_ranks(tool):
     early, alone, together = (load_file(tool.folder / name)["w"] for name in ("1-1-0", "1-5-0", "4-5-3"))
     np.testing.assert_allclose(together, alone, rtol=1e-6)
     assert not np.allclose(early, alone)
+
+
+def test_a_constant_gradient_is_compressed_like_any_other(tool, testdata):
+    program = json.loads((testdata / "graphopt" / "v1-torch.json").read_text())
+    total = next(op for op in program["ops"] if op["op"] == "aten.sum.dim_IntList")
+    total |= {"op": "aten.zeros.default", "in": [], "attrs": {"size": [1, 8]}}
+    (tool.folder / "in.json").write_text(json.dumps(program))
+    tool.rewrite("dgc{nranks=2 min_elements=1}", "in.json")
+    tool("verify", "in.json", "out.json", "--updates-may-differ")

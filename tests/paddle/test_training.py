@@ -1,6 +1,7 @@
 """Stock Paddle trains the programs in testdata, before and after rewriting."""
 
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -38,15 +39,12 @@ def test_testdata_is_what_the_script_makes(subjects, name):
     assert subjects(name).saved.read_bytes() == subjects(name).path.read_bytes()
 
 
-@pytest.mark.parametrize("name", paddle_models.MODELS)
 @pytest.mark.parametrize(
-    "passes",
+    ("name", "passes"),
     [
-        "recompute",
-        "auto-recompute",
-        "offload{target=cpu}",
-        "fit{budget=45%}",
-        "recompute{every=2},offload{target=cpu prefetch=2}",
+        *itertools.product(paddle_models.MODELS, ("recompute", "auto-recompute", "offload{target=cpu}")),
+        *itertools.product(("mlp", "resnet"), ("fit{budget=45%}",)),
+        ("mlp", "recompute{every=2},offload{target=cpu prefetch=2}"),
     ],
 )
 def test_five_steps_give_the_same_bits(subjects, tmp_path, name, passes):

@@ -131,4 +131,17 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
   CHECK(spoilt >= count / 10);
 }
 
+TEST_CASE("random steps are split with proof") {
+  const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
+  for (unsigned seed = first; seed < first + setting("GRAPHOPT_PROGRAMS", scaled(600)); ++seed) {
+    const std::string text = StepGenerator(seed).step();
+    for (const char* pipeline : {"split", "recompute,split"}) {
+      INFO("seed " << seed << ": " << pipeline << "\n" << text);
+      Program program = load(text);
+      const RewriteReport report = run_pipeline(program, parse_pipeline(pipeline), {});
+      REQUIRE((report.failure ? report.failure->divergence : "proved") == "proved");
+    }
+  }
+}
+
 }  // namespace graphopt::testing

@@ -6,7 +6,7 @@
 #include "formats/files.hpp"
 #include "ir/error.hpp"
 #include "report/diff_report.hpp"
-#include "tools/graphopt/commands.hpp"
+#include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {
 namespace {
@@ -28,6 +28,10 @@ void keep_scope(check::Diff& diff, const std::string& glob) {
 }  // namespace
 
 Status diff(const Arguments& arguments) {
+  if (arguments.json && arguments.format != "text" && arguments.format != "json")
+    fail("--json and --format={} conflict; give one of them", arguments.format);
+  const std::vector<FileUse> uses = file_uses(arguments, false);
+  check_file_uses(uses);
   const auto [a, b] = load_both(arguments);
   DiffReport report{a, b, check::diff(a, b), gather_stats(a, load_device(arguments, a)),
                     gather_stats(b, load_device(arguments, b))};
@@ -37,11 +41,11 @@ Status diff(const Arguments& arguments) {
         report_html(report, display_name(arguments.files[0]) + " → " + display_name(arguments.files[1]), {}));
   if (!arguments.scope.empty()) keep_scope(report.diff, arguments.scope);
   const std::string format = arguments.json ? "json" : arguments.format;
-  if (format == "text") write_file("-", diff_text(report, uses_colour(arguments.colour)));
-  if (format == "unified") write_file("-", diff_unified(report, uses_colour(arguments.colour)));
-  if (format == "markdown") write_file("-", diff_markdown(report));
-  if (format == "json") write_file("-", diff_json(report));
-  if (format == "dot") write_file("-", diff_dot(report));
+  if (format == "text") print_report(uses, diff_text(report, uses_colour(arguments.colour)));
+  if (format == "unified") print_report(uses, diff_unified(report, uses_colour(arguments.colour)));
+  if (format == "markdown") print_report(uses, diff_markdown(report));
+  if (format == "json") print_report(uses, diff_json(report));
+  if (format == "dot") print_report(uses, diff_dot(report));
   const bool fails = arguments.max_peak || arguments.max_overhead
                          ? exceeds_limits(arguments, report.after, report.before.cost.seconds)
                          : report.diff.is_different();

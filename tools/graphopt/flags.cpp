@@ -5,6 +5,34 @@
 #include "passes/options.hpp"
 
 namespace graphopt::cli {
+namespace {
+
+// CLI11's own checks let NaN through, and its integers wrap round.
+CLI::Validator number_from(double least, double most = 1e30) {
+  return {[=](const std::string& text) {
+            const std::optional<double> number = parse_real(text);
+            return number && *number >= least && *number <= most
+                       ? ""
+                       : fmt::format("'{}' is not a number from {:g} to {:g}", text, least, most);
+          },
+          ""};
+}
+
+CLI::Validator whole_number_from(std::int64_t least) {
+  return {[=](const std::string& text) {
+            return parse_integer(text).value_or(least - 1) >= least
+                       ? ""
+                       : fmt::format("'{}' is not a whole number from {} to 2^63 - 1", text, least);
+          },
+          ""};
+}
+
+}  // namespace
+
+void add_stats_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("--top", arguments.top, "How many scopes and values of the peak to list (default 8)")
+      ->check(whole_number_from(0));
+}
 
 void add_sizing_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--dim", arguments.dims,
@@ -25,10 +53,7 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")
       ->type_name("FILE");
   const auto add = [&](const char* name, double& rate, const std::string& help) {
-    const auto check = [](const std::string& text) {
-      return parse_real(text).value_or(0) >= 1 ? "" : "must be a number from 1 up";
-    };
-    app.add_option(name, rate, fmt::format("{} (default {:g})", help, rate))->check(check);
+    app.add_option(name, rate, fmt::format("{} (default {:g})", help, rate))->check(number_from(1));
   };
   add("--flops", device.flops_per_second, "Modelled FLOP/s");
   add("--memory-bandwidth", device.bytes_per_second, "Modelled device memory bytes/s");
@@ -37,7 +62,7 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
   app.add_option(
          "--network-latency", device.network_latency,
          fmt::format("Modelled seconds for a message between ranks (default {:g})", device.network_latency))
-      ->check(CLI::NonNegativeNumber);
+      ->check(number_from(0));
 }
 
 /// Those that `run` and `verify --run` share.
@@ -55,17 +80,18 @@ static std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArgumen
                      "A safetensors file, or NAME=FILE.npy; repeat it, and later ones win")
           ->type_name("FILE")
           ->allow_extra_args(false),
-      app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)"),
+      app.add_option("--seed", run.seed, "For made-up inputs and random ops (default 0)")
+          ->check(whole_number_from(0)),
       app.add_option("--steps", run.steps, "How many, each from the state that the last left (default 1)")
-          ->check(CLI::PositiveNumber),
+          ->check(whole_number_from(1)),
       app.add_option_function<std::string>("--memory-limit", limit, "Fail as a device of this size would")
           ->type_name("SIZE"),
       app.add_option_function<double>(
              "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
              "The relative error allowed (default 0, or 1e-4 across devices)")
-          ->check(CLI::NonNegativeNumber),
+          ->check(number_from(0)),
       app.add_option("--timeout", run.timeout, "Under mpirun: seconds to wait for other ranks (default 300)")
-          ->check(CLI::Range(0.001, 1e8).description("")),
+          ->check(number_from(0.001, 1e8)),
       app.add_flag("--poison", run.poison, "Fill freed memory with NaNs")};
 }
 
@@ -116,7 +142,7 @@ void add_rewrite_options(CLI::App& app, Arguments& arguments) {
       ->allow_extra_args(false);
   app.add_option("--budget-share", arguments.budget_share,
                  "The part of a budget in bytes that this program gets, if a step has several")
-      ->check(CLI::Range(0.0, 1.0));
+      ->check(number_from(0, 1));
   app.add_option("--dump-dir", arguments.dump_folder, "Write the program after each pass there")
       ->type_name("FOLDER");
   app.add_flag("--timing", arguments.timing, "Log how long each pass takes");

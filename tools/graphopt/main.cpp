@@ -63,8 +63,7 @@ void add_options(CLI::App& app, const Command& command, Arguments& arguments) {
   if (command.run == diff) add_diff_options(app, arguments);
   if (command.run == verify) add_verify_options(app, arguments);
   if (command.run == run) add_run_options(app, arguments.run);
-  if (command.run == stats)
-    app.add_option("--top", arguments.top, "How many scopes and values of the peak to list (default 8)");
+  if (command.run == stats) add_stats_options(app, arguments);
   if (command.run == rewrite || command.run == diff)
     app.add_option("--report", arguments.report, "Write a self-contained HTML page")->type_name("FILE");
   add_sizing_options(app, arguments);
@@ -101,9 +100,15 @@ void reject_near_misses(const std::vector<std::string>& words, const Command& co
   std::vector<std::string> names;
   for (const Command& each : commands()) names.push_back(each.name);
   std::error_code ignored;
-  if (command.name.empty() && !words.empty() && words[0].size() > 2 &&
-      !std::filesystem::exists(words[0], ignored) && !suggestion(words[0], names).empty())
-    fail("'{}' is neither a command nor a file{}", words[0], suggestion(words[0], names));
+  const auto first =
+      std::ranges::find_if(words, [](const std::string& word) { return !word.starts_with("--"); });
+  if (!command.name.empty() || first == words.end() || first->size() <= 2 ||
+      std::filesystem::exists(*first, ignored))
+    return;
+  if (std::ranges::count(names, *first) > 0)
+    fail("the command '{}' must come first, before its flags", *first);
+  if (first == words.begin() && !suggestion(*first, names).empty())
+    fail("'{}' is neither a command nor a file{}", *first, suggestion(*first, names));
 }
 
 // Subcommands are told apart here, since CLI11 would also take a file named `stats` later on for one.

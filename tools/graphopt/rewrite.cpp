@@ -1,8 +1,8 @@
 #include <filesystem>
-#include <iostream>
 
 #include <spdlog/spdlog.h>
 
+#include "analysis/selector.hpp"
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
 #include "formats/manifest.hpp"
@@ -11,23 +11,32 @@
 #include "passes/pipeline.hpp"
 #include "report/diff_report.hpp"
 #include "report/report.hpp"
-#include "tools/graphopt/commands.hpp"
+#include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {
 
 namespace {
 
-void write_companions(const Companions& companions, const std::string& out) {
+Source text_of(const Program& program) {
+  return [&](const Sink& sink) { write_program(program, sink); };
+}
+
+/// What `split` writes beside OUT, which joins `uses`.
+std::vector<FileToWrite> companion_files(const Companions& companions, const std::string& out,
+                                         std::vector<FileUse>& uses) {
   namespace fs = std::filesystem;
   const auto path_for = [&](const std::string& given, std::string_view role) {
-    if (given.empty() && out == "-")
-      fail("split: with OUT on standard output, give the option {}=FILE", role);
-    return given.empty() ? fs::path(out).replace_extension(fmt::format("{}.json", role)).string() : given;
+    if (given.empty() && is_stream(out))
+      fail("split: as OUT is no regular file, give the option {}=FILE", role);
+    uses.push_back(
+        {fmt::format("split's {} file", role),
+         given.empty() ? fs::path(out).replace_extension(fmt::format("{}.json", role)).string() : given,
+         true});
+    return uses.back().path;
   };
   const std::string manifest = path_for(companions.manifest_file, "manifest");
   const std::string backward = companions.backward ? path_for(companions.backward_file, "backward") : "";
-  if (manifest == out || backward == out || backward == manifest)
-    fail("split: each of its files needs a name of its own");
+  check_file_uses(uses);
   const auto as_seen = [&](const std::string& path) {
     return path.empty() || path == "-"
                ? path
@@ -36,18 +45,35 @@ void write_companions(const Companions& companions, const std::string& out) {
                      .lexically_proximate(fs::absolute(manifest).lexically_normal().parent_path())
                      .string();
   };
-  if (companions.backward) save_program(backward, *companions.backward);
-  write_file(manifest, write_manifest(companions.manifest, as_seen(out), as_seen(backward)));
+  const std::string listing = write_manifest(companions.manifest, as_seen(out), as_seen(backward));
+  std::vector<FileToWrite> files{{manifest, [listing](const Sink& sink) { sink(listing); }}};
+  if (companions.backward) files.push_back({backward, text_of(*companions.backward)});
+  return files;
+}
+
+std::string dump_path(const Arguments& arguments, std::size_t number, const std::string& name) {
+  return fmt::format("{}/{:02}-{}.json", arguments.dump_folder, number, name);
+}
+
+std::vector<FileUse> checked_file_uses(const Arguments& arguments, const std::vector<Stage>& stages) {
+  std::vector<FileUse> uses = file_uses(arguments, true);
+  if (!arguments.dump_folder.empty()) {
+    std::error_code ignored;  // the check says what is wrong
+    std::filesystem::create_directories(arguments.dump_folder, ignored);
+    for (std::size_t i = 0; i <= stages.size(); ++i)
+      uses.push_back({"a file of --dump-dir",
+                      dump_path(arguments, i, i == 0 ? "input" : stages[i - 1].pass->name), true});
+  }
+  check_file_uses(uses);
+  return uses;
 }
 
 PipelineSettings settings_for(const Arguments& arguments, const Program& program) {
   PipelineSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
                             arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
   if (arguments.dump_folder.empty()) return settings;
-  std::error_code ignored;  // writing says what is wrong
-  std::filesystem::create_directories(arguments.dump_folder, ignored);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
-    save_program(fmt::format("{}/{:02}-{}.json", arguments.dump_folder, number, name), result);
+    save_program(dump_path(arguments, number, name), result);
   };
   settings.after_each_pass(0, "input", program);
   return settings;
@@ -72,16 +98,21 @@ void log_passes(const Arguments& arguments, const RewriteReport& report) {
       spdlog::info("{} took {}, and its proof and figures {}", pass.name, format_seconds(pass.pass_seconds),
                    format_seconds(pass.check_seconds));
   }
-  if (!arguments.explain.empty() && std::ranges::all_of(report.passes, [](const PassReport& pass) {
-        return pass.log.explanations.empty();
-      }))
-    spdlog::warn("--explain: no pass planned memory for those values, so each lives until its last reader");
+}
+
+void note_unexplained(const Arguments& arguments, const RewriteReport& report, const Program& result) {
+  const auto explains = [](const PassReport& pass) { return !pass.log.explanations.empty(); };
+  if (arguments.explain.empty() || std::ranges::any_of(report.passes, explains)) return;
+  for (const std::string& selector : arguments.explain)
+    within("--explain", [&] { return select(result, selector, result.op_count()); });
+  spdlog::warn("--explain: no pass planned memory for those values, so each lives until its last reader");
 }
 
 }  // namespace
 
 Status rewrite(const Arguments& arguments) {
   const std::vector<Stage> stages = within("--passes", [&] { return parse_pipeline(arguments.passes); });
+  std::vector<FileUse> uses = checked_file_uses(arguments, stages);
   Program program = load(arguments, 0);
   const std::optional<Program> input = arguments.report.empty() ? std::nullopt : std::optional(program);
   const PipelineSettings settings = settings_for(arguments, program);
@@ -98,6 +129,10 @@ Status rewrite(const Arguments& arguments) {
         in, report.passes.back().name, report.failure->divergence);
     return report.failure->verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
   }
+  note_unexplained(arguments, report, program);
+  std::vector<FileToWrite> files;
+  if (companions) files = companion_files(*companions, out, uses);
+  files.push_back({out, text_of(program)});
   if (input) {
     const DiffReport changes{*input, program, check::diff(*input, program), report.before,
                              gather_stats(program, settings.device)};
@@ -106,14 +141,8 @@ Status rewrite(const Arguments& arguments) {
   }
 
   const bool is_over = exceeds_limits(arguments, report.after, report.before.cost.seconds);
-  if (!is_over && companions) write_companions(*companions, out);
-  if (!is_over) save_program(out, program);
-  const std::string summary = arguments.json ? rewrite_json(report) : rewrite_text(report);
-  if (out == "-") {
-    std::cerr << summary;
-  } else {
-    write_file("-", summary);
-  }
+  if (!is_over) write_files(files);
+  print_report(uses, arguments.json ? rewrite_json(report) : rewrite_text(report));
   return is_over ? Status::Different : Status::Done;
 }
 

@@ -3,6 +3,7 @@
 #include "formats/files.hpp"
 #include "ir/error.hpp"
 #include "ir/text.hpp"
+#include "tools/graphopt/file_uses.hpp"
 #include "tools/graphopt/running.hpp"
 
 namespace graphopt::cli {
@@ -23,6 +24,8 @@ RunVerdict hold_to(const Tensors& expected, const runtime::NamedTensors& results
 Status run(const Arguments& arguments) {
   const RunArguments& settings = arguments.run;
   if (settings.devices.size() > 1) fail("--device: run takes one");
+  if (settings.tolerance && settings.expect.empty()) fail("--tolerance: it is for comparing with --expect");
+  check_file_uses(file_uses(arguments, false));
   const Program program = load(arguments, 0);
   Tensors inputs = read_inputs(arguments, {&program});
   const Tensors expected = read_tensor_files(settings.expect);

@@ -14,6 +14,7 @@
 #include "ir/error.hpp"
 #include "ir/text.hpp"
 #include "kernels/bodies.hpp"
+#include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {
 namespace {
@@ -161,7 +162,7 @@ Tensors read_inputs(const Arguments& arguments, const std::vector<const Program*
 void print_runs(const Arguments& arguments, const std::vector<RunReport>& runs,
                 const std::optional<RunVerdict>& verdict) {
   if (rank_of(arguments) == 0 || (verdict && status_of(verdict->verdict()) != Status::Done))
-    write_file("-", (arguments.json ? runs_json : runs_text)(runs, verdict));
+    print_report(file_uses(arguments, false), (arguments.json ? runs_json : runs_text)(runs, verdict));
 }
 
 Status status_of(check::Verdict verdict) {

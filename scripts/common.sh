@@ -36,8 +36,11 @@ build() {
 
 # Makes .venv, with the bridges, the frameworks and the linters.
 python_environment() {
-  need_packages python3 python3-venv libgomp1
-  [ -x .venv/bin/pip ] || python3 -m venv .venv
+  need_packages python3 python3-dev python3-venv libgomp1
+  # The distribution's Python is built with a profile, and runs the tests faster than most that shadow it.
+  local python=python3
+  ! command -v apt-get >/dev/null || python=/usr/bin/python3
+  [ -x .venv/bin/pip ] || $python -m venv .venv
   if ! cmp -s pyproject.toml .venv/installed.toml; then
     .venv/bin/pip install --quiet --editable '.[dev]' --config-settings=wheel.cmake=false  # it uses build/graphopt
     cp pyproject.toml .venv/installed.toml

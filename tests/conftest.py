@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -9,6 +10,12 @@ import pytest
 from graphopt._program import find_program
 
 os.environ.setdefault("GLOG_minloglevel", "2")
+
+
+def pytest_collection_finish():
+    """Spares the collector walking the frameworks' objects again and again while models are traced."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class Tool:

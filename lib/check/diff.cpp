@@ -119,25 +119,8 @@ void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
     diff.others.push_back(fmt::format("outputs: {} -> {}", a.outputs.size(), b.outputs.size()));
 }
 
-}  // namespace
-
-std::string_view name_of(Meaning meaning) {
-  return std::array{"same", "recomputed", "offloaded", "compressed", "added", "removed", "changed"}.at(
-      static_cast<std::size_t>(meaning));
-}
-
-bool Diff::is_different() const {
-  return !others.empty() ||
-         std::ranges::any_of(ops, [](const OpChange& op) { return op.meaning != Meaning::Same; });
-}
-
-Diff diff(const Program& a, const Program& given) {
-  const std::optional<Program> renamed =
-      has_renamed_inputs(a, given) ? std::optional(with_input_names_of(a, given)) : std::nullopt;
-  const Program& b = renamed ? *renamed : given;
+Diff diff_by_names(const Program& a, const Program& b) {
   Diff result{.proof = prove(a, b)};
-  for (const ValueId input : b.inputs)
-    result.pairs_renamed_inputs |= b.values[input].name != given.values[input].name;
   const Matching matching = match_ops(Comparison(a, b));
   const bool compresses = is_compressed(b) && !is_compressed(a);
   const Classifier removed(a, matching.twin_in_b, Meaning::Removed, compresses);
@@ -173,6 +156,27 @@ Diff diff(const Program& a, const Program& given) {
   compare_interfaces(a, b, result);
   if (!result.is_different() && result.proof.verdict != Verdict::Proved)
     result.others.push_back("the same ops, but " + result.proof.divergence);
+  return result;
+}
+
+}  // namespace
+
+std::string_view name_of(Meaning meaning) {
+  return std::array{"same", "recomputed", "offloaded", "compressed", "added", "removed", "changed"}.at(
+      static_cast<std::size_t>(meaning));
+}
+
+bool Diff::is_different() const {
+  return !others.empty() ||
+         std::ranges::any_of(ops, [](const OpChange& op) { return op.meaning != Meaning::Same; });
+}
+
+Diff diff(const Program& a, const Program& b) {
+  if (!has_renamed_inputs(a, b)) return diff_by_names(a, b);
+  const Program renamed = with_input_names_of(a, b);
+  Diff result = diff_by_names(a, renamed);
+  result.pairs_renamed_inputs = std::ranges::any_of(
+      b.inputs, [&](ValueId input) { return renamed.values[input].name != b.values[input].name; });
   return result;
 }
 

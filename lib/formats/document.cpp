@@ -129,7 +129,7 @@ class Printer {
     }
   }
 
-  void punctuate(char mark) {
+  void punctuate(char mark) {  // NOLINT(readability-make-member-function-const): it writes the text
     text_ += mark;
     if (spaced_) text_ += ' ';
   }

@@ -37,7 +37,7 @@ void require_reduced_precision(const View& view) {
 
 void require_window(const Window& window) {
   constexpr Index kMost = 1 << 24;
-  if (std::min({window.size, window.stride, window.dilation, window.padding + 1}) < 1 ||
+  if (std::min({window.size, window.stride, window.dilation}) < 1 || window.padding < 0 ||
       std::max({window.size, window.stride, window.dilation, window.padding}) > kMost)
     fail("a size, stride, dilation or padding is out of range");
 }

@@ -226,3 +226,12 @@ def test_the_program_needs_no_cuda_module(tool):
     )
     assert "built without nvcc" in done.stderr
     assert "cuda" not in subprocess.check_output(["ldd", alone], text=True).replace(str(tool.folder), "")
+
+
+@pytest.mark.parametrize("padding", [-1, 2**63 - 1])
+def test_a_window_out_of_range_is_an_error(tool, padding):
+    inputs = [("x", "f32[1,1,4,4]", "data"), ("w", "f32[1,1,1,1]", "parameter")]
+    attributes = {"stride": [1, 1], "padding": [padding] * 2, "dilation": [1, 1], "groups": 1}
+    convolution = ("aten.convolution.default", ["x", "w", None], "y", "f32[1,1,4,4]", attributes)
+    write_program(tool.folder / "a.json", inputs, [convolution], ["y"])
+    assert "padding is out of range" in tool("run", "a.json", status=2).stderr

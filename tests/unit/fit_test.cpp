@@ -35,7 +35,7 @@ TEST_CASE("every budget from the lowest up is met, by repeated replays if need b
     CHECK(cost_of(fitted, {}).seconds > previous);
     previous = cost_of(fitted, {}).seconds;
   }
-  CHECK(previous == 33 + 14 * 15 / 2);  // with room for three values, each gradient starts from the input
+  CHECK(previous == 33 + 14 * 15 / 2.0);  // with room for three values, each gradient starts from the input
   CHECK(peak_of(rewritten(program, "fit{budget=min}")) == 3000);
 }
 

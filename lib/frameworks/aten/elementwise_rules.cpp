@@ -119,7 +119,9 @@ void dropout(Lowering& call) {
 
 void add_filling_rules(LoweringRules& rules) {
   add_formula(rules, {"ones", "ones_like", "new_ones"}, [](Lowering& /*call*/) { return Formula(1); });
-  add_formula(rules, {"zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty"},
+  add_formula(rules,
+              {"zeros", "zeros_like", "new_zeros", "empty.memory_format", "empty_like", "new_empty",
+               "new_empty_strided"},
               [](Lowering& /*call*/) { return Formula(0); });
   add_formula(rules, {"full", "new_full"}, [](Lowering& call) { return Formula(call.real("fill_value")); });
   add_formula(rules, {"scalar_tensor"}, [](Lowering& call) { return tensor_or_number(call, 0, "s"); });

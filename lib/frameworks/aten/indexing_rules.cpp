@@ -26,7 +26,7 @@ void index(Lowering& call) {
   }
   if (axes.empty()) fail("it has no index");
   View start = source;
-  for (auto indexed = axes.rbegin(); indexed != axes.rend(); ++indexed) start = start.selected(*indexed, 0);
+  for (std::size_t i = axes.size(); i-- > 0;) start = start.selected(axes[i], 0);
   const int place = axes.back() - axes.front() + 1 == std::ssize(axes) ? axes.front() : 0;
   for (Emitter::Lookup& lookup : lookups) {
     for (int i = place; i < start.rank; ++i) lookup.index = lookup.index.unsqueezed(-1);

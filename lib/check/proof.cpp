@@ -7,6 +7,7 @@
 #include "analysis/phases.hpp"
 #include "check/comparison.hpp"
 #include "formats/formats.hpp"
+#include "formats/manifest.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -21,6 +22,21 @@ std::map<std::string, std::size_t> output_keys(const Program& program) {
     keys[key] = i;
   }
   return keys;
+}
+
+// The PyTorch bridge hands outputs to parameters by a list in the file's header.
+std::string compare_gradient_owners(const Comparison& comparison) {
+  const Program& a = comparison.a.program;
+  const Program& b = comparison.b.program;
+  if (a.envelope.format != Format::Graphopt || a.envelope.json == b.envelope.json) return {};
+  const std::vector<std::string> in_a = gradient_owners(a);
+  const std::vector<std::string> in_b = gradient_owners(b);
+  for (std::size_t i = 0; i < std::min(in_a.size(), in_b.size()); ++i) {
+    // A name that A lacks is that of a renamed input.
+    if (!in_a[i].empty() && in_a[i] != in_b[i] && comparison.a.numbering.inputs.contains(in_b[i]))
+      return fmt::format("output {} is the gradient of '{}' in A, and of '{}' in B", i, in_a[i], in_b[i]);
+  }
+  return {};
 }
 
 /// Empty if the programs have the same outputs, and the same types for the inputs that they share.
@@ -41,7 +57,7 @@ std::string compare_interfaces(const Comparison& comparison, bool b_goes_on) {
                        terms.text(terms[twin->second.before].label));
   }
   const auto changed = find_changed_input_keys(a.program, b.program);
-  if (changed.empty()) return {};
+  if (changed.empty()) return compare_gradient_owners(comparison);
   return fmt::format("input '{}' has another '{}' in B", changed.begin()->first, changed.begin()->second);
 }
 

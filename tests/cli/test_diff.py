@@ -209,6 +209,13 @@ def test_what_an_input_is_bound_to_is_compared(tool, key, values):
     assert ("  proved to be the same, with renamed inputs" in renamed) == (key == "parameter")
 
 
+def test_whose_gradient_an_output_is_is_compared(tool):
+    a = layered() | {"outputs": ["v23", "v0", "v4"], "torch": {"gradients": ["w0", "w1"]}}
+    assert "not proved" in compare(tool, a, a | {"torch": {"gradients": ["w1", "w0"]}})
+    assert "output 1 is the gradient of 'w0' in A" in tool("verify", "a.json", "b.json", status=1).stdout
+    compare(tool, a, renamed_and_shuffled(a, 0), status=0)
+
+
 def test_an_inputs_kind_and_a_results_keys_are_compared(tool):
     b = layered()
     b["inputs"][1]["kind"] = "state"

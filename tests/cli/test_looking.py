@@ -3,11 +3,11 @@
 import html
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
 
+from browser import page_after
 from graphopt._program import find_program
 from hostile import NASTY
 
@@ -65,29 +65,6 @@ def test_a_decision_is_explained(tool, transformer, passes, selector, action, re
     assert any(action == own and reason in detail for own, detail in found), found
 
 
-def page_after(tool, script):
-    """The text of the page's tables and headings, once Chromium has run it and then `script`."""
-    page = tool.folder / "page.html"
-    page.write_text((tool.folder / "report.html").read_text() + f"<script>{script}</script>")
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    words = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--disable-component-update",
-    ]
-    words += [
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tool.folder}/browser",
-        "--window-size=1200,900",
-    ]
-    done = subprocess.run(
-        [browser, *words, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
-    )
-    return re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S)
-
-
 def test_the_page_shows_the_plan(tool, testdata):
     report = tool.json(
         "--passes=dgc{nranks=4},recompute",
@@ -96,7 +73,7 @@ def test_the_page_shows_the_plan(tool, testdata):
         "--report=report.html",
     )
     assert not re.search(r"(src|href)=|url\(|https?:", (tool.folder / "report.html").read_text())
-    page = page_after(tool, "")
+    page = page_after(tool.folder / "report.html", "")
     assert f"Alive at the peak, after: {report['after']['peak_bytes'] / 2**20:.4g} MiB" in page
     assert "<td>recomputed</td><td>Sequential/Dense_1" in page
     assert "Gathering moves fewer bytes below 1007 ranks" in page
@@ -104,7 +81,7 @@ def test_the_page_shows_the_plan(tool, testdata):
     point = """const canvas = byId("before"), box = canvas.getBoundingClientRect();
         canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.left + 78}));
         byId("title").textContent = "painted " + canvas.getContext("2d").getImageData(300, 160, 1, 1).data;"""
-    page = page_after(tool, point)
+    page = page_after(tool.folder / "report.html", point)
     assert "Alive under the pointer, before: 2 MiB in 1 values" in page
     assert "painted 76,120,168,255" in page
 
@@ -122,7 +99,7 @@ def test_names_stay_text_on_the_page(tool):
             json.dumps({"format": "graphopt", "version": 1, "ops": ops, "outputs": []})
         )
     tool("diff", "a.json", "b.json", "--report=report.html", status=1)
-    page = page_after(tool, "")
+    page = page_after(tool.folder / "report.html", "")
     assert "<img" not in page
     assert html.unescape(page).count("</script><img src=x onerror=alert(1)>") >= 4
 

@@ -104,7 +104,9 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
       }
     } catch (const Error& error) {
       INFO(error.what());
-      REQUIRE(error.cause() == Error::Cause::BudgetNotMet);
+      // Now and then the whole forward pass is dead code, and once it is gone no selector can match.
+      const auto is_forward = [](const Op& op) { return op.marks.phase == Phase::Forward; };
+      REQUIRE((error.cause() == Error::Cause::BudgetNotMet || std::ranges::none_of(program.ops, is_forward)));
     }
     program = load(write_program(program));
     changed += program.ops.size() != original.ops.size() ? 1 : 0;

@@ -8,6 +8,7 @@ A figure is for the whole process. Times are CPU time, as the least of three run
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -142,15 +143,18 @@ def write_export(path: Path, shape: str, ops: int) -> None:
     path.write_text("{" + version + ',"program":{"regions":[{"#":"region_0","blocks":[' + block + "]}]}}")
 
 
+def seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def measure(words: list[Any]) -> tuple[float, int]:
-    """Seconds, and the peak of resident bytes. They come from GNU time, in the package `time`."""
+    """Seconds, and the peak of resident bytes. That comes from GNU time, in the package `time`."""
     best = float("inf"), 0
     for _ in range(3):
-        done = subprocess.run(
-            ["/usr/bin/time", "-f", "%U %S %M", *map(str, words)], capture_output=True, text=True
-        )
-        user, system, kibibytes = done.stderr.split()[-3:]
-        best = min(best, (float(user) + float(system), 1024 * int(kibibytes)))
+        start = seconds_of_children()
+        done = subprocess.run(["/usr/bin/time", "-f", "%M", *map(str, words)], capture_output=True, text=True)
+        best = min(best, (seconds_of_children() - start, 1024 * int(done.stderr.split()[-1])))
         if done.returncode not in (0, 1) or (done.returncode == 1 and words[1] != "diff"):
             raise RuntimeError(f"{words}: {done.stderr}")
         if best[0] > 2:

@@ -279,6 +279,10 @@ def test_inductor_takes_the_partition(batches):
     got = train(model, batches, compiled("inductor", options={"custom_partitioner_fn": partitioner}))
     torch.testing.assert_close(got, train(model, batches, compiled("inductor")))
     assert reports[0]["passes"][-1]["counts"]["recomputed_ops"] > 0
+    # The graph is in Inductor's cache by now.
+    partitioner = graphopt.torch.Partitioner("dce", report=reports.append)
+    train(model, batches, compiled("inductor", options={"custom_partitioner_fn": partitioner}))
+    assert reports[-1]["passes"][-1]["name"] == "dce"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -49,10 +50,10 @@ class Partitioner(CustomPartitionerFn):
             raise GraphoptError('Inductor cannot compile offloading; use backend="graphopt" for it')
         return _divide(gm, joint, writer, ops, count)
 
-    def uuid(self) -> str | None:
+    def uuid(self) -> str:
         """Inductor's cache key. A cached graph is not planned again, so it would not be reported or saved."""
         if self.save or self.report:
-            return None
+            return secrets.token_hex()  # with None, every such partitioner would share one entry
         digest = hashlib.sha256(repr(self).encode())
         for path in [Path(find_program()), *sorted(Path(__file__).parent.glob("*.py"))]:
             digest.update(path.read_bytes())

@@ -5,7 +5,7 @@
 #include "analysis/stats.hpp"
 #include "ir/error.hpp"
 #include "ir/text.hpp"
-#include "passes/fitting.hpp"
+#include "passes/card.hpp"
 #include "passes/rescheduling.hpp"
 #include "rewrite/seeds.hpp"
 
@@ -22,17 +22,7 @@ std::optional<std::int64_t> read_budget(const PassInput& input, const Memory& me
                       : static_cast<std::int64_t>(
                             std::min(static_cast<double>(bytes) * share, static_cast<double>(kMostBytes)));
   };
-  if (options.given("device_memory")) {
-    if (options.given("budget")) fail("give only one of budget and device_memory");
-    const std::int64_t resident = memory.parameters + memory.state + memory.data;
-    const std::int64_t bytes = options.bytes("device_memory");
-    if (input.settings.budget_share < 1)
-      fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
-    if (bytes >= resident) return bytes - resident;
-    throw Error(fmt::format("parameters, state and data alone take {}, which is more than device_memory",
-                            format_bytes(resident)),
-                Error::Cause::BudgetNotMet);
-  }
+  if (options.given("allowance")) fail("allowance: it goes with device_memory");
   if (options.text("budget") == "min") return std::nullopt;
   if (options.text("budget").ends_with('%')) return part(memory.peak, options.number("budget"));
   return part(options.bytes("budget"), input.settings.budget_share);
@@ -43,7 +33,7 @@ std::optional<std::int64_t> read_budget(const PassInput& input, const Memory& me
   const Op& op = smallest.program.ops[memory.peak_op];
   std::int64_t results = 0;
   for (Slot slot = 0; slot < op.results.size(); ++slot)
-    results += op.facts.viewed_by(slot) == kNone ? smallest.program.bytes_of(op.results[slot]) : 0;
+    results += op.facts.viewed_by(slot) == kNone ? smallest.program.device_bytes_of(op.results[slot]) : 0;
   throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
                           "at {}{}, which allocates {}; {} of that peak are gradients",
                           format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
@@ -77,15 +67,22 @@ void summarize(const Program& before, const Program& after, double seconds, doub
   log.counts["recomputed_ops"] = static_cast<std::int64_t>(clones);
   log.counts["offloaded_values"] = static_cast<std::int64_t>(copies);
   log.figures["added_seconds"] = added;
-  log.figures["least_added_seconds"] = least;
+  // A plan that offloads, or works in place, can beat the bound, which then says nothing about it.
+  const bool is_bounded = least <= added * (1 + 1e-9);
+  log.figures["least_added_seconds"] = is_bounded ? std::min(least, added) : 0;
   const auto percent = [&](double part) { return seconds > 0 ? 100 * part / seconds : 0; };
   log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
                                   format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
                                   count_of(copies, "value")));
   log.notes.push_back(
-      fmt::format("adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
-                  "reorder and repeat these ops, with no offloading and nothing in place",
-                  percent(added), percent(least)));
+      !is_bounded
+          ? fmt::format(
+                "adds {:.2f}% time, which is less than reordering and repeating these ops alone can reach",
+                percent(added))
+          : fmt::format(
+                "adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
+                "reorder and repeat these ops, with no offloading and nothing in place",
+                percent(added), percent(least)));
 }
 
 PassResult run_fit(const PassInput& input) {
@@ -93,7 +90,9 @@ PassResult run_fit(const PassInput& input) {
   require_sizes(input.program);
   if (options.count("effort") == 0) fail("effort: it must be at least 1");
   const Stats before = gather_stats(input.program, input.device);
-  std::optional<std::int64_t> budget = read_budget(input, before.memory);
+  std::optional<Card> card;
+  if (options.given("device_memory")) card.emplace(input, before.memory);
+  std::optional<std::int64_t> budget = card ? card->budget() : read_budget(input, before.memory);
   const bool is_asked = options.given("budget") || options.given("device_memory");
   if (!is_asked && options.flag("curve")) budget = before.memory.peak;
 
@@ -109,6 +108,7 @@ PassResult run_fit(const PassInput& input) {
   if (fits_already) result = {.log = std::move(result.log)};
   if (fits_already)
     result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
+  if (fits_already && card) card->report(result.log);
   if (fits_already && !options.flag("curve")) return result;
 
   const std::int64_t host_bytes =
@@ -124,7 +124,12 @@ PassResult run_fit(const PassInput& input) {
   std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
   if (!fits_already) {
     if (!budget) budget = fitter.lowest_peak();
-    Fitter::Result fitted = fitter.fit(*budget, options.count("effort"));
+    const std::int64_t effort = options.count("effort");
+    Fitter::Result fitted = card ? card->fit(fitter, effort) : fitter.fit(*budget, effort);
+    if (card) {
+      budget = card->budget();
+      card->report(result.log);
+    }
     if (fitted.best.memory.peak > *budget) {
       if (is_asked) fail_to_fit(*budget, fitted.best);
       result.log.warnings.emplace_back(
@@ -170,7 +175,9 @@ Pass fit_pass() {
       {{"budget", Kind::Budget, "50%",
         "the most that a step may allocate: bytes, a share of the present peak, or the lowest found"},
        {"device_memory", Kind::Bytes, "",
-        "in place of budget: this much, less the parameters, state and data"},
+        "in place of budget: the size of the card that the step must run on"},
+       {"allowance", Kind::Bytes, "",
+        "what device_memory leaves for the context, scratch and the allocator, if not the estimate"},
        {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},
        {"keep", Kind::List, "", "selectors of values that are never recomputed or offloaded"},
        {"recompute", Kind::List, "", "selectors of values that the backward pass must recompute"},

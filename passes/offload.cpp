@@ -5,6 +5,7 @@
 #include "ir/text.hpp"
 #include "passes/rescheduling.hpp"
 #include "plan/transfers.hpp"
+#include "rewrite/waits.hpp"
 
 namespace graphopt {
 namespace {
@@ -111,6 +112,7 @@ PassResult run_offload(const PassInput& input) {
                : "the backward pass needs it first, or it cannot travel";
   };
   Program rewritten = job.apply(schedule, host_to_host);
+  delay_waits(rewritten, input.device);
   return std::move(job).finish(schedule, std::move(rewritten));
 }
 

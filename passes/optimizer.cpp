@@ -1,5 +1,6 @@
 // Appends an update to a program that returns its gradients.
 
+#include <limits>
 #include <map>
 #include <set>
 
@@ -31,7 +32,19 @@ OptimizerSettings read_settings(const Options& options) {
                                     {"epsilon", "adamw"}}) {
     if (options.given(name) && kind != owner) fail("{}: it is for kind={}", name, owner);
   }
-  if (std::max(settings.beta1, settings.beta2) >= 1) fail("beta1 and beta2 must be below 1");
+  for (const char* name : {"momentum", "beta1", "beta2"}) {
+    if (options.number(name) >= 1)
+      fail("{}: {} would make the optimizer's state grow for ever; it must be below 1", name,
+           options.text(name));
+  }
+  if (settings.nesterov && settings.momentum == 0) fail("nesterov: it needs a momentum above 0");
+  // Paddle keeps these as float32.
+  if (static_cast<float>(std::min(settings.epsilon, 1.0)) == 0)
+    fail("epsilon: it must be above 0, or a zero gradient gives NaN");
+  for (const char* name : {"lr", "epsilon", "weight_decay", "clip_value", "clip_norm", "clip_global_norm"}) {
+    if (options.given(name) && options.number(name) > std::numeric_limits<float>::max())
+      fail("{}: {} is too large for float32", name, options.text(name));
+  }
   settings.weight_decay =
       options.given("weight_decay") ? options.number("weight_decay") : (kind == "adamw" ? 0.01 : 0);
   if (options.given("no_decay") && kind != "adamw" && !options.given("weight_decay"))

@@ -27,23 +27,14 @@ double to_number(std::string_view text) {
   return percent ? *number / 100 : *number;
 }
 
-// KB is 1000 bytes; KiB, and a bare K, are 1024.
+// The number may be written as in Python: 2e7, 20_000.
 std::int64_t to_bytes(std::string_view text) {
-  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  std::string unit(trim(text.substr(digits)));
-  std::ranges::transform(unit, unit.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  double scale = unit.empty() || unit == "b" ? 1 : 0;
-  double binary = 1;
-  double decimal = 1;
-  for (const std::string prefix : {"k", "m", "g", "t"}) {
-    binary *= 1024;
-    decimal *= 1000;
-    if (unit == prefix || unit == prefix + "ib") scale = binary;
-    if (unit == prefix + "b") scale = decimal;
-  }
-  const auto number = parse_real(text.substr(0, digits));
-  if (!number || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
+  const std::size_t digits = text.find_last_of("0123456789.") + 1;
+  std::string numeral(text.substr(0, digits));
+  std::erase(numeral, '_');
+  const double scale = bytes_in_unit(trim(text.substr(digits)));
+  const auto number = parse_real(numeral);
+  if (!number || *number < 0 || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
     fail("'{}' is not a size such as 4096 or 64KiB", text);
   if (scale == 1 && *number != std::floor(*number))
     fail("'{}' is not a whole number of bytes; it lacks a unit such as GiB, or for a share a % sign", text);
@@ -117,6 +108,21 @@ std::vector<double> Options::numbers(const std::string& name) const {
   std::vector<double> values;
   for (const std::string& item : list(name)) values.push_back(to_number(item));
   return values;
+}
+
+double bytes_in_unit(std::string_view text) {
+  std::string unit(text);
+  std::ranges::transform(unit, unit.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  double binary = 1;
+  double decimal = 1;
+  for (const std::string prefix : {"k", "m", "g", "t", "p"}) {
+    binary *= 1024;
+    decimal *= 1000;
+    if (unit == prefix || unit == prefix + "i" || unit == prefix + "ib") return binary;
+    if (unit == prefix + "b") return decimal;
+  }
+  return unit.empty() || unit == "b" ? 1 : 0;
 }
 
 std::int64_t parse_bytes(std::string_view text) { return to_bytes(text); }

@@ -54,7 +54,9 @@ class Options {
   std::map<std::string, std::vector<std::string>> given_;
 };
 
-/// `4096`, `64KiB`, `8g` or `8GB`. Throws if it is none of these.
+/// KB is 1000 bytes; KiB, Ki and a bare K are 1024. 0 for what is no unit.
+double bytes_in_unit(std::string_view text);
+/// `4096`, `2e7`, `64KiB`, `20Mi`, `8g` or `8GB`. Throws if it is none of these.
 std::int64_t parse_bytes(std::string_view text);
 
 /// `0.1` or `10%`.

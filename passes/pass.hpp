@@ -69,6 +69,7 @@ struct Pass {
 
 Pass recompute_pass();
 Pass auto_recompute_pass();
+Pass apply_checkpoints_pass();
 Pass offload_pass();
 Pass fit_pass();
 Pass dgc_pass();

@@ -1,6 +1,3 @@
-#include <array>
-#include <cctype>
-
 #include "ir/error.hpp"
 #include "ir/text.hpp"
 #include "passes/pipeline.hpp"
@@ -45,14 +42,10 @@ std::string unquote(std::string_view text) {
 void parse_options(std::string_view text, Options& options) {
   std::vector<std::string> words;
   for (const std::string_view word : split_outside(text, kSpaces)) {
-    constexpr std::array<std::string_view, 13> kUnits{"B",  "K",  "M",   "G",   "T",   "KB", "MB",
-                                                      "GB", "TB", "KIB", "MIB", "GIB", "TIB"};
-    std::string upper(word);
-    std::ranges::transform(upper, upper.begin(),
-                           [](unsigned char c) { return static_cast<char>(std::toupper(c)); });
-    if (!words.empty() && std::ranges::count(kUnits, upper) > 0) {  // as in budget=8 GB
+    if (word.empty()) continue;
+    if (!words.empty() && bytes_in_unit(word) > 0) {  // as in budget=8 GB
       words.back() += word;
-    } else if (!word.empty()) {
+    } else {
       words.emplace_back(word);
     }
   }

@@ -28,27 +28,38 @@ PassResult report(const Program& before, Simplified simplified, std::string_view
   return result;
 }
 
-PassResult run_simplify(const PassInput& input) {
-  // Paddle's fences stand on copies that would otherwise be needless.
-  const bool is_pir = input.program.envelope.format == Format::Pir;
-  const SimplifyOptions options{.merging = is_pir ? Merging::WithinPhases : Merging::Anywhere,
-                                .drops_copies = !is_pir,
-                                .drops_unused = true};
-  return report(input.program, simplify(input.program, options),
-                "no op is repeated, a needless copy, or unused");
-}
-
-// A value that stands in for a later one lives longer, which must not undo a plan for memory.
-PassResult run_cse(const PassInput& input) {
-  const Program& program = input.program;
+// A value that stands in for a later one lives longer. That must not undo a plan for memory, nor what a model
+// recomputes by itself, so this takes the first of `choices` that keeps the peak. The last is sure to.
+Simplified simplify_within_peak(const Program& program, const std::vector<SimplifyOptions>& choices) {
   const auto peak_of = [](const Program& each) { return measure_memory(each, infer_phases(each)).peak; };
   const bool has_plan = std::ranges::any_of(
       program.ops, [](const Op& op) { return op.marks.recomputed || op.facts.is_transfer(); });
   const std::int64_t peak = peak_of(program);
-  Simplified merged = simplify(program, {.merging = Merging::WithinPhases});
-  if (peak_of(merged.program) > peak + (has_plan ? 0 : peak / 1000))
-    merged = simplify(program, {.merging = Merging::WhileAlive});
-  return report(program, std::move(merged), "no op repeats an earlier one that could stand in for it");
+  for (auto choice = choices.begin();; ++choice) {
+    Simplified result = simplify(program, *choice);
+    if (choice + 1 == choices.end() || peak_of(result.program) <= peak + (has_plan ? 0 : peak / 1000))
+      return result;
+  }
+}
+
+PassResult run_simplify(const PassInput& input) {
+  std::vector<SimplifyOptions> choices;
+  if (input.program.envelope.format == Format::Pir) {  // whose fences stand on otherwise needless copies
+    choices.push_back({.merging = Merging::WithinPhases, .drops_unused = true});
+  } else {
+    for (const Merging merging : {Merging::Anywhere, Merging::WithinPhases, Merging::WhileAlive})
+      choices.push_back({.merging = merging, .drops_copies = true, .drops_unused = true});
+  }
+  choices.push_back({.merging = Merging::WhileAlive, .drops_unused = true});
+  return report(input.program, simplify_within_peak(input.program, choices),
+                "no op is repeated, a needless copy, or unused");
+}
+
+PassResult run_cse(const PassInput& input) {
+  return report(input.program,
+                simplify_within_peak(input.program,
+                                     {{.merging = Merging::WithinPhases}, {.merging = Merging::WhileAlive}}),
+                "no op repeats an earlier one that could stand in for it");
 }
 
 PassResult run_dce(const PassInput& input) {

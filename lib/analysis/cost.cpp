@@ -1,11 +1,7 @@
 #include "analysis/cost.hpp"
 
-#include <array>
-
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -20,17 +16,21 @@ bool moves_no_data(const Op& op) {
   return op.facts.writes.empty() || op.facts.purpose == Purpose::Reshape;
 }
 
-struct Preset {
-  std::string_view name;
-  double flops;  ///< Dense, in half precision.
-  double memory;
-  double link;  ///< What its PCIe generation gives in practice.
-};
-constexpr std::array<Preset, 5> kPresets{{{"v100", 125e12, 0.9e12, 12e9},
-                                          {"a100", 312e12, 2.039e12, 25e9},
-                                          {"h100", 989e12, 3.35e12, 50e9},
-                                          {"h200", 989e12, 4.8e12, 50e9},
-                                          {"l40s", 362e12, 0.864e12, 25e9}}};
+// That of the first matrix that it reads. A bias or a scale may come before it, in another type.
+Precision precision_of(const Program& program, const Op& op) {
+  const Type* matrix = nullptr;
+  op.for_each_use([&](Slot /*slot*/, ValueId value) {
+    const Type& type = program.type_of(value);
+    if (type.is_tensor() && (matrix == nullptr || (matrix->dims.size() < 2 && type.dims.size() >= 2)))
+      matrix = &type;
+  });
+  const Element element = matrix == nullptr ? Element::F32 : matrix->element;
+  if (element == Element::F64 || element == Element::C128) return Precision::F64;
+  if (element == Element::F16) return Precision::F16;
+  if (element == Element::BF16) return Precision::BF16;
+  if (bytes_of(element) == 1) return Precision::F8;
+  return op.facts.uses_tf32 ? Precision::TF32 : Precision::F32;
+}
 
 double seconds_with_overlap(const Program& program, const Device& device) {
   const Storages storages(program);
@@ -68,19 +68,6 @@ double seconds_with_overlap(const Program& program, const Device& device) {
 
 }  // namespace
 
-Device device_named(std::string_view name) {
-  const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
-  if (preset == kPresets.end()) fail("'{}' is not one of {}", name, join(device_names()));
-  return {preset->flops, preset->memory, preset->link};
-}
-
-std::vector<std::string> device_names() {
-  std::vector<std::string> names;
-  names.reserve(kPresets.size());
-  for (const Preset& preset : kPresets) names.emplace_back(preset.name);
-  return names;
-}
-
 Cost& Cost::operator+=(const Cost& other) {
   seconds += other.seconds;
   flops += other.flops;
@@ -112,9 +99,9 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   double written = 0;
   if (!moves_no_data(op)) {
     op.for_each_use([&](Slot slot, ValueId value) {
-      if (op.facts.reads_contents(slot)) read += static_cast<double>(program.bytes_of(value));
+      if (op.facts.reads_contents(slot)) read += static_cast<double>(program.device_bytes_of(value));
     });
-    for (const ValueId result : op.results) written += static_cast<double>(program.bytes_of(result));
+    for (const ValueId result : op.results) written += static_cast<double>(program.device_bytes_of(result));
   }
   Cost cost{.flops = op.facts.flops};
   if (op.facts.is_transfer()) {
@@ -124,9 +111,11 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   }
   if (op.facts.effect == Effect::Collective)
     cost.collective_bytes = static_cast<double>(bytes_sent(program, op));
-  cost.seconds = op.facts.seconds.value_or(
-      std::max({cost.flops / device.flops_per_second, cost.memory_bytes / device.bytes_per_second,
-                cost.link_bytes / device.link_bytes_per_second}));
+  const double arithmetic =
+      cost.flops > 0 ? cost.flops / device.flops_per_second_in(precision_of(program, op)) : 0;
+  const double busy = std::max({arithmetic, cost.memory_bytes / device.bytes_per_second,
+                                cost.link_bytes / device.link_bytes_per_second});
+  cost.seconds = op.facts.seconds.value_or(busy > 0 ? busy + device.launch_seconds : 0);
   cost.seconds = device.profile.seconds_of(program, op).value_or(cost.seconds);
   return cost;
 }

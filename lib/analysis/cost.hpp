@@ -1,22 +1,9 @@
 #pragma once
 
-#include "ir/profile.hpp"
+#include "analysis/device.hpp"
 #include "ir/program.hpp"
 
 namespace graphopt {
-
-struct Device {
-  double flops_per_second = 400e12;
-  double bytes_per_second = 3e12;
-  double link_bytes_per_second = 25e9;       ///< Between device and host.
-  double network_bytes_per_second = 1.25e9;  ///< Between ranks.
-  double network_latency = 25e-6;
-  Profile profile;
-};
-
-/// The rates that a card's maker publishes. Throws if there is no such preset.
-Device device_named(std::string_view name);
-std::vector<std::string> device_names();
 
 struct Cost {
   double seconds = 0;
@@ -31,7 +18,8 @@ struct Cost {
 /// What a rank hands to a collective at a stage of the ramp, or at the last if there are fewer.
 std::int64_t bytes_sent(const Program& program, const Op& op, std::size_t stage = kNone);
 
-/// A roofline: the slower of the op's arithmetic and its memory traffic, unfused. Views are free.
+/// A roofline: the slower of the op's arithmetic and its memory traffic, unfused, and its launch. Views are
+/// free.
 Cost cost_of(const Program& program, const Op& op, const Device& device);
 
 /// Ops run one after another. Where the framework lets transfers run beside them, those queue on one link,

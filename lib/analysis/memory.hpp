@@ -24,6 +24,8 @@ struct Memory {
   std::int64_t data = 0;
   std::int64_t parameters = 0;
   std::int64_t state = 0;
+
+  [[nodiscard]] std::int64_t resident() const { return data + parameters + state; }
 };
 
 /// As in `Memory`.

@@ -15,6 +15,8 @@ struct Stats {
   Memory memory;
   std::string peak_place;
   Cost cost;
+  std::string hardware;                ///< The preset that `cost` is for, if any.
+  std::size_t unapplied_segments = 0;  ///< Marked for recomputation, in a program that recomputes nothing.
   std::optional<Traffic> exchange;
   Bindings dims;                         ///< The sizes that these figures, and any plan, are for.
   std::vector<std::string> unbound;      ///< With any of these, sizes and times are lower bounds.

@@ -10,7 +10,7 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
       all.push_back({value, born, bytes, on_host});
     };
     const Type& type = program.sized_type_of(value);
-    if (type.kind != Type::Kind::Tuple) add(program.bytes_of(value));
+    if (type.kind != Type::Kind::Tuple) add(program.device_bytes_of(value));
     for (const Type& member : type.members) add(member.bytes());
   };
   const auto share = [&](ValueId value) {

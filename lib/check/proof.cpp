@@ -6,6 +6,7 @@
 
 #include "analysis/phases.hpp"
 #include "check/comparison.hpp"
+#include "check/races.hpp"
 #include "formats/formats.hpp"
 #include "formats/manifest.hpp"
 
@@ -193,6 +194,10 @@ std::string_view name_of(Verdict verdict) {
 Proof prove(const Program& a, const Program& b, bool b_goes_on) {
   if (a.envelope.format != b.envelope.format)
     return {Verdict::Unknown, "the programs are in different formats"};
+  for (const auto& [side, program] : {std::pair("A", &a), {"B", &b}}) {
+    if (const std::string race = find_race(*program); !race.empty())
+      return {Verdict::Different, fmt::format("in {}, {}", side, race)};
+  }
   Proof proof = conclude(Comparison(a, b), b_goes_on);
   const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
   if (proof.verdict == Verdict::Proved ||

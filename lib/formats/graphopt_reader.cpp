@@ -24,6 +24,14 @@ bool read_flag(Node node, std::string_view key) {
   return flag && flag->boolean();
 }
 
+// Any key was allowed before it had a meaning, so a value of another kind counts as absent.
+template <typename Content>
+Content read_newer_key(Node node, std::string_view key) {
+  const auto value = node.find(key);
+  const Attribute::Content content = value ? value->content() : Attribute::Content();
+  return std::holds_alternative<Content>(content) ? std::get<Content>(content) : Content();
+}
+
 Slot read_slot(Node node) {
   if (node.integer() < 0 || node.integer() >= kNone) node.fail("{} is not a position", node.integer());
   return static_cast<Slot>(node.integer());
@@ -88,6 +96,7 @@ Facts read_facts(Node node) {
     facts.fusion = read_choice<Fusion>(
         *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
   }
+  facts.uses_tf32 = read_newer_key<bool>(node, "tf32");
   if (const auto flops = node.find("flops")) facts.flops = flops->amount();
   if (const auto bytes = node.find("bytes")) facts.bytes = bytes->amount();
   if (const auto seconds = node.find("seconds")) facts.seconds = seconds->amount();
@@ -206,6 +215,7 @@ class NativeReader {
       name.fail("'{}' is defined twice", name.string());
     const TypeId type = read_type(node["type"]);
     program_.values.push_back({.name = std::string(name.string()), .type = type, .sized = type});
+    if (read_newer_key<bool>(node, "on_host")) program_.values.back().placement = Placement::Host;
     return value;
   }
 
@@ -237,6 +247,7 @@ Program read_graphopt_json(OpList& file) {
   }
   Program program = NativeReader(file).read();
   program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};
+  program.envelope.card = read_newer_key<std::string>(root, "card");
   return program;
 }
 

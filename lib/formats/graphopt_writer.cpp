@@ -99,6 +99,7 @@ class Writer {
     Fields fields(old);
     fields.set("name", quote(program_.values[id].name));
     fields.set("type", quote(program_.types.text(program_.values[id].type)));
+    if (program_.values[id].placement == Placement::Host) fields.set("on_host", "true");
     return fields;
   }
 

@@ -10,6 +10,7 @@ namespace {
 constexpr const char* kCopy = "graphopt.copy";
 constexpr const char* kToHost = "graphopt.to_host";
 constexpr const char* kToDevice = "graphopt.to_device";
+constexpr const char* kOverlap = "overlap";
 constexpr const char* kWait = "graphopt.wait";
 constexpr const char* kSaveGenerator = "graphopt.save_generator";
 
@@ -42,6 +43,7 @@ class Declared final : public Framework {
       if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
       if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
       if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
+      op.facts.needs_wait = op.facts.is_transfer() && op.get(kOverlap, false);
       if (op.name == kSaveGenerator)
         op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
     }
@@ -74,7 +76,9 @@ class Declared final : public Framework {
     if (kind == Copy::ToHost) name = kToHost;
     if (kind == Copy::ToDevice) name = kToDevice;
     const ValueId result = builder.add_value_like(value, kind == Copy::ToHost ? "host" : "copy");
-    builder.create({.name = name, .operands = {value}, .results = {result}});
+    Op op{.name = name, .operands = {value}, .results = {result}};
+    if (op.name != kCopy) op.attributes.push_back({kOverlap, "true", true});
+    builder.create(std::move(op));
     return result;
   }
 };

@@ -33,6 +33,7 @@ ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
   const ValueId added =
       add_value(program_.values[value].type, fmt::format("{}.{}", program_.label(value), suffix));
   program_.values[added].sized = program_.values[value].sized;
+  program_.values[added].placement = program_.values[value].placement;
   return added;
 }
 

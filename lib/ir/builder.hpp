@@ -56,6 +56,7 @@ class Builder {
   void set_dim_order(ValueId input, std::vector<std::int64_t> order) {
     program_.dim_orders[input] = std::move(order);
   }
+  void place_on_host(ValueId value) { program_.values[value].placement = Placement::Host; }
   void make_persistent(ValueId value) { program_.values[value].persistent = true; }
   Op& op(OpId position) { return program_.ops[position]; }
 

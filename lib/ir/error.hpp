@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <fmt/format.h>
 
@@ -14,12 +15,16 @@ class Error : public std::runtime_error {
  public:
   enum class Cause : std::uint8_t { BadInput, BudgetNotMet, CannotRun };
 
-  explicit Error(const std::string& message, Cause cause = Cause::BadInput)
-      : runtime_error(message), cause_(cause) {}
+  /// The message is shown on one line, and each of `items` on a line below it.
+  explicit Error(const std::string& message, Cause cause = Cause::BadInput,
+                 std::vector<std::string> items = {})
+      : runtime_error(message), cause_(cause), items_(std::move(items)) {}
   [[nodiscard]] Cause cause() const { return cause_; }
+  [[nodiscard]] const std::vector<std::string>& items() const { return items_; }
 
  private:
   Cause cause_;
+  std::vector<std::string> items_;
 };
 
 template <typename... Args>
@@ -39,7 +44,7 @@ auto within(const std::string& place, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", place, error.what()), error.cause());
+    throw Error(fmt::format("{}: {}", place, error.what()), error.cause(), error.items());
   }
 }
 

@@ -37,7 +37,7 @@ enum class Purpose : std::uint8_t {
   Copy,           ///< Result 0 is operand 0 in new storage.
   ToHost,         ///< A copy into host memory.
   ToDevice,       ///< A copy back from it.
-  Wait,           ///< Holds operand 0 until its copy to the host has ended.
+  Wait,           ///< Holds operand 0, and later ops, until any transfer from or into it has ended.
   Fence,          ///< Does nothing, but later readers of operand 0 wait for it.
   Assert,         ///< Ends the step if a condition fails, and otherwise does nothing.
   ShapeOf,        ///< Returns the shape of operand 0.
@@ -78,6 +78,8 @@ struct Facts {
   RareList<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
   bool commutes = false;                           ///< Its two operands may change places.
   bool is_in_test_mode = false;
+  bool uses_tf32 = false;   ///< It multiplies float32 operands on tensor cores.
+  bool needs_wait = false;  ///< Of a transfer: only a `Wait` op orders later ops after it.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
   bool replayable = false;           ///< Of a random op: the same generator state gives the same results.

@@ -21,6 +21,13 @@ enum class Phase : std::uint8_t { Forward, Backward, Update };
 /// Where a value comes from. Everything but a temporary is an input, resident before the step starts.
 enum class Origin : std::uint8_t { Temporary, Data, Parameter, State, Gradient };
 
+/// Where a value's bytes are. Only those on the device count towards the peak.
+enum class Placement : std::uint8_t {
+  Device,
+  Host,     ///< Such as a seed, or a count that the host needs in order to launch a kernel.
+  Nowhere,  ///< A result that has a type, but that its kernel does not allocate.
+};
+
 std::string_view name_of(Format format);
 std::string_view name_of(Phase phase);
 std::string_view name_of(Origin origin);
@@ -31,6 +38,7 @@ struct Value {
   TypeId type = 0;
   TypeId sized = 0;  ///< `type` with dynamic dimensions bound, as far as they are known.
   Origin origin = Origin::Temporary;
+  Placement placement = Placement::Device;
   bool persistent = false;  ///< Its storage outlives the step.
   bool stops_gradient = false;
 
@@ -123,6 +131,7 @@ struct Envelope {
   std::string json;
   int indent = -1;  ///< Of a PIR file; -1 is compact.
   bool ends_in_newline = false;
+  std::string card;  ///< The GPU that it was traced on, as its driver names it.
   std::string half;  ///< `forward` or `backward`, for a program that `split` has just made.
 };
 
@@ -143,6 +152,12 @@ struct Program {
   [[nodiscard]] const Type& type_of(ValueId value) const { return types[values[value].type]; }
   [[nodiscard]] const Type& sized_type_of(ValueId value) const { return types[values[value].sized]; }
   [[nodiscard]] std::int64_t bytes_of(ValueId value) const { return types.bytes(values[value].sized); }
+  [[nodiscard]] bool is_on_device(ValueId value) const {
+    return values[value].placement == Placement::Device;
+  }
+  [[nodiscard]] std::int64_t device_bytes_of(ValueId value) const {
+    return is_on_device(value) ? bytes_of(value) : 0;
+  }
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(ops.size()); }
 
   /// A value's name, or `%12`.

@@ -96,14 +96,20 @@ std::string format_seconds(double seconds) {
   return fmt::format("{:.3f} us", seconds * 1e6);
 }
 
-std::string printable(std::string_view text, bool keeps_newlines) {
+std::string printable(std::string_view text) {
+  const std::size_t first = std::min(text.find_first_not_of(' '), text.size());
+  const bool is_command = text.substr(first).starts_with("::") || text.substr(first).starts_with("##");
   std::string plain;
   plain.reserve(text.size());
   for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto code = static_cast<unsigned char>(text[i]);
+    const std::string_view rest = text.substr(i);
+    const auto code = static_cast<unsigned char>(rest[0]);
     const bool is_c1 =
-        code == 0xc2 && i + 1 < text.size() && (static_cast<unsigned char>(text[i + 1]) & 0xe0) == 0x80;
-    if (is_c1 || code == 0x7f || (code < ' ' && !(keeps_newlines && code == '\n'))) {
+        code == 0xc2 && rest.size() > 1 && (static_cast<unsigned char>(rest[1]) & 0xe0) == 0x80;
+    if (rest.starts_with("\u2028") || rest.starts_with("\u2029")) {  // Unicode's own line breaks
+      plain += rest.starts_with("\u2028") ? "\\u2028" : "\\u2029";
+      i += 2;
+    } else if (is_c1 || code == 0x7f || code < ' ' || (is_command && i == first)) {
       plain += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[is_c1 ? ++i : i]));
     } else {
       plain += text[i];

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <fmt/format.h>
+
 namespace graphopt {
 
 /// The parts between separators, empty ones included. Empty text has no parts.
@@ -27,7 +29,14 @@ std::string format_bytes(std::int64_t bytes);
 std::string format_seconds(double seconds);
 
 /// With control characters spelt out, so that a name from a file cannot break a line or drive the terminal.
-std::string printable(std::string_view text, bool keeps_newlines = false);
+/// So is a leading `::` or `##`, which CI runners take for a command.
+std::string printable(std::string_view text);
+
+/// One printable line of a report, with its line break. Every line that quotes a name is made with this.
+template <typename... Args>
+std::string line_of(fmt::format_string<Args...> format, Args&&... args) {
+  return printable(fmt::format(format, std::forward<Args>(args)...)) + '\n';
+}
 
 /// "; did you mean 'x'?" for the nearest of `names`, if one is near, and otherwise nothing.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names);

@@ -116,7 +116,7 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
     for (auto group = first; group != end; ++group) {
       ops += group->ops;
       bytes += group->bytes;
-      lines += fmt::format("  {}: {}\n", printable(place_of(*group)), printable(contents_of(*group)));
+      lines += line_of("  {}: {}", place_of(*group), contents_of(*group));
     }
     const bool has_size = first->meaning == Meaning::Recomputed || first->meaning == Meaning::Offloaded;
     text += painted(fmt::format("{}: {}{}", name_of(first->meaning), count_of(ops, "op"),

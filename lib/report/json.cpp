@@ -47,6 +47,7 @@ Json to_json(const Stats& stats) {
       {"host_peak_bytes", memory.host_peak},
       {"resident_bytes", {{"parameters", memory.parameters}, {"state", memory.state}, {"data", memory.data}}},
       {"seconds", stats.cost.seconds},
+      {"hardware", stats.hardware.empty() ? Json() : Json(stats.hardware)},
       {"flops", stats.cost.flops},
       {"traffic_bytes",
        {{"memory", stats.cost.memory_bytes},
@@ -58,6 +59,7 @@ Json to_json(const Stats& stats) {
         {"forward", stats.in_phase[0]},
         {"backward", stats.in_phase[1]},
         {"update", stats.in_phase[2]}}},
+      {"unapplied_segments", stats.unapplied_segments},
       {"dims", stats.dims},
       {"unbound_dims", stats.unbound},
       {"unknown_ops", stats.unknown_ops}};

@@ -38,8 +38,8 @@ std::string run_text(const RunReport& run) {
     text += fmt::format("made up        {}\n", count_of(run.made_up_inputs, "input"));
   for (std::size_t i = 0; i < std::min<std::size_t>(run.scalars.size(), 4); ++i) {
     const auto& [name, values] = run.scalars[i];
-    text += fmt::format("{:<14} {:.7g}{}\n", name, values.front(),
-                        values.size() > 1 ? fmt::format(" -> {:.7g}", values.back()) : "");
+    text += line_of("{:<14} {:.7g}{}", name, values.front(),
+                    values.size() > 1 ? fmt::format(" -> {:.7g}", values.back()) : "");
   }
   return text;
 }
@@ -47,9 +47,9 @@ std::string run_text(const RunReport& run) {
 std::string verdict_text(const RunVerdict& verdict) {
   const runtime::Comparison& comparison = verdict.comparison;
   if (verdict.verdict() == check::Verdict::Unknown)
-    return fmt::format(
+    return line_of(
         "unknown: the results agree, but a comparison of NaNs proves nothing, and there are NaNs or only "
-        "infinities in {}\n",
+        "infinities in {}",
         join_some(comparison.not_finite));
   if (verdict.verdict() == check::Verdict::Proved) {
     return fmt::format("equal: {} {}\n", count_of(comparison.compared, "tensor"),
@@ -57,10 +57,11 @@ std::string verdict_text(const RunVerdict& verdict) {
                                               : fmt::format("within {:g}; the largest error is {:.2g}",
                                                             verdict.tolerance, comparison.largest_error));
   }
-  return fmt::format(
-      "different: {}\n{}{} of {} differ: {}\n", comparison.first_difference,
-      verdict.first_value.empty() ? "" : "the first value to differ is " + verdict.first_value + '\n',
-      comparison.different.size(), count_of(comparison.compared, "tensor"), join_some(comparison.different));
+  return line_of("different: {}", comparison.first_difference) +
+         (verdict.first_value.empty() ? ""
+                                      : line_of("the first value to differ is {}", verdict.first_value)) +
+         line_of("{} of {} differ: {}", comparison.different.size(), count_of(comparison.compared, "tensor"),
+                 join_some(comparison.different));
 }
 
 Json to_json(const RunReport& run) {
@@ -86,7 +87,7 @@ std::string runs_text(const std::vector<RunReport>& runs, const std::optional<Ru
   std::string text;
   for (std::size_t i = 0; i < runs.size(); ++i)
     text += (runs.size() == 1 ? "" : fmt::format("{}:\n", "AB"[i])) + run_text(runs[i]);
-  return printable(verdict ? text + verdict_text(*verdict) : text, true);
+  return verdict ? text + verdict_text(*verdict) : text;
 }
 
 std::string runs_json(const std::vector<RunReport>& runs, const std::optional<RunVerdict>& verdict) {

@@ -16,10 +16,11 @@ std::string traffic(double bytes) { return format_bytes(static_cast<std::int64_t
 std::string size_lines(const Stats& stats) {
   std::vector<std::string> sizes;
   for (const auto& [name, size] : stats.dims) sizes.push_back(fmt::format("{}={}", name, size));
-  std::string text = sizes.empty() ? "" : fmt::format("for the sizes  {}\n", join(sizes));
+  std::string text = sizes.empty() ? "" : line_of("for the sizes  {}", join(sizes));
+  if (!stats.hardware.empty()) text += line_of("for the card   {}", stats.hardware);
   if (stats.unbound.empty()) return text;
-  return text + fmt::format("unbound        {}: these figures are lower bounds; bind as in --dim {}=32\n",
-                            join_some(stats.unbound), stats.unbound[0]);
+  return text + line_of("unbound        {}: these figures are lower bounds; bind as in --dim {}=32",
+                        join_some(stats.unbound), stats.unbound[0]);
 }
 
 std::string exchange_lines(const Traffic& traffic) {
@@ -56,16 +57,13 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
         uses.push_back(by_use.at(use) == bytes ? std::string(kind)
                                                : fmt::format("{} {}", format_bytes(by_use.at(use)), kind));
     }
-    text += fmt::format("  {:>11}  {}{} ({})\n", format_bytes(bytes),
-                        name.empty() ? "(no scope)" : printable(name),
-                        instances > 1 ? fmt::format(" x{}", instances) : "", join(uses));
+    text += line_of("  {:>11}  {}{} ({})", format_bytes(bytes), name.empty() ? "(no scope)" : name,
+                    instances > 1 ? fmt::format(" x{}", instances) : "", join(uses));
   }
   if (!breakdown.largest.empty()) text += "the largest values\n";
   for (const Life& life : breakdown.largest) {
-    text += fmt::format("  {:>11}  {}\n", format_bytes(life.bytes),
-                        printable(fmt::format("{}: {} from {}", program.label(life.value),
-                                              program.types.text(program.values[life.value].sized),
-                                              program.place(life.born))));
+    text += line_of("  {:>11}  {}: {} from {}", format_bytes(life.bytes), program.label(life.value),
+                    program.types.text(program.values[life.value].sized), program.place(life.born));
   }
   return text;
 }
@@ -90,7 +88,7 @@ std::string skip_lines(const std::vector<Decision>& decisions) {
   }
   std::string text;
   for (const auto& [reason, subjects] : by_reason)
-    text += fmt::format("  skipped, as {}: {}\n", reason, join_some(subjects, 3));
+    text += line_of("  skipped, as {}: {}", reason, join_some(subjects, 3));
   return text;
 }
 
@@ -99,21 +97,19 @@ std::string pass_text(const PassReport& pass) {
       pass.changed ? fmt::format("{}: peak {}, time {}\n", pass.name, peak_change(pass.before, pass.after),
                                  time_change(pass.before, pass.after))
                    : fmt::format("{}: no change\n", pass.name);
-  for (const std::string& note : pass.log.notes) text += fmt::format("  {}\n", note);
+  for (const std::string& note : pass.log.notes) text += line_of("  {}", note);
   text += skip_lines(pass.log.decisions);
   for (const auto& [subject, action, detail] : pass.log.explanations)
-    text += fmt::format("  {} is {}:\n    {}\n", printable(subject), action == "view" ? "a view" : action,
-                        printable(detail));
+    text += line_of("  {} is {}:", subject, action == "view" ? "a view" : action) + line_of("    {}", detail);
   for (const auto [peak, seconds] : pass.log.curve) {
     text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak),
                         change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
                         format_seconds(seconds), change(pass.before.cost.seconds, seconds));
   }
   if (!pass.proof) return pass.changed ? text + "  not proved\n" : text;
-  text += "  " + proved_line(*pass.proof);
-  if (pass.proof->only_updates_differ)
-    text += "; the updates differ for " + join_some(pass.proof->different_states, 3);
-  return text + '\n';
+  if (!pass.proof->only_updates_differ) return text + line_of("  {}", proved_line(*pass.proof));
+  return text + line_of("  {}; the updates differ for {}", proved_line(*pass.proof),
+                        join_some(pass.proof->different_states, 3));
 }
 
 }  // namespace
@@ -139,8 +135,8 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
                                  program.envelope.version);
   text += fmt::format("ops            {} ({} forward, {} backward, {} update)\n", stats.ops,
                       stats.in_phase[0], stats.in_phase[1], stats.in_phase[2]);
-  text += fmt::format("peak memory    {}{}\n", format_bytes(memory.peak),
-                      stats.peak_place.empty() ? "" : " at " + stats.peak_place);
+  text += line_of("peak memory    {}{}", format_bytes(memory.peak),
+                  stats.peak_place.empty() ? "" : " at " + stats.peak_place);
   text += fmt::format("  activations  {}\n  recomputed   {}\n  gradients    {}\n  temporaries  {}\n",
                       format_bytes(memory.activations), format_bytes(memory.recomputed),
                       format_bytes(memory.gradients), format_bytes(memory.temporaries));
@@ -153,22 +149,27 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
                       traffic(stats.cost.memory_bytes), traffic(stats.cost.link_bytes),
                       traffic(stats.cost.collective_bytes));
   if (stats.exchange) text += exchange_lines(*stats.exchange);
-  if (!stats.unknown_ops.empty()) text += fmt::format("unknown ops    {}\n", join_some(stats.unknown_ops));
-  return printable(text + size_lines(stats), true) + breakdown_lines(program, breakdown);
+  if (stats.unapplied_segments > 0)
+    text += line_of(
+        "checkpoints    {} marked, but the program recomputes nothing; the pass recompute applies them",
+        count_of(stats.unapplied_segments, "segment"));
+  if (!stats.unknown_ops.empty()) text += line_of("unknown ops    {}", join_some(stats.unknown_ops));
+  return text + size_lines(stats) + breakdown_lines(program, breakdown);
 }
 
 std::string proof_text(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return proved_line(proof) + '\n';
   if (proof.only_updates_differ) {
-    return fmt::format("{}\ndifferent: the updates of\n  {}\n", proved_line(proof),
-                       printable(join(proof.different_states, "\n  "), true));
+    std::string text = proved_line(proof) + "\ndifferent: the updates of\n";
+    for (const std::string& state : proof.different_states) text += line_of("  {}", state);
+    return text;
   }
-  std::string text = fmt::format("{}: {}\n", name_of(proof.verdict), proof.divergence);
+  std::string text = line_of("{}: {}", name_of(proof.verdict), proof.divergence);
   if (!proof.different_outputs.empty())
-    text += fmt::format("outputs affected: {}\n", join_some(proof.different_outputs));
+    text += line_of("outputs affected: {}", join_some(proof.different_outputs));
   if (!proof.different_states.empty())
-    text += fmt::format("state affected: {}\n", join_some(proof.different_states));
-  return printable(text, true);
+    text += line_of("state affected: {}", join_some(proof.different_states));
+  return text;
 }
 
 std::string rewrite_text(const RewriteReport& report) {
@@ -179,7 +180,7 @@ std::string rewrite_text(const RewriteReport& report) {
   if (report.after.memory.host_peak > 0)
     text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);
-  return printable(text + size_lines(report.after), true);
+  return text + size_lines(report.after);
 }
 
 std::string passes_text(const std::vector<PassHelp>& passes) {

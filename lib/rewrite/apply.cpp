@@ -7,6 +7,7 @@
 #include "frameworks/prepare.hpp"
 #include "rewrite/fences.hpp"
 #include "rewrite/pose.hpp"
+#include "rewrite/waits.hpp"
 
 namespace graphopt {
 namespace {
@@ -50,6 +51,7 @@ class Rewriter {
     }
     Program result = std::move(builder_).finish();
     prepare(result);
+    place_waits(result);
     return result;
   }
 

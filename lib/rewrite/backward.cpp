@@ -114,8 +114,8 @@ class Differentiator {
     std::vector<std::string> places;
     for (const auto& [name, id] : ruleless) places.push_back(program_.place(id));
     if (!places.empty())
-      fail("these kinds of op have no gradient rule; to stop gradients at them, give no_grad=op:TYPE\n  {}",
-           join(places, "\n  "));
+      throw Error("these kinds of op have no gradient rule; to stop gradients at them, give no_grad=op:TYPE",
+                  Error::Cause::BadInput, places);
     return path;
   }
 

@@ -153,7 +153,7 @@ class Poser {
     tensor.stale = first_overwrite(value) < problem_.backward_begin;
     tensor.replayable =
         !tensor.pinned && !op.facts.is_next_statistic(slot) && (op.facts.mask == kNone || slot == 0);
-    tensor.tangible = std::ranges::count(op.facts.unreliable, slot) == 0 &&
+    tensor.tangible = program_.is_on_device(value) && std::ranges::count(op.facts.unreliable, slot) == 0 &&
                       (viewed == kNone || problem_.tensors[tensor.base].tangible);
     tensor.copyable = tensor.tangible && kind == Type::Kind::Tensor &&
                       (!tensor.is_view || op.facts.purpose == Purpose::Unpack);

@@ -102,7 +102,9 @@ class Simplifier {
   }
 
   bool drop_copy(const Op& op) {
-    if (!options_.drops_copies || op.facts.purpose != Purpose::Copy || op.results.size() != 1) return false;
+    if (!options_.drops_copies || op.facts.purpose != Purpose::Copy || op.results.size() != 1 ||
+        op.marks.keep)
+      return false;
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
     if (!is_same_type || (op.facts.viewed_by(0) == kNone && touches(operand, written_))) return false;

@@ -13,6 +13,7 @@
 #include "ir/text.hpp"
 #include "rewrite/backward.hpp"
 #include "rewrite/simplify.hpp"
+#include "rewrite/waits.hpp"
 
 namespace graphopt {
 namespace {
@@ -96,6 +97,7 @@ class Half {
   Program finish() && {
     Program program = std::move(builder).finish();
     prepare(program);
+    place_waits(program);
     return program;
   }
 

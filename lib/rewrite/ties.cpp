@@ -1,5 +1,6 @@
 #include "rewrite/ties.hpp"
 
+#include <map>
 #include <utility>
 
 #include "analysis/storages.hpp"
@@ -66,6 +67,24 @@ void tie_effects(const Program& program, std::vector<Ties>& all) {
   }
 }
 
+// A framework saves the generator's state as a part of the draw that follows, so a clone that uses the state
+// cannot come before that draw.
+void tie_replayed_draws(const Program& program, std::vector<Ties>& all) {
+  std::map<ValueId, OpId> draw_of;  // by saved state
+  std::vector<ValueId> states;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.facts.purpose == Purpose::SaveGenerator) {
+      std::ranges::copy(op.results, std::back_inserter(states));
+    } else if (op.facts.generator != kNone) {
+      if (const auto draw = draw_of.find(op.operands[op.facts.generator]); draw != draw_of.end())
+        follow(all[id], draw->second);
+    } else if (op.facts.effect == Effect::Random) {
+      for (const ValueId state : std::exchange(states, {})) draw_of[state] = id;
+    }
+  }
+}
+
 // An op of which nothing is known stays where it is: no other op passes it.
 void tie_unknown_ops(const Program& program, std::vector<Ties>& all) {
   OpId last = kNone;
@@ -102,6 +121,7 @@ std::vector<Ties> find_ties(const Program& program, const Phases& phases) {
   tie_operands(program, ties);
   tie_writes(program, ties);
   tie_effects(program, ties);
+  tie_replayed_draws(program, ties);
   tie_unknown_ops(program, ties);
   tie_earlier_rewrites(program, phases.backward_begin, ties);
   return ties;

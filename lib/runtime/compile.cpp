@@ -27,7 +27,8 @@ class Compiler {
              [&] { add_input(program_.inputs[i], details[i]); });
     for (OpId id = 0; id < program_.op_count(); ++id) add_op(id);
     if (!refusals_.empty())
-      cannot_run("the runtime has no kernels for:\n  {}", join({refusals_.begin(), refusals_.end()}, "\n  "));
+      throw Error("the runtime has no kernels for:", Error::Cause::CannotRun,
+                  {refusals_.begin(), refusals_.end()});
 
     for (const Output& output : program_.outputs) {
       if (values_[output.value].count)

@@ -189,3 +189,23 @@ def test_a_manifest_or_a_profile_is_no_program(tool, testdata):
     tool("--passes=split", testdata / "paddle" / "mlp.json", "out.json")
     assert "the manifest of a split" in tool("stats", "out.manifest.json", status=2).stderr
     assert "give it to --profile" in tool("stats", testdata / "profiles" / "v1.json", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "momentum=5",
+        "momentum=1",
+        "nesterov momentum=0",
+        "lr=1e39",
+        "kind=adamw epsilon=0",
+        "kind=adamw beta2=1",
+    ],
+)
+def test_an_optimizer_that_cannot_train_is_refused(tool, testdata, setting):
+    tool.rewrite("split{inference}", testdata / "paddle" / "mlp.json", "forward.json")
+    name = setting.removeprefix("kind=adamw ").split()[0].split("=")[0]
+    assert (
+        f"optimizer: {name}: "
+        in tool(f"--passes=backward,optimizer{{{setting}}}", "forward.json", "out.json", status=2).stderr
+    )

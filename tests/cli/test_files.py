@@ -50,7 +50,17 @@ def test_a_named_pipe_is_a_file(tool, testdata):
 
 
 @pytest.mark.parametrize(
-    ("size", "want"), [("8GiB", 8 << 30), ("8 GB", 8 * 10**9), ("8g", 8 << 30), ("40.5 mib", 81 << 19)]
+    ("size", "want"),
+    [
+        ("8GiB", 8 << 30),
+        ("8 GB", 8 * 10**9),
+        ("8g", 8 << 30),
+        ("40.5 mib", 81 << 19),
+        ("20Mi", 20 << 20),
+        ("2e7", 2 * 10**7),
+        ("1.5E+1 Gi", 15 << 30),
+        ("20_000_000", 2 * 10**7),
+    ],
 )
 def test_sizes_as_people_type_them(tool, testdata, size, want):
     report = tool.rewrite(f"fit{{budget={size} effort=1}}", testdata / "paddle" / "mlp.json")
@@ -59,6 +69,26 @@ def test_sizes_as_people_type_them(tool, testdata, size, want):
 
 def capped(mebibytes):
     return lambda: resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
+
+
+@pytest.mark.parametrize("size", ["-1e6", "1e", "e7", "2e7e7", "1e99", "20Mj", "nan", "1.5", "."])
+def test_what_is_no_size_is_refused(tool, testdata, size):
+    assert (
+        f"'{size}' is not a"
+        in tool("stats", testdata / "paddle" / "mlp.json", f"--max-peak={size}", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize("threads", ["2", "64"])
+def test_run_ends_under_any_limit_on_address_space(tool, testdata, threads):
+    command = [find_program(), "run", testdata / "paddle" / "resnet.json", "--device=cpu"]
+    statuses = set()
+    for mebibytes in (*range(60, 500, 40), 700, 1500):
+        options = {"preexec_fn": capped(mebibytes), "env": os.environ | {"OMP_NUM_THREADS": threads}}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+        assert done.returncode == 0 or (done.returncode == 4 and "memory" in done.stderr), done.stderr
+        statuses.add(done.returncode)
+    assert statuses == {0, 4}
 
 
 def test_limits_give_a_quick_refusal_under_a_memory_cap(tool):

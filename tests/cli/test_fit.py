@@ -84,7 +84,7 @@ def test_presets_rates_and_profiles_set_the_modelled_time(tool, testdata):
 
     assert seconds("--hardware=h100") < seconds("--hardware=a100")
     assert seconds("--memory-bandwidth=1e9", "--hardware=a100") == seconds(
-        "--memory-bandwidth=1e9", "--flops=312e12"
+        "--memory-bandwidth=1e9", "--flops=19.5e12", "--launch-seconds=5e-6"
     )
     assert seconds("--profile", testdata / "profiles" / "v1.json") == pytest.approx(0.25, rel=1e-3)
 
@@ -117,3 +117,30 @@ def test_of_a_pinned_layer_norm_only_the_needed_results_are_held(tool, testdata)
     tool.rewrite("split{inference}", source)
     alive = tool.json("stats", "out.json", "--top=1000")["largest_values"]
     assert not any(value["op"] == "pd_op.layer_norm" and value["type"] == "f32[8,128]" for value in alive)
+
+
+def test_a_plan_that_beats_the_bound_by_offloading_is_not_given_that_bound(tool, testdata):
+    source = testdata / "paddle" / "transformer.json"
+    alone = tool.rewrite("fit{budget=50%}", source)["figures"]
+    (report,) = tool.json(
+        "--passes=fit{budget=50% host_memory=1g}", "--link-bandwidth=1e16", source, "out.json"
+    )["passes"]
+    assert (
+        report["figures"]["least_added_seconds"]
+        <= report["figures"]["added_seconds"]
+        < alone["least_added_seconds"]
+    )
+    assert "lower bound" not in " ".join(report["notes"])
+
+
+def test_device_memory_reports_an_allowance_that_adds_up(tool, testdata):
+    report = tool.json(
+        "--passes=fit{device_memory=200MiB}", testdata / "paddle" / "transformer.json", "out.json"
+    )
+    (fit,), after = report["passes"], report["after"]
+    assert fit["changed"]
+    assert (
+        after["peak_bytes"] + sum(after["resident_bytes"].values()) + fit["counts"]["allowance_bytes"]
+        <= 200 << 20
+    )
+    assert "for the context" in fit["notes"][0]

@@ -113,6 +113,61 @@ def test_timing_and_dumps(tool, transformer):
     assert dumps[2].read_bytes() == (tool.folder / "out.json").read_bytes()
 
 
+def test_dumps_of_an_earlier_run_go_and_other_files_stay(tool, transformer):
+    tool("--passes=recompute,cse,dce", transformer, "out.json", "--dump-dir=dumps")
+    (tool.folder / "dumps" / "03-notes.json").write_text("mine")
+    tool("--passes=dce", "dumps/02-cse.json", "out.json", "--dump-dir=dumps")
+    names = sorted(dump.name for dump in (tool.folder / "dumps").iterdir())
+    assert names == ["00-input.json", "01-dce.json", "02-cse.json", "03-notes.json"]
+
+
+@pytest.mark.parametrize(
+    "forgery", ["x\n::error::forged", "::error::forged", "x\u2028::error::forged", "x\r::error"]
+)
+def test_no_name_starts_a_line_of_its_own(tool, forgery):
+    def write(path, op):
+        value = {"name": forgery, "type": "f32[]"}
+        inputs = [{"name": forgery + "s", "type": "f32[]", "kind": "state"}]
+        ops = [
+            {
+                "op": op,
+                "in": [forgery + "s"],
+                "out": [value],
+                "scope": forgery,
+                "source": forgery,
+                "facts": {"pure": True},
+            },
+            {
+                "op": "aten.copy_.default",
+                "in": [forgery + "s", forgery],
+                "facts": {"pure": True, "writes": [0]},
+            },
+        ]
+        program = {"format": "graphopt", "version": 1, "inputs": inputs, "ops": ops, "outputs": [forgery]}
+        (tool.folder / path).write_text(json.dumps(program | {"card": forgery}))
+
+    for path, op in (("a.json", "aten.sin.default"), ("b.json", "aten.cos.default"), ("c.json", forgery)):
+        write(path, op)
+    for status, *words in [
+        (0, "stats", "c.json"),
+        (0, "print", "c.json"),
+        (0, "run", "a.json"),
+        (4, "run", "c.json"),
+        (1, "verify", "a.json", "c.json"),
+        (1, "verify", "a.json", "b.json", "--run"),
+        (1, "diff", "a.json", "c.json"),
+        (1, "diff", "a.json", "c.json", "--format=unified"),
+        (1, "diff", "a.json", "c.json", "--format=markdown"),
+        (3, "--passes=fit{budget=1}", "c.json", "out.json"),
+        (2, "stats", forgery),
+    ]:
+        done = tool(*words, status=status)
+        assert "error" in done.stdout + done.stderr
+        assert not [
+            line for line in (done.stdout + done.stderr).splitlines() if line.lstrip().startswith("::")
+        ], words
+
+
 def test_help_for_one_pass(tool):
     text = tool("--help-pass=fit").stdout
     assert "budget=SIZE|X%|min" in text

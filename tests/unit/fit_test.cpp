@@ -50,7 +50,10 @@ TEST_CASE("a budget that cannot be met names the lowest peak and the op") {
 TEST_CASE("a budget may be a share, or what a device has left") {
   const Program program = parse(slow_chain(16));
   CHECK(log_of(program, "fit").counts.at("budget_bytes") == 8500);
-  CHECK(log_of(program, "fit{device-memory=7kB}").counts.at("budget_bytes") == 6000);
+  CHECK(log_of(program, "fit{device-memory=7kB allowance=0}").counts.at("budget_bytes") == 6000);
+  CHECK(log_of(program, "fit{device-memory=7kB allowance=500}").counts.at("budget_bytes") == 5500);
+  CHECK(contains(error_of([&] { rewritten(program, "fit{device_memory=7kB}"); }), "the allowance for"));
+  CHECK(contains(error_of([&] { rewritten(program, "fit{allowance=1}"); }), "goes with device_memory"));
   CHECK(contains(error_of([&] { rewritten(program, "fit{device_memory=999}"); }), "alone take"));
   CHECK(contains(error_of([&] { rewritten(program, "fit{budget=1 device_memory=1g}"); }), "only one of"));
   CHECK(contains(log_of(parse(slow_chain(3)), "fit").warnings.at(0), "default budget"));

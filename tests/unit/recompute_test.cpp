@@ -170,12 +170,13 @@ TEST_CASE("offload fetches a chosen number of values ahead") {
     std::string text = after("offload{min_size=1 " + options + "}", chain(4));
     for (std::size_t at = 0; (at = text.find("graphopt.to_device")) != std::string::npos;)
       text.replace(at, 18, "fetch");
+    for (std::size_t at = 0; (at = text.find("graphopt.")) != std::string::npos;) text.erase(at, 9);
     return text;
   };
-  CHECK(brief("prefetch=0") == "seed fetch d3 fetch d2 fetch d1 d0");
-  CHECK(brief("prefetch=1") == "seed fetch fetch d3 fetch d2 d1 d0");
-  CHECK(brief("prefetch=9") == "seed fetch fetch fetch d3 d2 d1 d0");
-  CHECK(brief("values=h4 prefetch=2") == "fetch seed d3 d2 d1 d0");
+  CHECK(brief("prefetch=0") == "seed fetch wait d3 fetch wait d2 fetch wait d1 d0");
+  CHECK(brief("prefetch=1") == "seed fetch fetch wait d3 fetch wait d2 wait d1 d0");
+  CHECK(brief("prefetch=9") == "seed fetch fetch fetch wait d3 wait d2 wait d1 d0");
+  CHECK(brief("values=h4 prefetch=2") == "fetch wait seed d3 d2 d1 d0");
   const Memory memory = gather_stats(rewritten(parse(chain(16)), "offload{min_size=1}"), {}).memory;
   CHECK(std::pair(memory.peak, memory.host_peak) == std::pair<std::int64_t, std::int64_t>(400, 1500));
 }
@@ -184,7 +185,8 @@ TEST_CASE("offload takes residual links, results of one op, any shapes, and view
   const Program program = parse(R"(in x; a:10 b:20 = two x; v:5 = view b&; t:30 = f a; r:40 = add a t v
       backward; s:1 = seed r~; g:1 = d2 a s; h:1 = d1 v t g; k:1 = d0 a h; out k)");
   CHECK(log_of(program, "offload{values=a,v,t}").counts["offloaded_bytes"] == 60);
-  CHECK(contains(backward_of(rewritten(program, "offload{values=a,v,t}")), "view' d1"));
+  CHECK(contains(backward_of(rewritten(program, "offload{values=a,v,t}")),
+                 "graphopt.wait view' graphopt.wait d1"));
   CHECK(log_of(program, "offload{values=r,a}").warnings.at(0) ==
         "'r' is not offloaded: the backward pass does not read it from the forward pass");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -33,7 +34,8 @@ struct Arguments {
   std::vector<std::string> files;
   std::string passes;
   std::vector<std::string> dims;
-  Device device;
+  std::optional<Device> hardware;
+  std::vector<std::function<void(Device&)>> rates;  ///< Each applies one flag, over any preset.
   std::string profile;
   double budget_share = 1;
   std::optional<std::int64_t> max_peak;
@@ -62,7 +64,8 @@ std::pair<Program, Program> load_both(const Arguments& arguments);
 /// Says so if the peak, or the time beyond `plain_seconds`, is over the user's limit.
 bool exceeds_limits(const Arguments& arguments, const Stats& stats, double plain_seconds);
 
-/// The modelled device, with the times of `program`'s ops if a profile is given.
+/// The modelled device: by the flags, or else the card that `program` names. It has the times of `program`'s
+/// ops if a profile is given.
 Device load_device(const Arguments& arguments, const Program& program);
 
 Status rewrite(const Arguments& arguments);

@@ -43,26 +43,39 @@ void add_sizing_options(CLI::App& app, Arguments& arguments) {
 }
 
 void add_device_options(CLI::App& app, Arguments& arguments) {
-  Device& device = arguments.device;
-  // CLI11 applies options in the order in which they are declared, so a rate overrides the preset.
   const auto choose = [&](const std::string& name) {
-    device = within("--hardware", [&] { return device_named(name); });
+    arguments.hardware = find_device(name);
+    if (!arguments.hardware) fail("--hardware: '{}' is not one of {}", name, join(device_names()));
   };
   app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))
       ->type_name("NAME");
   app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")
       ->type_name("FILE");
-  const auto add = [&](const char* name, double& rate, const std::string& help) {
-    app.add_option(name, rate, fmt::format("{} (default {:g})", help, rate))->check(number_from(1));
+
+  // CLI11 calls these in the order in which they are declared, so a precision's rate overrides --flops.
+  const auto add = [&](const std::string& name, const std::string& help, double least,
+                       const std::function<void(Device&, double)>& set) {
+    const auto note = [&arguments, set](double rate) {
+      arguments.rates.emplace_back([=](Device& device) { set(device, rate); });
+    };
+    app.add_option_function<double>(name, note, help)->check(number_from(least));
   };
-  add("--flops", device.flops_per_second, "Modelled FLOP/s");
-  add("--memory-bandwidth", device.bytes_per_second, "Modelled device memory bytes/s");
-  add("--link-bandwidth", device.link_bytes_per_second, "Modelled bytes/s between device and host");
-  add("--network-bandwidth", device.network_bytes_per_second, "Modelled bytes/s between ranks");
-  app.add_option(
-         "--network-latency", device.network_latency,
-         fmt::format("Modelled seconds for a message between ranks (default {:g})", device.network_latency))
-      ->check(number_from(0));
+  const auto add_rate = [&](const char* name, const char* help, double least, double Device::*member) {
+    add(name, fmt::format("{} (default {:g})", help, Device().*member), least,
+        [=](Device& device, double rate) { device.*member = rate; });
+  };
+  add("--flops", fmt::format("Modelled FLOP/s in every precision (default {:g})", Device().flops_per_second),
+      1, [](Device& device, double rate) { device.flops_by_precision.fill(rate); });
+  for (std::size_t i = 0; i < kPrecisionNames.size(); ++i) {
+    add(fmt::format("--flops-{}", kPrecisionNames.at(i)),
+        fmt::format("Modelled FLOP/s in {}", kPrecisionNames.at(i)), 1,
+        [i](Device& device, double rate) { device.flops_by_precision.at(i) = rate; });
+  }
+  add_rate("--launch-seconds", "Modelled seconds added to each kernel", 0, &Device::launch_seconds);
+  add_rate("--memory-bandwidth", "Modelled device memory bytes/s", 1, &Device::bytes_per_second);
+  add_rate("--link-bandwidth", "Modelled bytes/s between device and host", 1, &Device::link_bytes_per_second);
+  add_rate("--network-bandwidth", "Modelled bytes/s between ranks", 1, &Device::network_bytes_per_second);
+  add_rate("--network-latency", "Modelled seconds for a message between ranks", 0, &Device::network_latency);
 }
 
 /// Those that `run` and `verify --run` share.

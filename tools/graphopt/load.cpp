@@ -38,7 +38,13 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
 }  // namespace
 
 Device load_device(const Arguments& arguments, const Program& program) {
-  Device device = arguments.device;
+  const std::string& card = program.envelope.card;
+  const std::optional<Device> preset = arguments.hardware ? arguments.hardware : find_device(card);
+  if (!preset && !card.empty() && arguments.rates.empty())
+    spdlog::warn("there is no preset for the card '{}', so times are for the default rates; give --hardware",
+                 card);
+  Device device = preset.value_or(Device());
+  for (const auto& set_rate : arguments.rates) set_rate(device);
   if (arguments.profile.empty()) return device;
   const std::string text = read_file(arguments.profile);
   device.profile = within(display_name(arguments.profile), [&] { return read_profile(as_json_text(text)); });

@@ -145,8 +145,8 @@ int dispatch(std::vector<std::string> words) {
 class PrintableSink final : public spdlog::sinks::base_sink<std::mutex> {
   void sink_it_(const spdlog::details::log_msg& message) override {
     const spdlog::string_view_t level = spdlog::level::to_string_view(message.level);
-    std::cerr << fmt::format("graphopt: {}: {}\n", std::string_view(level.data(), level.size()),
-                             printable({message.payload.data(), message.payload.size()}, true));
+    std::cerr << line_of("graphopt: {}: {}", std::string_view(level.data(), level.size()),
+                         std::string_view(message.payload.data(), message.payload.size()));
   }
   void flush_() override {}
 };
@@ -168,13 +168,14 @@ int main(int argc, char** argv) {
         std::make_shared<spdlog::logger>("graphopt", std::make_shared<graphopt::cli::PrintableSink>()));
     return graphopt::cli::dispatch({argv + 1, argv + argc});
   } catch (const graphopt::Error& error) {
-    std::cerr << "graphopt: error: " << graphopt::printable(error.what(), true) << '\n';
+    std::cerr << graphopt::line_of("graphopt: error: {}", error.what());
+    for (const std::string& item : error.items()) std::cerr << graphopt::line_of("  {}", item);
     return static_cast<int>(graphopt::cli::status_for(error.cause()));
   } catch (const std::bad_alloc&) {
     std::cerr
         << "graphopt: error: this machine, or this process's limit, has too little memory for the program\n";
   } catch (const std::exception& error) {
-    std::cerr << "graphopt: error: cannot go on: " << error.what() << '\n';
+    std::cerr << graphopt::line_of("graphopt: error: cannot go on: {}", error.what());
   }
   return static_cast<int>(Status::Undecided);
 }

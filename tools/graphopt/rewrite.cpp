@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <regex>
 
 #include <spdlog/spdlog.h>
 
@@ -16,6 +17,8 @@
 namespace graphopt::cli {
 
 namespace {
+
+constexpr const char* kDumpRole = "a file of --dump-dir";
 
 Source text_of(const Program& program) {
   return [&](const Sink& sink) { write_program(program, sink); };
@@ -61,17 +64,38 @@ std::vector<FileUse> checked_file_uses(const Arguments& arguments, const std::ve
     std::error_code ignored;  // the check says what is wrong
     std::filesystem::create_directories(arguments.dump_folder, ignored);
     for (std::size_t i = 0; i <= stages.size(); ++i)
-      uses.push_back({"a file of --dump-dir",
-                      dump_path(arguments, i, i == 0 ? "input" : stages[i - 1].pass->name), true});
+      uses.push_back({kDumpRole, dump_path(arguments, i, i == 0 ? "input" : stages[i - 1].pass->name), true});
   }
   check_file_uses(uses);
   return uses;
 }
 
-PipelineSettings settings_for(const Arguments& arguments, const Program& program) {
+/// Removes an earlier run's dumps, which would pass for this one's. The command's own files stay.
+void remove_old_dumps(const std::string& folder, const std::vector<FileUse>& uses) {
+  namespace fs = std::filesystem;
+  std::string names = "input";
+  for (const Pass& pass : all_passes()) names += '|' + pass.name;
+  const std::regex dump_name(fmt::format(R"(\d\d+-({})\.json)", names));
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const bool is_in_use = std::ranges::any_of(uses, [&](const FileUse& use) {
+      return use.role != kDumpRole && fs::equivalent(use.path, entry.path(), ignored);
+    });
+    if (is_in_use || !entry.is_regular_file(ignored) ||
+        !std::regex_match(entry.path().filename().string(), dump_name))
+      continue;
+    std::error_code error;
+    if (!fs::remove(entry.path(), error))
+      fail("{}: cannot remove this old dump: {}", entry.path().string(), error.message());
+  }
+}
+
+PipelineSettings settings_for(const Arguments& arguments, const Program& program,
+                              const std::vector<FileUse>& uses) {
   PipelineSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
                             arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
   if (arguments.dump_folder.empty()) return settings;
+  remove_old_dumps(arguments.dump_folder, uses);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
     save_program(dump_path(arguments, number, name), result);
   };
@@ -115,7 +139,7 @@ Status rewrite(const Arguments& arguments) {
   std::vector<FileUse> uses = checked_file_uses(arguments, stages);
   Program program = load(arguments, 0);
   const std::optional<Program> input = arguments.report.empty() ? std::nullopt : std::optional(program);
-  const PipelineSettings settings = settings_for(arguments, program);
+  const PipelineSettings settings = settings_for(arguments, program, uses);
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
   std::optional<Companions> companions;

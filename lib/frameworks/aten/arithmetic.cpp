@@ -12,6 +12,7 @@ namespace {
 
 constexpr const char* kSgd = "graphopt.sgd.default";  // parameter, gradient, rate, velocity
 constexpr const char* kAdam = "graphopt.adam.default";
+constexpr const char* kIntegers = "graphopt.integers.default";
 constexpr const char* kNextOperand = "{}";
 
 const Type& type_of(const Builder& builder, ValueId value) { return builder.program().type_of(value); }
@@ -68,12 +69,25 @@ void declare_last(Builder& builder, const Declaration& declared) {
   op.edited = true;
 }
 
+bool is_on_host(const Builder& builder, ValueId value) {
+  return value != kNone && !builder.program().is_on_device(value);
+}
+
+// Counters and tables stay on the host, with all that is computed from them alone. The host needs them to
+// size later kernels, and would have to wait for the device each time that it read one from there.
 std::vector<ValueId> emit_all(Builder& builder, const std::string& name, std::vector<ValueId> operands,
                               std::vector<Attribute> attributes, const std::vector<Type>& types,
                               const Declaration& declared = pure()) {
   std::vector<TypeId> ids;
   for (const Type& type : types) ids.push_back(builder.intern(type));
+  const bool on_host =
+      name == kIntegers || (!operands.empty() && std::ranges::all_of(operands, [&](ValueId operand) {
+        return is_on_host(builder, operand);
+      }));
   std::vector<ValueId> results = builder.create(name, std::move(operands), std::move(attributes), ids);
+  for (const ValueId result : results) {
+    if (on_host) builder.place_on_host(result);
+  }
   declare_last(builder, declared);
   return results;
 }
@@ -90,7 +104,9 @@ ValueId as_number(Builder& builder, ValueId tensor) {
 class AtenArithmetic final : public Arithmetic {
  public:
   ValueId state(Builder& builder, const std::string& name, const Type& type) const override {
-    return builder.add_state(name, type);
+    const ValueId state = builder.add_state(name, type);
+    if (!is_float(type.element)) builder.place_on_host(state);
+    return state;
   }
 
   ValueId full(Builder& builder, const Type& type, double value) const override {
@@ -104,14 +120,18 @@ class AtenArithmetic final : public Arithmetic {
   }
 
   ValueId integers(Builder& builder, const std::vector<std::int64_t>& values) const override {
-    return emit(builder, "graphopt.integers.default", {}, {list("values", values)},
+    return emit(builder, kIntegers, {}, {list("values", values)},
                 Type::tensor(Element::I64, {std::ssize(values)}));
   }
 
   ValueId binary(Builder& builder, Binary kind, ValueId left, ValueId right) const override {
     constexpr std::array kNames{"aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.ge.Tensor"};
-    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {},
-                binary_type(builder, kind, left, right));
+    const Type type = binary_type(builder, kind, left, right);
+    if (is_on_host(builder, left) != is_on_host(builder, right)) {
+      ValueId& number = is_on_host(builder, left) ? left : right;
+      number = reshape(builder, number, {});  // a device's kernel takes a host tensor only if it has no axes
+    }
+    return emit(builder, kNames.at(static_cast<std::size_t>(kind)), {left, right}, {}, type);
   }
 
   ValueId abs(Builder& builder, ValueId value) const override {

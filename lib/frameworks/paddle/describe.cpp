@@ -1,7 +1,7 @@
 // The facts of each op in a Paddle program: its definition's, sharpened by its attributes and operands.
 
 #include "frameworks/lengths.hpp"
-#include "frameworks/paddle/op_table.hpp"
+#include "frameworks/paddle/fused_ops.hpp"
 #include "frameworks/paddle/paddle.hpp"
 #include "ir/error.hpp"
 #include "ir/text.hpp"
@@ -52,6 +52,17 @@ void note_exchange(const Op& op, Facts& facts) {
   if (const auto ring = op.get<std::int64_t>("ring_id", 0); ring != 0) facts.group = std::to_string(ring);
 }
 
+bool matches(const Op& op, const Definition& definition) {
+  return op.operands.size() == definition.operands.size() && op.results.size() == definition.results.size();
+}
+
+void place_results(Program& program, const Op& op) {
+  const Definition* definition = op.results.size() > 1 ? find_definition(op.name) : nullptr;
+  if (definition == nullptr || !matches(op, *definition)) return;
+  for (Slot slot = 0; slot < op.results.size(); ++slot)
+    program.values[op.results[slot]].placement = placement_of(op, *definition, slot);
+}
+
 class Describer {
  public:
   explicit Describer(const Program& program) : program_(program), producers_(program.producers()) {}
@@ -60,8 +71,7 @@ class Describer {
     const Definition* definition = find_definition(op.name);
     if (definition == nullptr) return nests_tuples(op) ? Facts{} : undefined_op_facts(op);
     // Another Paddle release may define the op differently; then nothing is known of it.
-    if (op.operands.size() != definition->operands.size() || op.results.size() != definition->results.size())
-      return {};
+    if (!matches(op, *definition)) return {};
 
     Facts facts = definition->facts;
     forget_absent_operands(op, facts);
@@ -79,6 +89,7 @@ class Describer {
                                {"add", "multiply", "maximum", "minimum", "equal", "not_equal", "logical_and",
                                 "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor"});
     if (facts.effect == Effect::Collective) note_exchange(op, facts);
+    if (facts.effect == Effect::Random && draws_nothing(op)) facts.effect = Effect::Pure;
     if (short_name(op.name) == "dropout") sharpen_dropout(op, facts);
     return facts;
   }
@@ -190,6 +201,7 @@ void describe(Program& program) {
   const Describer describer(program);
   for (OpId id = 0; id < program.op_count(); ++id) {
     program.ops[id].facts = describer.facts_of(program.ops[id]);
+    place_results(program, program.ops[id]);
     if (program.ops[id].is_declaration()) declare(program, id);
   }
   note_staged_lengths(program, {"pd_op.full_int_array", "value", "pd_op.gather", "pd_op.topk", "pd_op.slice",

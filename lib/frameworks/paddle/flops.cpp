@@ -23,7 +23,7 @@ class Shapes {
 
   /// The forward op's result, whose shape a gradient op gets as `out_grad`.
   [[nodiscard]] const Type& out() const {
-    return op_.facts.purpose == Purpose::Gradient ? operand({"out_grad"})
+    return op_.facts.purpose == Purpose::Gradient ? operand({"out_grad", "output_grad"})
                                                   : program_.sized_type_of(op_.results[0]);
   }
 
@@ -47,8 +47,24 @@ double forward_flops(std::string_view name, const Op& op, const Shapes& shapes) 
         name.find("transpose") == std::string_view::npos ? shapes.out() : shapes.operand({"x"});
     return 2 * elements(image) * elements(filter) / dim(filter, 0);
   }
-  if (name == "flash_attn" || name == "memory_efficient_attention") {
-    return 4 * elements(shapes.operand({"q", "query"})) * dim(shapes.operand({"k", "key"}), 1);
+  if (name.starts_with("flash") || name == "memory_efficient_attention" ||
+      name == "fused_dot_product_attention") {
+    // Keys are [batch, length, ...], or [tokens, ...] with a table of where each sequence starts.
+    const Type& keys = shapes.operand({"k", "key", "qkv"});
+    const Type& starts = shapes.operand({"cu_seqlens_k"});
+    const bool is_ragged = name.starts_with("flash") && starts.is_tensor();
+    const double length = is_ragged ? dim(keys, 0) / std::max(1.0, dim(starts, 0) - 1) : dim(keys, 1);
+    return 4 * elements(shapes.out()) * length;
+  }
+  if (name == "fused_feedforward") {
+    const Type& weight = shapes.operand({"linear1_weight"});
+    return 4 * elements(shapes.operand({"x"})) * dim(weight, 1);
+  }
+  if (name == "fused_attention") {
+    const Type& x = shapes.operand({"x"});  // [batch, length, width]
+    const double weights =
+        elements(shapes.operand({"qkv_weight"})) + elements(shapes.operand({"out_linear_weight"}));
+    return 2 * dim(x, 0) * dim(x, 1) * weights + 4 * elements(x) * dim(x, 1);
   }
   for (const std::string_view product :
        {"matmul", "bmm", "mv", "addmm", "baddbmm", "linear_v2", "fc", "fused_gemm_epilogue"}) {
@@ -76,7 +92,9 @@ double flops(const Program& program, const Op& op) {
   name.remove_suffix(kGradient.size());
   const auto computed =
       std::ranges::count_if(op.results, [&](ValueId result) { return program.type_of(result).is_tensor(); });
-  return forward_flops(name, op, shapes) * static_cast<double>(std::min<std::ptrdiff_t>(computed, 2));
+  const bool is_packed = name.ends_with("qkvpacked");  // one result holds all three gradients
+  return forward_flops(name, op, shapes) *
+         static_cast<double>(is_packed ? 2 : std::min<std::ptrdiff_t>(computed, 2));
 }
 
 }  // namespace graphopt::paddle

@@ -13,8 +13,10 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <omp.h>
 #include <sys/mman.h>
 
+#include "ir/error.hpp"
 #include "ir/text.hpp"
 #include "runtime/cpu/kernels.hpp"
 
@@ -111,7 +113,15 @@ class Worker {
   std::thread thread_;
 };
 
-int thread_count() {
+// Under a limit on address space, threads may take half of what is left. OpenMP would end the process if it
+// could not start one.
+int start_threads() {
+  constexpr std::size_t kStackAndHeapBytes = std::size_t{72} << 20;
+  int wanted = omp_get_max_threads();
+  while (wanted > 1 &&
+         !has_address_space(2 * static_cast<std::size_t>(wanted) * (kStackAndHeapBytes + kBlasBufferBytes)))
+    wanted /= 2;
+  omp_set_num_threads(wanted);
   int count = 0;
 #pragma omp parallel reduction(+ : count)
   ++count;
@@ -123,7 +133,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(Delays delays)
       : compute_(delays.compute_microseconds), copies_(delays.copy_microseconds) {
     // Asked on the thread that will use them, so that no second team of threads is made.
-    compute_.add([this] { threads_ = thread_count(); });
+    compute_.add([this] { threads_ = start_threads(); });
     compute_.finish();
   }
 
@@ -133,7 +143,8 @@ class CpuBackend final : public Backend {
 
   std::size_t prepare(const kernels::Kernel& kernel) override {
     const auto* convolution = std::get_if<kernels::Convolution>(&kernel.parameters);
-    if (convolution != nullptr || std::holds_alternative<kernels::Gemm>(kernel.parameters)) load_blas();
+    if (convolution != nullptr || std::holds_alternative<kernels::Gemm>(kernel.parameters))
+      load_blas(threads_);
     if (convolution != nullptr)
       return static_cast<std::size_t>(threads_) * workspace_for(*convolution, kernel.views);
     return std::holds_alternative<kernels::TopK>(kernel.parameters)
@@ -208,8 +219,21 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+bool has_address_space(std::size_t bytes) {
+  void* probe = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return probe != MAP_FAILED && munmap(probe, bytes) == 0;  // NOLINT(performance-no-int-to-ptr)
+}
+
 }  // namespace cpu
 
-std::unique_ptr<Backend> make_cpu_backend(Delays delays) { return std::make_unique<cpu::CpuBackend>(delays); }
+std::unique_ptr<Backend> make_cpu_backend(Delays delays) {
+  try {
+    return std::make_unique<cpu::CpuBackend>(delays);
+  } catch (const std::system_error& error) {
+    cannot_run("this process's limits leave too little memory, or too few processes, for a thread: {}",
+               error.what());
+  }
+}
 
 }  // namespace graphopt::runtime

@@ -6,36 +6,68 @@
 #include <dlfcn.h>
 
 #include "ir/error.hpp"
+#include "ir/text.hpp"
 #include "runtime/cpu/kernels.hpp"
 
 namespace graphopt::runtime::cpu {
 namespace {
 
-using Sgemm = decltype(&cblas_sgemm);
+/// OpenBLAS, loaded once.
+class Blas {
+ public:
+  static Blas& instance() {
+    static Blas blas;
+    return blas;
+  }
 
-Sgemm find_sgemm() {
-  setenv("OPENBLAS_NUM_THREADS", "1", 1);  // its own threads would divide the work by their number
-  void* library = dlopen("libopenblas.so.0", RTLD_NOW);
-  void* function = library == nullptr ? nullptr : dlsym(library, "cblas_sgemm");
-  if (function == nullptr) cannot_run("the CPU needs OpenBLAS (the package libopenblas0): {}", dlerror());
-  return reinterpret_cast<Sgemm>(function);
-}
+  // OpenBLAS maps a buffer when a product needs one, and retries for ever if that fails. It reuses freed
+  // buffers, so they are all taken once here, where a shortage can be reported.
+  void reserve_buffers(int threads) {
+    if (threads <= reserved_) return;
+    require_room(static_cast<std::size_t>(threads - reserved_) * kBlasBufferBytes);
+    std::vector<void*> buffers(static_cast<std::size_t>(threads));
+    for (void*& buffer : buffers) buffer = find<void*(int)>("blas_memory_alloc")(0);
+    for (void* buffer : buffers) find<void(void*)>("blas_memory_free")(buffer);
+    reserved_ = threads;
+  }
 
-Sgemm sgemm() {
-  static const Sgemm kFunction = find_sgemm();
-  return kFunction;
-}
+  decltype(&cblas_sgemm) sgemm = nullptr;
+
+ private:
+  Blas() {
+    require_room(kBlasBufferBytes);
+    setenv("OPENBLAS_NUM_THREADS", "1", 1);  // its own threads would divide the work by their number
+    library_ = dlopen("libopenblas.so.0", RTLD_NOW);
+    sgemm = find<decltype(cblas_sgemm)>("cblas_sgemm");
+  }
+
+  static void require_room(std::size_t bytes) {
+    if (!has_address_space(bytes))
+      cannot_run("this process's limit (ulimit -v) leaves too little memory: matrix products need {} more",
+                 format_bytes(static_cast<std::int64_t>(bytes)));
+  }
+
+  template <typename Function>
+  Function* find(const char* name) const {
+    void* function = library_ == nullptr ? nullptr : dlsym(library_, name);
+    if (function == nullptr) cannot_run("the CPU needs OpenBLAS (the package libopenblas0): {}", dlerror());
+    return reinterpret_cast<Function*>(function);
+  }
+
+  void* library_ = nullptr;
+  int reserved_ = 0;
+};
 
 }  // namespace
 
-void load_blas() { sgemm(); }
+void load_blas(int threads) { Blas::instance().reserve_buffers(threads); }
 
 void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* b) {
   const auto order = [](const kernels::Gemm::Matrix& matrix) {
     return matrix.is_transposed ? CblasTrans : CblasNoTrans;
   };
-  sgemm()(CblasColMajor, order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, gemm.alpha, a, gemm.a.leading,
-          b, gemm.b.leading, gemm.beta, c, gemm.c.leading);
+  Blas::instance().sgemm(CblasColMajor, order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, gemm.alpha, a,
+                         gemm.a.leading, b, gemm.b.leading, gemm.beta, c, gemm.c.leading);
 }
 
 // Each strip packs the whole of one operand again, so strips are kept wide.

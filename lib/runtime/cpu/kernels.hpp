@@ -3,6 +3,8 @@
 // The CPU's loops around the kernel bodies. Work is divided by the sizes alone, never by the number of
 // threads, so the bits of a result do not depend on that.
 
+#include <exception>
+
 #include "kernels/bodies.hpp"
 
 // Wider vectors change no result, as the build allows neither fused multiply-adds nor reordered sums.
@@ -19,9 +21,24 @@ using kernels::View;
 
 template <typename Work>
 void for_each_task(Index count, const Work& work) {
+  std::exception_ptr failure;  // one that left an OpenMP thread would end the process
 #pragma omp parallel for schedule(dynamic) if (count > 1)
-  for (Index task = 0; task < count; ++task) work(task);
+  for (Index task = 0; task < count; ++task) {
+    try {
+      work(task);
+    } catch (const std::exception&) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
+
+/// Whether the process may map this much more, which `ulimit -v` can forbid.
+bool has_address_space(std::size_t bytes);
+
+/// What OpenBLAS maps for each thread that multiplies.
+inline constexpr std::size_t kBlasBufferBytes = std::size_t{129} << 20;
 
 inline Index divide_up(Index amount, Index part) { return (amount + part - 1) / part; }
 
@@ -32,8 +49,9 @@ void run(const kernels::Convolution& convolution, const std::vector<View>& views
 /// For each thread.
 std::size_t workspace_for(const kernels::Convolution& convolution, const std::vector<View>& views);
 
-/// Loads OpenBLAS, which a run that needs no products then does not wait for. Throws if it is not installed.
-void load_blas();
+/// Loads OpenBLAS, which a run that needs no products then does not wait for. Throws if it is not installed,
+/// or if there is no room for the buffers of this many threads.
+void load_blas(int threads);
 
 /// One product of `gemm` on this thread.
 void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* b);

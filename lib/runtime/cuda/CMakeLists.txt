@@ -1,6 +1,16 @@
 # The CUDA back end, as a module that the program loads on demand.
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+# Checked before the language is enabled, which fails outright on an architecture that nvcc does not know.
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+string(REGEX MATCH "release ([0-9]+)" nvcc_release "${nvcc_banner}")
+if(nvcc_release AND CMAKE_MATCH_1 LESS 12)
+  message(WARNING "nvcc is older than CUDA 12 and knows no C++20, so the CUDA back end is left out")
+  return()
+endif()
+# The driver compiles the virtual one for any other card from there up. CUDA 13 has dropped the V100.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND CMAKE_MATCH_1 EQUAL 12)
+  set(CMAKE_CUDA_ARCHITECTURES 70-virtual 80-real 90-real)
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
 endif()
 # As a flag, since a CMake older than its nvcc knows no standards of it.
@@ -18,8 +28,8 @@ endif()
 add_library(graphopt_cuda MODULE backend.cpp convolution.cpp launches.cu nccl.cpp)
 target_include_directories(graphopt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/lib)
 target_include_directories(graphopt_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
-target_compile_options(graphopt_cuda PRIVATE -std=c++20 "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=2>")
+target_compile_options(graphopt_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--threads=2>")
 target_link_libraries(graphopt_cuda PRIVATE CUDA::cudart_static CUDA::cublas ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(graphopt_cuda PRIVATE LINKER:--no-undefined)
-set_target_properties(graphopt_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(graphopt_cuda PROPERTIES CXX_STANDARD 20 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS graphopt_cuda DESTINATION lib/graphopt)

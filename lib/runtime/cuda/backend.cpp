@@ -3,10 +3,12 @@
 #include "runtime/backend.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <map>
 
 #include "runtime/cuda/launches.hpp"
+#include "runtime/relayed_ranks.hpp"
 
 namespace graphopt::runtime::cuda {
 namespace {
@@ -17,15 +19,30 @@ Owned<cudaStream_t> make_stream() {
              cudaStreamDestroy);
 }
 
-std::string choose_gpu() {
+/// This rank's number among those on its machine, as Open MPI, MPICH or Slurm gives it.
+int local_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (const char* number = std::getenv(name)) return std::max(0, std::atoi(number));
+  }
+  return 0;
+}
+
+cudaDeviceProp choose_gpu() {
   int count = 0;
   GRAPHOPT_CHECK(cudaGetDeviceCount(&count));
-  const char* local_rank = std::getenv("OMPI_COMM_WORLD_LOCAL_RANK");
-  const int gpu = local_rank == nullptr ? 0 : std::atoi(local_rank) % std::max(count, 1);
+  const int gpu = local_rank() % std::max(count, 1);
   GRAPHOPT_CHECK(cudaSetDevice(gpu));
   cudaDeviceProp properties{};
   GRAPHOPT_CHECK(cudaGetDeviceProperties(&properties, gpu));
-  return std::string("cuda (") + properties.name + ")";
+  return properties;
+}
+
+/// Whether any two ranks have the same card. Every rank gets the same answer.
+bool share_a_card(Ranks& hosts, const cudaUUID_t& own) {
+  std::vector<std::array<std::byte, sizeof own>> cards(static_cast<std::size_t>(hosts.size()));
+  hosts.gather(cards[0].data(), reinterpret_cast<const std::byte*>(&own), sizeof own);
+  std::ranges::sort(cards);
+  return std::ranges::adjacent_find(cards) != cards.end();
 }
 
 class CudaBackend final : public Backend {
@@ -41,7 +58,7 @@ class CudaBackend final : public Backend {
     static_cast<void>(cudaDeviceSynchronize());
   }
 
-  [[nodiscard]] std::string description() const override { return description_; }
+  [[nodiscard]] std::string description() const override { return std::string("cuda (") + gpu_.name + ")"; }
 
   std::size_t prepare(const kernels::Kernel& kernel) override {
     std::size_t bytes = 0;
@@ -90,7 +107,9 @@ class CudaBackend final : public Backend {
   }
 
   Ranks& reach(Ranks& hosts) override {
-    if (!ranks_) ranks_ = join_nccl(hosts, compute_.get());
+    if (!ranks_)
+      ranks_ = share_a_card(hosts, gpu_.uuid) ? std::make_unique<RelayedRanks>(hosts, *this)
+                                              : join_nccl(hosts, compute_.get());
     return *ranks_;
   }
 
@@ -136,7 +155,7 @@ class CudaBackend final : public Backend {
         &gemm.beta, floats_of(views[0]), gemm.c.leading, gemm.c.batch_stride, gemm.batch));
   }
 
-  std::string description_ = choose_gpu();
+  cudaDeviceProp gpu_ = choose_gpu();
   Owned<cudaStream_t> compute_ = make_stream();
   Owned<cudaStream_t> copies_ = make_stream();
   Owned<cublasHandle_t> blas_ = own(cublasCreate, cublasDestroy);

@@ -86,7 +86,8 @@ void launch_map(const Map& map, const Views& views, cudaStream_t stream) {
   } else {
     const Index results = count_of_reduction(views.at[0], false);
     run_reduction<T>
-        <<<static_cast<unsigned>(std::min(results, kMostBlocks)), kThreads, 0, stream>>>(map, views, results);
+        <<<static_cast<unsigned>(std::clamp<Index>(results, 1, kMostBlocks)), kThreads, 0, stream>>>(
+            map, views, results);
   }
 }
 

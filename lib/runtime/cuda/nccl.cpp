@@ -67,6 +67,7 @@ class NcclRanks final : public Ranks {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(timeout_seconds());
     cudaError_t status = cudaSuccess;
     while ((status = cudaStreamQuery(stream_)) == cudaErrorNotReady) {
+      static_cast<void>(cudaGetLastError());  // or the next launch could report "not ready"
       ncclResult_t trouble = ncclSuccess;
       GRAPHOPT_NCCL(ncclCommGetAsyncError, communicator_, &trouble);
       check(trouble, "a collective");

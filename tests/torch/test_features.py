@@ -121,8 +121,8 @@ def by_file(folder, passes, example, **settings):
     return make
 
 
-def assert_both_routes_agree(model, batches, folder, passes="recompute{every=1}"):
-    want = train(model, batches, compiled("aot_eager", fullgraph=True))
+def assert_both_routes_agree(model, batches, folder, passes="recompute{every=1}", judge="aot_eager"):
+    want = train(model, batches, compiled(judge, fullgraph=True))
     options = {"passes": passes, "save": folder}
     assert_same_bits(train(model, batches, compiled("graphopt", fullgraph=True, options=options)), want)
     assert '"recomputed": true' in (folder / "graph0.out.json").read_text()
@@ -131,7 +131,10 @@ def assert_both_routes_agree(model, batches, folder, passes="recompute{every=1}"
 
 @pytest.mark.parametrize("name", BODIES)
 def test_recomputing_keeps_the_bits(name, batches, tool):
-    assert_both_routes_agree(Net(BODIES[name]), batches, tool.folder)
+    # Eager mode casts a weight once for all its calls, and so does graphopt. aot_eager does not.
+    assert_both_routes_agree(
+        Net(BODIES[name]), batches, tool.folder, judge=None if name == "autocast" else "aot_eager"
+    )
     clones = " ".join(op["op"] for op in tool.clones())
     wanted = {"fused attention": "flash_attention", "random": "rand_like", "custom op": "testing.swirl"}
     assert wanted.get(name, "addmm") in clones
@@ -188,7 +191,16 @@ def test_checkpoint_regions_are_segments_and_saves_are_obeyed(batches, tool):
             x = checkpoint(self.blocks[1], x, use_reentrant=False, context_fn=save_sines)
             return self.blocks[3](self.blocks[2](x)).square().mean()
 
-    assert_both_routes_agree(Checkpointed(), batches, tool.folder, "recompute")
+    def from_file(model, _):
+        graphopt.torch.export(tool.folder / "in.json", model, batches[0])
+        assert not tool.rewrite("recompute", "in.json")["changed"]  # the step recomputes them as it is
+        return graphopt.torch.load(tool.folder / "out.json", model)
+
+    want = train(Checkpointed(), batches, compiled("aot_eager", fullgraph=True))
+    options = {"passes": "", "save": tool.folder}
+    for make_step in (from_file, compiled("graphopt", fullgraph=True, options=options)):
+        assert_same_bits(train(Checkpointed(), batches, make_step), want)
+    assert [op["op"] for op in tool.clones("graph0.out.json")] == [op["op"] for op in tool.clones()]
     ops = json.loads((tool.folder / "in.json").read_text())["ops"]
     assert {(op["scope"][:8], op["segment"]) for op in ops if "segment" in op} == {
         ("blocks.0", 0),

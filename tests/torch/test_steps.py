@@ -230,7 +230,7 @@ def test_a_step_refuses_what_it_was_not_exported_for(exported):
         ),
         (
             lambda: graphopt.torch.load(exported, model, torch.optim.SGD(model.parameters())),
-            "only the learning rate may change",
+            "group 0 was exported with .* which needs other state",
         ),
         (lambda: graphopt.torch.load(exported.with_name("none.json"), model), "none.json"),
     ]:

@@ -1,38 +1,50 @@
 """Gets the joint graph that torch.compile would plan, and makes it a step that stands alone."""
 
+import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 import torch
 from torch import fx, nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
-from torch.utils._pytree import tree_map_only
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from graphopt._program import GraphoptError
-from graphopt.torch._batches import name_arguments
+from graphopt._program import GraphoptError, GraphoptWarning
+from graphopt.torch import _private
+from graphopt.torch._assumptions import Tree, describe_paths, paths_read
+from graphopt.torch._autocast import share_casts
+from graphopt.torch._batches import call_of, name_arguments
 from graphopt.torch._joint import Joint, split_joint
 from graphopt.torch._layerdrop import NoDrawIsNegative
+from graphopt.torch._paths import CALL, LOSS, MODEL, Path, Roots, look_up, parse_source
+from graphopt.torch._side_effects import find_changes
+from graphopt.torch._sizes import derive_sizes
 
 aten = torch.ops.aten
+_NO_GRADIENT = "the loss depends on no parameter that requires a gradient"
 
 
 @dataclass
 class Capture:
     joint: Joint
-    placeholders: list[fx.Node]  # in the order of the gradients
+    gradients: dict[fx.Node, fx.Node]  # by input
     tensors: dict[fx.Node, torch.Tensor]  # what each input stood for
     arguments: dict[str, Any]
     dimension_names: dict[Any, str]
-    device: torch.device
+    paths: dict[int, list[Path]] = field(default_factory=dict)  # all that led to a tensor, by its id
+    assumes: dict[str, Tree] = field(default_factory=dict)
 
 
 class _Captured(Exception):
     """Ends the compilation, so that the step never runs."""
+
+
+def _the_loss(loss: torch.Tensor) -> torch.Tensor:
+    """Tells the loss from other tensors that the forward pass leaves behind."""
+    return loss
+
+
+torch.compiler.allow_in_graph(_the_loss)
 
 
 def capture(
@@ -43,51 +55,71 @@ def capture(
     dynamic: Mapping[str, Mapping[int, str]],
 ) -> Capture:
     # Copies, so that a tensor given twice, as input_ids and as labels, makes two inputs.
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
-    arguments = name_arguments(args, kwargs)
+    with torch.enable_grad():
+        args, kwargs = _private.tree_map_only(torch.Tensor, torch.Tensor.clone, (args, kwargs))
+    roots = {MODEL: model, CALL: call_of(args, kwargs), LOSS: loss}
+    arguments = name_arguments(call_of(args, kwargs))
     for name, axes in dynamic.items():
         if not isinstance(arguments.get(name), torch.Tensor):
             raise GraphoptError(
                 f"dynamic: there is no tensor argument '{name}'; there are {', '.join(arguments)}"
             )
-        torch._dynamo.mark_dynamic(arguments[name], list(axes))
+        if strays := [
+            axis for axis in axes if axis not in range(-arguments[name].dim(), arguments[name].dim())
+        ]:
+            raise GraphoptError(f"dynamic: '{name}' has no axis {strays[0]!r}")
+        _private.mark_dynamic(arguments[name], list(axes))
     captures: list[Capture] = []
 
     def backend(gm: fx.GraphModule, examples: list[Any]) -> Any:
+        read = paths_read(roots, _private.guards())
+        changes = find_changes(roots, _private.assignments(), read)
+        buffers = _return_loss_and_buffers(gm, examples, changes.rebound)
+        paths = _paths_of_inputs(gm, examples, roots, read)
+
         def partition(module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any) -> Any:
-            captures.append(_stand_alone(module, num_fwd_outputs, examples, arguments, dynamic))
+            inputs = [
+                node for node in module.graph.find_nodes(op="placeholder") if not _private.is_tangent(node)
+            ]
+            if len(inputs) != len(examples):
+                raise GraphoptError(
+                    "the step writes tensors that share memory, or has a subclass of Tensor as an input"
+                )
+            tensors = dict(zip(inputs, examples, strict=True))
+            _write_inputs_in_graph(module.graph, num_fwd_outputs, tensors, buffers)
+            captures.append(_stand_alone(module, tensors, arguments, dynamic))
+            captures[0].paths, captures[0].assumes = paths, describe_paths(roots, read, changes.filled_in)
             raise _Captured
 
         def without_gradients(*_: Any) -> Any:
-            raise GraphoptError("the loss depends on no parameter that requires a gradient")
+            raise GraphoptError(_NO_GRADIENT)
 
-        compiler = aot_autograd(
-            fw_compiler=without_gradients, partition_fn=partition, keep_inference_input_mutations=True
-        )
-        return compiler(gm, examples)
+        share_casts(gm, examples)
+        return _private.compile_joint(gm, examples, partition, without_gradients)
 
-    def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        return loss(model, *args, **kwargs)
+    def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _the_loss(loss(model, *args, **kwargs))
 
-    def step_with_every_layer(
-        model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> torch.Tensor:
+    def step_with_every_layer(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with NoDrawIsNegative():
-            return step(model, args, kwargs)
+            return _the_loss(loss(model, *args, **kwargs))
+
+    lent = _borrow(weakref.ref(backend))
 
     def trace(function: Callable[..., torch.Tensor]) -> None:
-        with torch.enable_grad(), torch._dynamo.config.patch(suppress_errors=False, specialize_float=True):
-            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(model, args, kwargs)
+        with torch.enable_grad(), _private.strict_tracing():
+            torch.compile(function, backend=lent, fullgraph=True, dynamic=False)(model, args, kwargs)
 
     try:
         try:
             trace(step)
-        except Unsupported:
+        except _private.Unsupported:
             trace(step_with_every_layer)  # second, because a mode slows tracing down
-    except BackendCompilerFailed as failure:
+    except _private.BackendCompilerFailed as failure:
         if not captures:
-            raise GraphoptError(str(failure.inner_exception)) from failure
-    except TorchDynamoException as failure:
+            cause = failure.inner_exception
+            raise GraphoptError(str(cause) if isinstance(cause, GraphoptError) else repr(cause)) from failure
+    except _private.TorchDynamoException as failure:
         advice = 'torch.compile(backend="graphopt") takes several'
         raise GraphoptError(f"the step cannot be traced as one graph; {advice}: {failure}") from failure
     if not captures:
@@ -95,35 +127,118 @@ def capture(
     return captures[0]
 
 
+def _borrow(backend: Callable[[], Any]) -> Callable[[fx.GraphModule, list[Any]], Any]:
+    """Dynamo keeps every backend for good, and so would keep the model and the batch in memory."""
+    return lambda gm, examples: backend()(gm, examples)
+
+
+def _paths_of_inputs(
+    gm: fx.GraphModule, examples: list[Any], roots: Roots, read: set[Path]
+) -> dict[int, list[Path]]:
+    """An input that no path leads to stays as it is now, which is refused for a random one."""
+    by_object: dict[int, list[Path]] = {}
+    for each in sorted(read):
+        by_object.setdefault(id(look_up(roots, each)), []).append(each)
+    paths = {}
+    for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
+        source = _private.source_of(node)
+        if source.startswith("random_value"):
+            raise GraphoptError(
+                "the step draws from Python's `random`, which a file cannot do; use PyTorch's generator, "
+                'or torch.compile(backend="graphopt")'
+            )
+        path = parse_source(roots, source)
+        # The example for a NumPy array is another object.
+        paths[id(example)] = by_object.get(id(look_up(roots, path) if path else example), [])
+        if path and path[0] == LOSS and not paths[id(example)] and not example.requires_grad:
+            warnings.warn(
+                f"`loss` holds a {list(example.shape)} tensor, which keeps the values that it has now; "
+                "pass it as an argument if it changes",
+                GraphoptWarning,
+                stacklevel=2,
+            )
+    return paths
+
+
+def _return_loss_and_buffers(
+    gm: fx.GraphModule, examples: list[Any], rebound: list[tuple[torch.Tensor, fx.Node]]
+) -> list[torch.Tensor]:
+    """Makes Dynamo's graph return the loss and then the new values of buffers. Gives those buffers."""
+    graph = gm.graph
+    (mark,) = graph.find_nodes(op="call_function", target=_the_loss)
+    if not isinstance(mark.meta.get("example_value"), torch.Tensor):
+        raise GraphoptError("the loss must be one tensor; pass loss=")
+    fakes = {
+        id(real): node.meta["example_value"]
+        for real, node in zip(examples, graph.find_nodes(op="placeholder"), strict=True)
+    }
+    # After `buffer += 1` the buffer is assigned itself.
+    rebound = [(old, new) for old, new in rebound if new.meta["example_value"] is not fakes.get(id(old))]
+    with graph.inserting_before(graph.output_node()):
+        values = [graph.call_method("clone", (graph.call_method("detach", (new,)),)) for _, new in rebound]
+    graph.output_node().args = ((mark.args[0], *values),)
+    mark.replace_all_uses_with(mark.args[0])
+    graph.erase_node(mark)
+    gm.recompile()
+    return [old for old, _ in rebound]
+
+
+def _write_inputs_in_graph(
+    graph: fx.Graph, result_count: int, tensors: dict[fx.Node, Any], buffers: list[torch.Tensor]
+) -> None:
+    """Turns what PyTorch would do after the forward graph into ops. The loss is left as its one result."""
+    output = graph.output_node()
+    results = list(output.args[0])
+    writes = []
+    for target, position, tangent in _private.writes_after_graph(graph):
+        writes.append((target, results[position]))
+        if tangent is not None:  # nothing after the step uses the input's new value
+            with graph.inserting_before(min(tangent.users, default=output)):
+                zeros = graph.call_function(aten.zeros_like.default, (results[position],))
+            zeros.meta = {"val": tangent.meta["val"], "partitioner_tag": "must_be_in_backward"}
+            tangent.replace_all_uses_with(zeros)
+            graph.erase_node(tangent)
+    loss = results[len(writes)]
+    for buffer, value in zip(buffers, results[len(writes) + 1 : result_count], strict=True):
+        target = next((node for node, tensor in tensors.items() if tensor is buffer), None)
+        if target is None:  # the step only assigns it
+            with graph.inserting_after(next(reversed(tensors))):
+                target = graph.placeholder(f"buffer{len(tensors)}")
+            target.meta["val"] = value.meta["val"].fake_mode.from_tensor(buffer, static_shapes=True)
+            tensors[target] = buffer
+            results.append(None)  # for its gradient
+        writes.append((target, value))
+    with graph.inserting_before(output):
+        for target, value in writes:
+            write = graph.call_function(aten.copy_.default, (target, value))
+            write.meta = {"val": target.meta["val"], "partitioner_tag": "must_be_in_forward"}
+    output.args = ([loss, *results[result_count:]],)
+
+
 def _stand_alone(
     module: fx.GraphModule,
-    result_count: int,
-    examples: list[Any],
+    tensors: dict[fx.Node, Any],
     arguments: dict[str, Any],
     dynamic: Mapping[str, Mapping[int, str]],
 ) -> Capture:
-    graph = module.graph
-    joint = split_joint(module, result_count)
-    if len(joint.results) != 1 or len(joint.tangents) != 1:
-        raise GraphoptError(
-            "the step must return its loss alone, and leave no other tensor behind in Python objects"
-        )
+    graph, placeholders = module.graph, list(tensors)
+    joint = split_joint(module, 1)
+    if not joint.tangents:
+        raise GraphoptError(_NO_GRADIENT)
     (result,), (tangent,) = joint.results, joint.tangents
     if result.meta["val"].dim() != 0:
         raise GraphoptError(
             f"the loss must be a scalar, not of shape {list(result.meta['val'].shape)}; pass loss="
         )
 
-    placeholders = [node for node in joint.inputs if node.op == "placeholder"]
-    tensors = dict(zip(placeholders, examples, strict=True))
-    tensors |= {node: getattr(module, node.target) for node in joint.inputs if node.op == "get_attr"}
+    tensors = tensors | {node: getattr(module, node.target) for node in joint.inputs if node.op == "get_attr"}
     joint.inputs = [node for node in joint.inputs if isinstance(tensors[node], torch.Tensor)]
     with graph.inserting_before(joint.backward[0] if joint.backward else graph.output_node()):
         seed = graph.call_function(aten.ones_like.default, (result,))
     seed.meta["val"] = tangent.meta["val"]
     tangent.replace_all_uses_with(seed)
     joint.backward.insert(0, seed)
-    joint.gradients = list(graph.output_node().args[0][1:])
+    gradients = dict(zip(placeholders, graph.output_node().args[0][1:], strict=True))
 
     examples_of = {
         name: node.meta["val"]
@@ -137,60 +252,6 @@ def _stand_alone(
         for axis, dimension in dynamic[name].items()
         if isinstance(value.shape[axis], torch.SymInt)
     }
-    _derive_sizes(joint, [node for node in placeholders if node not in joint.inputs], names)
-    return Capture(joint, placeholders, tensors, arguments, names, result.meta["val"].device)
-
-
-def _derive_sizes(joint: Joint, size_inputs: list[fx.Node], names: dict[Any, str]) -> None:
-    """Reads dynamic sizes off the inputs, and asserts all that tracing assumed of them."""
-    first = joint.forward[0]
-    graph, shapes = first.graph, torch._guards.TracingContext.get().fake_mode.shape_env
-    tracer = fx.proxy.GraphAppendingTracer(graph)
-    known: dict[Any, fx.Proxy] = {}
-    old = set(graph.nodes)
-
-    def compute(expression: Any) -> Any:
-        return sympy_interp(PythonReferenceAnalysis, known, expression)
-
-    def require(condition: Any, text: Any) -> None:
-        if isinstance(condition, fx.Proxy):
-            graph.call_function(
-                aten._assert_scalar.default, (condition.node, f"this step was exported for {text}")
-            )
-
-    def spelt(expression: Any) -> Any:
-        return expression.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()})
-
-    with graph.inserting_before(first):
-        sizes = [
-            (size.node.expr, fx.Proxy(graph.call_function(aten.sym_size.int, (node, axis)), tracer))
-            for node in joint.inputs
-            for axis, size in enumerate(node.meta["val"].shape)
-            if isinstance(size, torch.SymInt)
-        ]
-        known |= {expression: size for expression, size in reversed(sizes) if expression.is_Symbol}
-        for expression, size in sizes:
-            size.node.meta["val"] = size.node.args[0].meta["val"].shape[size.node.args[1]]
-            if known.get(expression) is not size:
-                require(size == compute(expression), f"inputs that agree on {spelt(expression)}")
-        conditions = list(shapes.get_nontrivial_guards())
-        for symbol in known:
-            bounds = shapes.var_to_range[symbol]
-            conditions += [sympy.Ge(symbol, bounds.lower, evaluate=False)]
-            conditions += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-        for condition in conditions:
-            require(compute(condition), spelt(condition))
-        for node in size_inputs:
-            value = node.meta["val"]
-            size = compute(value.node.expr) if isinstance(value, torch.SymInt) else value
-            for user in list(node.users):
-                user.args, user.kwargs = fx.map_arg(
-                    (user.args, user.kwargs),
-                    lambda operand, node=node, size=size: (
-                        getattr(size, "node", size) if operand is node else operand
-                    ),
-                )
-    added = [node for node in graph.nodes if node not in old]
-    for node in added:
-        node.meta.setdefault("val", 0)
-    joint.forward[:0] = added
+    derive_sizes(joint, [node for node in placeholders if node not in joint.inputs], names)
+    gradients = {node: gradient for node, gradient in gradients.items() if gradient is not None}
+    return Capture(joint, gradients, tensors, arguments, names)

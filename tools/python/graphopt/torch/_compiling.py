@@ -10,26 +10,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
-from torch._functorch import partitioners
-from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 from graphopt._program import GraphoptError, GraphoptWarning, Report, StrPath, find_program, rewrite_text
-from graphopt.torch import _names
-from graphopt.torch._joint import Joint, split_joint
+from graphopt.torch import _names, _private
+from graphopt.torch._autocast import share_casts
+from graphopt.torch._boundary import write_joint
+from graphopt.torch._joint import Joint
 from graphopt.torch._pieces import Piece, find_piece
 from graphopt.torch._reading import ProgramReader
-from graphopt.torch._types import is_dense
 from graphopt.torch._writing import Json, ProgramWriter
 
 _log = logging.getLogger("graphopt")
 
 
 @dataclass(frozen=True)
-class Partitioner(CustomPartitionerFn):
+class Partitioner(_private.CustomPartitionerFn):
     """Divides a joint graph as graphopt plans it. For Inductor, pass it as `custom_partitioner_fn`."""
 
     passes: str = "auto-recompute"
@@ -43,12 +39,14 @@ class Partitioner(CustomPartitionerFn):
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         count = kwargs["num_fwd_outputs"]
-        joint = split_joint(gm, count)
-        writer, text = _write(joint, kwargs.get("static_lifetime_input_indices") or [])
+        joint, writer, text = write_joint(gm, count, kwargs.get("static_lifetime_input_indices") or [])
+        if writer.has_checkpoints:  # so that budgets and reports start from the step as its user runs it
+            text = rewrite_text(text, "apply-checkpoints")[0]
         ops = self._plan(text, writer)
-        if kwargs.get("compiler") == "inductor" and any(op["op"] == "graphopt.to_host" for op in ops):
+        for_inductor = kwargs.get("compiler") == "inductor"
+        if for_inductor and any(op["op"] == "graphopt.to_host" for op in ops):
             raise GraphoptError('Inductor cannot compile offloading; use backend="graphopt" for it')
-        return _divide(gm, joint, writer, ops, count)
+        return _divide(gm, joint, writer, ops, count, for_inductor)
 
     def uuid(self) -> str:
         """Inductor's cache key. A cached graph is not planned again, so it would not be reported or saved."""
@@ -100,17 +98,12 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     if strays := set(options or {}).difference(known):
         raise GraphoptError(f"there is no option '{min(strays)}'; the options are {', '.join(known)}")
     partitioner = replace(Partitioner(**(options or {})), piece=find_piece(gm))
-    compiler = aot_autograd(
-        fw_compiler=boxed_nop,
-        bw_compiler=boxed_nop,
-        partition_fn=partitioner,
-        keep_inference_input_mutations=True,
-    )
-    return compiler(gm, example_inputs)
+    share_casts(gm, example_inputs)
+    return _private.compile_joint(gm, example_inputs, partitioner, _private.run_as_traced)
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:
-    shapes = torch._guards.TracingContext.get().fake_mode.shape_env
+    shapes = _private.shape_env()
     parts = []
     for expression, name in writer.spell.names.items():
         if expression.is_Symbol:
@@ -120,36 +113,8 @@ def _describe_sizes(writer: ProgramWriter) -> str:
     return ", ".join(parts)
 
 
-def _write(joint: Joint, static_inputs: Sequence[int]) -> tuple[ProgramWriter, str]:
-    """The return to the caller is an op too: it takes the forward pass's results and gives their gradients.
-
-    Any schedule that graphopt may choose can therefore be cut there.
-    """
-    writer = ProgramWriter(for_file=False)
-    for position, node in enumerate(joint.inputs):
-        value = writer.value(node.name, node.meta.get("val"), node)
-        writer.add_input(value, "parameter" if position in static_inputs else "data")
-    writer.add_sizes_of_inputs(joint.inputs)
-    writer.add_calls(joint.forward, "forward")
-    written = [op["out"][0]["name"] for op in writer.ops if "writes" in op["facts"] and op["out"]]
-    results = [writer.names[node] for node in joint.results if node in writer.names]
-    tangents = [writer.value(node.name, node.meta.get("val"), node) for node in joint.tangents]
-    writer.ops.append(
-        {
-            "op": _names.BOUNDARY,
-            "in": results + written,
-            "out": tangents,
-            "phase": "backward",
-            "facts": {"pure": False, "bytes": 0},
-        }
-    )
-    writer.add_calls(joint.backward, "backward")
-    outputs = [*joint.results, *joint.tangents, *joint.gradients]
-    return writer, writer.text([writer.names[node] for node in outputs if isinstance(node, fx.Node)])
-
-
 def _divide(
-    gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int
+    gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int, for_inductor: bool
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     graph = fx.Graph()
     sources = {
@@ -157,12 +122,13 @@ def _divide(
         for node in gm.graph.nodes
         if node.op in ("placeholder", "get_attr")
     }
-    reader = ProgramReader(graph, dict(sources), torch.device("cpu"), writer.objects, writer.origins)
+    reader = ProgramReader(graph, dict(sources), writer.context, writer.origins, for_inductor)
+    reader.study(ops)
     boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
     reader.add_ops(ops[:boundary])
-    early = [node for node in graph.nodes if node.op != "get_attr" and not partitioners._is_tangent(node)]
+    early = [node for node in graph.nodes if node.op != "get_attr" and not _private.is_tangent(node)]
     reader.add_ops(ops[boundary + 1 :], boundary + 1)
-    outputs = fx.map_arg([*joint.results, *joint.gradients], lambda node: reader.use(writer.names[node]))
+    outputs = fx.map_arg([*joint.results, *joint.gradients], lambda node: reader.nodes[writer.names[node]])
 
     forward = set(early)
     late = [node for node in graph.nodes if node.op == "call_function" and node not in forward]
@@ -174,11 +140,4 @@ def _divide(
     saved = [node for node in early if node in needed]
     graph.output(outputs).meta.update(gm.graph.output_node().meta)
 
-    sizes = list(filter(partitioners.is_sym_node, saved))
-    opaque = list(filter(partitioners.is_opaque_node, saved))
-    tensors = [node for node in saved if is_dense(node.meta.get("val")) or node not in sizes + opaque]
-    module = fx._lazy_graph_module._make_graph_module(gm, graph)
-    halves: tuple[fx.GraphModule, fx.GraphModule] = partitioners._extract_fwd_bwd_modules(
-        module, tensors, sizes, opaque, num_fwd_outputs=count
-    )
-    return halves
+    return _private.extract_halves(gm, graph, saved, count)

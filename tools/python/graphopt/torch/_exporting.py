@@ -9,11 +9,13 @@ from torch import fx, nn
 from torch.optim import Optimizer
 
 from graphopt._program import GraphoptError, Report, StrPath, rewrite_text
-from graphopt.torch._arguments import encode
-from graphopt.torch._batches import name_arguments
+from graphopt.torch._batches import call_of, fixed_arguments, tensor_names
 from graphopt.torch._capturing import Capture, capture
-from graphopt.torch._optimizers import describe_update
-from graphopt.torch._types import dim_order
+from graphopt.torch._devices import Devices
+from graphopt.torch._optimizers import WAY_OUT, describe_update
+from graphopt.torch._paths import CALL, spell
+from graphopt.torch._private import is_fake, real_tensors
+from graphopt.torch._types import autocast_type, dim_order, is_dense
 from graphopt.torch._writing import Json, ProgramWriter
 
 
@@ -44,32 +46,45 @@ def export(
         raise GraphoptError("args is a tuple of the model's arguments: write (x,) for a single one")
     traced = capture(model, loss, tuple(args), dict(kwargs or {}), dynamic or {})
     joint = traced.joint
-    writer = ProgramWriter(for_file=True)
+    values = (node.meta.get("val") for node in (*joint.inputs, *joint.forward))
+    devices = Devices.among(value.device for value in values if is_dense(value))
+    writer = ProgramWriter(devices, for_file=True)
     writer.spell.names |= traced.dimension_names
-    parameters = _add_inputs(writer, traced, model)
+    entries = _add_inputs(writer, traced, model)
     writer.add_sizes_of_inputs(joint.inputs)
     writer.add_calls(joint.forward, "forward")
     writer.add_calls(joint.backward, "backward")
 
-    gradients = {
-        parameters[node]: writer.names[gradient]
-        for node, gradient in zip(traced.placeholders, joint.gradients, strict=True)
-        if gradient is not None and node in parameters
-    }
+    of_parameters, of_arguments = (
+        {
+            entries[node][role]: gradient
+            for node, gradient in traced.gradients.items()
+            if role in entries[node]
+        }
+        for role in ("parameter", "argument")
+    )
     if optimizer is not None:
-        _add_updates(writer, model, optimizer, gradients)
-    fixed = {
-        name: encode(value, [], [])
-        for name, value in name_arguments(args, kwargs or {}).items()
-        if not isinstance(value, torch.Tensor)
+        if of_arguments:
+            _require_all_updated(model, optimizer, of_parameters)
+        _add_updates(writer, model, optimizer, of_parameters)
+    header = {
+        "device": devices.own.type,
+        "fixed_arguments": fixed_arguments(call_of(args, kwargs or {})),
+        "tensor_arguments": tensor_names(call_of(args, kwargs or {})),
+        "gradients": list(of_parameters),
+        "argument_gradients": list(of_arguments),
+        "autocast": autocast_type(devices.own),
+        "assumes": traced.assumes,
     }
-    header = {"device": traced.device.type, "fixed_arguments": fixed, "gradients": list(gradients)}
-    text = writer.text([writer.names[joint.results[-1]], *gradients.values()], torch=header)
+    outputs = [joint.results[0], *of_parameters.values(), *of_arguments.values()]
+    text = writer.text([writer.names[node] for node in outputs], torch=header)
+    if writer.has_checkpoints:
+        text = rewrite_text(text, "apply-checkpoints")[0]
     return rewrite_text(text, "simplify", target=path)[1]
 
 
-def _add_inputs(writer: ProgramWriter, traced: Capture, model: nn.Module) -> dict[fx.Node, str]:
-    """Says in each input where a step finds it. Returns the names of those that are parameters."""
+def _add_inputs(writer: ProgramWriter, traced: Capture, model: nn.Module) -> dict[fx.Node, Json]:
+    """Says in each input where a step finds it, and returns the inputs."""
     places = {id(tensor): ("buffer", name) for name, tensor in model.named_buffers()}
     places |= {id(tensor): ("parameter", name) for name, tensor in model.named_parameters()}
     places |= {id(tensor): ("argument", name) for name, tensor in traced.arguments.items()}
@@ -78,43 +93,64 @@ def _add_inputs(writer: ProgramWriter, traced: Capture, model: nn.Module) -> dic
         for node in traced.joint.forward + traced.joint.backward
         if node.target is torch.ops.aten.copy_.default
     }
-    parameters = {}
+    entries, devices = {}, writer.context.devices
     for node in sorted(traced.joint.inputs, key=lambda node: id(traced.tensors[node]) not in places):
         tensor = traced.tensors[node]
-        role, name = places.get(id(tensor), ("constant", node.name))
-        keys: Json = {role: name}
+        paths = [] if id(tensor) in places else traced.paths.get(id(tensor), [])
+        paths.sort(key=lambda path: path[0] != CALL)
+        if paths:
+            role, name = "argument" if paths[0][0] == CALL else "constant", spell(paths[0])
+        else:
+            role, name = places.get(id(tensor), ("constant", node.name))
+        keys: Json = {role: name} | ({"paths": paths} if paths else {})
         if role == "constant":
+            what = name if paths else f"a {list(tensor.shape)} tensor"
             if tensor.requires_grad or node in written:
                 raise GraphoptError(
-                    f"the step trains or changes a {list(tensor.shape)} tensor "
-                    "that is no parameter or buffer of the model"
+                    f"the step trains or changes {what}, which is no parameter or buffer of the model"
                 )
-            keys = {role: _contents(tensor), "device": tensor.device.type}
+            keys[role] = _contents(tensor, what)
+        if role == "constant" or tensor.device != devices.own:
+            keys["device"] = devices.name(tensor.device)
+        if role == "argument" and tensor.requires_grad:
+            keys["requires_grad"] = True
+        if not is_dense(tensor):
+            raise GraphoptError(f"the {role} '{name}' is sparse, which a file cannot hold")
         if dim_order(tensor) != list(range(tensor.dim())):
             keys["dim_order"] = dim_order(tensor)
         kind = {"parameter": "parameter", "buffer": "state"}.get(role, "data")
         writer.add_input(writer.value(name, node.meta["val"], node), kind, **keys)
-        if role == "parameter":
-            parameters[node] = name
-    return parameters
+        entries[node] = writer.inputs[-1]
+    return entries
 
 
-def _contents(tensor: torch.Tensor) -> str:
-    if torch._subclasses.fake_tensor.is_fake(tensor):
+def _contents(tensor: torch.Tensor, what: str) -> str:
+    if is_fake(tensor):
         if tensor.constant is None:
             raise GraphoptError(
-                f"the step reads a fake {list(tensor.shape)} tensor "
-                "that is no parameter or buffer of the model"
+                f"the step reads {what}, which is fake and no parameter or buffer of the model"
             )
         tensor = tensor.constant
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with real_tensors():
         return base64.b64encode(
             bytes(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).tolist())
         ).decode()
 
 
+def _require_all_updated(model: nn.Module, optimizer: Optimizer, gradients: dict[str, fx.Node]) -> None:
+    updated = {id(model.get_parameter(name)) for name in gradients}
+    trained = (
+        tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad
+    )
+    if any(id(tensor) not in updated for tensor in trained):
+        raise GraphoptError(
+            "an argument requires a gradient, and the optimizer has parameters outside the step, "
+            f"which an exported update would leave as they are; {WAY_OUT}"
+        )
+
+
 def _add_updates(
-    writer: ProgramWriter, model: nn.Module, optimizer: Optimizer, gradients: dict[str, str]
+    writer: ProgramWriter, model: nn.Module, optimizer: Optimizer, gradients: dict[str, fx.Node]
 ) -> None:
     """Takes the gradients that it uses out of `gradients`."""
     names = {id(tensor): name for name, tensor in model.named_parameters()}
@@ -127,11 +163,15 @@ def _add_updates(
         for name in (names.get(id(tensor), "") for tensor in group["params"]):
             if name not in gradients:
                 continue
-            operands: list[str | None] = [inputs[name]["name"], gradients.pop(name), rate]
+            gradient = gradients.pop(name)
+            if not is_dense(gradient.meta["val"]):
+                raise GraphoptError(
+                    f"'{name}' has a sparse gradient, which an exported update cannot apply; {WAY_OUT}"
+                )
+            operands: list[str | None] = [inputs[name]["name"], writer.names[gradient], rate]
             for key in keys:
-                value = writer.value(f"{name}:{key}", None) | {
-                    "type": "f32[]" if key == "step" else inputs[name]["type"]
-                }
+                like = {each: inputs[name][each] for each in ("type", "on_host") if each in inputs[name]}
+                value = writer.value(f"{name}:{key}", None) | ({"type": "f32[]"} if key == "step" else like)
                 operands.append(key and writer.add_input(value, "state", optimizer=[name, key]))
             writes = [0, *(slot for slot in range(3, len(operands)) if operands[slot])]
             facts = {"pure": True, "writes": writes, "update": {"parameter": 0, "gradient": 1}}

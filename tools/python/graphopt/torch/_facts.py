@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tag, fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils.flop_counter import flop_registry
 
 from graphopt.torch._arguments import by_name
-from graphopt.torch._types import dim_order, example, example_bytes, example_shape, is_dense
+from graphopt.torch._flops import count_flops, uses_tf32
+from graphopt.torch._private import has_side_effect, real_tensors, schema, storage_id
+from graphopt.torch._types import dim_order, example, example_bytes, example_shape, is_dense, storage_of
 from graphopt.torch._zeros import adds_nothing
 
 Facts = dict[str, Any]
@@ -25,7 +25,7 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     facts = _effect(node, given, results) | _aliasing(node, given, operands, results)
     facts |= _statistics(node, given, operands)
     name = node.target.overloadpacket.__name__
-    finds_positions = name.startswith("arg") or any(r.name == "indices" for r in node.target._schema.returns)
+    finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     if finds_positions or _UNREPEATABLE.intersection(node.target.tags):
         facts["selects"] = True
     is_copy = name in ("clone", "_to_copy", "alias", "detach") or adds_nothing(node)
@@ -38,9 +38,9 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     ]
     if any(order != sorted(order) for order in orders):
         facts["dim_orders"] = orders
-    if flops := _flops(node):
-        facts |= {"flops": flops, "fusion": "heavy"}
-    elif Tag.pointwise in node.target.tags or "random" in facts:
+    if flops := count_flops(node):
+        facts |= {"flops": flops, "fusion": "heavy"} | ({"tf32": True} if uses_tf32(node) else {})
+    elif Tag.pointwise in node.target.tags or ("random" in facts and _is_built_in(node.target)):
         facts["fusion"] = "fusible"
     elif not any(map(is_dense, values)):
         facts["fusion"] = "constant"
@@ -53,32 +53,54 @@ def _effect(node: fx.Node, given: dict[str, Any], results: list[Any]) -> Facts:
     target = node.target
     if target.namespace in _COLLECTIVE_NAMESPACES:
         return {"collective": True}
-    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    defaults = {argument.name: argument.default_value for argument in schema(target).arguments}
     is_switched_off = (defaults | given).get("dropout_p") == 0 or given.get("train") is False
-    if Tag.nondeterministic_seeded in target.tags and not is_switched_off:
-        devices = [result.device for result in results if is_dense(result)]
+    devices = [result.device for result in results if is_dense(result)]
+    # Custom ops seldom have the tag even if they draw, and replaying one that does not draw is harmless.
+    may_draw = not _is_built_in(target) and bool(devices) and _is_functional(target)
+    if may_draw or (Tag.nondeterministic_seeded in target.tags and not is_switched_off):
         # Inductor's own random primitives cannot be wrapped, and other generators are not saved.
-        if not devices or target.namespace == "prims" or given.get("generator") is not None:
+        has_own_generator = given.get("generator") is not None or given.get("dropout_state") is not None
+        if not devices or target.namespace == "prims" or has_own_generator:
             return {"random": True}
         return {"random": True, "replayable": True, "generator_bytes": _generator_bytes(devices[0].type)}
-    has_purpose = target._schema.is_mutable or any(result is not None for result in results)
-    return {"pure": has_purpose and target not in fx.node._side_effectful_functions}
+    has_purpose = schema(target).is_mutable or any(result is not None for result in results)
+    return {"pure": has_purpose and not has_side_effect(target)}
+
+
+def _is_built_in(target: Any) -> bool:
+    return target.namespace in ("aten", "prim", "prims", "inductor", "mkl", "mkldnn", "onednn")
+
+
+def _is_functional(target: Any) -> bool:
+    aliases = any(argument.alias_info is not None for argument in schema(target).arguments)
+    return not aliases and not has_side_effect(target)
+
+
+def host_results(node: fx.Node) -> list[int]:
+    """Efficient attention's seed is on the host, although its fake kernel puts it on the card."""
+    is_attention = "efficient_attention" in node.target.overloadpacket.__name__
+    return [
+        slot
+        for slot, result in enumerate(schema(node.target).returns)
+        if is_attention and "philox" in result.name
+    ]
 
 
 @functools.cache
 def _generator_bytes(device_type: str) -> int:
     """An accelerator's generator is a seed and an offset, which the host holds."""
-    with unset_fake_temporarily():
+    with real_tensors():
         return torch.get_rng_state().numel() if device_type == "cpu" else 0
 
 
 def _aliasing(
     node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None], results: list[Any]
 ) -> Facts:
-    schema = node.target._schema
+    signature = schema(node.target)
     writes: list[int] = []
     aliased: dict[frozenset[str], int] = {}
-    for argument in schema.arguments:
+    for argument in signature.arguments:
         if argument.alias_info is None:
             continue
         nodes: list[fx.Node] = []
@@ -88,26 +110,22 @@ def _aliasing(
         aliased |= {frozenset(argument.alias_info.before_set): slot for slot in slots[:1]}
 
     # The fake tensors know of sharing that a schema leaves out, as _unsafe_view's does.
-    storages = [_storage(operand and operand.meta.get("val")) for operand in operands]
+    storages = list(map(storage_of, operands))
     views = []
     for slot, result in enumerate(results):
-        declared = schema.returns[slot].alias_info if len(schema.returns) == len(results) else None
-        if is_dense(result) and _storage(result) in storages:
-            views.append({"result": slot, "operand": storages.index(_storage(result))})
+        declared = signature.returns[slot].alias_info if len(signature.returns) == len(results) else None
+        if is_dense(result) and storage_id(result) in storages:
+            views.append({"result": slot, "operand": storages.index(storage_id(result))})
         elif declared is not None and frozenset(declared.before_set) in aliased:
             views.append({"result": slot, "operand": aliased[frozenset(declared.before_set)]})
     return {key: slots for key, slots in (("writes", writes), ("views", views)) if slots}
-
-
-def _storage(value: Any) -> int | None:
-    return value.untyped_storage()._cdata if is_dense(value) else None
 
 
 def _statistics(node: fx.Node, given: dict[str, Any], operands: list[fx.Node | None]) -> Facts:
     """A functional batch norm returns `running_mean_out` for its `running_mean`, and so on."""
     pairs = [
         (operands.index(given[name]), slot)
-        for slot, result in enumerate(node.target._schema.returns)
+        for slot, result in enumerate(schema(node.target).returns)
         if (name := result.name.removesuffix("_out")).startswith("running_") and given.get(name) is not None
     ]
     if not pairs or not given.get("training", True):
@@ -128,33 +146,6 @@ def _is_same_layout(operand: Any, result: Any) -> bool:
         )
 
     return is_dense(operand) and is_dense(result) and layout(operand) == layout(result)
-
-
-@functools.cache
-def _flop_formula(packet: Any) -> Any:
-    """The CPU's fused attention has no formula, but does the same sums as the GPU's."""
-    twin = (
-        getattr(torch.ops.aten, packet.__name__.replace("_for_cpu", ""), None)
-        if "_for_cpu" in packet.__name__
-        else None
-    )
-    return flop_registry.get(packet) or flop_registry.get(twin)
-
-
-def _flops(node: fx.Node) -> int:
-    formula = _flop_formula(node.target.overloadpacket)
-    if formula is None:
-        return 0
-
-    def at_example_sizes(value: Any) -> Any:
-        if isinstance(value, fx.Node):
-            return fx.node.map_aggregate(value.meta.get("val"), at_example_sizes)
-        if is_dense(value) and not all(isinstance(size, int) for size in value.shape):
-            return torch.empty(example_shape(value), dtype=value.dtype, device="meta")
-        return example(value) if isinstance(value, torch.SymInt) else value
-
-    args, kwargs = fx.map_arg((node.args, node.kwargs), at_example_sizes)
-    return int(formula(*args, **kwargs, out_val=at_example_sizes(node)))
 
 
 def _traffic(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> Facts:

@@ -5,9 +5,9 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 
 from graphopt._program import GraphoptError
+from graphopt.torch._private import OpNamespace, OpOverload, OpOverloadPacket
 
 BOUNDARY = "graphopt.boundary"
 SAVE_GENERATOR = "graphopt.save_generator"
@@ -45,7 +45,7 @@ def resolve(name: str) -> Any:
         return _SCALAR[name]
     parts = name.split(".")
     found: Any = torch.ops if len(parts) in (2, 3) else None
-    for part, kind in zip([*parts, "default"], (_OpNamespace, OpOverloadPacket, OpOverload), strict=False):
+    for part, kind in zip([*parts, "default"], (OpNamespace, OpOverloadPacket, OpOverload), strict=False):
         found = getattr(found, part, None) if part.isidentifier() else None
         if not isinstance(found, kind):
             raise GraphoptError("torch.ops has no such operator; import the module that defines it first")

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from torch import fx
-from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._pytree import tree_leaves
 
 from graphopt._program import Report
+from graphopt.torch._private import traced_graph, tree_leaves
 from graphopt.torch._types import example_bytes, is_dense
 
 
@@ -43,16 +41,13 @@ class Piece:
 
 def find_piece(gm: fx.GraphModule | None = None) -> Piece | None:
     """What the graph now being compiled is a part of, if anything. `gm` is that graph as Dynamo gave it."""
-    try:
-        frame = InstructionTranslator.current_tx()
-    except AttributeError:  # AOTAutograd is being used without Dynamo
+    traced = traced_graph()
+    if traced is None:
         return None
-    if frame is None:
-        return None
-    whole = frame.output
-    if whole.compile_subgraph_reason.graph_break or TORCH_DYNAMO_RESUME_IN_PREFIX in frame.f_code.co_name:
+    whole, is_at_a_break = traced
+    if is_at_a_break:
         return Piece("the step has a graph break")
-    if gm is not None and (part := _value_bytes(gm.graph)) < (total := _value_bytes(whole.graph)):
+    if gm is not None and (part := _value_bytes(gm.graph)) < (total := _value_bytes(whole)):
         return Piece("DistributedDataParallel has split the step", max(part, 1) / total)
     return None
 

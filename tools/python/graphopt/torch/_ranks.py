@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphopt import _ranks
 from graphopt.torch._operators import operator
+from graphopt.torch._private import process_group
 from graphopt.torch._writing import Json
 
 _EXCHANGES = ("graphopt.all_reduce.default", "graphopt.all_gather.default")
@@ -25,9 +26,7 @@ class Ranks:
         self._timeout, self._device = timeout, device
         members = None
         if dist.is_initialized():
-            parent = (
-                dist.distributed_c10d._resolve_process_group(group_name) if group_name else dist.group.WORLD
-            )
+            parent = process_group(group_name) if group_name else dist.group.WORLD
             members = dist.get_process_group_ranks(parent)
         advice = f"start it with torchrun --nproc-per-node {count}, and call init_process_group before load"
         _ranks.require_count(count, len(members) if members else 1, advice)

@@ -4,50 +4,66 @@ import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
 from graphopt._program import GraphoptError
-from graphopt.torch import _names, _operators  # noqa: F401 (the import registers the operators)
-from graphopt.torch._arguments import decode, decode_call
-from graphopt.torch._writing import Json
+from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
+from graphopt.torch._arguments import Context, decode, decode_call
+from graphopt.torch._generators import draw, redraw
+from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, without_stride_demands
+from graphopt.torch._private import (
+    OpOverload,
+    fake_mode_of,
+    is_fake,
+    run_and_save_rng_state,
+    run_with_rng_state,
+    schema,
+)
+from graphopt.torch._writing import Json, Origins
 
-_own = torch.ops.graphopt
 
-
-@dataclass
 class ProgramReader:
-    """Appends ops to `graph`. `nodes` starts with the inputs, and comes to hold every value."""
+    """Appends ops to `graph`. `nodes` starts with the inputs, and comes to hold every value.
 
-    graph: fx.Graph
-    nodes: dict[str, fx.Node]
-    device: torch.device  # for added ops that have no operand to tell them
-    objects: list[Any] = field(default_factory=list)
-    origins: dict[str, tuple[fx.Node, fx.Node | None]] = field(default_factory=dict)
-    _generator: str | None = None  # the state that the next random op is to save
+    A graph for Inductor may hold only PyTorch's own ops. Inductor sees to layouts and to the current card.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        nodes: dict[str, fx.Node],
+        context: Context,
+        origins: Origins | None = None,
+        for_inductor: bool = False,
+    ) -> None:
+        self.graph, self.nodes, self.context = graph, nodes, context
+        self._origins, self._for_inductor = origins or {}, for_inductor
+        self._states: list[str] = []  # names for the state that the next random op is to save
+        self._owners: dict[str, str] = {}
+        self._must_be_as_traced: set[str] = set()
+
+    def study(self, ops: list[Json]) -> None:
+        """Takes the whole program, before any of it is added."""
+        self._owners = find_owners(ops)
+        self._must_be_as_traced = set() if self._for_inductor else find_stride_readers(ops, self._owners)
+
+    def owner(self, name: str) -> str:
+        """The value whose storage this one shares."""
+        return self._owners.get(name, name)
 
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
         for position, op in enumerate(ops, first):
             with _explained(f"op {position} ({op['op']})"):
                 if op["op"] == _names.SAVE_GENERATOR:
-                    self._generator = op["out"][0]["name"]
+                    self._states.append(op["out"][0]["name"])
                 else:
                     self._add_op(op)
 
-    def use(self, name: str) -> fx.Node:
-        """The first reader of a fetched tensor waits for it."""
-        node = self.nodes[name]
-        if node.target is _own.to_device.default:
-            self.nodes[name] = self._like(self.graph.call_function(_own.wait.default, (node,)), node)
-        return self.nodes[name]
-
     def _add_op(self, op: Json) -> None:
-        operands = [name and self.use(name) for name in op.get("in", [])]
+        operands = [name and self.nodes[name] for name in op.get("in", [])]
         facts = op.get("facts", {})
         state = operands.pop(facts["generator"]) if "generator" in facts else None
         target, args, kwargs = self._call_of(op, operands)
@@ -55,58 +71,68 @@ class ProgramReader:
         whole, first = self._origin(results[0]["name"]) if results else (None, None)
         origin = first if op["op"].startswith("graphopt.") else whole  # a copy is of one result
         if state is not None:
-            call = self.graph.call_function(run_with_rng_state, (state, target, *args), kwargs)
-        elif self._generator is not None and facts.get("random"):
+            wrapper = run_with_rng_state if self._for_inductor else redraw
+            call = self.graph.call_function(wrapper, (state, target, *args), kwargs)
+        elif self._states and facts.get("random"):
             call = self._call_saving_generator(target, args, kwargs, origin)
         else:
             name = re.sub(r"\W", "_", results[0]["name"], flags=re.ASCII) if results else None
-            call = self.graph.call_function(target, args, kwargs, name=name)
+            function = target if self._for_inductor else without_stride_demands(target)
+            call = self.graph.call_function(function, args, kwargs, name=name)
         self._like(call, origin)
         for slot, result in enumerate(results):
             node = call
             for index in result.get("at", [slot] if _returns_many(target) else []):
                 node = self._pick(node, operator.index(index))
-            self.nodes[result["name"]] = (
-                node if node is call else self._like(node, self._origin(result["name"])[1])
-            )
+            own_origin = self._origin(result["name"])[1]
+            if node is not call:
+                self._like(node, own_origin)
+            if result["name"] in self._must_be_as_traced:
+                order = list(map(operator.index, facts["dim_orders"][slot])) if "dim_orders" in facts else []
+                node = self._like(self.graph.call_function(in_dim_order, (node, order)), own_origin)
+            self.nodes[result["name"]] = node
 
     def _call_of(
         self, op: Json, operands: list[fx.Node | None]
     ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         attributes = op.get("attrs", {})
         rest = iter(operands)
-        if op["op"].startswith(_names.PYTHON) and self.objects:
-            node = decode(attributes["call"], rest, self.objects)()
+        if op["op"].startswith(_names.PYTHON) and self.context.objects:
+            node = decode(attributes["call"], rest, self.context)()
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(rest))
             return node.target, args, kwargs
         target = _names.resolve(op["op"])
         if not isinstance(target, OpOverload):
-            return target, tuple(decode(attributes["args"], rest, self.objects)), {}
-        takes_device = any(argument.name == "device" for argument in target._schema.arguments)
-        if target is _own.to_device.default or (takes_device and not operands):
-            origin = self._origin(op["out"][0]["name"])[1]
-            device = origin.meta["val"].device if origin else self.device
-            attributes = {"device": {"device": str(device)}} | attributes
-        return target, *decode_call(target, operands, attributes, self.objects)
+            return target, tuple(decode(attributes["args"], rest, self.context)), {}
+        takes_device = any(argument.name == "device" for argument in schema(target).arguments)
+        if target is torch.ops.graphopt.to_device.default or (takes_device and not operands):
+            attributes = {"device": {"device": self._device_of(op["out"][0])}} | attributes
+        return target, *decode_call(target, operands, attributes, self.context)
+
+    def _device_of(self, result: Json) -> str:
+        """For an op that has no operand to tell it."""
+        devices, origin = self.context.devices, self._origin(result["name"])[1]
+        if result.get("on_host"):
+            return "cpu"
+        return devices.name(origin.meta["val"].device if origin else devices.own)
 
     def _call_saving_generator(
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: fx.Node | None
     ) -> fx.Node:
-        both = self.graph.call_function(run_and_save_rng_state, (target, *args), kwargs)
+        wrapper = run_and_save_rng_state if self._for_inductor else draw
+        both = self.graph.call_function(wrapper, (target, *args), kwargs)
         if origin is not None:
             value = origin.meta["val"]
-            fake_mode = torch._guards.detect_fake_mode(value)
+            fake_mode = fake_mode_of(value)
             with fake_mode:
                 inputs = fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-                state = run_and_save_rng_state(target, *inputs[0], **inputs[1])[0]
+                state = wrapper(target, *inputs[0], **inputs[1])[0]
             both.meta["val"] = (
-                state
-                if torch._subclasses.fake_tensor.is_fake(state)
-                else fake_mode.from_tensor(state, static_shapes=True),
+                state if is_fake(state) else fake_mode.from_tensor(state, static_shapes=True),
                 value,
             )
-        self.nodes[str(self._generator)] = self._pick(both, 0)
-        self._generator = None
+        self.nodes.update(dict.fromkeys(self._states, self._pick(both, 0)))
+        self._states = []
         return self._pick(both, 1)
 
     def _pick(self, node: fx.Node, index: int) -> fx.Node:
@@ -117,7 +143,7 @@ class ProgramReader:
 
     def _origin(self, name: str) -> tuple[fx.Node | None, fx.Node | None]:
         """A clone or a copy is named after its original, with a dot and a suffix."""
-        return self.origins.get(name.partition(".")[0], (None, None))
+        return self._origins.get(name.partition(".")[0], (None, None))
 
     @staticmethod
     def _like(node: fx.Node, origin: fx.Node | None) -> fx.Node:
@@ -127,7 +153,7 @@ class ProgramReader:
 
 
 def _returns_many(target: Any) -> bool:
-    returns = target._schema.returns if isinstance(target, OpOverload) else []
+    returns = schema(target).returns if isinstance(target, OpOverload) else []
     return len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
 
 

@@ -1,8 +1,8 @@
 """Runs an exported, and perhaps rewritten, program on the user's own model and optimizer."""
 
-import base64
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from graphopt._program import GraphoptError, StrPath, stats
+from graphopt._program import GraphoptError, GraphoptWarning, StrPath, stats
 from graphopt._ranks import COUNTER, TIMEOUT
-from graphopt.torch._arguments import encode
-from graphopt.torch._batches import name_arguments
-from graphopt.torch._optimizers import describe_update, state_of
+from graphopt.torch._arguments import Context
+from graphopt.torch._batches import Call, call_of, fixed_arguments, tensor_names
+from graphopt.torch._inputs import Inputs
+from graphopt.torch._optimizers import Updates
+from graphopt.torch._private import no_autocast, note_step, storage_id
 from graphopt.torch._ranks import join
-from graphopt.torch._reading import ProgramReader
-from graphopt.torch._types import parse_type
+from graphopt.torch._types import autocast_type, is_dense
+from graphopt.torch._updates import StepReader
 from graphopt.torch._writing import Json
 
 
@@ -36,43 +38,33 @@ class TrainingStep:
             raise GraphoptError("it was not written by graphopt.torch.export")
         if "half" in program:
             raise GraphoptError("it is one half of a split step; load the step as it was before `split`")
-        self._header: Json = program["torch"]
-        self._inputs: list[Json] = program["inputs"]
-        self._model = model
-        self._optimizer = optimizer
-        parameters = dict(model.named_parameters())
-        self._device = next(iter(parameters.values())).device if parameters else torch.device("cpu")
-        if self._device.type != self._header["device"]:
-            raise GraphoptError(
-                f"it was exported for {self._header['device']}, but the model is on {self._device}"
-            )
-        if (optimizer is not None) != any("rate" in entry for entry in self._inputs):
+        if (optimizer is not None) != any("rate" in entry for entry in program["inputs"]):
             raise GraphoptError(
                 "it has no update, so call the optimizer's step() yourself"
                 if optimizer
                 else "it updates the parameters, so load needs the optimizer"
             )
-        self._constants = {
-            entry["name"]: self._constant(entry) for entry in self._inputs if "constant" in entry
-        }
-        self._added_state = {
-            entry["name"]: torch.zeros(shape, dtype=dtype, device=self._device)
-            for entry in self._inputs
-            if entry.get("kind") == "state" and entry.keys().isdisjoint(("buffer", "optimizer"))
-            for dtype, shape in [parse_type(entry["type"])]
-        }
-        self._gather([entry for entry in self._inputs if "argument" not in entry], {})
+        self._header: Json = program["torch"]
+        if "assumes" not in self._header and {"object": 0} in self._header["fixed_arguments"].values():
+            warnings.warn(
+                "an argument is an object, whose contents an earlier release fixed at export; export again",
+                GraphoptWarning,
+                stacklevel=3,
+            )
+        self._model = model
+        self._updates = None if optimizer is None else Updates(program, optimizer)
+        self._inputs = Inputs(program, model, self._updates)
 
         graph = fx.Graph()
-        nodes = {entry["name"]: graph.placeholder(f"input{i}") for i, entry in enumerate(self._inputs)}
-        reader = ProgramReader(graph, nodes, self._device)
+        reader = StepReader(graph, program["inputs"], Context(self._inputs.devices))
+        reader.study(program["ops"])
         reader.add_ops(program["ops"])
-        graph.output([reader.use(name) for name in program["outputs"]])
+        graph.output([reader.nodes[name] for name in program["outputs"]])
         self._run = fx.GraphModule(nn.Module(), graph)
-        self._ranks = join(program, timeout, self._device)
+        self._ranks = join(program, timeout, self._inputs.devices.own)
         self._ranks_are_in_step = False
         if self._ranks:
-            self._ranks.share(parameters.values())
+            self._ranks.share(model.parameters())
 
     @property
     def bytes_sent(self) -> int:
@@ -80,26 +72,25 @@ class TrainingStep:
         return self._ranks.bytes_sent if self._ranks else 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        arguments = name_arguments(args, kwargs)
-        fixed = {
-            name: encode(value, [], []) for name, value in arguments.items() if not isinstance(value, Tensor)
-        }
-        if fixed != self._header["fixed_arguments"]:
-            raise GraphoptError(
-                f"besides tensors, the step was exported for the arguments "
-                f"{self._header['fixed_arguments']}, not {fixed}"
-            )
+        call = call_of(args, kwargs)
+        self._require_same_call(call)
+        if self._updates and not torch.is_grad_enabled():
+            warnings.warn("a step updates the parameters under no_grad too", GraphoptWarning, stacklevel=2)
         if self._ranks and not self._ranks_are_in_step:
-            self._ranks.require_agreement(
-                "the number of steps taken so far", int(self._added_state.get(COUNTER, 0))
-            )
+            steps = int(self._inputs.added_state.get(COUNTER, 0))
+            self._ranks.require_agreement("the number of steps taken so far", steps)
             self._ranks_are_in_step = True
         exchanging = self._ranks.stepping() if self._ranks else nullcontext()
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), exchanging:
-            loss, *gradients = self._run(*self._gather(self._inputs, arguments))
-            self._accumulate(gradients)
-        if self._optimizer is not None:
-            self._optimizer._opt_called = True  # or a scheduler warns that it came first
+        with torch.no_grad(), no_autocast(), exchanging:
+            tensors, copied = self._inputs.gather(call)
+            loss, *gradients = self._run(*tensors, self._updates.settings() if self._updates else {})
+            for argument, copy in copied:
+                argument.copy_(copy)
+        owners = [self._model.get_parameter(name) for name in self._header["gradients"]]
+        owners += [self._inputs.arguments(call)[name] for name in self._header.get("argument_gradients", [])]
+        _hand_to_autograd(owners, gradients)
+        if self._updates:
+            note_step(self._updates.optimizer)
         result: Tensor = loss
         return result
 
@@ -107,7 +98,9 @@ class TrainingStep:
         """Writes all that a step on this batch starts from, as safetensors for `graphopt run --inputs`."""
         from safetensors.torch import save_file
 
-        tensors = zip(self._inputs, self._gather(self._inputs, name_arguments(args, kwargs)), strict=True)
+        if self._updates:
+            self._updates.settings(must_be_as_exported=True)
+        tensors = zip(self._inputs.entries, self._inputs.gather(call_of(args, kwargs))[0], strict=True)
         save_file(
             {entry["name"]: tensor.detach().contiguous().clone() for entry, tensor in tensors},
             os.fspath(path),
@@ -115,94 +108,62 @@ class TrainingStep:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The state that passes added, such as DGC's residuals, to save beside the optimizer's."""
-        return dict(self._added_state)
+        return dict(self._inputs.added_state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if strays := state.keys() ^ self._added_state.keys():
+        if strays := state.keys() ^ self._inputs.added_state.keys():
             raise GraphoptError(f"only one of the program and the saved state has '{min(strays)}'")
-        for name, tensor in self._added_state.items():
+        for name, tensor in self._inputs.added_state.items():
             tensor.copy_(state[name])
         self._ranks_are_in_step = False
 
-    def _constant(self, entry: Json) -> Tensor:
-        dtype, shape = parse_type(entry["type"])
-        device = "cpu" if entry["device"] == "cpu" else self._device
-        contents = torch.tensor(list(base64.b64decode(entry["constant"])), dtype=torch.uint8, device=device)
-        return contents.view(dtype).reshape(shape)
-
-    def _gather(self, entries: list[Json], arguments: dict[str, Any]) -> list[Tensor]:
-        """Looked up at each step, since loading a checkpoint can replace a tensor."""
-        tables: dict[str, Mapping[str, Any]] = {
-            "parameter": dict(self._model.named_parameters()),
-            "buffer": dict(self._model.named_buffers()),
-            "argument": arguments,
-        }
-
-        def find(role: str, name: str) -> Any:
-            if name not in tables[role]:
-                raise GraphoptError(f"the {role} '{name}' is missing")
-            return tables[role][name]
-
-        tensors = []
-        for entry in entries:
-            if roles := tables.keys() & entry.keys():
-                tensor = find(min(roles), entry[min(roles)])
-            elif "optimizer" in entry and self._optimizer is not None:
-                tensor = state_of(
-                    self._optimizer, find("parameter", entry["optimizer"][0]), entry["optimizer"][1]
-                )
-            elif "rate" in entry and self._optimizer is not None:
-                tensor = _rate(self._optimizer, entry)
-            else:
-                tensor = (self._constants if "constant" in entry else self._added_state)[entry["name"]]
-            tensors.append(_conforming(tensor, entry))
-        return tensors
-
-    def _accumulate(self, gradients: list[Tensor]) -> None:
-        """As autograd does: a `.grad` has its parameter's layout, and shares its storage with nothing."""
-        storages = set()
-        for name in reversed(self._header["gradients"]):
-            parameter, gradient = self._model.get_parameter(name), gradients.pop()
-            storage = gradient.untyped_storage()
-            if parameter.grad is not None:
-                parameter.grad += gradient
-            elif gradient.stride() == parameter.stride() and storage._cdata not in storages:
-                parameter.grad = gradient
-                storages.add(storage._cdata)
-            else:
-                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    def _require_same_call(self, call: Call) -> None:
+        if (fixed := fixed_arguments(call)) != self._header["fixed_arguments"]:
+            raise GraphoptError(
+                f"besides tensors, the step was exported for the arguments "
+                f"{self._header['fixed_arguments']}, not {fixed}"
+            )
+        names = tensor_names(call)
+        if strays := set(names) ^ set(self._header.get("tensor_arguments", names)):
+            raise GraphoptError(
+                f"the argument '{min(strays)}' "
+                + ("was not given to export; export again" if min(strays) in names else "is missing")
+            )
+        # The casts are in the program, so a step needs no autocast around it.
+        now = autocast_type(self._inputs.devices.own)
+        if now is not None and (was := self._header.get("autocast", now)) != now:
+            before = f"inside autocast to {was}" if was else "outside autocast"
+            raise GraphoptError(f"the step was exported {before}, but is called inside autocast to {now}")
 
 
-def _rate(optimizer: Optimizer, entry: Json) -> Tensor:
-    groups = optimizer.param_groups
-    settings = describe_update(optimizer, groups[entry["rate"]])[2] if entry["rate"] < len(groups) else None
-    if settings != entry["settings"]:
-        raise GraphoptError(
-            f"only the learning rate may change: parameter group {entry['rate']} "
-            f"was exported with {entry['settings']}, and has {settings}"
-        )
-    return torch.tensor(float(groups[entry["rate"]]["lr"]), dtype=torch.float64, device="cpu")
+class _Gradients(torch.autograd.Function):
+    """Its backward pass gives away gradients that are already there, so autograd need not copy them."""
+
+    @staticmethod
+    def forward(context: Any, gradients: list[Tensor], *owners: Tensor) -> Tensor:
+        context.gradients = gradients
+        return torch.empty(0, device=owners[0].device)
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = (None, *context.gradients)
+        context.gradients.clear()
+        return gradients
 
 
-def _conforming(tensor: Tensor, entry: Json) -> Tensor:
-    """The program's views rest on the layout that it was traced with, so a batch is copied into that."""
-    dtype, shape = parse_type(entry["type"])
-    fits = len(shape) == tensor.dim() and all(
-        size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-    )
-    if not fits or tensor.dtype != dtype:
-        raise GraphoptError(
-            f"'{entry['name']}' was exported as {entry['type']}, "
-            f"but is {tensor.dtype} of shape {list(tensor.shape)}"
-        )
-    order = entry.get("dim_order", list(range(tensor.dim())))
-    if "optimizer" in entry or tensor.permute(order).is_contiguous():
-        return tensor
-    if entry["kind"] == "data":
-        return torch.empty_permuted(tensor.shape, order, dtype=dtype, device=tensor.device).copy_(tensor)
-    if "buffer" in entry and 0 in tensor.stride():  # a broadcast, which cannot be written
-        return tensor
-    raise GraphoptError(f"'{entry['name']}' has another memory format than it was exported with")
+def _hand_to_autograd(owners: list[Tensor], gradients: list[Tensor]) -> None:
+    """Autograd runs the hooks, adds to `.grad`, and goes on through whatever computed an argument."""
+    if not any(owner.requires_grad for owner in owners):
+        return
+    storages = set()
+    for position in range(len(gradients)):
+        if is_dense(gradients[position]):  # no two may share memory, as each can become a .grad
+            if storage_id(gradients[position]) in storages:
+                gradients[position] = gradients[position].clone()
+            storages.add(storage_id(gradients[position]))
+    with torch.enable_grad():
+        root = _Gradients.apply(gradients, *owners)
+    root.backward(root.detach())
 
 
 def load(

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from graphopt.torch._private import size_hint, storage_id
 
 ELEMENTS = {
     torch.bool: "bool",
@@ -31,11 +32,17 @@ _GUESS = 4096  # for a size that depends on the data
 
 def example(size: int | torch.SymInt) -> int:
     """A size's value at the example inputs. Asking adds no guard."""
-    return size if isinstance(size, int) else int(optimization_hint(size, fallback=_GUESS))
+    return size if isinstance(size, int) else size_hint(size.node.shape_env, size.node.expr, _GUESS)
 
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def storage_of(node: torch.fx.Node | None) -> int | None:
+    """The same for nodes whose values share memory."""
+    value = node and node.meta.get("val")
+    return storage_id(value) if is_dense(value) else None
 
 
 def example_shape(tensor: torch.Tensor) -> list[int]:
@@ -52,6 +59,12 @@ def dim_order(tensor: torch.Tensor) -> list[int]:
     long = [axis for axis, size in enumerate(example_shape(tensor)) if size != 1]
     ranked = iter(sorted(long, key=lambda axis: -strides[axis]))
     return [next(ranked) if axis in long else axis for axis in range(tensor.dim())]
+
+
+def autocast_type(device: torch.device) -> str | None:
+    """What autocast now casts to on this kind of device, if it is on."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return ELEMENTS[torch.get_autocast_dtype(device.type)] if is_on else None
 
 
 def parse_type(text: str) -> tuple[torch.dtype, list[int | None]]:
@@ -100,5 +113,5 @@ class TypeSpeller:
         """What formulas cannot express, such as a division, gets a name of its own."""
         default = str(expression) if expression.is_Symbol else f"derived{len(self.names)}"
         name = self.names.setdefault(expression, default)
-        self.sizes[name] = max(0, int(shapes.optimization_hint(expression, fallback=_GUESS)))
+        self.sizes[name] = max(0, size_hint(shapes, expression, _GUESS))
         return name

@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.utils.checkpoint import CheckpointPolicy
 
 from graphopt._program import GraphoptError
 from graphopt.torch import _names
-from graphopt.torch._arguments import encode, encode_call
-from graphopt.torch._facts import describe
-from graphopt.torch._types import TypeSpeller
+from graphopt.torch._arguments import Context, encode, encode_call
+from graphopt.torch._devices import Devices
+from graphopt.torch._facts import describe, host_results
+from graphopt.torch._private import OpOverload, schema
+from graphopt.torch._types import TypeSpeller, is_dense
 
 Json = dict[str, Any]
 Path = tuple[int, ...]
+Origins = dict[str, tuple[fx.Node, fx.Node | None]]  # by value: its op, and its own node
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -28,16 +30,17 @@ _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class ProgramWriter:
     """Gathers a program. A value is named after its node, and `getitem` nodes become an op's results."""
 
-    def __init__(self, *, for_file: bool) -> None:
+    def __init__(self, devices: Devices, *, for_file: bool) -> None:
         self._for_file = for_file
         self.spell = TypeSpeller()
         self.inputs: list[Json] = []
         self.ops: list[Json] = []
         self.names: dict[fx.Node, str] = {}
-        self.origins: dict[str, tuple[fx.Node, fx.Node | None]] = {}  # by value: its op, and its own node
-        self.objects: list[Any] = []  # what the ops refer to that JSON cannot hold
+        self.origins: Origins = {}
+        self.context = Context(devices)
         self._taken: set[str] = set()
         self._segments: dict[Any, int] = {}
+        self._segment_by_sequence_number: dict[int, int | None] = {}
         self._written: set[fx.Node] = set()
 
     def value(self, hint: str, example: Any, node: fx.Node | None = None) -> Json:
@@ -47,7 +50,8 @@ class ProgramWriter:
         self._taken.add(name)
         if node is not None:
             self.names[node] = name
-        return {"name": name, "type": self.spell(example)}
+        is_on_host = is_dense(example) and self.context.devices.is_host_of_a_card(example.device)
+        return {"name": name, "type": self.spell(example)} | ({"on_host": True} if is_on_host else {})
 
     def add_input(self, value: Json, kind: str, **keys: Any) -> str:
         self.inputs.append(value | {"kind": kind} | keys)
@@ -61,8 +65,13 @@ class ProgramWriter:
         for node in inputs:
             self._add_sizes(node, "forward")
 
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self._segments)
+
     def text(self, outputs: list[str], **header: Any) -> str:
         sizes = {"dims": self.spell.sizes} if self.spell.sizes else {}
+        header |= {"card": card} if (card := self.context.devices.card()) else {}
         body = {"inputs": self.inputs, "ops": self.ops, "outputs": outputs}
         return json.dumps({"format": "graphopt", "version": 1} | header | sizes | body, separators=(",", ":"))
 
@@ -90,15 +99,15 @@ class ProgramWriter:
         operands: list[fx.Node | None] = []
         name = _names.name_of(node.target)
         if isinstance(node.target, OpOverload):
-            operands, attributes = encode_call(node, self.objects)
+            operands, attributes = encode_call(node, self.context)
             facts = describe(node, operands, [value for _, value, _ in results])
         elif name is not None:
-            attributes, facts = {"args": encode(node.args, operands, self.objects)}, {"pure": True}
+            attributes, facts = {"args": encode(node.args, operands, self.context)}, {"pure": True}
         else:
             name = _names.PYTHON + getattr(node.target, "__name__", "call")
             fx.map_arg((node.args, node.kwargs), operands.append)
-            attributes, facts = {"call": encode(lambda: node, [], self.objects)}, {"pure": False}
-        if self._for_file and self.objects:
+            attributes, facts = {"call": encode(lambda: node, [], self.context)}, {"pure": False}
+        if self._for_file and self.context.objects:
             raise GraphoptError(f'{_place(node)} cannot be written to a file; backend="graphopt" can run it')
         if any(operand is not None and operand not in self.names for operand in operands):
             raise GraphoptError(f"{_place(node)}: an operand is a tuple, or is not yet defined")
@@ -109,6 +118,8 @@ class ProgramWriter:
             self.names |= dict.fromkeys(nodes, entry["name"])
             self.origins[entry["name"]] = (node, nodes[0] if nodes else None)
             op["out"].append(entry if is_flat or not path else entry | {"at": list(path)})
+        for slot in host_results(node) if isinstance(node.target, OpOverload) else []:
+            op["out"][slot]["on_host"] = True
         self._written.update(_getitems(node))
         self.ops.append(
             op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts}
@@ -117,18 +128,26 @@ class ProgramWriter:
     def _marks(self, node: fx.Node, phase: str) -> Json:
         marks: Json = {"scope": _scope(node), "source": _source(node.meta.get("stack_trace") or "")}
         marks = {key: text for key, text in marks.items() if text}
+        # Autograd numbers each forward op that it records, and a gradient op has that op's number.
+        number = node.meta.get("seq_nr", -1)
         if phase != "forward":
-            return marks | {"phase": phase}
+            segment = self._segment_by_sequence_number.get(number)
+            return marks | {"phase": phase} | ({} if segment is None else {"segment": segment})
         policies = [part.meta.get("recompute") for part in (node, *_getitems(node))]
         if any(policy is not None and policy not in _RECOMPUTE for policy in policies):
             marks["keep"] = True
-        if (region := node.meta.get("ac_graph_id")) is not None and policies[0] is not None:
-            marks["segment"] = self._segments.setdefault(region, len(self._segments))
+        if is_checkpointed(node):
+            marks["segment"] = self._segments.setdefault(node.meta["ac_graph_id"], len(self._segments))
+        self._segment_by_sequence_number.setdefault(number, marks.get("segment"))
         return marks
 
 
+def is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("ac_graph_id") is not None and node.meta.get("recompute") is not None
+
+
 def _has_results(node: fx.Node) -> bool:
-    return not isinstance(node.target, OpOverload) or bool(node.target._schema.returns)
+    return not isinstance(node.target, OpOverload) or bool(schema(node.target).returns)
 
 
 def _getitems(node: fx.Node) -> Iterator[fx.Node]:

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tag, fx
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
+from graphopt.torch._private import OpOverload, real_tensors, schema
 from graphopt.torch._types import is_dense
 
 aten = torch.ops.aten
@@ -33,7 +31,7 @@ def adds_nothing(node: fx.Node) -> bool:
     if not sources:
         return False
     values: dict[fx.Node, Any] = {}
-    with unset_fake_temporarily(), _disable_current_modes(), torch.autocast("cpu", enabled=False):
+    with real_tensors():
         for source in sources:
             args, kwargs = fx.map_arg((source.args, source.kwargs), values.get)
             values[source] = source.target(
@@ -58,5 +56,5 @@ def _is_repeatable(target: Any) -> bool:
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
     return not (
-        target._schema.is_mutable or Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__
+        schema(target).is_mutable or Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__
     )

@@ -1,0 +1,84 @@
+"""Writes a joint graph as a program, in which the return to the caller is an op too.
+
+That op takes the forward pass's results and gives their gradients, so any schedule can be cut there. It also
+declares all that may be overwritten between the two passes, so that no plan recomputes from it:
+
+- inputs that the forward pass changes, where PyTorch applies the change after the graph has returned;
+- inputs and results that eager mode would not save, since a caller is free to change those (`x += f(x)`).
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from graphopt.torch import _names
+from graphopt.torch._devices import Devices
+from graphopt.torch._joint import Joint, read_from_copy, split_joint, storages_read_by
+from graphopt.torch._private import writes_after_graph
+from graphopt.torch._types import is_dense, storage_of
+from graphopt.torch._writing import ProgramWriter, is_checkpointed
+
+
+def write_joint(
+    module: fx.GraphModule, result_count: int, static_inputs: Sequence[int]
+) -> tuple[Joint, ProgramWriter, str]:
+    """`static_inputs` are the positions of parameters and buffers."""
+    written_after = [node for node, _, _ in writes_after_graph(module.graph)]
+    joint = split_joint(module, result_count, written_after)
+    static = [node for position, node in enumerate(joint.inputs) if position in static_inputs]
+    exposed = list(dict.fromkeys([*written_after, *_left_to_the_caller(joint, static)]))
+    for node in filter(_is_widened, exposed):
+        read_from_copy(joint, node)
+
+    values = (node.meta.get("val") for node in (*joint.inputs, *joint.forward))
+    writer = ProgramWriter(Devices.among(value.device for value in values if is_dense(value)), for_file=False)
+    for position, node in enumerate(joint.inputs):
+        value = writer.value(node.name, node.meta.get("val"), node)
+        writer.add_input(value, "parameter" if position in static_inputs else "data")
+    writer.add_sizes_of_inputs(joint.inputs)
+    writer.add_calls(joint.forward, "forward")
+    _keep_snapshots(writer, static)
+    _add_boundary(writer, joint, exposed)
+    writer.add_calls(joint.backward, "backward")
+    outputs = [*joint.results, *joint.tangents, *joint.gradients]
+    return joint, writer, writer.text([writer.names[node] for node in outputs if isinstance(node, fx.Node)])
+
+
+def _left_to_the_caller(joint: Joint, static: list[fx.Node]) -> list[fx.Node]:
+    """Parameters and buffers are left out, or hardly anything could be recomputed."""
+    saved = storages_read_by([*joint.backward, *filter(is_checkpointed, joint.forward)])
+    spared = {None, *saved, *map(storage_of, static)}
+    seen_outside = [node for node in joint.inputs if node.op == "placeholder"]
+    seen_outside += [node for node in joint.results if isinstance(node, fx.Node)]
+    return [node for node in seen_outside if storage_of(node) not in spared]
+
+
+def _is_widened(node: fx.Node) -> bool:
+    """An RMS norm starts so. A copy of such an input is a checkpoint of half the size of its cast."""
+    casts = (user for user in node.users if user.target is torch.ops.aten._to_copy.default)
+    return (
+        node.op == "placeholder"
+        and node.meta["val"].is_floating_point()
+        and any(cast.meta["val"].element_size() > node.meta["val"].element_size() for cast in casts)
+    )
+
+
+def _keep_snapshots(writer: ProgramWriter, static: list[fx.Node]) -> None:
+    """A model clones a parameter or a buffer because it is about to change, perhaps in another graph."""
+    storages = set(map(storage_of, static))
+    for op in writer.ops:
+        if op["op"] == "aten.clone.default" and op["facts"].get("copy"):
+            node = writer.origins[op["out"][0]["name"]][0]
+            op |= {"keep": True} if storage_of(node.args[0]) in storages else {}
+
+
+def _add_boundary(writer: ProgramWriter, joint: Joint, exposed: list[fx.Node]) -> None:
+    written = [op["out"][0]["name"] for op in writer.ops if "writes" in op["facts"] and op["out"]]
+    results = [writer.names[node] for node in joint.results if node in writer.names]
+    operands = list(dict.fromkeys([*(writer.names[node] for node in exposed), *results, *written]))
+    facts = {"pure": False, "bytes": 0} | ({"writes": list(range(len(exposed)))} if exposed else {})
+    tangents = [writer.value(node.name, node.meta.get("val"), node) for node in joint.tangents]
+    writer.ops.append(
+        {"op": _names.BOUNDARY, "in": operands, "out": tangents, "phase": "backward", "facts": facts}
+    )

@@ -1,0 +1,50 @@
+"""Devices as a program names them. The names do not say which card, so that one file serves every rank."""
+
+from collections.abc import Iterable
+
+import torch
+
+HOST = torch.device("cpu")
+
+
+class Devices:
+    """The step's own device is named by its type, as `cuda`. Further cards are `cuda:1` and so on."""
+
+    def __init__(self, own: torch.device) -> None:
+        self.own = _with_index(own)
+        self._by_name = {"cpu": HOST, own.type: self.own}
+
+    @classmethod
+    def among(cls, devices: Iterable[torch.device]) -> "Devices":
+        """The step's own is the first that is not the host."""
+        return cls(next((device for device in devices if device != HOST), HOST))
+
+    def name(self, device: torch.device) -> str:
+        device = _with_index(device)
+        if device not in self._by_name.values():
+            count = sum(known.type == device.type for known in self._by_name.values())
+            self._by_name[f"{device.type}:{count}" if count else device.type] = device
+        return next(str(name) for name, known in self._by_name.items() if known == device)
+
+    def bind(self, name: str, device: torch.device) -> None:
+        """The first binding of a name holds."""
+        self._by_name.setdefault(name, device)
+
+    def find(self, name: str) -> torch.device:
+        """A card that holds no input is taken to be the step's own. Older files name that by its index."""
+        named = torch.device(name)
+        return self._by_name.get(name, self.own if named.type == self.own.type else named)
+
+    def is_host_of_a_card(self, device: torch.device) -> bool:
+        return bool(device == HOST and self.own != HOST)
+
+    def card(self) -> str | None:
+        """The model of the step's GPU, if that is a real one."""
+        is_present = self.own.type == "cuda" and self.own.index < torch.cuda.device_count()
+        return str(torch.cuda.get_device_name(self.own)) if is_present else None
+
+
+def _with_index(device: torch.device) -> torch.device:
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    return HOST if device.type == "cpu" else device

@@ -1,0 +1,309 @@
+"""Every use of PyTorch's private API, and all that differs between its releases from 2.11 on."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstDictVariable, TensorVariable
+from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import _OpNamespace as OpNamespace
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "BackendCompilerFailed",
+    "CustomPartitionerFn",
+    "OpNamespace",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDynamoException",
+    "Unsupported",
+    "is_fake",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+# Operators and tensors
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def has_side_effect(op: OpOverload) -> bool:
+    return op in fx.node._side_effectful_functions
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    """In a few launches."""
+    return list(torch._foreach_mul(tensors, 1))
+
+
+@contextmanager
+def real_tensors() -> Iterator[None]:
+    """Lets ops compute, in the middle of tracing."""
+    with unset_fake_temporarily(), _disable_current_modes(), no_autocast():
+        yield
+
+
+def no_autocast() -> AbstractContextManager[None]:
+    """On every kind of device."""
+    context: AbstractContextManager[None] = torch._C._DisableAutocast()
+    return context
+
+
+def fake_mode_of(example: Any) -> Any:
+    return torch._guards.detect_fake_mode(example)
+
+
+def process_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+# Modules, hooks and optimizers
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# These install hooks that only watch, for counters of FLOPs and memory or for `output_hidden_states`.
+_WATCHERS = (
+    "torch.utils.module_tracker",
+    "torch.distributed._tools.mod_tracker",
+    "transformers.utils.output_capturing",
+)
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    """Its own, and those that are registered for every module."""
+    tables = [vars(module)[kind] for kind in HOOK_TABLES]
+    tables += [getattr(nn.modules.module, f"_global{kind}") for kind in HOOK_TABLES]
+    hooks = (hook for table in tables for hook in table.values())
+    return [hook for hook in hooks if getattr(hook, "__module__", None) not in _WATCHERS]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Without this, a scheduler warns that it was stepped before the optimizer."""
+    optimizer._opt_called = True
+
+
+# Dynamic sizes
+
+
+def shape_env() -> Any:
+    return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def size_hint(shapes: Any, expression: Any, guess: int) -> int:
+    """The value at the example inputs, or `guess` if that depends on the data. Asking adds no guard."""
+    if hasattr(shapes, "optimization_hint"):  # from 2.12
+        return int(shapes.optimization_hint(expression, fallback=guess))
+    known = shapes.replace(expression).xreplace(shapes.backed_var_to_val)
+    return int(
+        known.xreplace(dict.fromkeys(known.free_symbols, guess)) if hasattr(known, "xreplace") else known
+    )
+
+
+def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
+    """A SymPy expression, by Python's operators."""
+    return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+
+def mark_dynamic(tensor: Tensor, axes: list[int]) -> None:
+    torch._dynamo.mark_dynamic(tensor, axes)
+
+
+# Dynamo. From `traced_graph` on, these speak of the frame that is being compiled.
+
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """Where Dynamo found an input, as a Python expression."""
+    source = placeholder.meta["grapharg"].source
+    return str(source.name) if source else ""
+
+
+def strict_tracing() -> AbstractContextManager[None]:
+    """Errors are raised, and floats are constants."""
+    context: AbstractContextManager[None] = torch._dynamo.config.patch(
+        suppress_errors=False, specialize_float=True
+    )
+    return context
+
+
+def traced_graph() -> tuple[fx.Graph, bool] | None:
+    """Dynamo's whole graph, and whether a graph break starts or ends it. None if Dynamo is not at work."""
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:
+        return None
+    if frame is None:
+        return None
+    is_resumed = TORCH_DYNAMO_RESUME_IN_PREFIX in frame.f_code.co_name
+    return frame.output.graph, is_resumed or frame.output.compile_subgraph_reason.graph_break
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Something that tracing read. `source` is a Python expression, such as `L['model'].layers[0].p`."""
+
+    source: str
+    is_of_contents: bool  # a container's length, keys or items were read
+    key: Any  # an attribute or key whose presence was tested, or None
+
+
+def guards() -> Iterator[Guard]:
+    of_contents = ("SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH")
+    for guard in torch._guards.TracingContext.get().guards_context.dynamo_guards:
+        kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
+        key = options.get("attr") if kind == "HASATTR" else options.get("key")
+        yield Guard(guard.name, kind in of_contents or kind.startswith("SET_"), key)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A change that the frame makes to an object from outside it."""
+
+    source: str
+    key: str | None  # the attribute or buffer; None for a change to a container
+    constant: Any = ...  # the new value, if it is a constant
+    node: fx.Node | None = None  # or if it is a tensor
+
+
+def assignments() -> Iterator[Assignment]:
+    effects = InstructionTranslator.current_tx().output.side_effects
+    for holder in effects._get_modified_vars():
+        is_new = holder.source is None or "New" in type(holder.mutation_type).__name__
+        if is_new or isinstance(holder, TorchFunctionModeStackVariable):
+            continue
+        source = holder.source.name
+        stored = dict(effects.store_attr_mutations.get(holder, {}))
+        if isinstance(holder, ConstDictVariable) and source.rstrip("']").endswith("_buffers"):
+            stored = {key.vt.as_python_constant(): value for key, value in holder.items.items()}
+            stored = {
+                key: value
+                for key, value in stored.items()
+                if value.source is None or value.source.name != f"{source}[{key!r}]"
+            }
+        elif not stored:
+            yield Assignment(source, None)
+        for key, value in stored.items():
+            if issubclass(type(value), TensorVariable) or (value.is_realized() and value.is_tensor()):
+                yield Assignment(source, key, node=value.as_proxy().node)
+            else:
+                is_constant = value.is_realized() and value.is_python_constant()
+                yield Assignment(source, key, value.as_python_constant() if is_constant else ...)
+
+
+# AOTAutograd
+
+is_tangent: Callable[[fx.Node], bool] = partitioners._is_tangent
+must_be_in_backward: Callable[[fx.Node], bool] = partitioners._must_be_in_backward
+
+
+def is_tagged_forward(node: fx.Node) -> bool:
+    return bool(partitioners._has_tag_is_forward(node) or partitioners._must_be_in_forward(node))
+
+
+def compile_joint(
+    gm: fx.GraphModule, examples: list[Any], partition: Callable[..., Any], compile_half: Callable[..., Any]
+) -> Any:
+    """Traces the backward pass, has `partition` divide the joint graph, and compiles the halves."""
+    compiler = aot_autograd(
+        fw_compiler=compile_half,
+        bw_compiler=compile_half,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    # By default it is traced under the caller's autocast, which in eager mode has ended by then.
+    with torch._functorch.config.patch(backward_pass_autocast="off"):
+        return compiler(gm, examples)
+
+
+def run_as_traced(gm: fx.GraphModule, examples: list[Any]) -> Callable[[list[Any]], Any]:
+    """A compiler that changes nothing. The casts are in the graph already, so autocast must add none."""
+    forward = boxed_nop(gm, examples)
+
+    def run(args: list[Any]) -> Any:
+        with no_autocast():
+            return forward(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def writes_after_graph(graph: fx.Graph) -> list[tuple[fx.Node, int, fx.Node | None]]:
+    """Inputs that AOTAutograd overwrites once the forward graph has returned.
+
+    With each come the position of the output that it is given, and that output's tangent if it has one.
+    """
+    placeholders = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    tangents = {
+        getattr(meaning, "output", None): node for meaning, node in placeholders.items() if is_tangent(node)
+    }
+    return [
+        (placeholders[meaning.mutated_input], position, tangents.get(meaning))
+        for position, meaning in enumerate(graph.output_node().meta["desc"])
+        if isinstance(meaning, InputMutationAOTOutput)
+    ]
+
+
+def extract_halves(
+    root: fx.GraphModule, graph: fx.Graph, saved: Sequence[fx.Node], result_count: int
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The forward and backward graphs, between which `saved` is handed over."""
+    sizes = list(filter(is_sym_node, saved))
+    rest = [node for node in saved if not is_sym_node(node)]
+    groups = [rest, sizes]
+    if (
+        "saved_opaque_nodes" in inspect.signature(partitioners._extract_fwd_bwd_modules).parameters
+    ):  # from 2.12
+        opaque = [node for node in rest if not isinstance(node.meta.get("val"), Tensor)]
+        opaque = list(filter(partitioners.is_opaque_node, opaque))
+        groups = [[node for node in rest if node not in opaque], sizes, opaque]
+    module = fx._lazy_graph_module._make_graph_module(root, graph)
+    halves: tuple[fx.GraphModule, fx.GraphModule] = partitioners._extract_fwd_bwd_modules(
+        module, *groups, num_fwd_outputs=result_count
+    )
+    return halves

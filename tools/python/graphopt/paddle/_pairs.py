@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,13 @@ from paddle.utils import flatten, map_structure, pack_sequence_as
 
 from graphopt._program import GraphoptError, StrPath, rewrite
 from graphopt.paddle._modes import flag
+from graphopt.paddle._outline import (
+    auto_cast_state,
+    generator_states,
+    globals_read,
+    outline_of,
+    outline_of_what_is_read,
+)
 from graphopt.paddle._saving import trace_forward
 from graphopt.paddle._training import FILE_ORDER_FLAG, read_program
 
@@ -29,6 +36,9 @@ class _Half:
         ops = self._program.global_block().ops
         self._inputs = [op.result(0) for op in ops if op.name() in ("builtin.parameter", "pd_op.data")]
         self.reads = {value.name for value in self._inputs}
+        self.stops_gradients = {value.name for value in self._inputs if value.stop_gradient}
+        written = [operand for op in ops if op.name().endswith("_") for operand in op.operands_source()]
+        self.may_write = {value.name for value in self._inputs if any(map(value.is_same, written))}
         # The executor would write the next run's results into what a fetch returns, so they go to the scope.
         self._results = []
         with framework._dygraph_guard(None), paddle.static.program_guard(self._program):
@@ -36,7 +46,11 @@ class _Half:
                 value = op.operand_source(0)
                 self._results.append(op.attrs()["name"])
                 self._program.global_block().remove_op(op)
-                if value.persistable or value.get_defining_op().name() == "pd_op.data":
+                # Paddle cannot rename an input, or a constant from `to_tensor`.
+                if value.persistable or value.get_defining_op().name() in (
+                    "pd_op.data",
+                    "pd_op.assign_value_",
+                ):
                     value = paddle.assign(value)
                 paddle._pir_ops.set_persistable_value(value, f"{self._results[-1]}@result")
                 value.persistable = True
@@ -86,6 +100,8 @@ class SplitPair:
                 f"{path}: the layer has no tensor named {missing[0]!r} ({len(missing)} missing in all)"
             )
         self._resident = {name: tensors[name] for name in resident}
+        self._differentiated = {entry["of"] for entry in self._manifest["gradients"]}
+        self._layer, self._outline = layer, outline_of_what_is_read(layer)
 
     def _names(self, key: str) -> list[str]:
         return [entry["name"] for entry in self._manifest[key]]
@@ -100,19 +116,50 @@ class SplitPair:
             )
         for entry in self._manifest["inputs"]:
             _require_shape(given[entry["name"]], entry)
-        tensors = given | self._resident
+        self._require_as_loaded(given)
+        return self.run(given)
+
+    def _require_as_loaded(self, given: Mapping[str, Tensor]) -> None:
+        """Freezing is obeyed, since autograd then asks for no gradient."""
+        now = outline_of(self._layer)
+        for name, was in self._outline.items():
+            if now.get(name) != was and not _has_only_frozen(was, now.get(name, "")):
+                raise GraphoptError(
+                    f"{name} was {was} when the pair was loaded, but is {now.get(name, 'gone')}; "
+                    "export and load it again"
+                )
+        for name in self._forward.stops_gradients.intersection(given) - self._differentiated:
+            if self._backward and paddle.is_grad_enabled() and not given[name].stop_gradient:
+                raise GraphoptError(
+                    f"{name!r} needs a gradient, but was exported with stop_gradient; detach it"
+                )
+
+    def run(self, given: Mapping[str, Tensor]) -> list[Tensor]:
+        """On the inputs by name, with no checks."""
+        tensors = {**given, **self._resident}
         if not self._backward:
             results = self._forward(tensors)
             return [_eager(results[name]) for name in self._names("outputs")]
-        return list(_Step.apply(self, list(tensors), *tensors.values()))
+        # What gets no gradient stays out of autograd's sight, which would want zeros for it.
+        trained = {name: tensor for name, tensor in tensors.items() if name in self._differentiated}
+        return list(_Step.apply(self, lambda: tensors, list(trained), *trained.values()))
 
     def go_forward(self, context: Any, tensors: dict[str, Tensor]) -> list[Tensor]:
         known = tensors | self._forward(tensors)
         context.saved = {name: value for name, value in known.items() if name in self._backward.reads}
-        context.versions = {name: tensors[name].inplace_version for name in context.saved if name in tensors}
+        # Another call may write a buffer again, and the executor does not count that as a new version.
+        rewritten = self._forward.may_write.intersection(context.saved)
+        context.saved |= {name: tensors[name].clone() for name in rewritten}
+        context.versions = {
+            name: context.saved[name].inplace_version for name in context.saved if name in tensors
+        }
         outputs = {name: _eager(known[name]) for name in self._names("outputs")}
         # What the caller may change in place is not what the backward program reads.
-        return [tensor.clone() if name in context.saved else tensor for name, tensor in outputs.items()]
+        saved = [value if isinstance(value, Tensor) else Tensor(value) for value in context.saved.values()]
+        return [
+            tensor.clone() if any(map(tensor._is_shared_buffer_with, saved)) else tensor
+            for tensor in outputs.values()
+        ]
 
     def go_back(self, context: Any, gradients: Sequence[Tensor]) -> dict[str, Tensor]:
         for name, version in context.versions.items():
@@ -133,25 +180,32 @@ class SplitPair:
 
 class _Step(PyLayer):
     @staticmethod
-    def forward(context: Any, pair: SplitPair, names: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
-        context.pair, context.tensors = pair, dict(zip(names, tensors, strict=True))
-        context.wanted = {name for name, tensor in context.tensors.items() if not tensor.stop_gradient}
-        outputs = pair.go_forward(
-            context, {name: tensor.contiguous() for name, tensor in context.tensors.items()}
+    def forward(
+        context: Any,
+        pair: SplitPair,
+        all_tensors: Callable[[], dict[str, Tensor]],
+        names: list[str],
+        *trained: Tensor,
+    ) -> tuple[Tensor, ...]:
+        context.pair = pair
+        context.wanted = [
+            None if tensor.stop_gradient else name for name, tensor in zip(names, trained, strict=True)
+        ]
+        return tuple(
+            pair.go_forward(context, {name: tensor.contiguous() for name, tensor in all_tensors().items()})
         )
-        return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         found = context.pair.go_back(context, gradients)
-        return tuple(
-            None
-            if name not in context.wanted
-            else found[name]
-            if name in found
-            else paddle.zeros_like(tensor)
-            for name, tensor in context.tensors.items()
-        )
+        return tuple(name and found[name] for name in context.wanted)
+
+
+def _has_only_frozen(before: str, after: str) -> bool:
+    old, new = before.split(), after.split()
+    return len(old) == len(new) and all(
+        a == b or (a, b) == ("trained", "frozen") for a, b in zip(old, new, strict=True)
+    )
 
 
 def _eager(dense: Any) -> Tensor:
@@ -201,21 +255,18 @@ class SplitLayer(paddle.nn.Layer):
         outline = map_structure(
             lambda leaf: (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf, arguments
         )
-        modes = [each.training for each in self.layer.sublayers(include_self=True)]
-        key = repr((outline, frozen, modes, differentiates))
-        if key not in self._variants:
-            self._variants[key] = self._trace(arguments, tensors, differentiates)
-        pair, structure = self._variants[key]
-        outputs = iter(
-            pair(
-                **{
-                    f"input_{i}": tensor
-                    for i, tensor in enumerate(tensors)
-                    if f"input_{i}" in pair._names("inputs")
-                }
-            )
-        )
+        before, generators = self._outline(), generator_states()
+        key = repr((outline, frozen, differentiates, before, auto_cast_state()))
+        pair, structure = self._variants.get(key) or self._trace(arguments, tensors, differentiates)
+        # A layer that counts its calls, or draws a number in Python, has to run its own code each time.
+        if key not in self._variants and self._outline() == before and generator_states() == generators:
+            self._variants[key] = pair, structure
+        given = {f"input_{i}": tensor for i, tensor in enumerate(tensors)}
+        outputs = iter(pair.run({name: given[name] for name in pair._names("inputs")}))
         return _refill(structure, _Slot, lambda: next(outputs))
+
+    def _outline(self) -> dict[str, str]:
+        return outline_of(self.layer) | globals_read(self.layer)
 
     def _trace(
         self, arguments: list[Any], tensors: list[Tensor], differentiates: bool
@@ -247,6 +298,6 @@ def _refill(structure: Any, kind: type, make: Any) -> Any:
 def split(layer: paddle.nn.Layer, passes: str = "auto-recompute") -> SplitLayer:
     """A layer that runs `layer` through `backward`, then `passes`, then `split`.
 
-    It is traced at the first call, and again for other shapes, other plain arguments or another mode.
+    It is traced at the first call, and again whenever shapes, plain arguments or the layer itself change.
     """
     return SplitLayer(layer, passes)

@@ -218,4 +218,7 @@ def _conform(array: ArrayLike, value: Value) -> NDArray[Any]:
         raise GraphoptError(
             f"{value.name!r} has shape {list(result.shape)}, but the program expects {value.shape}"
         )
-    return result.astype(dtype, copy=False)
+    converted = result.astype(dtype, copy=False)
+    if dtype.kind in "biu" and result.dtype != dtype and not np.array_equal(converted, result):
+        raise GraphoptError(f"{value.name!r} has values that {dtype} cannot hold")
+    return converted

@@ -1,0 +1,111 @@
+"""All about a layer that tracing may have read, in a form that can be compared."""
+
+import enum
+import functools
+import inspect
+import random
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+Outline = dict[str, str]
+_PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, np.generic)
+_STRUCTURE = {"_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks"}
+_BOOKKEEPING = ("_op_recorder", "_helper", "_built", "_data_format")  # a batch norm respells the last
+_DEPTH = 3  # enough for a dict in a configuration object
+
+
+def outline_of(layer: paddle.nn.Layer) -> Outline:
+    """By the path of each attribute: modes, settings, hooks, sublayers, and which tensors are trained."""
+    return {
+        f"{path}.{name}": _describe(value, _DEPTH)
+        for path, part in layer.named_sublayers(prefix="layer", include_self=True)
+        for name, value in vars(part).items()
+        if name not in _BOOKKEEPING
+    }
+
+
+def outline_of_what_is_read(layer: paddle.nn.Layer) -> Outline:
+    """Without the attributes that no method of their own layer mentions, such as the mode of a `Linear`."""
+    read = {
+        f"{path}.{name}"
+        for path, part in layer.named_sublayers(prefix="layer", include_self=True)
+        for name in _names_mentioned(type(part)) | _STRUCTURE
+    }
+    return {path: text for path, text in outline_of(layer).items() if path in read}
+
+
+def globals_read(layer: paddle.nn.Layer) -> Outline:
+    """Those that the methods and hooks of its layers mention, outside Paddle's own code."""
+    functions = [
+        function
+        for part in layer.sublayers(include_self=True)
+        for function in (
+            *_methods(type(part)),
+            *vars(part).values(),
+            *part._forward_pre_hooks.values(),
+            *part._forward_post_hooks.values(),
+        )
+        if inspect.isfunction(function) and not function.__module__.startswith("paddle.")
+    ]
+    return {
+        f"{function.__module__}.{name}": _describe(function.__globals__[name], _DEPTH)
+        for function in dict.fromkeys(functions)
+        for name in function.__code__.co_names
+        if name in function.__globals__
+    }
+
+
+def generator_states() -> str:
+    """Of Python's and NumPy's generators, whose draws a trace would hold as constants."""
+    return repr((hash(random.getstate()), _describe(np.random.get_state(), _DEPTH)))
+
+
+def _names_mentioned(kind: type) -> set[str]:
+    return {name for method in _methods(kind) for name in method.__code__.co_names}
+
+
+def _methods(kind: type) -> list[types.FunctionType]:
+    classes = [each for each in kind.__mro__ if each not in paddle.nn.Layer.__mro__]
+    methods = [
+        inspect.unwrap(member)
+        for each in classes
+        for name, member in vars(each).items()
+        if name != "__init__"
+    ]
+    return list(filter(inspect.isfunction, methods))
+
+
+def auto_cast_state() -> str:
+    state = core._get_amp_attrs()
+    return (
+        f"{state._amp_level} {state._amp_dtype} {core._get_amp_op_list()}" if int(state._amp_level) else "off"
+    )
+
+
+def _describe(value: Any, depth: int) -> str:
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, paddle.Tensor):
+        return f"{'frozen' if value.stop_gradient else 'trained'} {value.name} {value.dtype}"
+    if isinstance(value, np.ndarray):
+        return f"an array {value.shape} with the checksum {zlib.crc32(value.tobytes())}"
+    if isinstance(value, paddle.nn.Layer):
+        return str(value.full_name())
+    if isinstance(value, types.FunctionType | types.MethodType | types.ModuleType | type):
+        return str(value.__name__)
+    if depth == 0:
+        return type(value).__name__
+    if isinstance(value, functools.partial):
+        return f"partial{_describe([value.func, value.args, value.keywords], depth)}"
+    if isinstance(value, set | frozenset):
+        return str(sorted(_describe(item, depth - 1) for item in value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_describe(item, depth - 1) for item in value)}]"
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    inside = ", ".join(f"{key}: {_describe(item, depth - 1)}" for key, item in members.items())
+    return f"{type(value).__name__}({inside})"

@@ -1,7 +1,9 @@
 """The bundled runtime, held to PyTorch's eager mode."""
 
 import os
+import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -139,13 +141,19 @@ def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, tes
     # One case is made to expect the results of another.
     subprocess.run(
         "tar -xzf bundle.tar.gz && cp cases/gelu.expected cases/tanh.expected && "
-        "tar -I 'gzip -1' -cf bundle.tar.gz --remove-files lib cases",
+        "tar -I 'gzip -1' -cf bundle.tar.gz --remove-files lib cases python",
         shell=True,
         cwd=tmp_path,
         check=True,
     )
-    done = subprocess.run([tmp_path / "gpu-check", device.split("=")[1]], capture_output=True, text=True)
+    done = subprocess.run(
+        [tmp_path / "gpu-check", device.split("=")[1]],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHON": sys.executable},
+    )
     assert done.returncode == 1
     assert "FAILED tanh\n" in done.stdout
     assert "is beside a kernel" in done.stdout
-    assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 8} passed, 1 failed\n")
+    assert re.search(r"the bridge: \d+ passed, 0 failed", done.stdout)
+    assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 10} passed, 1 failed\n")

@@ -1,0 +1,200 @@
+// Two pretend H100s for LD_PRELOAD. Memory is lazily mapped host memory, and kernels do nothing.
+// Every CUDA call that is not here succeeds and does nothing: see ./run.
+
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+namespace {
+
+constexpr size_t kPage = 2 << 20;
+std::recursive_mutex mutex;
+std::map<char*, size_t> device_blocks, pinned_blocks;
+thread_local int current_device;
+long waits = 1;  // counts the host's waits; an event stores the count at which it was recorded
+
+char* map_lazily(size_t bytes) {
+  void* start = mmap(nullptr, bytes + kPage, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return static_cast<char*>(start) + (kPage - reinterpret_cast<size_t>(start) % kPage) % kPage;
+}
+
+bool holds(const std::map<char*, size_t>& blocks, char* address) {
+  auto block = blocks.upper_bound(address);
+  return block != blocks.begin() && (--block, address < block->first + block->second);
+}
+
+int succeed() { return 0; }
+
+}  // namespace
+
+extern "C" {
+
+// Read and set these through ctypes.
+size_t standin_capacity = 80UL << 30, standin_device_bytes, standin_pinned_bytes;
+long standin_launches, standin_syncs;
+long standin_host_is_ahead;  // if set, an event is not complete until the host has waited
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  std::lock_guard lock(mutex);
+  if (standin_device_bytes + bytes > standin_capacity) return cudaErrorMemoryAllocation;
+  *pointer = map_lazily(bytes);
+  device_blocks[static_cast<char*>(*pointer)] = bytes;
+  standin_device_bytes += bytes;
+  return cudaSuccess;
+}
+cudaError_t cudaFree(void* pointer) {
+  std::lock_guard lock(mutex);
+  if (auto block = device_blocks.extract(static_cast<char*>(pointer))) {
+    standin_device_bytes -= block.mapped();
+    munmap(pointer, block.mapped());
+    ++waits;
+  }
+  return cudaSuccess;
+}
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
+  std::lock_guard lock(mutex);
+  *pointer = map_lazily(bytes);
+  pinned_blocks[static_cast<char*>(*pointer)] = bytes;
+  standin_pinned_bytes += bytes;
+  return cudaSuccess;
+}
+cudaError_t cudaFreeHost(void* pointer) {
+  std::lock_guard lock(mutex);
+  if (auto block = pinned_blocks.extract(static_cast<char*>(pointer))) standin_pinned_bytes -= block.mapped();
+  return cudaSuccess;
+}
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *total = standin_capacity;
+  *free = standin_capacity - standin_device_bytes;
+  return cudaSuccess;
+}
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  std::lock_guard lock(mutex);
+  char* address = static_cast<char*>(const_cast<void*>(pointer));
+  *attributes = {};
+  if (holds(device_blocks, address)) attributes->type = cudaMemoryTypeDevice;
+  if (holds(pinned_blocks, address)) attributes->type = cudaMemoryTypeHost;
+  return cudaSuccess;
+}
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  if (bytes <= 4096) std::memmove(to, from, bytes);  // scalars and small tables really travel
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) { return *count = 2, cudaSuccess; }
+cudaError_t cudaGetDevice(int* device) { return *device = current_device, cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return current_device = device, cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return *version = 13000, cudaSuccess; }
+cudaError_t cudaRuntimeGetVersion(int* version) { return *version = 13000, cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t) { return "stand-in error"; }
+const char* cudaGetErrorName(cudaError_t) { return "stand-in error"; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
+  *card = {};
+  std::strcpy(card->name, "Stand-in H100");
+  card->major = 9;
+  card->totalGlobalMem = standin_capacity;
+  card->multiProcessorCount = 132;
+  card->warpSize = 32;
+  card->maxThreadsPerBlock = card->maxThreadsDim[0] = card->maxThreadsDim[1] = 1024;
+  card->maxThreadsDim[2] = 64;
+  card->maxThreadsPerMultiProcessor = 2048;
+  card->maxGridSize[0] = 2147483647;
+  card->maxGridSize[1] = card->maxGridSize[2] = 65535;
+  card->sharedMemPerBlock = 49152;
+  card->sharedMemPerBlockOptin = 232448;
+  card->sharedMemPerMultiprocessor = 233472;
+  card->regsPerBlock = card->regsPerMultiprocessor = 65536;
+  card->l2CacheSize = 50 << 20;
+  card->maxBlocksPerMultiProcessor = 32;
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
+    case cudaDevAttrMultiProcessorCount: *value = 132; break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = 232448; break;
+    case cudaDevAttrMaxGridDimX: *value = 2147483647; break;
+    default: *value = 1024;
+  }
+  return cudaSuccess;
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  *attributes = {};
+  attributes->ptxVersion = attributes->binaryVersion = 90;
+  attributes->maxThreadsPerBlock = 1024;
+  attributes->numRegs = 32;
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t,
+                                                                   unsigned) {
+  return *blocks = 2, cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  return *least = 0, *greatest = -5, cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return *stream = static_cast<cudaStream_t>(std::malloc(8)), cudaSuccess;
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  return *status = cudaStreamCaptureStatusNone, cudaSuccess;
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*,
+                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**,
+                                     size_t*) {
+  return *status = cudaStreamCaptureStatusNone, cudaSuccess;
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return *event = reinterpret_cast<cudaEvent_t>(new long()), cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+  return *reinterpret_cast<long*>(event) = waits, cudaSuccess;
+}
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return standin_host_is_ahead && *reinterpret_cast<long*>(event) == waits ? cudaErrorNotReady : cudaSuccess;
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+  return *milliseconds = 1, cudaSuccess;
+}
+cudaError_t cudaDeviceSynchronize() { return ++waits, ++standin_syncs, cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaDeviceSynchronize(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaDeviceSynchronize(); }
+
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+  return ++standin_launches, cudaSuccess;
+}
+int __cudaLaunchKernel() { return ++standin_launches, 0; }
+
+int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) { return *flags = 0, *active = 1, 0; }
+int cuCtxGetCurrent(void** context) { return *context = &waits, 0; }
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult* result) {
+  *function = dlsym(RTLD_DEFAULT, name);
+  if (*function == nullptr) *function = reinterpret_cast<void*>(succeed);
+  if (result != nullptr) *result = cudaDriverEntryPointSuccess;
+  return cudaSuccess;
+}
+cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
+  return *handle = static_cast<cublasHandle_t>(std::malloc(8)), CUBLAS_STATUS_SUCCESS;
+}
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, int,
+                                              cublasLtMatmulHeuristicResult_t*, int* found) {
+  return *found = 1, CUBLAS_STATUS_SUCCESS;
+}
+
+}  // extern "C"

@@ -3,30 +3,32 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
 #include "passes/rescheduling.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
 
 // A checkpoint saves its inputs and nothing that it makes. Such a value is still kept if another checkpoint
 // takes it as an input, or if the gradient of an op outside reads it.
-plan::Fates find_checkpointed_values(const Program& program, const plan::Problem& problem) {
-  const auto segment_of = [&](OpId op) { return op == kNone ? std::nullopt : program.ops[op].marks.segment; };
-  plan::Fates fates(problem.tensors.size(), plan::Fate::Keep);
+plan::Decisions find_checkpointed_values(const Program& program, const plan::Problem& problem) {
+  const auto segment_of = [&](OpId op) {
+    return op == kNone ? std::nullopt : program.ops[op].metadata.segment;
+  };
+  plan::Decisions decisions(problem.tensors.size(), plan::Decision::Keep);
   for (OpId id = 0; id < problem.node_count(); ++id) {
     const bool is_forward = id < problem.backward_begin;
     for (const plan::Read read : problem.nodes[id].reads) {
       const ValueId owner = problem.owner(read.tensor);
       if (segment_of(id) != segment_of(problem.tensors[owner].producer) && (segment_of(id) || !is_forward))
-        fates[owner] = plan::Fate::Keep;
+        decisions[owner] = plan::Decision::Keep;
     }
     for (const ValueId result : problem.nodes[id].results) {
       if (is_forward && segment_of(id) && !problem.is_small_constant(result))
-        fates[result] = plan::Fate::Recompute;
+        decisions[result] = plan::Decision::Recompute;
     }
   }
-  return fates;
+  return decisions;
 }
 
 PassResult run_apply_checkpoints(const PassInput& input) {

@@ -2,10 +2,10 @@
 
 #include "analysis/memory.hpp"
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "passes/rescheduling.hpp"
 #include "plan/cuts.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -55,9 +55,9 @@ PassResult run_fusion_policy(Rescheduling job) {
     return std::move(job).unchanged(
         "the fusion rules ban recomputing what the backward pass reads; they suit decomposed gradients");
   }
-  job.rule = [](ValueId /*value*/, plan::Fate fate) -> std::string {
-    return fate == plan::Fate::Keep ? "the lightest cut that the fusion rules allow goes through it"
-                                    : "it is beyond the lightest cut that the fusion rules allow";
+  job.rule = [](ValueId /*value*/, plan::Decision decision) -> std::string {
+    return decision == plan::Decision::Keep ? "the lightest cut that the fusion rules allow goes through it"
+                                            : "it is beyond the lightest cut that the fusion rules allow";
   };
   Program rewritten = job.apply(schedule);
   return finish(std::move(job), schedule, std::move(rewritten));
@@ -84,7 +84,7 @@ PassResult run_memory_policy(Rescheduling job) {
   }
   const std::vector<plan::Candidate> candidates = plan::sweep_prices(job.problem());
   const plan::Candidate best = plan::keep_tail(job.problem(), choose(job, candidates));
-  const plan::Schedule schedule = plan::make_schedule(job.problem(), best.fates);
+  const plan::Schedule schedule = plan::make_schedule(job.problem(), best.decisions);
   if (plan::count_steps(schedule, plan::Step::Kind::Replay) > 0) {
     Program rewritten = job.apply(schedule);
     if (peak_of(rewritten) < peak_of(job.program()))

@@ -5,9 +5,9 @@
 #include "analysis/phases.hpp"
 #include "analysis/selector.hpp"
 #include "frameworks/framework.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -73,7 +73,7 @@ PassResult run_backward(const PassInput& input) {
     fail("the program fetches nothing, so there is nothing to differentiate");
   if (std::ranges::any_of(
           input.program.ops,
-          [](const Op& op) { return op.facts.purpose == Purpose::Gradient || op.facts.update; }) ||
+          [](const Op& op) { return op.facts.kind == OpKind::Gradient || op.facts.update; }) ||
       std::ranges::any_of(input.program.outputs,
                           [](const Output& output) { return output.name.ends_with(kGradientSuffix); }))
     fail("the program has a backward pass already");

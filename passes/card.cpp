@@ -1,7 +1,7 @@
 #include "passes/card.hpp"
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 

@@ -7,9 +7,9 @@
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "frameworks/framework.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -3,11 +3,11 @@
 #include <cmath>
 
 #include "analysis/stats.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "passes/card.hpp"
 #include "passes/rescheduling.hpp"
-#include "rewrite/seeds.hpp"
+#include "rewrite/rng_seeds.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -37,7 +37,7 @@ std::optional<std::int64_t> read_budget(const PassInput& input, const Memory& me
   throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
                           "at {}{}, which allocates {}; {} of that peak are gradients",
                           format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
-                          op.marks.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op),
+                          op.metadata.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op),
                           format_bytes(results), format_bytes(memory.gradients)),
               Error::Cause::BudgetNotMet);
 }
@@ -62,8 +62,8 @@ void summarize(const Program& before, const Program& after, double seconds, doub
   const auto more = [&](bool (*counts)(const Op&)) {
     return count_ops(after, counts) - count_ops(before, counts);
   };
-  const std::size_t clones = more([](const Op& op) { return op.marks.recomputed; });
-  const std::size_t copies = more([](const Op& op) { return op.facts.purpose == Purpose::ToHost; });
+  const std::size_t clones = more([](const Op& op) { return op.metadata.recomputed; });
+  const std::size_t copies = more([](const Op& op) { return op.facts.kind == OpKind::ToHost; });
   log.counts["recomputed_ops"] = static_cast<std::int64_t>(clones);
   log.counts["offloaded_values"] = static_cast<std::int64_t>(copies);
   log.figures["added_seconds"] = added;
@@ -145,7 +145,7 @@ PassResult run_fit(const PassInput& input) {
               added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + fitted.least_seconds,
               result.log);
     curve.push_back({fitted.best.memory.peak, fitted.best.seconds});
-    const auto pin_of = [&](ValueId value, plan::Fate /*fate*/) {
+    const auto pin_of = [&](ValueId value, plan::Decision /*decision*/) {
       return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
     };
     if (pinned.program && !input.settings.explain.empty())

@@ -5,10 +5,10 @@
 #include <fmt/format.h>
 
 #include "frameworks/framework.hpp"
-#include "ir/text.hpp"
 #include "plan/search/bounds.hpp"
 #include "plan/search/overlap.hpp"
 #include "rewrite/pose.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -1,16 +1,16 @@
 // Parks forward values in pinned host memory until shortly before the backward pass reads them.
 
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "passes/rescheduling.hpp"
 #include "plan/transfers.hpp"
 #include "rewrite/waits.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
 
-using plan::Fate;
+using plan::Decision;
 using plan::Step;
 
 // A view travels as the tensor that it looks into.
@@ -21,28 +21,28 @@ ValueId carrier_of(const plan::Problem& problem, ValueId id) {
 
 // Everything saved for the backward pass; after a recompute pass, that is the checkpoints. What the
 // backward pass needs first would come straight back, so it stays.
-plan::Fates offload_saved_values(const plan::Problem& problem, std::int64_t least_bytes) {
-  plan::Fates fates(problem.tensors.size(), Fate::Keep);
-  for (ValueId id = 0; id < fates.size(); ++id) {
+plan::Decisions offload_saved_values(const plan::Problem& problem, std::int64_t least_bytes) {
+  plan::Decisions decisions(problem.tensors.size(), Decision::Keep);
+  for (ValueId id = 0; id < decisions.size(); ++id) {
     if (!problem.tensors[id].saved) continue;
     const ValueId carrier = carrier_of(problem, id);
     if (problem.tensors[carrier].bytes >= std::max<std::int64_t>(least_bytes, 1))
-      fates[carrier] = Fate::Offload;
+      decisions[carrier] = Decision::Offload;
   }
-  const plan::Schedule schedule = plan::make_schedule(problem, fates);
+  const plan::Schedule schedule = plan::make_schedule(problem, decisions);
   for (auto step = std::ranges::find(schedule, Step::Kind::Fetch, &Step::kind);
        step != schedule.end() && step->kind == Step::Kind::Fetch; ++step) {
-    fates[step->id] = Fate::Keep;
+    decisions[step->id] = Decision::Keep;
   }
-  return fates;
+  return decisions;
 }
 
 // Wishing for a value that cannot go is harmless while its selector finds others that can.
-plan::Fates offload_selected_values(Rescheduling& job) {
+plan::Decisions offload_selected_values(Rescheduling& job) {
   const plan::Problem& problem = job.problem();
-  plan::Fates fates(problem.tensors.size(), Fate::Keep);
-  std::vector<bool> is_saved(fates.size());
-  for (ValueId id = 0; id < fates.size(); ++id) {
+  plan::Decisions decisions(problem.tensors.size(), Decision::Keep);
+  std::vector<bool> is_saved(decisions.size());
+  for (ValueId id = 0; id < decisions.size(); ++id) {
     if (problem.tensors[id].saved) is_saved[carrier_of(problem, id)] = true;
   }
   const std::int64_t least_bytes = job.options().given("min_size") ? job.options().bytes("min_size") : 0;
@@ -62,13 +62,13 @@ plan::Fates offload_selected_values(Rescheduling& job) {
       } else if (tensor.bytes < least_bytes) {
         reason = "it is smaller than min_size";
       } else {
-        fates[carrier] = Fate::Offload;
+        decisions[carrier] = Decision::Offload;
         found = true;
       }
     }
     if (!found) job.log().warnings.push_back(fmt::format("'{}' is not offloaded: {}", selector, reason));
   }
-  return fates;
+  return decisions;
 }
 
 PassResult run_offload(const PassInput& input) {
@@ -77,9 +77,10 @@ PassResult run_offload(const PassInput& input) {
   const plan::Problem& problem = job.problem();
   const bool is_selected = input.options.given("values");
   if (!is_selected) require_sizes(job.program());
-  const plan::Fates fates = is_selected ? offload_selected_values(job)
+  const plan::Decisions decisions = is_selected
+                                        ? offload_selected_values(job)
                                         : offload_saved_values(problem, input.options.bytes("min_size"));
-  const plan::Schedule schedule = plan::prefetch(problem, plan::make_schedule(problem, fates),
+  const plan::Schedule schedule = plan::prefetch(problem, plan::make_schedule(problem, decisions),
                                                  static_cast<std::size_t>(input.options.count("prefetch")));
 
   std::int64_t bytes = 0;
@@ -102,11 +103,13 @@ PassResult run_offload(const PassInput& input) {
   if (host_to_host)
     job.log().notes.emplace_back(
         "with target=cpu the copies go from host to host: correct, but they save nothing");
-  job.rule = [&](ValueId value, plan::Fate fate) -> std::string {
+  job.rule = [&](ValueId value, plan::Decision decision) -> std::string {
     if (is_selected)
-      return fate == plan::Fate::Offload ? "the option values selects it"
-                                         : "the option values does not select it, or it cannot travel";
-    if (fate == plan::Fate::Offload) return "the backward pass waits for it, and it is of min_size or more";
+      return decision == plan::Decision::Offload
+                 ? "the option values selects it"
+                 : "the option values does not select it, or it cannot travel";
+    if (decision == plan::Decision::Offload)
+      return "the backward pass waits for it, and it is of min_size or more";
     return problem.tensors[value].bytes < input.options.bytes("min_size")
                ? "it is smaller than min_size"
                : "the backward pass needs it first, or it cannot travel";

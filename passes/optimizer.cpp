@@ -7,9 +7,9 @@
 #include "analysis/selector.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -63,7 +63,7 @@ OptimizerSettings read_settings(const Options& options) {
 
 PassResult run_optimizer(const PassInput& input) {
   const Program& program = input.program;
-  const Calculus* calculus = framework_of(program).calculus();
+  const GradientRules* calculus = framework_of(program).calculus();
   if (calculus == nullptr)
     fail("it works only on Paddle programs; give a PyTorch optimizer to graphopt.torch.export");
   if (std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); }))
@@ -95,7 +95,7 @@ PassResult run_optimizer(const PassInput& input) {
   PassResult result{.log = {.notes = {fmt::format("{} updates {}", input.options.text("kind"),
                                                   count_of(trainables.size(), "parameter"))},
                             .counts = {{"updated_parameters", std::ssize(trainables)}}}};
-  builder.set_marks({.phase = Phase::Update});
+  builder.set_metadata({.phase = Phase::Update});
   calculus->append_update(builder, settings, std::move(trainables));
   result.program = std::move(builder).finish();
   prepare(*result.program);

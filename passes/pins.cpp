@@ -1,14 +1,14 @@
 #include "passes/pins.hpp"
 
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
 #include "plan/transfers.hpp"
 #include "rewrite/pose.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 namespace {
 
-using plan::Fate;
+using plan::Decision;
 using plan::Step;
 
 class Pinner {
@@ -17,35 +17,35 @@ class Pinner {
       : program_(program),
         phases_(infer_phases(program)),
         problem_(pose_problem(program, phases_, device)),
-        fates_(program.values.size(), Fate::Keep),
-        rules_(fates_.size()),
-        is_saved_(fates_.size()) {
-    for (ValueId id = 0; id < fates_.size(); ++id) {
+        decisions_(program.values.size(), Decision::Keep),
+        rules_(decisions_.size()),
+        is_saved_(decisions_.size()) {
+    for (ValueId id = 0; id < decisions_.size(); ++id) {
       if (problem_.tensors[id].saved) is_saved_[problem_.owner(id)] = true;
     }
   }
 
-  void add(const std::string& option, const std::string& selector, Fate fate) {
+  void add(const std::string& option, const std::string& selector, Decision decision) {
     const std::string rule = fmt::format("{}={}", option, selector);
-    if (fate != Fate::Keep && !phases_.has_backward())
+    if (decision != Decision::Keep && !phases_.has_backward())
       fail("{}: the program has no backward pass to do it for", rule);
-    for (const ValueId value : within(option, [&] { return values_of(selector, fate); })) {
-      if (!rules_[value].empty() && fates_[value] != fate)
+    for (const ValueId value : within(option, [&] { return values_of(selector, decision); })) {
+      if (!rules_[value].empty() && decisions_[value] != decision)
         fail("{} and {} conflict over {}", rules_[value], rule, program_.label(value));
-      if (is_saved_[value]) require_possible(rule, value, fate);
+      if (is_saved_[value]) require_possible(rule, value, decision);
       rules_[value] = rule;
-      fates_[value] = fate;
+      decisions_[value] = decision;
     }
   }
 
   Pinned finish(const ApplyOptions& options, PassLog& log) const {
     Pinned pinned;
-    const plan::Schedule schedule = plan::prefetch(problem_, plan::make_schedule(problem_, fates_), 1);
+    const plan::Schedule schedule = plan::prefetch(problem_, plan::make_schedule(problem_, decisions_), 1);
     std::map<std::string, bool> has_effect;
-    for (ValueId value = 0; value < fates_.size(); ++value) {
+    for (ValueId value = 0; value < decisions_.size(); ++value) {
       if (rules_[value].empty()) continue;
-      has_effect[rules_[value]] |= fates_[value] == Fate::Keep;
-      if (fates_[value] == Fate::Keep) pinned.kept.push_back(value);
+      has_effect[rules_[value]] |= decisions_[value] == Decision::Keep;
+      if (decisions_[value] == Decision::Keep) pinned.kept.push_back(value);
     }
     for (const Step step : schedule) {
       if (step.kind == Step::Kind::Offload) {
@@ -70,7 +70,7 @@ class Pinner {
  private:
   // To recompute a module is to recompute what is inside it. A view stands for its base only if nothing else
   // is selected, since a module often starts with a view of its neighbour's result.
-  [[nodiscard]] std::vector<ValueId> values_of(const std::string& selector, Fate fate) const {
+  [[nodiscard]] std::vector<ValueId> values_of(const std::string& selector, Decision decision) const {
     Selection selection = select(program_, selector, phases_.backward_begin);
     std::vector<ValueId> values = selection.values;
     const bool are_all_views =
@@ -80,15 +80,15 @@ class Pinner {
       for (ValueId& value : *list) value = problem_.owner(value);
     }
     std::ranges::sort(selection.results);
-    if (fate == Fate::Recompute && selection.results.size() < selection.values.size())
+    if (decision == Decision::Recompute && selection.results.size() < selection.values.size())
       std::erase_if(values,
                     [&](ValueId value) { return std::ranges::binary_search(selection.results, value); });
     return values;
   }
 
-  void require_possible(const std::string& rule, ValueId value, Fate fate) const {
+  void require_possible(const std::string& rule, ValueId value, Decision decision) const {
     const plan::Tensor& tensor = problem_.tensors[value];
-    if (fate != Fate::Recompute || tensor.producer == kNone) return;
+    if (decision != Decision::Recompute || tensor.producer == kNone) return;
     const std::string_view obstacle = obstacle_to_replay(program_, program_.ops[tensor.producer]);
     if (!obstacle.empty())
       fail("{} conflicts with the rule that {} is never run twice, as {}", rule,
@@ -98,8 +98,8 @@ class Pinner {
   const Program& program_;
   Phases phases_;
   plan::Problem problem_;
-  plan::Fates fates_;
-  std::vector<std::string> rules_;  ///< By value: the pin that settled its fate.
+  plan::Decisions decisions_;
+  std::vector<std::string> rules_;  ///< By value: the pin that settled its decision.
   std::vector<bool> is_saved_;
 };
 
@@ -107,11 +107,12 @@ class Pinner {
 
 Pinned apply_pins(const Program& program, const PassInput& input, const ApplyOptions& options, PassLog& log) {
   std::optional<Pinner> pinner;
-  for (const auto& [option, fate] :
-       {std::pair("keep", Fate::Keep), {"recompute", Fate::Recompute}, {"offload", Fate::Offload}}) {
+  for (const auto& [option, decision] : {std::pair("keep", Decision::Keep),
+                                         {"recompute", Decision::Recompute},
+                                         {"offload", Decision::Offload}}) {
     for (const std::string& selector : input.options.list(option)) {
       if (!pinner) pinner.emplace(program, input.device);
-      pinner->add(option, selector, fate);
+      pinner->add(option, selector, decision);
     }
   }
   return pinner ? pinner->finish(options, log) : Pinned{};

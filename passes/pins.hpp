@@ -2,7 +2,7 @@
 
 // The options by which a user tells `fit` what to keep, recompute or offload.
 
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
 #include "plan/problem.hpp"
 #include "rewrite/apply.hpp"
 

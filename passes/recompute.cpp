@@ -3,8 +3,8 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
 #include "passes/segmentation.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -73,10 +73,10 @@ PassResult run_recompute(const PassInput& input) {
   if (division.segments.empty()) return std::move(job).unchanged("no segment is left to recompute");
   if (!division.is_automatic) hint_at_poor_checkpoints(job, division);
 
-  plan::Fates fates = plan::recompute_segments(job.problem(), division.segments);
+  plan::Decisions decisions = plan::recompute_segments(job.problem(), division.segments);
   for (const ValueId checkpoint : division.checkpoints)
-    fates[job.problem().owner(checkpoint)] = plan::Fate::Keep;
-  const plan::Schedule schedule = plan::make_schedule(job.problem(), fates);
+    decisions[job.problem().owner(checkpoint)] = plan::Decision::Keep;
+  const plan::Schedule schedule = plan::make_schedule(job.problem(), decisions);
   const std::size_t replays = plan::count_steps(schedule, plan::Step::Kind::Replay);
   if (replays == 0) {
     return std::move(job).unchanged(
@@ -90,14 +90,15 @@ PassResult run_recompute(const PassInput& input) {
     job.log().decisions.push_back({fmt::format("ops {} to {}", segment.begin, segment.end - 1), "recomputed",
                                    "ends with " + job.program().place(segment.end - 1)});
   }
-  job.rule = [&](ValueId value, plan::Fate fate) -> std::string {
+  job.rule = [&](ValueId value, plan::Decision decision) -> std::string {
     const OpId producer = job.problem().tensors[value].producer;
     const auto segment = std::ranges::find_if(
         division.segments, [&](plan::Segment each) { return each.begin <= producer && producer < each.end; });
     if (segment == division.segments.end()) return "it is in no segment that is recomputed";
-    return fmt::format("it {} the segment of ops {} to {}",
-                       fate == plan::Fate::Keep ? "is a checkpoint of, or is read beyond," : "is inside",
-                       segment->begin, segment->end - 1);
+    return fmt::format(
+        "it {} the segment of ops {} to {}",
+        decision == plan::Decision::Keep ? "is a checkpoint of, or is read beyond," : "is inside",
+        segment->begin, segment->end - 1);
   };
   Program rewritten = job.apply(schedule);
   return std::move(job).finish(schedule, std::move(rewritten));

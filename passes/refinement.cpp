@@ -4,9 +4,9 @@
 #include <set>
 
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "passes/segmentation.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -20,9 +20,10 @@ void spare_first_chunks(Rescheduling& job, std::vector<plan::Segment>& segments)
   const std::string* current = nullptr;
   for (OpId id = 0; id < job.problem().backward_begin; ++id) {
     const Op& op = job.program().ops[id];
-    if (op.marks.mesh.empty() || op.is_declaration() || (current != nullptr && *current == op.marks.mesh))
+    if (op.metadata.mesh.empty() || op.is_declaration() ||
+        (current != nullptr && *current == op.metadata.mesh))
       continue;
-    current = &op.marks.mesh;
+    current = &op.metadata.mesh;
     meshes.insert(*current);
     chunk_starts.push_back(id);
   }
@@ -69,8 +70,8 @@ class Matcher {
       const Op& op = program_.ops[id];
       const bool is_named = std::ranges::any_of(
           pattern_.ops, [&](const std::string& type) { return op_type_matches(type, op); });
-      const bool is_glue = problem_.nodes[id].reads.empty() || op.facts.purpose == Purpose::Unpack;
-      if (is_named || !is_glue) by_mesh[op.marks.mesh].push_back(id);
+      const bool is_glue = problem_.nodes[id].reads.empty() || op.facts.kind == OpKind::Unpack;
+      if (is_named || !is_glue) by_mesh[op.metadata.mesh].push_back(id);
     }
     std::vector<std::vector<std::vector<OpId>>> groups;
     for (const auto& [mesh, ops] : by_mesh) {

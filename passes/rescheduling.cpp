@@ -3,10 +3,10 @@
 #include <set>
 
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "rewrite/pose.hpp"
-#include "rewrite/seeds.hpp"
+#include "rewrite/rng_seeds.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 
@@ -77,9 +77,9 @@ PassResult Rescheduling::finish(const plan::Schedule& schedule, Program rewritte
 PassResult Rescheduling::unchanged(const std::string& reason) && {
   log().notes.push_back(reason);
   if (!input_.settings.explain.empty()) {
-    const plan::Schedule plain = plan::make_schedule(problem_, plan::Fates(problem_.tensors.size()));
+    const plan::Schedule plain = plan::make_schedule(problem_, plan::Decisions(problem_.tensors.size()));
     log().explanations = explain_plan(program(), problem_, plain, input_.settings,
-                                      [&](ValueId, plan::Fate) { return reason; });
+                                      [&](ValueId, plan::Decision) { return reason; });
   }
   return {.log = std::move(log())};
 }
@@ -93,7 +93,7 @@ std::string Rescheduling::describe_obstacles(OpId begin, OpId end) const {
   for (OpId id = begin; id < end; ++id) {
     const Op& op = program().ops[id];
     const std::string_view obstacle = obstacle_to_replay(program(), op);
-    const bool is_by_choice = op.marks.keep || op.facts.purpose == Purpose::SaveGenerator;
+    const bool is_by_choice = op.metadata.keep || op.facts.kind == OpKind::SaveGenerator;
     if (!obstacle.empty() && !op.is_declaration() && !is_by_choice)
       obstacles.insert(fmt::format("{} ({})", op.name, obstacle));
   }

@@ -4,8 +4,8 @@
 
 #include "analysis/scopes.hpp"
 #include "analysis/selector.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -64,7 +64,7 @@ std::vector<plan::Segment> find_marked_segments(const Program& program, OpId bac
   std::set<std::int64_t> seen;
   std::optional<std::int64_t> open;
   for (OpId id = 0; id < backward_begin; ++id) {
-    const std::optional<std::int64_t> mark = program.ops[id].marks.segment;
+    const std::optional<std::int64_t> mark = program.ops[id].metadata.segment;
     if (!mark || program.ops[id].is_declaration()) continue;
     if (mark != open) {
       if (!seen.insert(*mark).second)

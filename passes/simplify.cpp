@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include "analysis/memory.hpp"
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -33,7 +33,7 @@ PassResult report(const Program& before, Simplified simplified, std::string_view
 Simplified simplify_within_peak(const Program& program, const std::vector<SimplifyOptions>& choices) {
   const auto peak_of = [](const Program& each) { return measure_memory(each, infer_phases(each)).peak; };
   const bool has_plan = std::ranges::any_of(
-      program.ops, [](const Op& op) { return op.marks.recomputed || op.facts.is_transfer(); });
+      program.ops, [](const Op& op) { return op.metadata.recomputed || op.facts.is_transfer(); });
   const std::int64_t peak = peak_of(program);
   for (auto choice = choices.begin();; ++choice) {
     Simplified result = simplify(program, *choice);

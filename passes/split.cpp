@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include "check/joining.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

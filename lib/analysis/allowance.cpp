@@ -91,14 +91,15 @@ std::int64_t simulate_reserved_bytes(const Program& program) {
   for (const ValueId input : program.inputs) {
     if (program.device_bytes_of(input) > 0) allocator.allocate(program.device_bytes_of(input));
   }
-  const std::vector<Life> lives = find_lives(program, infer_phases(program));  // in the order of their births
+  const std::vector<LiveRange> lives =
+      find_live_ranges(program, infer_phases(program));  // in the order of their births
   for (int step = 0; step < kSteps; ++step) {
     std::multimap<OpId, CachingAllocator::Address> by_last_use;
     const auto free_before = [&](OpId op) {
       while (!by_last_use.empty() && by_last_use.begin()->first < op)
         allocator.free(by_last_use.extract(by_last_use.begin()).mapped());
     };
-    for (const Life& life : lives) {
+    for (const LiveRange& life : lives) {
       free_before(life.born);
       if (life.bytes > 0) by_last_use.emplace(life.last, allocator.allocate(life.bytes));
     }

@@ -8,13 +8,13 @@
 namespace graphopt {
 
 Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most) {
-  std::vector<Life> alive = find_lives(program, infer_phases(program));
-  std::erase_if(alive, [&](const Life& life) {
+  std::vector<LiveRange> alive = find_live_ranges(program, infer_phases(program));
+  std::erase_if(alive, [&](const LiveRange& life) {
     return life.bytes == 0 || life.born > memory.peak_op || life.last < memory.peak_op;
   });
   const std::vector<std::string_view> scopes = inherit_scopes(program);
   std::map<std::string_view, std::array<std::int64_t, 4>> by_scope;
-  for (const Life& life : alive)
+  for (const LiveRange& life : alive)
     by_scope[scopes[life.born]].at(static_cast<std::size_t>(life.use)) += life.bytes;
 
   Breakdown breakdown;
@@ -39,9 +39,9 @@ Breakdown break_down_peak(const Program& program, const Memory& memory, std::siz
     }
   }
   std::ranges::stable_sort(breakdown.scopes, std::greater(), &Breakdown::Scope::bytes);
-  std::ranges::stable_sort(alive, std::greater(), &Life::bytes);
+  std::ranges::stable_sort(alive, std::greater(), &LiveRange::bytes);
   alive.resize(std::min(alive.size(), most));
-  for (const Life& life : alive) breakdown.scope_of_largest.emplace_back(scopes[life.born]);
+  for (const LiveRange& life : alive) breakdown.scope_of_largest.emplace_back(scopes[life.born]);
   breakdown.largest = std::move(alive);
   return breakdown;
 }

@@ -17,7 +17,7 @@ struct Breakdown {
     std::array<std::int64_t, 4> by_use{};
   };
   std::vector<Scope> scopes;  ///< The largest first, as are the values.
-  std::vector<Life> largest;
+  std::vector<LiveRange> largest;
   std::vector<std::string> scope_of_largest;
 };
 

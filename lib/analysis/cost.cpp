@@ -7,13 +7,12 @@ namespace graphopt {
 namespace {
 
 bool moves_no_data(const Op& op) {
-  if (op.is_declaration() || op.facts.purpose == Purpose::Pack || op.facts.purpose == Purpose::Wait)
-    return true;
+  if (op.is_declaration() || op.facts.kind == OpKind::Pack || op.facts.kind == OpKind::Wait) return true;
   if (op.results.empty() || op.facts.effect != Effect::Pure) return false;
   for (Slot slot = 0; slot < op.results.size(); ++slot) {
     if (op.facts.viewed_by(slot) == kNone) return false;
   }
-  return op.facts.writes.empty() || op.facts.purpose == Purpose::Reshape;
+  return op.facts.writes.empty() || op.facts.kind == OpKind::Reshape;
 }
 
 // That of the first matrix that it reads. A bias or a scale may come before it, in another type.
@@ -53,7 +52,7 @@ double seconds_with_overlap(const Program& program, const Device& device) {
     if (op.facts.is_transfer()) {
       link_is_free = std::max(now, link_is_free) + seconds;
       for (const StorageId storage : storages.of_value[op.results[0]]) arrives[storage] = link_is_free;
-      if (op.facts.purpose == Purpose::ToHost)
+      if (op.facts.kind == OpKind::ToHost)
         for_each_read(op, [&](StorageId storage) { has_left[storage] = link_is_free; });
     } else {
       for_each_read(op, [&](StorageId storage) { now = std::max(now, arrives[storage]); });

@@ -2,7 +2,7 @@
 
 #include <cctype>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

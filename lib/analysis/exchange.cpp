@@ -138,7 +138,7 @@ Program localize_gradients(const Program& program, const GradientExchange& excha
       builder.append(op);
       continue;
     }
-    builder.set_marks(op.marks);
+    builder.set_metadata(op.metadata);
     framework_of(program).arithmetic().scale_in_place_of(
         builder, op, op.facts.exchange == Exchange::Sum ? static_cast<double>(ranks) : 1);
   }

@@ -84,7 +84,7 @@ std::int64_t& resident_total(Memory& memory, Origin origin) {
 }
 
 MemoryUse use_of(const Program& program, const Phases& phases, OpId born, OpId last_read) {
-  if (program.ops[born].marks.recomputed) return MemoryUse::Recomputed;
+  if (program.ops[born].metadata.recomputed) return MemoryUse::Recomputed;
   if (phases.of_op[born] == Phase::Forward) return MemoryUse::Activation;
   const bool outlives_backward = last_read == program.op_count() || phases.of_op[last_read] == Phase::Update;
   return phases.of_op[born] == Phase::Backward && outlives_backward ? MemoryUse::Gradient
@@ -98,11 +98,11 @@ std::string_view name_of(MemoryUse use) {
       static_cast<std::size_t>(use));
 }
 
-std::vector<Life> find_lives(const Program& program, const Phases& phases) {
+std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& phases) {
   const Storages storages(program);
   Lifetimes lifetimes = find_lifetimes(program, storages);
   hand_over_reused_storage(program, storages, lifetimes);
-  std::vector<Life> lives;
+  std::vector<LiveRange> lives;
   for (StorageId id = 0; id < storages.all.size(); ++id) {
     const auto& [owner, born, bytes, on_host] = storages.all[id];
     const OpId last = lifetimes.last_read[id];

@@ -33,14 +33,14 @@ enum class MemoryUse : std::uint8_t { Activation, Recomputed, Gradient, Temporar
 std::string_view name_of(MemoryUse use);
 
 /// A storage that the step allocates on the device, from one op up to and including another.
-struct Life {
+struct LiveRange {
   ValueId value = kNone;
   OpId born = 0;
   OpId last = 0;
   std::int64_t bytes = 0;
   MemoryUse use = MemoryUse::Temporary;
 };
-std::vector<Life> find_lives(const Program& program, const Phases& phases);
+std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& phases);
 
 /// For each value, the dying operand that it is built over, or kNone.
 std::vector<ValueId> find_reuses(const Program& program);

@@ -18,12 +18,12 @@ OpId first_op(const Program& program, OpId end, const Test& test) {
 }
 
 bool is_plainly_backward(const Program& program, const Op& op) {
-  if (op.marks.phase) return *op.marks.phase == Phase::Backward;
+  if (op.metadata.phase) return *op.metadata.phase == Phase::Backward;
   bool reads_gradient = false;
   op.for_each_use([&](Slot /*slot*/, ValueId value) {
     reads_gradient |= program.values[value].origin == Origin::Gradient;
   });
-  return reads_gradient || op.marks.recomputed || op.facts.purpose == Purpose::Gradient;
+  return reads_gradient || op.metadata.recomputed || op.facts.kind == OpKind::Gradient;
 }
 
 // Decomposed gradients are ordinary ops. They start at the ones that seed the gradient of the loss: ones
@@ -34,13 +34,13 @@ OpId find_seed(const Program& program, OpId end) {
   std::vector<bool> feeds_forward(program.values.size());
   for (OpId id = 0; id < end; ++id) {
     const Op& op = program.ops[id];
-    if (op.facts.purpose == Purpose::OnesLike || op.is_declaration()) continue;
+    if (op.facts.kind == OpKind::OnesLike || op.is_declaration()) continue;
     op.for_each_use([&](Slot slot, ValueId value) {
       feeds_forward[value] = feeds_forward[value] || reads_contents(op, slot);
     });
   }
   return first_op(program, end, [&](const Op& op) {
-    if (op.marks.phase || op.facts.purpose != Purpose::OnesLike) return false;
+    if (op.metadata.phase || op.facts.kind != OpKind::OnesLike) return false;
     const ValueId like = op.operands[0];
     return is_output[like] || (is_scalar_float(program, like) && !feeds_forward[like]);
   });
@@ -55,7 +55,7 @@ OpId find_end_of_loss(const Program& program) {
   const ValueId loss = program.outputs[0].value;
   if (!is_scalar_float(program, loss) || program.values[loss].is_input()) return end;
   OpId id = program.producers()[loss] + 1;
-  while (id < end && (program.ops[id].is_declaration() || program.ops[id].marks.phase)) ++id;
+  while (id < end && (program.ops[id].is_declaration() || program.ops[id].metadata.phase)) ++id;
   return id;
 }
 
@@ -76,11 +76,11 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
       reads_activation |= source[value] == Activation;
       only_gradients &= source[value] == Gradient;
     });
-    const Purpose purpose = op.facts.purpose;
+    const OpKind kind = op.facts.kind;
     const bool gathers =
-        only_gradients && (purpose == Purpose::Sum || purpose == Purpose::Pack || purpose == Purpose::Unpack);
+        only_gradients && (kind == OpKind::Sum || kind == OpKind::Pack || kind == OpKind::Unpack);
     const bool computes_gradient =
-        id >= backward_begin && (purpose == Purpose::Gradient || reads_activation || gathers);
+        id >= backward_begin && (kind == OpKind::Gradient || reads_activation || gathers);
     if (computes_gradient) begin = id + 1;
     for (const ValueId result : op.results) {
       if (computes_gradient) source[result] = Gradient;
@@ -108,7 +108,7 @@ Phases infer_phases(const Program& program) {
     const Op& op = program.ops[id];
     Phase phase = id < backward_begin ? Phase::Forward : Phase::Backward;
     if (id >= update_begin || op.facts.update) phase = Phase::Update;
-    phases.of_op.push_back(op.marks.phase.value_or(phase));
+    phases.of_op.push_back(op.metadata.phase.value_or(phase));
   }
   return phases;
 }

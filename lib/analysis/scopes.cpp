@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -57,8 +57,8 @@ template <typename Visit>
 void for_each_scoped_op(const Program& program, OpId end, const Visit& visit) {
   OpId previous = kNone;
   for (OpId id = 0; id < end; ++id) {
-    if (program.ops[id].marks.scope.empty()) continue;
-    visit(std::string_view(program.ops[id].marks.scope), id, previous);
+    if (program.ops[id].metadata.scope.empty()) continue;
+    visit(std::string_view(program.ops[id].metadata.scope), id, previous);
     previous = id;
   }
 }
@@ -102,7 +102,7 @@ std::vector<std::string_view> inherit_scopes(const Program& program) {
       program.values.size());  // a gradient is better placed by the forward value that it reads
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
-    of_op[id] = op.marks.scope;
+    of_op[id] = op.metadata.scope;
     bool is_settled = !of_op[id].empty();
     op.for_each_use([&](Slot /*slot*/, ValueId value) {
       if (program.values[value].is_input() && program.values[value].persistent && of_value[value].empty()) {
@@ -110,7 +110,7 @@ std::vector<std::string_view> inherit_scopes(const Program& program) {
         is_own[value] = !of_op[id].empty();
       }
       const bool is_parameter =
-          program.values[value].origin == Origin::Parameter && is_own[value] && op.marks.scope.empty();
+          program.values[value].origin == Origin::Parameter && is_own[value] && op.metadata.scope.empty();
       if (of_value[value].empty() || (is_settled && !is_parameter) || (!is_own[value] && !of_op[id].empty()))
         return;
       of_op[id] = of_value[value];
@@ -119,7 +119,7 @@ std::vector<std::string_view> inherit_scopes(const Program& program) {
     for (const ValueId result : op.results) {
       if (op.is_declaration()) continue;
       of_value[result] = of_op[id];
-      is_own[result] = !op.marks.scope.empty();
+      is_own[result] = !op.metadata.scope.empty();
     }
   }
   return of_op;

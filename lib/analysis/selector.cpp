@@ -3,8 +3,8 @@
 #include <set>
 
 #include "analysis/scopes.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -75,8 +75,8 @@ std::vector<std::string> selectable_names(const Program& program) {
   for (const Value& value : program.values) names.insert(value.name);
   for (const Output& output : program.outputs) names.insert(output.name);
   for (const Op& op : program.ops) {
-    names.insert({op.name, brief_op_name(op.name), op.marks.scope});
-    for (const std::string_view module : split(op.marks.scope, '/')) names.insert(module);
+    names.insert({op.name, brief_op_name(op.name), op.metadata.scope});
+    for (const std::string_view module : split(op.metadata.scope, '/')) names.insert(module);
   }
   return {names.begin(), names.end()};
 }

@@ -20,8 +20,8 @@ Stats gather_stats(const Program& program, const Device& device) {
     const Op& op = program.ops[id];
     if (op.is_declaration()) continue;
     ++stats.ops;
-    if (op.marks.segment) segments.insert(*op.marks.segment);
-    has_clones |= op.marks.recomputed;
+    if (op.metadata.segment) segments.insert(*op.metadata.segment);
+    has_clones |= op.metadata.recomputed;
     ++stats.in_phase.at(static_cast<std::size_t>(phases.of_op[id]));
     if (op.facts.effect == Effect::Unknown && op.nested_ops.empty()) unknown.insert(op.name);
   }

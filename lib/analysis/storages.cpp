@@ -28,15 +28,14 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       list.clear();
       const Slot viewed = op.facts.effect == Effect::Output ? 0 : op.facts.viewed_by(slot);
-      if (op.facts.purpose == Purpose::Pack) {
+      if (op.facts.kind == OpKind::Pack) {
         op.for_each_use([&](Slot /*slot*/, ValueId member) { share(member); });
       } else if (viewed != kNone) {
         share(op.operands[viewed]);
       } else {
-        allocate(op.results[slot], id, op.facts.purpose == Purpose::ToHost);
+        allocate(op.results[slot], id, op.facts.kind == OpKind::ToHost);
       }
-      if (op.facts.purpose == Purpose::Unpack &&
-          list.size() == program.type_of(op.operands[0]).members.size()) {
+      if (op.facts.kind == OpKind::Unpack && list.size() == program.type_of(op.operands[0]).members.size()) {
         list = {list[op.facts.first_member + slot]};
       }
       of_value.set(op.results[slot], list);

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "ir/flat_lists.hpp"
 #include "ir/program.hpp"
+#include "support/flat_lists.hpp"
 
 namespace graphopt {
 
@@ -27,8 +27,7 @@ struct Storages {
 
 /// Whether running `op` looks at the contents of the operand in `slot`. Packing only passes references on.
 inline bool reads_contents(const Op& op, Slot slot) {
-  return op.facts.purpose != Purpose::Pack && op.facts.purpose != Purpose::Unpack &&
-         op.facts.reads_contents(slot);
+  return op.facts.kind != OpKind::Pack && op.facts.kind != OpKind::Unpack && op.facts.reads_contents(slot);
 }
 
 }  // namespace graphopt

@@ -31,7 +31,7 @@ void count_gradients(const Program& program, Traffic& traffic) {
       traffic.dense_bytes += program.bytes_of(gradient);
       precise_bytes += std::max(program.bytes_of(gradient), type.is_tensor() ? 4 * type.elements() : 0);
     }
-    if (op.facts.purpose == Purpose::Select && !op.facts.lengths.empty()) {
+    if (op.facts.kind == OpKind::Select && !op.facts.lengths.empty()) {
       traffic.compressed_bytes += program.bytes_of(op.operands[0]);
       traffic.selected_bytes +=
           op.facts.lengths.back() * (4 + bytes_of(program.type_of(op.operands[0]).element));

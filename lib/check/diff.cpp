@@ -10,7 +10,7 @@
 #include "analysis/scopes.hpp"
 #include "analysis/traffic.hpp"
 #include "check/matching.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -21,11 +21,11 @@ bool is_compressed(const Program& program) {
 }
 
 bool only_serves(const Program& program, const Op& op) {
-  const Purpose purpose = op.facts.purpose;
+  const OpKind kind = op.facts.kind;
   const bool is_tiny =
       std::ranges::all_of(op.results, [&](ValueId result) { return program.bytes_of(result) <= 64; });
-  return purpose == Purpose::Pack || purpose == Purpose::Fence || purpose == Purpose::Wait ||
-         purpose == Purpose::SaveGenerator || purpose == Purpose::ShapeOf ||
+  return kind == OpKind::Pack || kind == OpKind::Fence || kind == OpKind::Wait ||
+         kind == OpKind::SaveGenerator || kind == OpKind::ShapeOf ||
          (op.operands.empty() && op.facts.effect == Effect::Pure && is_tiny);
 }
 
@@ -47,21 +47,20 @@ class Classifier {
       Meaning meaning = fallback;
       if (update_is_compressed && (phases.of_op[id] == Phase::Update || op.facts.exchange != Exchange::None))
         meaning = Meaning::Compressed;
-      if (is_added && (op.marks.recomputed || op.facts.purpose == Purpose::SaveGenerator))
+      if (is_added && (op.metadata.recomputed || op.facts.kind == OpKind::SaveGenerator))
         meaning = Meaning::Recomputed;
-      if (is_added && (op.facts.is_transfer() || op.facts.purpose == Purpose::Wait))
-        meaning = Meaning::Offloaded;
+      if (is_added && (op.facts.is_transfer() || op.facts.kind == OpKind::Wait)) meaning = Meaning::Offloaded;
       is_helper[id] = is_helper[id] || only_serves(program, op);
       if (is_helper[id] && served[id] != Meaning::Same) meaning = served[id];
       if (is_added &&
-          (op.facts.purpose == Purpose::Fence ||
-           (op.facts.purpose == Purpose::Pack && meaning == fallback && is_repack(program, op, producers))))
+          (op.facts.kind == OpKind::Fence ||
+           (op.facts.kind == OpKind::Pack && meaning == fallback && is_repack(program, op, producers))))
         meaning = plan_meaning(program);
       meanings[id] = meaning;
       op.for_each_use([&](Slot slot, ValueId value) {
         if (producers[value] == kNone) return;
         served[producers[value]] = meaning;
-        if (op.facts.purpose == Purpose::Fence && slot > 0) is_helper[producers[value]] = true;
+        if (op.facts.kind == OpKind::Fence && slot > 0) is_helper[producers[value]] = true;
       });
     }
   }
@@ -74,14 +73,14 @@ class Classifier {
   static bool is_repack(const Program& program, const Op& op, const std::vector<OpId>& producers) {
     return std::ranges::any_of(op.operands, [&](ValueId value) {
       return value != kNone && producers[value] != kNone &&
-             (program.ops[producers[value]].marks.recomputed ||
+             (program.ops[producers[value]].metadata.recomputed ||
               program.ops[producers[value]].facts.is_transfer());
     });
   }
 
   Meaning plan_meaning(const Program& program) {
     if (!plan_meaning_)
-      plan_meaning_ = std::ranges::any_of(program.ops, [](const Op& op) { return op.marks.recomputed; })
+      plan_meaning_ = std::ranges::any_of(program.ops, [](const Op& op) { return op.metadata.recomputed; })
                           ? Meaning::Recomputed
                           : Meaning::Offloaded;
     return *plan_meaning_;
@@ -224,7 +223,7 @@ std::vector<ChangeGroup> group_changes(const Program& a, const Program& b, const
     ++tally.group.ops;
     if (tally.group.detail.empty() && change.meaning == Meaning::Changed) tally.group.detail = change.detail;
     for (Slot slot = 0; slot < op.results.size(); ++slot)
-      tally.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.purpose != Purpose::ToDevice
+      tally.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.kind != OpKind::ToDevice
                                ? program.bytes_of(op.results[slot])
                                : 0;
   }

@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 
 #include "formats/formats.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -67,7 +67,7 @@ struct Classes {
     for (const ValueId result : op.results)
       key = mix(key, hash_of(program.types.text(program.values[result].type)));
     for (const TermId operand : operands_of(op)) key = mix(key, operand);
-    return mix(key, op.marks.recomputed ? 1 : 0);
+    return mix(key, op.metadata.recomputed ? 1 : 0);
   }
 
   const Program& program;
@@ -107,8 +107,8 @@ class Matcher {
   };
 
   static bool may_have_changed(const Op& op) {
-    return !op.is_declaration() && !op.marks.recomputed && !op.operands.empty() && !op.facts.is_copy() &&
-           op.facts.purpose != Purpose::Fence;
+    return !op.is_declaration() && !op.metadata.recomputed && !op.operands.empty() && !op.facts.is_copy() &&
+           op.facts.kind != OpKind::Fence;
   }
 
   void skip_paired(Queue& queue) const {
@@ -161,7 +161,7 @@ class Matcher {
            ++hops, value = classes.source_of(value))
         visit(mix(hash_of(op.name), classes.of(value)));
     }
-    if (!op.marks.scope.empty()) visit(mix(hash_of(op.name), hash_of(op.marks.scope)));
+    if (!op.metadata.scope.empty()) visit(mix(hash_of(op.name), hash_of(op.metadata.scope)));
   }
 
   void index_the_rest() {
@@ -175,14 +175,14 @@ class Matcher {
   /// How sure it is that the two are one op; 0 if they are not.
   [[nodiscard]] int likeness(const Op& own, const Op& other) const {
     if (own.name != other.name) return 0;
-    const bool has_scopes = !own.marks.scope.empty() && !other.marks.scope.empty();
+    const bool has_scopes = !own.metadata.scope.empty() && !other.metadata.scope.empty();
     int same = 0;
     int different = 0;
     for (std::size_t i = 0; i < std::min(own.operands.size(), other.operands.size()); ++i) {
       if (!b_.is_constant(own.operands[i]))
         ++(b_.of(own.operands[i]) == a_.of(other.operands[i]) ? same : different);
     }
-    if (has_scopes && own.marks.scope == other.marks.scope) return 2 + 2 * same;
+    if (has_scopes && own.metadata.scope == other.metadata.scope) return 2 + 2 * same;
     if (own.operands.size() == 2 && other.operands.size() == 2 &&
         b_.of(own.operands[0]) == a_.of(other.operands[1]) &&
         b_.of(own.operands[1]) == a_.of(other.operands[0]))

@@ -138,14 +138,14 @@ class Numberer {
 
   /// The value whose shape `value` was made to have, if that has not changed since.
   [[nodiscard]] ValueId model_of(ValueId value) {
-    const auto made_by = [&](ValueId each, Purpose purpose) {
+    const auto made_by = [&](ValueId each, OpKind kind) {
       const OpId producer = producers_[each];
-      const bool is_so = producer != kNone && program_.ops[producer].facts.purpose == purpose &&
+      const bool is_so = producer != kNone && program_.ops[producer].facts.kind == kind &&
                          version_of(each) == version_at_birth_[each];
       return is_so ? &program_.ops[producer] : nullptr;
     };
-    const Op* fill = made_by(value, Purpose::OfShape);
-    const Op* measure = fill == nullptr ? nullptr : made_by(fill->operands.back(), Purpose::ShapeOf);
+    const Op* fill = made_by(value, OpKind::OfShape);
+    const Op* measure = fill == nullptr ? nullptr : made_by(fill->operands.back(), OpKind::ShapeOf);
     const ValueId model = measure == nullptr ? kNone : measure->operands[0];
     const bool is_alike =
         model != kNone && version_of(model) == version_at_birth_[model] &&
@@ -165,7 +165,7 @@ class Numberer {
   TermId read_operand(ValueId value, bool contents) {
     if (value == kNone) return absent_;
     const OpId producer = producers_[value];
-    if (producer == kNone || program_.ops[producer].facts.purpose != Purpose::Pack) {
+    if (producer == kNone || program_.ops[producer].facts.kind != OpKind::Pack) {
       return contents ? read_on_device(value) : read_shape(value);
     }
     std::vector<TermId> members;
@@ -175,7 +175,7 @@ class Numberer {
   }
 
   [[nodiscard]] bool passes_operand_on(const Op& op) const {
-    return (op.facts.is_copy() || op.facts.purpose == Purpose::Fence) && op.results.size() == 1 &&
+    return (op.facts.is_copy() || op.facts.kind == OpKind::Fence) && op.results.size() == 1 &&
            program_.types.text(program_.values[op.operands[0]].type) ==
                program_.types.text(program_.values[op.results[0]].type);
   }
@@ -185,9 +185,9 @@ class Numberer {
     if (op.facts.effect == Effect::Output) {
       numbering_.outputs.push_back(read_operand(op.operands[0], true));
       for (const ValueId result : op.results) define(result, numbering_.outputs.back());
-    } else if (op.facts.purpose == Purpose::Pack) {
+    } else if (op.facts.kind == OpKind::Pack) {
       define(op.results[0], read_operand(op.results[0], true));
-    } else if (op.facts.purpose == Purpose::SaveGenerator) {
+    } else if (op.facts.kind == OpKind::SaveGenerator) {
       for (const ValueId result : op.results) define(result, numbering_.generator);
     } else if (passes_operand_on(op)) {
       define(op.results[0], read(op.operands[0]));
@@ -206,7 +206,7 @@ class Numberer {
     for (const ValueId value : op.captured) arguments.push_back(read_operand(value, true));
     write_signature(program_, op, signature_);
     const std::uint32_t label = terms_.label_of(signature_);
-    if (facts.purpose == Purpose::Assert && op.results.empty())
+    if (facts.kind == OpKind::Assert && op.results.empty())
       return numbering_.asserts.push_back(make(Kind::Call, label, arguments));
 
     // A saved state is the last operand, so it stands just where the generator would.

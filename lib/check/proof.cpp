@@ -97,7 +97,7 @@ std::string find_lost_value(const Comparison& comparison) {
   for (OpId id = 0; id < a.program.op_count(); ++id) {
     const Op& op = a.program.ops[id];
     const bool is_scaffolding =
-        op.marks.recomputed || op.facts.purpose == Purpose::Pack || op.is_declaration();
+        op.metadata.recomputed || op.facts.kind == OpKind::Pack || op.is_declaration();
     for (const ValueId result : op.results) {
       const bool counts = a.program.values[result].persistent ||
                           (a.program.outputs.empty() && phases.of_op[id] == Phase::Forward);

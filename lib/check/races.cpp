@@ -16,15 +16,15 @@ std::string find_race(const Program& program) {
     op.for_each_use([&](Slot slot, ValueId value) {
       for (const StorageId storage : storages.of_value[value]) {
         OpId& transfer = transfer_of[storage];
-        if (op.facts.purpose == Purpose::Wait) transfer = kNone;
+        if (op.facts.kind == OpKind::Wait) transfer = kNone;
         if (transfer == kNone || !reads_contents(op, slot)) continue;
-        if (op.facts.may_write(slot) || program.ops[transfer].facts.purpose == Purpose::ToDevice)
+        if (op.facts.may_write(slot) || program.ops[transfer].facts.kind == OpKind::ToDevice)
           race = fmt::format("{} uses {} before any wait for {}", program.place(id), program.label(value),
                              program.place(transfer));
       }
     });
     if (!op.facts.needs_wait) continue;
-    const ValueId on_device = op.facts.purpose == Purpose::ToHost ? op.operands[0] : op.results[0];
+    const ValueId on_device = op.facts.kind == OpKind::ToHost ? op.operands[0] : op.results[0];
     for (const StorageId storage : storages.of_value[on_device]) transfer_of[storage] = id;
   }
   const OpId unawaited = transfer_of.empty() ? kNone : std::ranges::min(transfer_of);

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/error.hpp"
 #include "ir/program.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "formats/graphopt_json.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -89,9 +89,9 @@ Facts read_facts(Node node) {
   if (const auto bytes = node.find("generator_bytes")) facts.generator_bytes = read_slot(*bytes);
   if (const auto generator = node.find("generator")) facts.generator = read_slot(*generator);
   if (read_flag(node, "copy") && facts.effect == Effect::Pure && facts.writes.empty())
-    facts.purpose = Purpose::Copy;
-  if (read_flag(node, "gradient")) facts.purpose = Purpose::Gradient;
-  if (read_flag(node, "selects")) facts.purpose = Purpose::Select;
+    facts.kind = OpKind::Copy;
+  if (read_flag(node, "gradient")) facts.kind = OpKind::Gradient;
+  if (read_flag(node, "selects")) facts.kind = OpKind::Select;
   if (const auto fusion = node.find("fusion")) {
     facts.fusion = read_choice<Fusion>(
         *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
@@ -103,17 +103,17 @@ Facts read_facts(Node node) {
   return facts;
 }
 
-Marks read_marks(Node op) {
-  Marks marks{.keep = read_flag(op, "keep"), .recomputed = read_flag(op, "recomputed")};
-  if (const auto scope = op.find("scope")) marks.scope = scope->string();
-  if (const auto source = op.find("source")) marks.source = source->string();
-  if (const auto mesh = op.find("mesh")) marks.mesh = mesh->string();
-  if (const auto segment = op.find("segment")) marks.segment = segment->integer();
+Metadata read_metadata(Node op) {
+  Metadata metadata{.keep = read_flag(op, "keep"), .recomputed = read_flag(op, "recomputed")};
+  if (const auto scope = op.find("scope")) metadata.scope = scope->string();
+  if (const auto source = op.find("source")) metadata.source = source->string();
+  if (const auto mesh = op.find("mesh")) metadata.mesh = mesh->string();
+  if (const auto segment = op.find("segment")) metadata.segment = segment->integer();
   if (const auto phase = op.find("phase")) {
-    marks.phase = read_choice<Phase>(
+    metadata.phase = read_choice<Phase>(
         *phase, {{"forward", Phase::Forward}, {"backward", Phase::Backward}, {"update", Phase::Update}});
   }
-  return marks;
+  return metadata;
 }
 
 // A key that graphopt does not know might change what the op computes, so the proof compares it.
@@ -172,7 +172,7 @@ class NativeReader {
 
   Op read_op(Node node) {
     Op op{.name = std::string(node["op"].string()),
-          .marks = read_marks(node),
+          .metadata = read_metadata(node),
           .body = unknown_keys(node),
           .source = file_.keep(node.one_line())};
     const std::vector<Node> operands = node.items("in");

@@ -147,10 +147,10 @@ class Writer {
       facts.set("generator", std::to_string(op.facts.generator));
       fields.set("facts", facts.one_line());
     }
-    if (!op.marks.scope.empty()) fields.set("scope", quote(op.marks.scope));
-    if (op.marks.phase) fields.set("phase", quote(name_of(*op.marks.phase)));
-    if (op.marks.recomputed) fields.set("recomputed", "true");
-    if (!op.marks.segment) fields.erase("segment");
+    if (!op.metadata.scope.empty()) fields.set("scope", quote(op.metadata.scope));
+    if (op.metadata.phase) fields.set("phase", quote(name_of(*op.metadata.phase)));
+    if (op.metadata.recomputed) fields.set("recomputed", "true");
+    if (!op.metadata.segment) fields.erase("segment");
     return fields.one_line();
   }
 

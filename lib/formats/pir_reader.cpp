@@ -2,7 +2,7 @@
 
 #include "formats/pir.hpp"
 #include "formats/pir_attributes.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -37,26 +37,26 @@ Phase phase_of_role(std::int64_t role) {
 }
 
 // Auto-parallel names a segment's scope `/auto_parallel/rc_3`, or `/auto_parallel/rc_3_exclude_rc`.
-void read_scope_marks(std::string_view scope, Marks& marks) {
+void read_scope_marks(std::string_view scope, Metadata& metadata) {
   constexpr std::string_view kPrefix = "/auto_parallel/rc_";
   const std::size_t at = scope.find(kPrefix);
   if (at == std::string_view::npos) return;
   scope.remove_prefix(at + kPrefix.size());
-  marks.segment = parse_integer(scope.substr(0, scope.find_first_not_of("0123456789")));
-  marks.keep = scope.find("_exclude_rc") != std::string_view::npos;
+  metadata.segment = parse_integer(scope.substr(0, scope.find_first_not_of("0123456789")));
+  metadata.keep = scope.find("_exclude_rc") != std::string_view::npos;
 }
 
 void read_marks(Op& op) {
-  Marks& marks = op.marks;
+  Metadata& metadata = op.metadata;
   for (const char* name : {"op_namescope", "struct_name"}) {
     const auto* scope = op.find<std::string>(name);
     if (scope == nullptr) continue;
-    marks.scope = trim(*scope, "/");
-    read_scope_marks(*scope, marks);
+    metadata.scope = trim(*scope, "/");
+    read_scope_marks(*scope, metadata);
   }
-  if (const auto* segment = op.find<std::int64_t>("fwd_recompute_id")) marks.segment = *segment;
-  if (const auto role = op.get<std::int64_t>("op_role", -1); role >= 0) marks.phase = phase_of_role(role);
-  marks.recomputed = op.get("is_recompute_bw_op", false);
+  if (const auto* segment = op.find<std::int64_t>("fwd_recompute_id")) metadata.segment = *segment;
+  if (const auto role = op.get<std::int64_t>("op_role", -1); role >= 0) metadata.phase = phase_of_role(role);
+  metadata.recomputed = op.get("is_recompute_bw_op", false);
 }
 
 // A parameter's one result is an object; other ops have a list.
@@ -101,7 +101,8 @@ class PirReader {
     op.attributes.reserve(attributes.size());
     for (const Node attribute : attributes) {
       op.attributes.push_back(read_attribute(attribute));
-      if (op.attributes.back().name == "op_dist_attr") op.marks.mesh = attribute["AT"]["D"].item(0).compact();
+      if (op.attributes.back().name == "op_dist_attr")
+        op.metadata.mesh = attribute["AT"]["D"].item(0).compact();
     }
     read_marks(op);
     read_result_flags(node, op);

@@ -1,7 +1,7 @@
 #include "formats/sniffing.hpp"
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -7,7 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "formats/document.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -36,22 +36,21 @@ class Declared final : public Framework {
     for (Op& op : program.ops) {
       if (op.facts.effect == Effect::Collective) note_exchange(op);
       if (op.name.starts_with("aten._assert") && op.facts.effect == Effect::Ordered)
-        op.facts.purpose = Purpose::Assert;
+        op.facts.kind = OpKind::Assert;
       op.facts.commutes = aten::commutes(op);
       if (!op.name.starts_with("graphopt.")) continue;
-      if (op.name == kWait) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Wait};
-      if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .purpose = Purpose::Copy};
-      if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToHost};
-      if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .purpose = Purpose::ToDevice};
+      if (op.name == kWait) op.facts = {.effect = Effect::Pure, .kind = OpKind::Wait};
+      if (op.name == kCopy) op.facts = {.effect = Effect::Pure, .kind = OpKind::Copy};
+      if (op.name == kToHost) op.facts = {.effect = Effect::Pure, .kind = OpKind::ToHost};
+      if (op.name == kToDevice) op.facts = {.effect = Effect::Pure, .kind = OpKind::ToDevice};
       op.facts.needs_wait = op.facts.is_transfer() && op.get(kOverlap, false);
-      if (op.name == kSaveGenerator)
-        op.facts = {.effect = Effect::Ordered, .purpose = Purpose::SaveGenerator};
+      if (op.name == kSaveGenerator) op.facts = {.effect = Effect::Ordered, .kind = OpKind::SaveGenerator};
     }
     note_staged_lengths(program, {"graphopt.integers.default", "values", "aten.index_select.default",
                                   "aten.topk.default", "aten.slice.Tensor", "aten.cat.default"});
   }
 
-  [[nodiscard]] const Arithmetic& arithmetic() const override { return aten::arithmetic(); }
+  [[nodiscard]] const TensorBuilder& arithmetic() const override { return aten::arithmetic(); }
 
   void append_in_mode(Builder& builder, const Op& op, bool trains) const override {
     if (trains || !aten::append_in_test_mode(builder, op)) builder.append(op);

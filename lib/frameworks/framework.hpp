@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "frameworks/arithmetic.hpp"
-#include "frameworks/calculus.hpp"
+#include "frameworks/gradient_rules.hpp"
+#include "frameworks/tensor_builder.hpp"
 #include "ir/builder.hpp"
 #include "ir/program.hpp"
 
@@ -59,10 +59,10 @@ class Framework {
   virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {
   }
 
-  [[nodiscard]] virtual const Arithmetic& arithmetic() const = 0;
+  [[nodiscard]] virtual const TensorBuilder& arithmetic() const = 0;
 
   /// Null if its programs come with their gradients.
-  [[nodiscard]] virtual const Calculus* calculus() const { return nullptr; }
+  [[nodiscard]] virtual const GradientRules* calculus() const { return nullptr; }
 
   /// What is known of an op before it is part of a program.
   [[nodiscard]] virtual Facts facts_by_name(const std::string& /*name*/) const { return {}; }

@@ -17,7 +17,7 @@ class Tracer {
 
   [[nodiscard]] Lengths lengths_of(const Op& op) const {
     if (op.name == names_.top_k || op.name == names_.prefix) return table_behind(op);
-    const bool joins = op.name == names_.concatenation || op.facts.purpose == Purpose::Pack;
+    const bool joins = op.name == names_.concatenation || op.facts.kind == OpKind::Pack;
     Lengths lengths;
     op.for_each_use([&](Slot /*slot*/, ValueId value) {
       if (producers_[value] == kNone || !is_dynamic_vector(program_.type_of(value))) return;
@@ -69,7 +69,7 @@ void note_staged_lengths(Program& program, const LengthOps& names) {
     if (op.results.empty() || !is_dynamic_vector(program.type_of(op.results[0]))) continue;
     if (!tracer) tracer.emplace(program, names);
     op.facts.lengths = tracer->lengths_of(op);
-    if (op.name == names.top_k) op.facts.purpose = Purpose::Select;
+    if (op.name == names.top_k) op.facts.kind = OpKind::Select;
   }
 }
 

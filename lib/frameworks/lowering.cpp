@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 

@@ -1,6 +1,6 @@
 #include "ir/builder.hpp"
 
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 

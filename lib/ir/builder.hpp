@@ -42,7 +42,7 @@ class Builder {
 
   /// Appends a new op with the current marks.
   void create(Op op) {
-    op.marks = marks_;
+    op.metadata = metadata_;
     append(std::move(op));
   }
 
@@ -51,7 +51,7 @@ class Builder {
                               std::vector<Attribute> attributes, const std::vector<TypeId>& types);
 
   /// The marks that `create` gives to ops from now on.
-  void set_marks(Marks marks) { marks_ = std::move(marks); }
+  void set_metadata(Metadata metadata) { metadata_ = std::move(metadata); }
 
   void set_dim_order(ValueId input, std::vector<std::int64_t> order) {
     program_.dim_orders[input] = std::move(order);
@@ -65,7 +65,7 @@ class Builder {
 
  private:
   Program program_;
-  Marks marks_;
+  Metadata metadata_;
   std::unordered_set<std::string> names_;  ///< Those that an added one, which has a dot, could clash with.
 };
 

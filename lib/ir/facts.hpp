@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ir/ids.hpp"
-#include "ir/sparing.hpp"
+#include "support/thin_vector.hpp"
 
 namespace graphopt {
 
@@ -25,7 +25,7 @@ enum class Effect : std::uint8_t {
 };
 
 /// The few purposes that analyses need to tell apart.
-enum class Purpose : std::uint8_t {
+enum class OpKind : std::uint8_t {
   Other,
   Gradient,       ///< A framework's gradient op.
   OnesLike,       ///< Ones in the shape of operand 0: how a backward pass starts.
@@ -65,18 +65,18 @@ struct Update {
 
 struct Facts {
   Effect effect = Effect::Unknown;
-  Purpose purpose = Purpose::Other;
+  OpKind kind = OpKind::Other;
   Fusion fusion = Fusion::Other;
-  RareList<Alias> views;      ///< Results that share an operand's storage.
-  RareList<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
-  RareList<Slot> writes;      ///< Operands changed in place.
-  RareList<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
-  RareList<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
-  RareList<Slot> shape_only;       ///< Operands whose contents are not read.
-  RareList<Slot>
+  ThinVector<Alias> views;      ///< Results that share an operand's storage.
+  ThinVector<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
+  ThinVector<Slot> writes;      ///< Operands changed in place.
+  ThinVector<Slot> statistics;  ///< Running statistics: operands that only their own next values depend on.
+  ThinVector<Slot> next_statistics;  ///< Those next values, of an op that does not update them in place.
+  ThinVector<Slot> shape_only;       ///< Operands whose contents are not read.
+  ThinVector<Slot>
       unreliable;  ///< Results that may not be what their types say, so no added op may touch them.
-  RareList<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
-  bool commutes = false;                           ///< Its two operands may change places.
+  ThinVector<std::vector<std::int64_t>> dim_orders;  ///< By result: its axes in memory, if not row-major.
+  bool commutes = false;                             ///< Its two operands may change places.
   bool is_in_test_mode = false;
   bool uses_tf32 = false;   ///< It multiplies float32 operands on tensor cores.
   bool needs_wait = false;  ///< Of a transfer: only a `Wait` op orders later ops after it.
@@ -87,9 +87,9 @@ struct Facts {
   Slot generator = kNone;  ///< Of a random op: a saved state, from which it draws in place of the generator.
   std::optional<Update> update;
   Exchange exchange = Exchange::None;
-  std::int64_t ranks = 0;          ///< Of an exchange, if it says how many take part.
-  std::string group;               ///< Which they are; empty for all.
-  RareList<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
+  std::int64_t ranks = 0;            ///< Of an exchange, if it says how many take part.
+  std::string group;                 ///< Which they are; empty for all.
+  ThinVector<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
   double flops = 0;
   std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
   std::optional<double> seconds;  ///< Overrides the cost model.
@@ -102,20 +102,18 @@ struct Facts {
     return has(next_statistics, result) || is_statistic(viewed_by(result));
   }
   [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
-  [[nodiscard]] bool is_transfer() const {
-    return purpose == Purpose::ToHost || purpose == Purpose::ToDevice;
-  }
-  [[nodiscard]] bool is_copy() const { return purpose == Purpose::Copy || is_transfer(); }
+  [[nodiscard]] bool is_transfer() const { return kind == OpKind::ToHost || kind == OpKind::ToDevice; }
+  [[nodiscard]] bool is_copy() const { return kind == OpKind::Copy || is_transfer(); }
 
   /// The operand whose storage `result` shares, or kNone.
   [[nodiscard]] Slot viewed_by(Slot result) const {
-    if (purpose == Purpose::Unpack) return 0;
+    if (kind == OpKind::Unpack) return 0;
     const auto view = std::ranges::find(views, result, &Alias::result);
     return view == views.end() ? kNone : view->operand;
   }
 
  private:
-  static bool has(const RareList<Slot>& slots, Slot slot) { return std::ranges::count(slots, slot) > 0; }
+  static bool has(const ThinVector<Slot>& slots, Slot slot) { return std::ranges::count(slots, slot) > 0; }
 };
 
 }  // namespace graphopt

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

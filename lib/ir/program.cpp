@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -65,9 +65,9 @@ std::string Program::label(ValueId value) const {
 }
 
 std::string Program::place(OpId op) const {
-  const Marks& marks = ops[op].marks;
-  return fmt::format("op {} ({}{}{}{}{})", op, ops[op].name, marks.scope.empty() ? "" : " in ", marks.scope,
-                     marks.source.empty() ? "" : " at ", marks.source);
+  const Metadata& metadata = ops[op].metadata;
+  return fmt::format("op {} ({}{}{}{}{})", op, ops[op].name, metadata.scope.empty() ? "" : " in ",
+                     metadata.scope, metadata.source.empty() ? "" : " at ", metadata.source);
 }
 
 std::vector<OpId> Program::producers() const {

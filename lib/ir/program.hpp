@@ -12,6 +12,7 @@
 #include "ir/formula.hpp"
 #include "ir/ids.hpp"
 #include "ir/type.hpp"
+#include "support/shared_text.hpp"
 
 namespace graphopt {
 
@@ -62,7 +63,7 @@ std::string to_string(const Attribute& attribute);
 std::string_view brief_op_name(std::string_view name);
 
 /// What a file says about an op's place in the model. The proof never takes a mark as a reason for equality.
-struct Marks {
+struct Metadata {
   std::string scope;
   std::string source;  ///< The line of the model that it came from.
   std::string mesh;    ///< The process mesh of a distributed op.
@@ -77,13 +78,13 @@ struct Op {
   std::vector<ValueId> operands;  ///< kNone stands for an absent optional operand.
   std::vector<ValueId> results;
   std::vector<Attribute> attributes;
-  Marks marks;
+  Metadata metadata;
   Facts facts;
 
   // What graphopt carries along whole: regions, and keys that it does not know.
-  std::string body;                  ///< A canonical form, free of the file's value ids.
-  std::vector<ValueId> captured;     ///< Outer values that its regions use.
-  RareList<std::string> nested_ops;  ///< The distinct op names in its regions.
+  std::string body;                    ///< A canonical form, free of the file's value ids.
+  std::vector<ValueId> captured;       ///< Outer values that its regions use.
+  ThinVector<std::string> nested_ops;  ///< The distinct op names in its regions.
 
   SharedText source;    ///< Its JSON as read; empty for an op that graphopt made.
   bool edited = false;  ///< `source` needs patching before it is written.

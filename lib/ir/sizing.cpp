@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -116,7 +116,7 @@ void infer_sizes(Program& program, const SizeRule& rule) {
       } else if (type.symbols.empty() || std::ranges::all_of(type.symbols, &std::string::empty)) {
         infer(type, known_operands(program, op));
       }
-      if (op.facts.purpose == Purpose::Reshape && result == op.results[0]) {
+      if (op.facts.kind == OpKind::Reshape && result == op.results[0]) {
         conserve_elements(type, axes, program.sized_type_of(op.operands[0]));
       }
       program.values[result].sized = program.types.intern(type);

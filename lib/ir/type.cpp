@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/error.hpp"
 #include "ir/formula.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

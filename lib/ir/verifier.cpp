@@ -2,8 +2,8 @@
 
 #include <unordered_set>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -54,21 +54,20 @@ void verify_slots(const Op& op) {
   }
 }
 
-void verify_purpose(const Program& program, const Op& op) {
+void verify_kind(const Program& program, const Op& op) {
   const Facts& facts = op.facts;
-  if (facts.purpose == Purpose::Pack) {
+  if (facts.kind == OpKind::Pack) {
     if (op.results.size() != 1 || program.type_of(op.results[0]).kind != Type::Kind::Tuple ||
         program.type_of(op.results[0]).members.size() != op.operands.size()) {
       fail("its result must be one tuple with a member for each operand");
     }
     return;
   }
-  const bool needs_first = facts.is_copy() || facts.purpose == Purpose::Unpack ||
-                           facts.purpose == Purpose::Fence || facts.purpose == Purpose::OnesLike ||
-                           facts.purpose == Purpose::Reshape;
+  const bool needs_first = facts.is_copy() || facts.kind == OpKind::Unpack || facts.kind == OpKind::Fence ||
+                           facts.kind == OpKind::OnesLike || facts.kind == OpKind::Reshape;
   if (!needs_first) return;
   if (op.operands.empty() || op.operands[0] == kNone) fail("it needs an operand");
-  if (facts.purpose == Purpose::Unpack) {
+  if (facts.kind == OpKind::Unpack) {
     if (facts.first_member + op.results.size() > program.type_of(op.operands[0]).members.size()) {
       fail("it takes more members than {} has", program.label(op.operands[0]));
     }
@@ -101,7 +100,7 @@ void verify_structure(const Program& program) {
         defined[result] = true;
       }
       verify_slots(op);
-      verify_purpose(program, op);
+      verify_kind(program, op);
     } catch (const Error& error) {
       fail("{}: {}", program.place(id), error.what());
     }

@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "ir/error.hpp"
 #include "kernels/layers.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 

@@ -4,8 +4,8 @@
 #include <limits>
 #include <numbers>
 
-#include "ir/error.hpp"
 #include "kernels/layers.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {

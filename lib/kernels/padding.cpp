@@ -1,6 +1,6 @@
 #include "kernels/padding.hpp"
 
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <fmt/ranges.h>
 
-#include "ir/error.hpp"
 #include "kernels/layers.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {

@@ -10,7 +10,7 @@ namespace graphopt::plan {
 
 /// Minimises the seconds of replays plus `seconds_per_byte` for each byte kept. Tensors marked `free` are
 /// kept at no charge.
-Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vector<bool>& free);
+Decisions priced_cut(const Problem& problem, double seconds_per_byte, const std::vector<bool>& free);
 
 /// Priced cuts over a range of prices, with and without checkpoints. The first candidate changes nothing.
 std::vector<Candidate> sweep_prices(const Problem& problem);
@@ -20,6 +20,6 @@ std::vector<Candidate> sweep_prices(const Problem& problem);
 Candidate best_within(const Problem& problem, const std::vector<Candidate>& candidates, double most_seconds);
 
 /// Paddle's rules, made for decomposed gradients under a fusing compiler; docs/passes.md lists them.
-Fates fusion_cut(const Problem& problem, bool aggressive);
+Decisions fusion_cut(const Problem& problem, bool aggressive);
 
 }  // namespace graphopt::plan

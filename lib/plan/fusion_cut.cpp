@@ -100,7 +100,7 @@ class FusionRules {
 }  // namespace
 
 // Each tensor is an edge from its entry to its exit, and cutting that edge keeps the tensor.
-Fates fusion_cut(const Problem& problem, bool aggressive) {
+Decisions fusion_cut(const Problem& problem, bool aggressive) {
   const FusionRules rules(problem, aggressive);
   const auto entry = [](ValueId id) { return 2 * id; };
   const auto exit = [](ValueId id) { return 2 * id + 1; };
@@ -117,11 +117,11 @@ Fates fusion_cut(const Problem& problem, bool aggressive) {
     }
   }
   const std::vector<bool> sink_side = network.sink_side();
-  Fates fates(problem.tensors.size(), Fate::Keep);
-  for (ValueId id = 0; id < fates.size(); ++id) {
-    if (sink_side[entry(id)]) fates[id] = Fate::Recompute;
+  Decisions decisions(problem.tensors.size(), Decision::Keep);
+  for (ValueId id = 0; id < decisions.size(); ++id) {
+    if (sink_side[entry(id)]) decisions[id] = Decision::Recompute;
   }
-  return fates;
+  return decisions;
 }
 
 }  // namespace graphopt::plan

@@ -2,10 +2,10 @@
 #include <array>
 #include <tuple>
 
-#include "ir/parallel.hpp"
 #include "plan/cuts.hpp"
 #include "plan/min_cut.hpp"
 #include "plan/segments.hpp"
+#include "support/parallel.hpp"
 
 namespace graphopt::plan {
 namespace {
@@ -38,7 +38,7 @@ std::vector<bool> find_checkpoints(const Problem& problem) {
 }  // namespace
 
 // A tensor on the sink's side is needed by the backward pass, and a node there is replayed.
-Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vector<bool>& free) {
+Decisions priced_cut(const Problem& problem, double seconds_per_byte, const std::vector<bool>& free) {
   std::vector<Network::Vertex> vertex_of(problem.tensors.size(), kNone);
   Network::Vertex vertices = problem.backward_begin;
   for (OpId id = 0; id < problem.backward_begin; ++id) {
@@ -75,11 +75,12 @@ Fates priced_cut(const Problem& problem, double seconds_per_byte, const std::vec
   }
 
   const std::vector<bool> sink_side = network.sink_side();
-  Fates fates(problem.tensors.size(), Fate::Keep);
-  for (ValueId id = 0; id < fates.size(); ++id) {
-    if (vertex_of[id] != kNone && sink_side[problem.tensors[id].producer]) fates[id] = Fate::Recompute;
+  Decisions decisions(problem.tensors.size(), Decision::Keep);
+  for (ValueId id = 0; id < decisions.size(); ++id) {
+    if (vertex_of[id] != kNone && sink_side[problem.tensors[id].producer])
+      decisions[id] = Decision::Recompute;
   }
-  return fates;
+  return decisions;
 }
 
 Candidate best_within(const Problem& problem, const std::vector<Candidate>& candidates, double most_seconds) {
@@ -93,11 +94,11 @@ Candidate best_within(const Problem& problem, const std::vector<Candidate>& cand
     if (dear.outcome.peak >= best.outcome.peak) continue;
     for (OpId low = 0, high = problem.backward_begin; high - low > problem.backward_begin / 256 + 1;) {
       const OpId middle = low + (high - low) / 2;
-      Fates fates = cheap.fates;
+      Decisions decisions = cheap.decisions;
       for (OpId id = 0; id < middle; ++id) {
-        for (const ValueId result : problem.nodes[id].results) fates[result] = dear.fates[result];
+        for (const ValueId result : problem.nodes[id].results) decisions[result] = dear.decisions[result];
       }
-      Candidate blend(problem, std::move(fates));
+      Candidate blend(problem, std::move(decisions));
       (blend.outcome.seconds <= most_seconds ? low : high) = middle;
       if (rank(blend) < rank(best)) best = std::move(blend);
     }
@@ -113,10 +114,11 @@ std::vector<Candidate> sweep_prices(const Problem& problem) {
     std::vector<Candidate>& sweep = sweeps.at(with_checkpoints);
     const std::vector<bool> free =
         with_checkpoints != 0 ? find_checkpoints(problem) : std::vector<bool>(problem.tensors.size());
-    if (with_checkpoints == 0) sweep.emplace_back(problem, Fates(problem.tensors.size(), Fate::Keep));
+    if (with_checkpoints == 0) sweep.emplace_back(problem, Decisions(problem.tensors.size(), Decision::Keep));
     for (const double factor : kFactors) {
-      Fates fates = priced_cut(problem, unit * factor, free);
-      if (sweep.empty() || sweep.back().fates != fates) sweep.emplace_back(problem, std::move(fates));
+      Decisions decisions = priced_cut(problem, unit * factor, free);
+      if (sweep.empty() || sweep.back().decisions != decisions)
+        sweep.emplace_back(problem, std::move(decisions));
     }
   });
   std::ranges::move(sweeps[1], std::back_inserter(sweeps[0]));

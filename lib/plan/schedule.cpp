@@ -6,14 +6,14 @@ namespace graphopt::plan {
 namespace {
 
 // For each forward node, the last op that might ask for a replay of it.
-std::vector<OpId> find_horizons(const Problem& problem, const Fates& wishes) {
+std::vector<OpId> find_horizons(const Problem& problem, const Decisions& wishes) {
   std::vector<OpId> horizon(problem.nodes.size(), 0);
   for (OpId id = problem.node_count(); id-- > 0;) {
     const bool is_forward = id < problem.backward_begin;
     const Node& node = problem.nodes[id];
     for (const Read read : is_forward ? node.replay.reads : node.reads) {
       const Tensor& tensor = problem.tensors[read.tensor];
-      if (tensor.pinned || !(wishes[read.tensor] == Fate::Recompute || tensor.stale || tensor.is_view))
+      if (tensor.pinned || !(wishes[read.tensor] == Decision::Recompute || tensor.stale || tensor.is_view))
         continue;
       horizon[tensor.producer] = std::max(horizon[tensor.producer], is_forward ? horizon[id] : id);
     }
@@ -21,23 +21,24 @@ std::vector<OpId> find_horizons(const Problem& problem, const Fates& wishes) {
   return horizon;
 }
 
-Fate grant(const Tensor& tensor, Fate wish, bool can_replay, const Fates& settled) {
-  if (tensor.pinned) return Fate::Keep;
+Decision grant(const Tensor& tensor, Decision wish, bool can_replay, const Decisions& settled) {
+  if (tensor.pinned) return Decision::Keep;
   // An overwritten tensor cannot be kept, so whoever needs it again has to recompute it.
-  const bool follows_base = tensor.is_view && settled[tensor.base] != Fate::Keep;
-  if (tensor.stale || follows_base) return can_replay && tensor.replayable ? Fate::Recompute : Fate::Keep;
-  if (wish == Fate::Offload) return tensor.copyable ? Fate::Offload : Fate::Keep;
-  return can_replay && tensor.replayable && !tensor.is_view ? wish : Fate::Keep;
+  const bool follows_base = tensor.is_view && settled[tensor.base] != Decision::Keep;
+  if (tensor.stale || follows_base)
+    return can_replay && tensor.replayable ? Decision::Recompute : Decision::Keep;
+  if (wish == Decision::Offload) return tensor.copyable ? Decision::Offload : Decision::Keep;
+  return can_replay && tensor.replayable && !tensor.is_view ? wish : Decision::Keep;
 }
 
-Fates settle(const Problem& problem, const Fates& wishes) {
+Decisions settle(const Problem& problem, const Decisions& wishes) {
   const std::vector<OpId> horizon = find_horizons(problem, wishes);
-  Fates settled(wishes.size(), Fate::Keep);
+  Decisions settled(wishes.size(), Decision::Keep);
   for (OpId id = 0; id < problem.backward_begin; ++id) {
     const Node& node = problem.nodes[id];
     const bool can_replay =
         node.replay.possible && std::ranges::all_of(node.replay.reads, [&](Read read) {
-          return settled[read.tensor] == Fate::Recompute ||
+          return settled[read.tensor] == Decision::Recompute ||
                  (read.intact_until >= horizon[id] && read.intact_until >= problem.backward_begin);
         });
     for (const ValueId result : node.results)
@@ -48,14 +49,14 @@ Fates settle(const Problem& problem, const Fates& wishes) {
 
 class Scheduler {
  public:
-  Scheduler(const Problem& problem, Fates fates)
+  Scheduler(const Problem& problem, Decisions decisions)
       : problem_(problem),
-        fates_(std::move(fates)),
-        at_hand_(fates_.size()),
-        fetched_(fates_.size()),
+        decisions_(std::move(decisions)),
+        at_hand_(decisions_.size()),
+        fetched_(decisions_.size()),
         replayed_for_(problem.nodes.size(), kNone) {
-    for (ValueId tensor = 0; tensor < fates_.size(); ++tensor)
-      at_hand_[tensor] = fates_[tensor] == Fate::Keep;
+    for (ValueId tensor = 0; tensor < decisions_.size(); ++tensor)
+      at_hand_[tensor] = decisions_[tensor] == Decision::Keep;
   }
 
   Schedule run() && {
@@ -84,7 +85,7 @@ class Scheduler {
       wanted_.pop_back();
       if (at_hand_[tensor]) continue;
       const OpId producer = problem_.tensors[tensor].producer;
-      if (fates_[tensor] == Fate::Offload) {
+      if (decisions_[tensor] == Decision::Offload) {
         backward_.push_back({Step::Kind::Fetch, tensor});
         at_hand_[tensor] = fetched_[tensor] = true;
       } else if (replayed_for_[producer] != reader) {
@@ -99,13 +100,14 @@ class Scheduler {
     for (const OpId id : replays_) {
       backward_.push_back({Step::Kind::Replay, id});
       for (const ValueId result : problem_.nodes[id].results) {
-        if (fates_[result] == Fate::Recompute && !problem_.tensors[result].stale) at_hand_[result] = true;
+        if (decisions_[result] == Decision::Recompute && !problem_.tensors[result].stale)
+          at_hand_[result] = true;
       }
     }
   }
 
   const Problem& problem_;
-  Fates fates_;
+  Decisions decisions_;
   std::vector<bool> at_hand_;
   std::vector<bool> fetched_;
   std::vector<OpId> replayed_for_;
@@ -116,7 +118,7 @@ class Scheduler {
 
 }  // namespace
 
-Schedule make_schedule(const Problem& problem, const Fates& wishes) {
+Schedule make_schedule(const Problem& problem, const Decisions& wishes) {
   return Scheduler(problem, settle(problem, wishes)).run();
 }
 

@@ -24,12 +24,12 @@ struct Step {
 using Schedule = std::vector<Step>;
 
 /// How the backward pass gets hold of a forward tensor.
-enum class Fate : std::uint8_t { Keep, Recompute, Offload };
-using Fates = std::vector<Fate>;
+enum class Decision : std::uint8_t { Keep, Recompute, Offload };
+using Decisions = std::vector<Decision>;
 
 /// Turns wishes into a schedule that is certain to give the same results. Views follow their bases, a wish
 /// that cannot be granted safely becomes Keep, and each replay or fetch comes just before its first use.
-Schedule make_schedule(const Problem& problem, const Fates& wishes);
+Schedule make_schedule(const Problem& problem, const Decisions& wishes);
 
 std::size_t count_steps(const Schedule& schedule, Step::Kind kind);
 

@@ -146,19 +146,19 @@ std::vector<std::int64_t> crossing_bytes(const Problem& problem) {
   return crossing;
 }
 
-Fates recompute_segments(const Problem& problem, const std::vector<Segment>& segments) {
+Decisions recompute_segments(const Problem& problem, const std::vector<Segment>& segments) {
   const std::vector<OpId> last_read = last_forward_reads(problem);
-  Fates fates(problem.tensors.size(), Fate::Keep);
+  Decisions decisions(problem.tensors.size(), Decision::Keep);
   for (const Segment segment : segments) {
     // A segment's last results are its checkpoint, even where no forward node follows.
     for (OpId id = segment.begin; id + 1 < segment.end; ++id) {
       for (const ValueId result : problem.nodes[id].results) {
         if (last_read[result] < segment.end && !problem.is_small_constant(result))
-          fates[result] = Fate::Recompute;
+          decisions[result] = Decision::Recompute;
       }
     }
   }
-  return fates;
+  return decisions;
 }
 
 std::vector<Segment> find_segments(const Problem& problem) {

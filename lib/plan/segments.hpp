@@ -20,7 +20,7 @@ std::vector<OpId> last_forward_reads(const Problem& problem);
 std::vector<std::int64_t> crossing_bytes(const Problem& problem);
 
 /// Recomputes what a segment makes, except what later forward nodes read.
-Fates recompute_segments(const Problem& problem, const std::vector<Segment>& segments);
+Decisions recompute_segments(const Problem& problem, const std::vector<Segment>& segments);
 
 /// Segments with about the lowest peak that recomputing each node at most once allows, at the least time.
 std::vector<Segment> find_segments(const Problem& problem);

@@ -86,11 +86,11 @@ Candidate keep_tail(const Problem& problem, Candidate candidate) {
   // Bisects for the first node from which on everything can be kept.
   for (OpId low = 0, high = problem.backward_begin; high - low > problem.backward_begin / 512;) {
     const OpId middle = low + (high - low) / 2;
-    Fates fates = candidate.fates;
+    Decisions decisions = candidate.decisions;
     for (OpId id = middle; id < high; ++id) {
-      for (const ValueId result : problem.nodes[id].results) fates[result] = Fate::Keep;
+      for (const ValueId result : problem.nodes[id].results) decisions[result] = Decision::Keep;
     }
-    Candidate trial(problem, std::move(fates));
+    Candidate trial(problem, std::move(decisions));
     if (trial.outcome.peak <= peak) {
       candidate = std::move(trial);
       high = middle;

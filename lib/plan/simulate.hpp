@@ -15,10 +15,10 @@ Outcome simulate(const Problem& problem, const Schedule& schedule);
 /// Wishes, and what they come to.
 struct Candidate {
   Candidate() = default;
-  Candidate(const Problem& problem, Fates wishes)
-      : fates(std::move(wishes)), outcome(simulate(problem, make_schedule(problem, fates))) {}
+  Candidate(const Problem& problem, Decisions wishes)
+      : decisions(std::move(wishes)), outcome(simulate(problem, make_schedule(problem, decisions))) {}
 
-  Fates fates;
+  Decisions decisions;
   Outcome outcome;
 };
 

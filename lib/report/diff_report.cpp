@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
 #include "report/report.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

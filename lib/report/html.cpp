@@ -42,7 +42,7 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
   }
   position.push_back(static_cast<OpId>(ops.size()));
   Json lives = Json::array();
-  for (const Life& life : find_lives(program, infer_phases(program))) {
+  for (const LiveRange& life : find_live_ranges(program, infer_phases(program))) {
     const bool ends_on_declaration =
         life.last < program.op_count() && program.ops[life.last].is_declaration();
     if (life.bytes > 0)

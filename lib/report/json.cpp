@@ -76,7 +76,7 @@ Json to_json(const check::Proof& proof) {
           {"only_updates_differ", proof.only_updates_differ}};
 }
 
-Json to_json(const std::vector<Decision>& decisions) {
+Json to_json(const std::vector<Remark>& decisions) {
   Json json = Json::array();
   for (const auto& [subject, action, detail] : decisions)
     json.push_back({{"subject", subject}, {"action", action}, {"detail", detail}});
@@ -114,8 +114,8 @@ Json op_json(const Program& program, OpId id, Phase phase) {
                {"in", Json::array()},
                {"out", Json::array()},
                {"phase", name_of(phase)},
-               {"scope", op.marks.scope},
-               {"recomputed", op.marks.recomputed}};
+               {"scope", op.metadata.scope},
+               {"recomputed", op.metadata.recomputed}};
   for (const ValueId operand : op.operands)
     json["in"].push_back(operand == kNone ? Json() : Json(program.label(operand)));
   for (const ValueId result : op.results) json["out"].push_back(value_json(program, result));
@@ -135,7 +135,7 @@ std::string stats_json(const Program& program, const Stats& stats, const Breakdo
       entry[std::string(name_of(static_cast<MemoryUse>(use)))] = by_use.at(use);
   }
   for (std::size_t i = 0; i < breakdown.largest.size(); ++i) {
-    const Life& life = breakdown.largest[i];
+    const LiveRange& life = breakdown.largest[i];
     const Op& op = program.ops[life.born];
     json["largest_values"]
         .emplace_back(value_json(program, life.value))
@@ -144,7 +144,7 @@ std::string stats_json(const Program& program, const Stats& stats, const Breakdo
                  {"op", op.name},
                  {"index", life.born},
                  {"scope", breakdown.scope_of_largest[i]},
-                 {"source", op.marks.source}});
+                 {"source", op.metadata.source}});
   }
   return dump(json) + '\n';
 }

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include "analysis/phases.hpp"
-#include "ir/text.hpp"
 #include "report/report.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -32,10 +32,10 @@ std::string op_line(const Program& program, const Op& op) {
     for (const ValueId value : op.captured) captured.push_back(program.label(value));
     line += fmt::format(" regions({})", join(captured));
   }
-  if (op.marks.segment) line += fmt::format(" [segment {}]", *op.marks.segment);
-  if (op.marks.recomputed) line += " [recomputed]";
-  if (op.facts.purpose == Purpose::Fence) line += " [fence]";
-  if (!op.marks.scope.empty()) line += "  @" + op.marks.scope;
+  if (op.metadata.segment) line += fmt::format(" [segment {}]", *op.metadata.segment);
+  if (op.metadata.recomputed) line += " [recomputed]";
+  if (op.facts.kind == OpKind::Fence) line += " [fence]";
+  if (!op.metadata.scope.empty()) line += "  @" + op.metadata.scope;
   return printable(line);
 }
 

@@ -11,7 +11,7 @@
 namespace graphopt {
 
 /// What a pass did about one parameter, value or segment.
-struct Decision {
+struct Remark {
   std::string subject;
   std::string action;
   std::string detail;
@@ -28,8 +28,8 @@ struct PassLog {
   std::vector<std::string> warnings;
   std::map<std::string, std::int64_t> counts;
   std::map<std::string, double> figures;
-  std::vector<Decision> decisions;
-  std::vector<Decision> explanations;  ///< Of the values that the user asked about.
+  std::vector<Remark> decisions;
+  std::vector<Remark> explanations;  ///< Of the values that the user asked about.
   std::vector<CurvePoint> curve;
 };
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ir/profile.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -144,7 +144,7 @@ std::string trace_json(const Program& program, const std::vector<runtime::OpTime
          {"tid", static_cast<int>(time.queue)},
          {"ts", time.start * 1e6},
          {"dur", time.seconds * 1e6},
-         {"args", {{"op", time.op}, {"scope", op.marks.scope}, {"recomputed", op.marks.recomputed}}}});
+         {"args", {{"op", time.op}, {"scope", op.metadata.scope}, {"recomputed", op.metadata.recomputed}}}});
   }
   return Json{{"traceEvents", events}}.dump() + '\n';
 }

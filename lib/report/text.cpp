@@ -1,4 +1,4 @@
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 #include <fmt/format.h>
 
@@ -61,7 +61,7 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
                     instances > 1 ? fmt::format(" x{}", instances) : "", join(uses));
   }
   if (!breakdown.largest.empty()) text += "the largest values\n";
-  for (const Life& life : breakdown.largest) {
+  for (const LiveRange& life : breakdown.largest) {
     text += line_of("  {:>11}  {}: {} from {}", format_bytes(life.bytes), program.label(life.value),
                     program.types.text(program.values[life.value].sized), program.place(life.born));
   }
@@ -81,9 +81,9 @@ std::string proved_line(const check::Proof& proof) {
 }
 
 // A skip needs its reason, and many parameters share one.
-std::string skip_lines(const std::vector<Decision>& decisions) {
+std::string skip_lines(const std::vector<Remark>& decisions) {
   std::map<std::string, std::vector<std::string>> by_reason;
-  for (const Decision& decision : decisions) {
+  for (const Remark& decision : decisions) {
     if (decision.action == "skipped") by_reason[decision.detail].push_back(decision.subject);
   }
   std::string text;

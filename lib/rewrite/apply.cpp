@@ -66,7 +66,7 @@ class Rewriter {
     std::vector<ValueId> values;
     for (const ValueId tensor : fence.tensors) values.push_back(latest_[tensor]);
     for (const ValueId tensor : fence.host_copies) values.push_back(on_host_[tensor]);
-    builder_.set_marks({});
+    builder_.set_metadata({});
     framework_.fence(builder_, values, fence.anchor);
   }
 
@@ -75,22 +75,22 @@ class Rewriter {
       case Step::Kind::Run: return run(step.id);
       case Step::Kind::Replay: return replay(step.id);
       case Step::Kind::Offload: on_host_[step.id] = transfer(latest_[step.id], Copy::ToHost); return;
-      case Step::Kind::Wait: builder_.set_marks({}); return framework_.wait_for_copy(builder_, step.id);
+      case Step::Kind::Wait: builder_.set_metadata({}); return framework_.wait_for_copy(builder_, step.id);
       case Step::Kind::Fetch: latest_[step.id] = transfer(on_host_[step.id], Copy::ToDevice); return;
     }
   }
 
   ValueId transfer(ValueId value, Copy direction) {
-    builder_.set_marks({.phase = direction == Copy::ToHost ? Phase::Forward : Phase::Backward});
+    builder_.set_metadata({.phase = direction == Copy::ToHost ? Phase::Forward : Phase::Backward});
     return framework_.copy(builder_, value, options_.host_to_host ? Copy::HostToHost : direction);
   }
 
   void run(OpId id) {
     const Op& op = program_.ops[id];
     const std::vector<ValueId> operands =
-        op.facts.purpose == Purpose::Pack ? op.operands : current_operands(op, false);
+        op.facts.kind == OpKind::Pack ? op.operands : current_operands(op, false);
     if (const auto state = generator_states_.find(id); state != generator_states_.end()) {
-      builder_.set_marks({.phase = Phase::Forward});
+      builder_.set_metadata({.phase = Phase::Forward});
       state->second = framework_.save_generator(builder_, op);
     }
     new_position_[id] = builder_.program().op_count();
@@ -99,7 +99,7 @@ class Rewriter {
 
   void replay(OpId id) {
     Op op = program_.ops[id];
-    builder_.set_marks({.recomputed = true});
+    builder_.set_metadata({.recomputed = true});
     const OpId first = builder_.program().op_count();
     op.operands = current_operands(op, true);
     if (op.facts.mask != kNone) {
@@ -130,9 +130,9 @@ class Rewriter {
 
   void mark_clone(OpId original, Op& clone) {
     clone.edited = true;
-    clone.marks.recomputed = true;
-    clone.marks.segment.reset();
-    clone.marks.phase = Phase::Backward;
+    clone.metadata.recomputed = true;
+    clone.metadata.segment.reset();
+    clone.metadata.phase = Phase::Backward;
     framework_.mark_clone(builder_.op(new_position_[original]), clone, program_.ops[reader_]);
   }
 
@@ -144,7 +144,7 @@ class Rewriter {
       if (operand == kNone) continue;
       const bool contents = op.facts.reads_contents(slot);
       const OpId producer = producers_[operand];
-      if (producer != kNone && program_.ops[producer].facts.purpose == Purpose::Pack) {
+      if (producer != kNone && program_.ops[producer].facts.kind == OpKind::Pack) {
         operand = repack(program_.ops[producer], contents);
       } else if (contents) {
         if (for_clone && latest_[operand] == operand) read_by_clone_[operand] = true;

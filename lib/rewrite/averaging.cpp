@@ -25,9 +25,9 @@ std::vector<ValueId> cut_up(StagedMath& math, ValueId whole, const Sizes& sizes)
 
 class Bucket {
  public:
-  Bucket(StagedMath& math, const DgcSettings& settings, const std::vector<Selection>& selections)
+  Bucket(StagedMath& math, const DgcSettings& settings, const std::vector<SparseGradient>& selections)
       : math_(math), settings_(settings), selections_(selections) {
-    for (const Selection& selection : selections) sizes_.push_back(selection.elements);
+    for (const SparseGradient& selection : selections) sizes_.push_back(selection.elements);
     elements_ = std::reduce(sizes_.begin(), sizes_.end());
     gathering_stages_ =
         static_cast<std::size_t>(std::ranges::count(settings.stages, true, &DgcStage::gathers));
@@ -69,7 +69,7 @@ class Bucket {
 
   ValueId reduce() {
     std::vector<ValueId> parts;
-    for (const Selection& selection : selections_) parts.push_back(selection.spread);
+    for (const SparseGradient& selection : selections_) parts.push_back(selection.spread);
     return math_.ops.all_reduce(math_.builder, share_of(parts, false), settings_.group);
   }
 
@@ -78,7 +78,7 @@ class Bucket {
     std::vector<ValueId> positions;
     std::vector<ValueId> entries;
     std::int64_t start = 0;
-    for (const Selection& selection : selections_) {
+    for (const SparseGradient& selection : selections_) {
       positions.push_back(start == 0 ? selection.positions
                                      : math_.add(selection.positions, math_.ops.integers(builder, {start})));
       entries.push_back(selection.entries);
@@ -93,7 +93,7 @@ class Bucket {
 
   StagedMath& math_;
   const DgcSettings& settings_;
-  const std::vector<Selection>& selections_;
+  const std::vector<SparseGradient>& selections_;
   Sizes sizes_;
   std::int64_t elements_ = 0;
   std::size_t gathering_stages_ = 0;
@@ -113,7 +113,7 @@ std::vector<ValueId> average_dense(StagedMath& math, const RankGroup& group,
 }
 
 std::vector<ValueId> average_selected(StagedMath& math, const DgcSettings& settings,
-                                      const std::vector<Selection>& selections) {
+                                      const std::vector<SparseGradient>& selections) {
   return Bucket(math, settings, selections).average();
 }
 

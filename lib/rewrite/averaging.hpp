@@ -7,7 +7,7 @@
 namespace graphopt {
 
 /// What a rank sends of one compressed gradient.
-struct Selection {
+struct SparseGradient {
   std::int64_t elements = 0;
   ValueId positions = kNone;
   ValueId entries = kNone;
@@ -21,6 +21,6 @@ std::vector<ValueId> average_dense(StagedMath& math, const RankGroup& group,
 /// By two all-gathers, or by one all-reduce. A ramp that has both kinds of stage makes all three calls at
 /// every step, and those that a stage does not use carry one element.
 std::vector<ValueId> average_selected(StagedMath& math, const DgcSettings& settings,
-                                      const std::vector<Selection>& selections);
+                                      const std::vector<SparseGradient>& selections);
 
 }  // namespace graphopt

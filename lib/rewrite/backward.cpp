@@ -6,8 +6,8 @@
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -79,7 +79,7 @@ class Differentiator {
       const bool is_tuple = program_.type_of(result).kind == Type::Kind::Tuple;
       varies_[result] = varies && can_vary(program_.type_of(result)) &&
                         (is_tuple || !request_.stops_gradient[result]) && !op.facts.is_next_statistic(slot);
-      if (op.facts.purpose == Purpose::Unpack)
+      if (op.facts.kind == OpKind::Unpack)
         members_.try_emplace({op.operands[0], op.facts.first_member + slot}, result);
     }
     for (const Slot slot : op.facts.writes) {
@@ -107,7 +107,7 @@ class Differentiator {
         is_needed[operand] = true;
         require_unchanged(operand, id, id, false);
       }
-      const bool has_rule = op.facts.purpose == Purpose::Pack || op.facts.purpose == Purpose::Unpack ||
+      const bool has_rule = op.facts.kind == OpKind::Pack || op.facts.kind == OpKind::Unpack ||
                             calculus_.differentiable_operands(op);
       if (!has_rule) ruleless[op.name] = id;
     }
@@ -125,7 +125,7 @@ class Differentiator {
       for (const OpId writer : writers_[storage]) {
         const bool is_between =
             writer < end && (program_.values[value].is_input() || writer > producers_[value]);
-        if (is_between && (!only_shape || program_.ops[writer].facts.purpose == Purpose::Reshape))
+        if (is_between && (!only_shape || program_.ops[writer].facts.kind == OpKind::Reshape))
           fail("{}: its gradient needs {}, which {} changes in place", program_.place(reader),
                program_.label(value), program_.place(writer));
       }
@@ -164,7 +164,7 @@ class Differentiator {
 
   /// With zeros for what nothing uses.
   ValueId whole_gradient(ValueId value) {
-    const Arithmetic& math = framework_.arithmetic();
+    const TensorBuilder& math = framework_.arithmetic();
     const Type& type = program_.type_of(value);
     if (type.kind == Type::Kind::Absent) return kNone;
     if (type.kind != Type::Kind::Tuple)
@@ -182,11 +182,11 @@ class Differentiator {
 
   void go_back(OpId id) {
     const Op& op = program_.ops[id];
-    builder_.set_marks({.scope = op.marks.scope, .phase = Phase::Backward});
-    if (op.facts.purpose == Purpose::Pack) {
+    builder_.set_metadata({.scope = op.metadata.scope, .phase = Phase::Backward});
+    if (op.facts.kind == OpKind::Pack) {
       for (Slot slot = 0; slot < op.operands.size(); ++slot)
         add(op.operands[slot], 0, known_gradient(op.results[0], slot));
-    } else if (op.facts.purpose == Purpose::Unpack) {
+    } else if (op.facts.kind == OpKind::Unpack) {
       for (Slot slot = 0; slot < op.results.size(); ++slot)
         add(op.operands[0], op.facts.first_member + slot, known_gradient(op.results[slot], 0));
     } else if (std::ranges::any_of(op.results, [&](ValueId result) { return !gradients_[result].empty(); })) {
@@ -220,7 +220,7 @@ class Differentiator {
   const Program& program_;
   const BackwardRequest& request_;
   const Framework& framework_;
-  const Calculus& calculus_;
+  const GradientRules& calculus_;
   Storages storages_;
   std::vector<OpId> producers_;
   Builder builder_;

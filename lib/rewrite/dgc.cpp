@@ -19,7 +19,7 @@ using Rule = OptimizerStep::Rule;
 struct Pending {
   Op op;
   const DgcTarget* target = nullptr;
-  Selection selection;
+  SparseGradient selection;
   ValueId left = kNone;      ///< What stays in the residual.
   ValueId velocity = kNone;  ///< This rank's new one.
 };
@@ -32,7 +32,7 @@ class Compressor {
         storages_(program),
         builder_(program),
         math_(builder_, settings.stages) {
-    builder_.set_marks({.phase = Phase::Update});
+    builder_.set_metadata({.phase = Phase::Update});
   }
 
   Program compress(const std::vector<DgcTarget>& targets) && {
@@ -142,8 +142,8 @@ class Compressor {
   /// Accumulates the gradient, and takes the k entries of largest magnitude out.
   void select(Pending& pending, ValueId increment) {
     const OptimizerStep& step = pending.target->step;
-    const Arithmetic& ops = math_.ops;
-    Selection& selection = pending.selection;
+    const TensorBuilder& ops = math_.ops;
+    SparseGradient& selection = pending.selection;
     if (step.rule == Rule::Momentum)
       std::tie(pending.velocity, increment) = correct_momentum(step, increment);
     const ValueId state = residuals_.at(pending.target->op);
@@ -172,7 +172,7 @@ class Compressor {
 
   void exchange() {
     for (auto& [kind, members] : bucket_) {
-      std::vector<Selection> selections;
+      std::vector<SparseGradient> selections;
       std::vector<ValueId> means;
       for (const Pending& member : members) {
         selections.push_back(member.selection);

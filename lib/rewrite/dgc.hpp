@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "frameworks/arithmetic.hpp"
+#include "frameworks/tensor_builder.hpp"
 
 namespace graphopt {
 

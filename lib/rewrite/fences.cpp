@@ -25,9 +25,9 @@ std::vector<ValueId> find_anchors(const Program& program, const plan::Problem& p
     for (const ValueId result : op.results) depth[result] = deepest + 1;
     const auto tensor = std::ranges::find_if(
         op.results, [&](ValueId result) { return is_plain_tensor(program, problem, result); });
-    const bool is_late = deepest >= forward_depth && !op.is_declaration() && !op.marks.recomputed &&
-                         op.facts.purpose != Purpose::Fence;
-    if (is_late && tensor != op.results.end()) anchor = op.marks.mesh.empty() ? *tensor : kNone;
+    const bool is_late = deepest >= forward_depth && !op.is_declaration() && !op.metadata.recomputed &&
+                         op.facts.kind != OpKind::Fence;
+    if (is_late && tensor != op.results.end()) anchor = op.metadata.mesh.empty() ? *tensor : kNone;
     if (id < problem.backward_begin) forward_depth = std::max(forward_depth, deepest);
     anchors[id] = anchor;
   }
@@ -74,7 +74,7 @@ std::vector<Fence> place_fences(const Program& program, const plan::Problem& pro
       bool held = std::ranges::any_of(node.replay.reads,
                                       [&](plan::Read read) { return held_in[read.tensor] == fence.step; });
       const ValueId operand =
-          held || !program.ops[step.id].marks.mesh.empty() ? kNone : pick_operand(program, problem, node);
+          held || !program.ops[step.id].metadata.mesh.empty() ? kNone : pick_operand(program, problem, node);
       if (operand != kNone && made_in[operand] != fence.step) {
         fence.tensors.push_back(operand);
         held_in[operand] = fence.step;

@@ -31,7 +31,7 @@ class Poser {
     }
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
-      if (op.facts.effect != Effect::Input && op.facts.purpose != Purpose::Pack) add_node(id);
+      if (op.facts.effect != Effect::Input && op.facts.kind != OpKind::Pack) add_node(id);
     }
     for (const Output& output : program_.outputs) {
       for_each_member(output.value, [&](ValueId member) { problem_.tensors[member].is_output = true; });
@@ -41,7 +41,7 @@ class Poser {
 
  private:
   [[nodiscard]] bool is_pack(ValueId value) const {
-    return producers_[value] != kNone && program_.ops[producers_[value]].facts.purpose == Purpose::Pack;
+    return producers_[value] != kNone && program_.ops[producers_[value]].facts.kind == OpKind::Pack;
   }
 
   // Packs are not tensors of the problem: the rewriter packs afresh wherever a member has been replaced.
@@ -92,7 +92,7 @@ class Poser {
         const bool sees_a_write = op.facts.reads_contents(slot) && first_overwrite(value) < id;
         const bool is_captured = slot >= op.operands.size() && id >= problem_.backward_begin;
         const bool aliases_pack =
-            is_pack(value) && (op.facts.purpose == Purpose::Unpack ||
+            is_pack(value) && (op.facts.kind == OpKind::Unpack ||
                                std::ranges::count(op.facts.views, slot, &Alias::operand) > 0);
         if (sees_a_write || is_captured || aliases_pack) freeze(value);
       });
@@ -148,15 +148,14 @@ class Poser {
       tensor.is_view = !op.facts.may_write(viewed);
     }
     const Type::Kind kind = program_.type_of(value).kind;
-    tensor.pinned |=
-        tensor.resident || kind == Type::Kind::Opaque || op.facts.purpose == Purpose::SaveGenerator;
+    tensor.pinned |= tensor.resident || kind == Type::Kind::Opaque || op.facts.kind == OpKind::SaveGenerator;
     tensor.stale = first_overwrite(value) < problem_.backward_begin;
     tensor.replayable =
         !tensor.pinned && !op.facts.is_next_statistic(slot) && (op.facts.mask == kNone || slot == 0);
     tensor.tangible = program_.is_on_device(value) && std::ranges::count(op.facts.unreliable, slot) == 0 &&
                       (viewed == kNone || problem_.tensors[tensor.base].tangible);
-    tensor.copyable = tensor.tangible && kind == Type::Kind::Tensor &&
-                      (!tensor.is_view || op.facts.purpose == Purpose::Unpack);
+    tensor.copyable =
+        tensor.tangible && kind == Type::Kind::Tensor && (!tensor.is_view || op.facts.kind == OpKind::Unpack);
     problem_.tensors[value] = tensor;
   }
 
@@ -194,9 +193,9 @@ std::string_view obstacle_to_replay(const Program& program, const Op& op) {
       break;
     case Effect::Pure: break;
   }
-  if (op.facts.purpose == Purpose::Select) return "it selects by comparing values";
+  if (op.facts.kind == OpKind::Select) return "it selects by comparing values";
   if (op.facts.is_transfer()) return "it is a transfer";
-  if (op.marks.keep) return "it is marked to be kept";
+  if (op.metadata.keep) return "it is marked to be kept";
   for (const ValueId result : op.results) {
     if (program.values[result].persistent) return "its result is persistent";
   }

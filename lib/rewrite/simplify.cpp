@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kTinyBytes = 64;
 
 bool holds_back_others(const Op& op) {
-  return op.facts.purpose == Purpose::Wait || op.facts.purpose == Purpose::Fence;
+  return op.facts.kind == OpKind::Wait || op.facts.kind == OpKind::Fence;
 }
 
 class Simplifier {
@@ -36,8 +36,8 @@ class Simplifier {
       op.for_each_use([&](Slot slot, ValueId value) {
         for (const StorageId storage : storages_.of_value[value]) {
           // A fence is a write to Paddle's executor, and a region's uses cannot be renamed.
-          written_[storage] = written_[storage] || op.facts.may_write(slot) ||
-                              (slot == 0 && op.facts.purpose == Purpose::Fence);
+          written_[storage] =
+              written_[storage] || op.facts.may_write(slot) || (slot == 0 && op.facts.kind == OpKind::Fence);
           is_exposed_[storage] = is_exposed_[storage] || slot >= op.operands.size();
           if (reads_contents(op, slot)) last_read_[storage] = id;
         }
@@ -85,7 +85,7 @@ class Simplifier {
   // Results may come to share storage only if nobody could tell: by writing one, or by getting one back.
   [[nodiscard]] bool is_replaceable(const Op& op) const {
     if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || holds_back_others(op) ||
-        op.marks.recomputed || op.results.empty())
+        op.metadata.recomputed || op.results.empty())
       return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
@@ -102,8 +102,7 @@ class Simplifier {
   }
 
   bool drop_copy(const Op& op) {
-    if (!options_.drops_copies || op.facts.purpose != Purpose::Copy || op.results.size() != 1 ||
-        op.marks.keep)
+    if (!options_.drops_copies || op.facts.kind != OpKind::Copy || op.results.size() != 1 || op.metadata.keep)
       return false;
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
@@ -150,7 +149,7 @@ class Simplifier {
     const auto [first, is_new] = first_.try_emplace(key_of(id), id);
     const Op& twin = program_.ops[first->second];
     if (is_new || twin.facts.views != op.facts.views || twin.facts.dim_orders != op.facts.dim_orders ||
-        (op.marks.keep && !twin.marks.keep))
+        (op.metadata.keep && !twin.metadata.keep))
       return false;
     if (options_.merging == Merging::WhileAlive && !is_alive_at(twin, id)) {
       first->second = id;
@@ -166,7 +165,7 @@ class Simplifier {
                                const std::vector<bool>& is_read) const {
     const bool may_go = op.facts.effect == Effect::Pure ||
                         (options_.keeps_only_outputs &&
-                         (op.facts.effect == Effect::Random || op.facts.purpose == Purpose::SaveGenerator));
+                         (op.facts.effect == Effect::Random || op.facts.kind == OpKind::SaveGenerator));
     bool needed = !may_go || std::ranges::any_of(op.results, [&](ValueId result) { return used[result]; });
     for_each_write(op, [&](StorageId storage) { needed |= is_read[storage]; });
     return needed || (holds_back_others(op) && !options_.keeps_only_outputs);
@@ -187,8 +186,8 @@ class Simplifier {
     for (OpId id = program_.op_count(); id-- > 0;) {
       const Op& op = program_.ops[id];
       if (removed_[id]) continue;
-      const bool packs_for_assert = op.facts.purpose == Purpose::Pack && was_asserted[op.results[0]];
-      if (options_.drops_asserts && op.facts.purpose == Purpose::Assert && op.results.empty()) {
+      const bool packs_for_assert = op.facts.kind == OpKind::Pack && was_asserted[op.results[0]];
+      if (options_.drops_asserts && op.facts.kind == OpKind::Assert && op.results.empty()) {
         removed_[id] = true;
         ++result_.asserts;
         op.for_each_use([&](Slot /*slot*/, ValueId value) { was_asserted[value] = true; });

@@ -9,11 +9,11 @@
 #include "formats/manifest.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "rewrite/backward.hpp"
 #include "rewrite/simplify.hpp"
 #include "rewrite/waits.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -35,17 +35,17 @@ Division divide(const Program& program) {
     const Op& op = program.ops[id];
     if (op.is_declaration()) continue;
     const bool is_marked =
-        op.marks.phase.value_or(Phase::Forward) != Phase::Forward || id == phases.backward_begin;
-    const bool is_seed = op.facts.purpose == Purpose::OnesLike && id >= phases.backward_begin &&
+        op.metadata.phase.value_or(Phase::Forward) != Phase::Forward || id == phases.backward_begin;
+    const bool is_seed = op.facts.kind == OpKind::OnesLike && id >= phases.backward_begin &&
                          program.bytes_of(op.results[0]) <= 8;
-    bool late = (!op.marks.recomputed && (is_marked || is_seed || op.facts.purpose == Purpose::Gradient)) ||
+    bool late = (!op.metadata.recomputed && (is_marked || is_seed || op.facts.kind == OpKind::Gradient)) ||
                 op.facts.update;
     op.for_each_use([&](Slot /*slot*/, ValueId value) { late |= is_late[value]; });
     for (const ValueId result : op.results) is_late[result] = late;
     if (late) cut = std::min(cut, id);
   }
   while (cut > 0 && cut < program.op_count() &&
-         (program.ops[cut - 1].marks.recomputed || program.ops[cut - 1].facts.purpose == Purpose::ToDevice))
+         (program.ops[cut - 1].metadata.recomputed || program.ops[cut - 1].facts.kind == OpKind::ToDevice))
     --cut;
 
   Division division{std::vector<bool>(program.ops.size())};
@@ -202,11 +202,11 @@ class Splitter {
 
   // Views and constants are made again, so that what is saved is whole storage that has to be kept anyway.
   [[nodiscard]] bool is_free_to_repeat(const Op& op) const {
-    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || op.facts.purpose == Purpose::Fence)
+    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || op.facts.kind == OpKind::Fence)
       return false;
-    if (op.facts.purpose == Purpose::Pack) return true;
-    if (op.facts.purpose == Purpose::Unpack)
-      return program_.ops[producers_[op.operands[0]]].facts.purpose == Purpose::Pack;
+    if (op.facts.kind == OpKind::Pack) return true;
+    if (op.facts.kind == OpKind::Unpack)
+      return program_.ops[producers_[op.operands[0]]].facts.kind == OpKind::Pack;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
       const bool is_constant = op.operands.empty() && !touches(result, is_written_);

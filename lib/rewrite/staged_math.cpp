@@ -4,7 +4,7 @@
 
 namespace graphopt {
 
-using Binary = Arithmetic::Binary;
+using Binary = TensorBuilder::Binary;
 
 StagedMath::StagedMath(Builder& target, const std::vector<DgcStage>& stages)
     : builder(target), ops(framework_of(target.program()).arithmetic()), stages_(stages) {}

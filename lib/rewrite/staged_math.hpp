@@ -35,7 +35,7 @@ class StagedMath {
   ValueId times(ValueId value, double dense, double sparse);
 
   Builder& builder;
-  const Arithmetic& ops;
+  const TensorBuilder& ops;
 
  private:
   const std::vector<DgcStage>& stages_;

@@ -20,13 +20,13 @@ void tie_operands(const Program& program, std::vector<Ties>& all) {
     const Op& op = program.ops[id];
     Ties& ties = all[id];
     if (op.facts.effect == Effect::Input) ties.role = Ties::Role::DeclaresInput;
-    if (op.facts.purpose == Purpose::Pack) ties.role = Ties::Role::Packs;
+    if (op.facts.kind == OpKind::Pack) ties.role = Ties::Role::Packs;
     op.for_each_use([&](Slot slot, ValueId value) {
       if (producers[value] == kNone) return;
       ties.needs.push_back(producers[value]);
       if (op.facts.reads_contents(slot)) return;
       const Op& producer = program.ops[producers[value]];
-      if (producer.facts.purpose != Purpose::Pack) return ties.shapes.push_back(value);
+      if (producer.facts.kind != OpKind::Pack) return ties.shapes.push_back(value);
       producer.for_each_use([&](Slot /*slot*/, ValueId member) { ties.shapes.push_back(member); });
     });
   }
@@ -74,7 +74,7 @@ void tie_replayed_draws(const Program& program, std::vector<Ties>& all) {
   std::vector<ValueId> states;
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
-    if (op.facts.purpose == Purpose::SaveGenerator) {
+    if (op.facts.kind == OpKind::SaveGenerator) {
       std::ranges::copy(op.results, std::back_inserter(states));
     } else if (op.facts.generator != kNone) {
       if (const auto draw = draw_of.find(op.operands[op.facts.generator]); draw != draw_of.end())
@@ -100,7 +100,7 @@ void tie_unknown_ops(const Program& program, std::vector<Ties>& all) {
 // Clones and fetches that are in the program already were put in the backward pass on purpose.
 void tie_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Ties>& all) {
   const auto is_added = [](const Op& op) {
-    return op.marks.recomputed || op.facts.purpose == Purpose::ToDevice;
+    return op.metadata.recomputed || op.facts.kind == OpKind::ToDevice;
   };
   OpId first_own = kNone;
   for (OpId id = backward_begin; id < program.op_count(); ++id) {

@@ -20,14 +20,14 @@ class WaitPlacer {
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
       for_each_read(op, [&](Slot /*slot*/, StorageId storage) { last_use_[storage] = id; });
-      if (op.facts.purpose == Purpose::ToDevice) last_use_[storage_of(op.results[0])] = id;
+      if (op.facts.kind == OpKind::ToDevice) last_use_[storage_of(op.results[0])] = id;
     }
   }
 
   std::vector<Op> place() && {
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
-      op.facts.purpose == Purpose::Wait ? keep_if_needed(op) : add(id);
+      op.facts.kind == OpKind::Wait ? keep_if_needed(op) : add(id);
     }
     return std::move(builder_).finish().ops;
   }
@@ -63,16 +63,16 @@ class WaitPlacer {
     const Op& op = program_.ops[id];
     const Facts& facts = op.facts;
     // Such an op may hand control to the caller, who knows nothing of transfers.
-    const bool may_leave = facts.effect == Effect::Unknown ||
-                           (facts.effect == Effect::Ordered && facts.purpose == Purpose::Other);
+    const bool may_leave =
+        facts.effect == Effect::Unknown || (facts.effect == Effect::Ordered && facts.kind == OpKind::Other);
     while (may_leave && !fetches_.empty()) wait(fetches_, fetches_.begin()->first);
     for_each_read(op, [&](Slot slot, StorageId storage) {
       wait(fetches_, storage);
       if (facts.may_write(slot)) wait(offloads_, storage);
     });
     builder_.append(op);
-    if (facts.purpose == Purpose::ToHost) offloads_[storage_of(op.operands[0])] = op.operands[0];
-    if (facts.purpose == Purpose::ToDevice) {
+    if (facts.kind == OpKind::ToHost) offloads_[storage_of(op.operands[0])] = op.operands[0];
+    if (facts.kind == OpKind::ToDevice) {
       const StorageId target = storage_of(op.results[0]);
       fetches_[target] = op.results[0];
       if (last_use_[target] == id) wait(fetches_, target);
@@ -102,8 +102,8 @@ void delay_waits(Program& program, const Device& device) {
   if (std::ranges::none_of(program.ops, [](const Op& op) { return op.facts.needs_wait; })) return;
   const Phases phases = infer_phases(program);
   std::vector<std::int64_t> memory(program.ops.size() + 2);  // in use during each op
-  std::map<ValueId, Life> lives;
-  for (const Life& life : find_lives(program, phases)) {
+  std::map<ValueId, LiveRange> lives;
+  for (const LiveRange& life : find_live_ranges(program, phases)) {
     memory[life.born] += life.bytes;
     memory[life.last + 1] -= life.bytes;
     lives[life.value] = life;
@@ -122,8 +122,7 @@ void delay_waits(Program& program, const Device& device) {
     Op& op = program.ops[id];
     const ValueId operand = op.operands.empty() ? kNone : op.operands[0];
     const bool is_forward = id < phases.backward_begin;
-    if (is_forward && op.facts.purpose == Purpose::Wait && lives.contains(operand) &&
-        lives[operand].last == id) {
+    if (is_forward && op.facts.kind == OpKind::Wait && lives.contains(operand) && lives[operand].last == id) {
       held_bytes += lives[operand].bytes;
       held.push_back(std::move(op));
       continue;
@@ -136,7 +135,7 @@ void delay_waits(Program& program, const Device& device) {
       ops.push_back(std::move(held.front()));
     }
     const double seconds = cost_of(program, op, device).seconds;
-    if (op.facts.purpose == Purpose::ToHost) {
+    if (op.facts.kind == OpKind::ToHost) {
       copy_ends[operand] = link_is_free = std::max(now, link_is_free) + seconds;
     } else {
       now += seconds;

@@ -1,7 +1,7 @@
 #include "runtime/backend.hpp"
 
-#include "ir/error.hpp"
 #include "runtime/modules.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::runtime {
 

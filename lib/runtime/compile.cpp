@@ -4,9 +4,9 @@
 #include "analysis/memory.hpp"
 #include "formats/tensors.hpp"
 #include "frameworks/lowering.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "runtime/executable.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace {
@@ -99,25 +99,25 @@ class Compiler {
       if (!call.op.results.empty()) call.result() = call.operand(0);
       return;
     }
-    switch (facts.purpose) {
-      case Purpose::Pack:
+    switch (facts.kind) {
+      case OpKind::Pack:
         for (Slot slot = 0; slot < call.op.operands.size(); ++slot)
           call.result().members.push_back(call.padded(slot));
         return;
-      case Purpose::Unpack:
+      case OpKind::Unpack:
         Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
                           "such a tuple");
         for (Slot slot = 0; slot < call.op.results.size(); ++slot)
           call.set(slot, call.members(0)[facts.first_member + slot]);
         return;
-      case Purpose::Copy: return emitter_.assign(copy_of(call, Region::Arena), call.in(0));
-      case Purpose::ToHost:
-      case Purpose::ToDevice: {
-        const View copy = copy_of(call, facts.purpose == Purpose::ToHost ? Region::Host : Region::Arena);
+      case OpKind::Copy: return emitter_.assign(copy_of(call, Region::Arena), call.in(0));
+      case OpKind::ToHost:
+      case OpKind::ToDevice: {
+        const View copy = copy_of(call, facts.kind == OpKind::ToHost ? Region::Host : Region::Arena);
         return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
       }
-      case Purpose::Wait: held_.emplace_back(id, call.in(0).buffer); return;
-      case Purpose::SaveGenerator: return save_generator(call);
+      case OpKind::Wait: held_.emplace_back(id, call.in(0).buffer); return;
+      case OpKind::SaveGenerator: return save_generator(call);
       default: throw Error("", Error::Cause::CannotRun);
     }
   }

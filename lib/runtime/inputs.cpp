@@ -2,8 +2,8 @@
 
 #include <numbers>
 
-#include "ir/error.hpp"
 #include "kernels/bodies.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::runtime {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace {

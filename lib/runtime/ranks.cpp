@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "runtime/modules.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::runtime {
 

@@ -9,10 +9,10 @@
 #include "formats/formats.hpp"
 #include "formats/profile.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/error.hpp"
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
 #include "report/report.hpp"
 #include "runtime/inputs.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 namespace {

@@ -1,7 +1,7 @@
 #include "analysis/scopes.hpp"
 #include "analysis/selector.hpp"
 #include "ir/sizing.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 #include "tests/unit/testing.hpp"
 
 namespace graphopt::testing {

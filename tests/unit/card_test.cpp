@@ -15,7 +15,7 @@ TEST_CASE("the proof needs every wait, and in time") {
   for (const char* pipeline : {"offload{min_size=1}", "offload{min_size=1 prefetch=3},recompute,cse,dce",
                                "offload{values=h1},fit{budget=min host_memory=1k}"}) {
     const Program offloaded = rewritten(original, pipeline);
-    const auto is_wait = [](const Op& op) { return op.facts.purpose == Purpose::Wait; };
+    const auto is_wait = [](const Op& op) { return op.facts.kind == OpKind::Wait; };
     const auto is_transfer = [](const Op& op) { return op.facts.is_transfer(); };
     REQUIRE(std::ranges::count_if(offloaded.ops, is_wait) >= 2);
     CHECK(std::ranges::count_if(offloaded.ops, is_wait) == std::ranges::count_if(offloaded.ops, is_transfer));

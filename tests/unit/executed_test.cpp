@@ -5,8 +5,8 @@
 
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/text.hpp"
 #include "runtime/inputs.hpp"
+#include "support/text.hpp"
 #include "tests/unit/step_generator.hpp"
 
 namespace graphopt::testing {
@@ -105,7 +105,7 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
     } catch (const Error& error) {
       INFO(error.what());
       // Now and then the whole forward pass is dead code, and once it is gone no selector can match.
-      const auto is_forward = [](const Op& op) { return op.marks.phase == Phase::Forward; };
+      const auto is_forward = [](const Op& op) { return op.metadata.phase == Phase::Forward; };
       REQUIRE((error.cause() == Error::Cause::BudgetNotMet || std::ranges::none_of(program.ops, is_forward)));
     }
     program = load(write_program(program));

@@ -20,7 +20,7 @@ double added_seconds(const Program& program, const std::string& pipeline) {
 
 bool is_cloned(const Program& program, std::string_view name) {
   return std::ranges::any_of(program.ops,
-                             [&](const Op& op) { return op.marks.recomputed && op.name == name; });
+                             [&](const Op& op) { return op.metadata.recomputed && op.name == name; });
 }
 
 }  // namespace

@@ -15,9 +15,9 @@ TEST_CASE("whatever is wished for, the schedule keeps results") {
     const std::string text = generator.program();
     const Program program = parse(text);
     const plan::Problem problem = pose_problem(program, infer_phases(program), {});
-    plan::Fates wishes(program.values.size());
-    for (plan::Fate& wish : wishes)
-      wish = static_cast<plan::Fate>(std::array{0, 1, 1, 1, 2}.at(generator.below(5)));
+    plan::Decisions wishes(program.values.size());
+    for (plan::Decision& wish : wishes)
+      wish = static_cast<plan::Decision>(std::array{0, 1, 1, 1, 2}.at(generator.below(5)));
     const plan::Schedule schedule =
         plan::prefetch(problem, plan::make_schedule(problem, wishes), generator.below(3));
     replays += plan::count_steps(schedule, plan::Step::Kind::Replay);

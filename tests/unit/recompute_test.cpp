@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "formats/formats.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 #include "tests/unit/testing.hpp"
 
 namespace graphopt::testing {
@@ -54,7 +54,7 @@ TEST_CASE("reversed, repeated and unused checkpoints give the clean list's progr
 
 TEST_CASE("24 layers in sevens are 7, 7, 7 and 3") {
   std::vector<std::string> spans;
-  for (const Decision& segment : log_of(parse(chain(24)), "recompute{every=7}").decisions)
+  for (const Remark& segment : log_of(parse(chain(24)), "recompute{every=7}").decisions)
     spans.push_back(segment.subject);
   CHECK(join(spans) == "ops 0 to 6, ops 7 to 13, ops 14 to 20, ops 21 to 23");
 }

@@ -4,10 +4,10 @@
 
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/text.hpp"
 #include "kernels/bodies.hpp"
 #include "runtime/arena.hpp"
 #include "runtime/comparison.hpp"
+#include "support/text.hpp"
 #include "testing.hpp"
 
 namespace graphopt::testing {

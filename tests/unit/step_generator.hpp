@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 #include "tests/unit/testing.hpp"
 
 namespace graphopt::testing {

@@ -4,7 +4,7 @@
 
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::testing {
 namespace {
@@ -23,7 +23,7 @@ struct OpText {
   std::map<std::string, std::vector<std::string>> lists;
   std::string effect = R"("pure": true)";
   std::string facts;
-  std::string marks;
+  std::string metadata;
 
   void add_operand(std::string_view word) {
     const std::string slot = std::to_string(in.size());
@@ -44,9 +44,9 @@ struct OpText {
     if (tag == "optimizer") facts += R"(, "update": {"parameter": 0, "gradient": 1})";
     if (tag == "fusible" || tag == "heavy") facts += fmt::format(R"(, "fusion": "{}")", tag);
     if (tag.starts_with("seconds=")) facts += fmt::format(R"(, "seconds": {})", split(tag, '=')[1]);
-    if (tag.starts_with("segment=")) marks += fmt::format(R"(, "segment": {})", split(tag, '=')[1]);
+    if (tag.starts_with("segment=")) metadata += fmt::format(R"(, "segment": {})", split(tag, '=')[1]);
     if (tag.starts_with("scope=") || tag.starts_with("mesh="))
-      marks += fmt::format(R"(, "{}": "{}")", split(tag, '=')[0], split(tag, '=')[1]);
+      metadata += fmt::format(R"(, "{}": "{}")", split(tag, '=')[0], split(tag, '=')[1]);
   }
 };
 
@@ -63,9 +63,9 @@ std::string op_json(const Words& words, std::string_view phase) {
     }
   }
   for (const auto& [key, items] : op.lists) op.facts += fmt::format(R"(, "{}": [{}])", key, join(items));
-  if (!phase.empty()) op.marks += fmt::format(R"(, "phase": "{}")", phase);
+  if (!phase.empty()) op.metadata += fmt::format(R"(, "phase": "{}")", phase);
   return fmt::format(R"({{"op": "{}", "in": [{}], "out": [{}], "facts": {{{}{}}}{}}})", name, join(op.in),
-                     join(op.out), op.effect, op.facts, op.marks);
+                     join(op.out), op.effect, op.facts, op.metadata);
 }
 
 Program read(const std::string& json) {
@@ -123,7 +123,7 @@ PassLog log_of(Program program, const std::string& pipeline) {
 std::string backward_of(const Program& program) {
   std::vector<std::string> names;
   for (OpId id = infer_phases(program).backward_begin; id < program.op_count(); ++id) {
-    names.push_back(program.ops[id].name + (program.ops[id].marks.recomputed ? "'" : ""));
+    names.push_back(program.ops[id].name + (program.ops[id].metadata.recomputed ? "'" : ""));
   }
   return join(names, " ");
 }

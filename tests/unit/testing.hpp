@@ -9,8 +9,8 @@
 #include <catch2/catch_test_macros.hpp>
 #endif
 
-#include "ir/error.hpp"
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::testing {
 

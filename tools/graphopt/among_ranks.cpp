@@ -1,6 +1,6 @@
 #include <spdlog/spdlog.h>
 
-#include "ir/error.hpp"
+#include "support/error.hpp"
 #include "tools/graphopt/commands.hpp"
 
 namespace graphopt::cli {

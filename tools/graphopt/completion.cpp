@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "ir/text.hpp"
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "analysis/scopes.hpp"
 #include "formats/files.hpp"
-#include "ir/error.hpp"
 #include "report/diff_report.hpp"
+#include "support/error.hpp"
 #include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "formats/files.hpp"
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::cli {
 namespace {

@@ -1,8 +1,8 @@
 #include "tools/graphopt/flags.hpp"
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/options.hpp"
+#include "pipeline/options.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::cli {
 namespace {

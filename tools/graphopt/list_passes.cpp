@@ -1,5 +1,5 @@
 #include "formats/files.hpp"
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
 #include "report/report.hpp"
 #include "tools/graphopt/commands.hpp"
 

@@ -5,9 +5,9 @@
 #include "formats/profile.hpp"
 #include "formats/sniffing.hpp"
 #include "frameworks/prepare.hpp"
-#include "ir/error.hpp"
 #include "ir/sizing.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/commands.hpp"
 
 namespace graphopt::cli {

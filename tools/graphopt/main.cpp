@@ -8,8 +8,8 @@
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/commands.hpp"
 #include "tools/graphopt/completion.hpp"
 #include "tools/graphopt/flags.hpp"

@@ -7,11 +7,11 @@
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
 #include "formats/manifest.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
 #include "report/diff_report.hpp"
 #include "report/report.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {

@@ -1,8 +1,8 @@
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/file_uses.hpp"
 #include "tools/graphopt/running.hpp"
 

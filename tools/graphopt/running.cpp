@@ -11,9 +11,9 @@
 #include "analysis/traffic.hpp"
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "kernels/bodies.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/file_uses.hpp"
 
 namespace graphopt::cli {

@@ -1,9 +1,9 @@
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "report/report.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 #include "tools/graphopt/commands.hpp"
 
 namespace graphopt::cli {
@@ -33,7 +33,8 @@ Status stats(const Arguments& arguments) {
                                  : stats_text(program, figures, breakdown));
   double plain_seconds = 0;
   for (const Op& op : program.ops)
-    plain_seconds += op.marks.recomputed || op.facts.is_transfer() ? 0 : cost_of(program, op, device).seconds;
+    plain_seconds +=
+        op.metadata.recomputed || op.facts.is_transfer() ? 0 : cost_of(program, op, device).seconds;
   return exceeds_limits(arguments, figures, plain_seconds) ? Status::Different : Status::Done;
 }
 

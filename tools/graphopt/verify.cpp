@@ -1,6 +1,6 @@
 #include "formats/files.hpp"
-#include "ir/error.hpp"
 #include "report/report.hpp"
+#include "support/error.hpp"
 #include "tools/graphopt/running.hpp"
 
 namespace graphopt::cli {

@@ -1,4 +1,4 @@
-#include "ir/error.hpp"
+#include "support/error.hpp"
 #include "tools/graphopt/running.hpp"
 
 namespace graphopt::cli {

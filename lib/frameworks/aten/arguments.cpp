@@ -1,6 +1,6 @@
 #include "frameworks/aten/arguments.hpp"
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::aten {
 

@@ -5,7 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "formats/document.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -101,7 +101,7 @@ ValueId as_number(Builder& builder, ValueId tensor) {
   return emit(builder, "aten._local_scalar_dense.default", {tensor}, {}, parse_type("opaque"));
 }
 
-class AtenArithmetic final : public Arithmetic {
+class AtenArithmetic final : public TensorBuilder {
  public:
   ValueId state(Builder& builder, const std::string& name, const Type& type) const override {
     const ValueId state = builder.add_state(name, type);
@@ -279,7 +279,7 @@ bool append_in_test_mode(Builder& builder, const Op& op) {
   const bool normalizes = op.name == "aten._native_batch_norm_legit_functional.default" &&
                           op.results.size() == 5 && op.operands.size() == 5;
   if (!drops && !normalizes) return false;
-  builder.set_marks(op.marks);
+  builder.set_metadata(op.metadata);
   if (drops) {
     builder.create({.name = "aten.clone.default", .operands = {op.operands[0]}, .results = {op.results[0]}});
   } else {
@@ -310,7 +310,7 @@ bool append_in_test_mode(Builder& builder, const Op& op) {
   return true;
 }
 
-const Arithmetic& arithmetic() {
+const TensorBuilder& arithmetic() {
   static const AtenArithmetic kArithmetic;
   return kArithmetic;
 }

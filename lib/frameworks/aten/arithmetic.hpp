@@ -1,11 +1,11 @@
 #pragma once
 
-#include "frameworks/arithmetic.hpp"
+#include "frameworks/tensor_builder.hpp"
 
 namespace graphopt::aten {
 
 /// For steps that graphopt.torch exported. docs/pytorch.md says how their ops and arguments are spelt.
-const Arithmetic& arithmetic();
+const TensorBuilder& arithmetic();
 
 bool commutes(const Op& op);
 

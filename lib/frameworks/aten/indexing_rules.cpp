@@ -1,7 +1,7 @@
 // ATen ops that move elements by position.
 
 #include "frameworks/aten/arguments.hpp"
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::aten {
 namespace {

@@ -1,8 +1,8 @@
 // ATen ops that run no kernel: views, and arithmetic on sizes.
 
 #include "frameworks/aten/arguments.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::aten {
 namespace {

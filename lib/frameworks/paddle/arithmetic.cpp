@@ -3,7 +3,7 @@
 #include "formats/pir_attributes.hpp"
 #include "frameworks/paddle/op_table.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -35,7 +35,7 @@ std::vector<Attribute> attributes_of(const RankGroup& group) {
   return {pir::int32("ring_id", parse_integer(group.name).value_or(0)), pir::int32("nranks", group.ranks)};
 }
 
-class PaddleArithmetic final : public Arithmetic {
+class PaddleArithmetic final : public TensorBuilder {
  public:
   ValueId state(Builder& builder, const std::string& name, const Type& type) const override {
     const ValueId state = builder.add_state(name, type);
@@ -174,7 +174,7 @@ class PaddleArithmetic final : public Arithmetic {
     if (operand_named(op, "skip_update") != kNone) {
       step.obstacle = "its update is skipped when gradients overflow, which would spoil the residual";
     }
-    if (!op.marks.mesh.empty()) step.obstacle = "it is on a process mesh";
+    if (!op.metadata.mesh.empty()) step.obstacle = "it is on a process mesh";
     if (op.name == "pd_op.sgd_") step.rule = OptimizerStep::Rule::Sgd;
     if (op.name != "pd_op.momentum_") return step;
 
@@ -204,7 +204,7 @@ class PaddleArithmetic final : public Arithmetic {
 
 }  // namespace
 
-const Arithmetic& arithmetic() {
+const TensorBuilder& arithmetic() {
   static const PaddleArithmetic kArithmetic;
   return kArithmetic;
 }

@@ -8,7 +8,7 @@
 #include "formats/pir_attributes.hpp"
 #include "frameworks/paddle/op_table.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -127,7 +127,7 @@ const std::map<std::string_view, Rule>& plain_rules() {
   return kRules;
 }
 
-class PaddleCalculus final : public Calculus {
+class PaddleCalculus final : public GradientRules {
  public:
   [[nodiscard]] std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const override {
     const Definition* forward = find_definition(op.name);
@@ -184,7 +184,7 @@ class PaddleCalculus final : public Calculus {
 
 }  // namespace
 
-const Calculus& calculus() {
+const GradientRules& calculus() {
   static const PaddleCalculus kCalculus;
   return kCalculus;
 }

@@ -3,8 +3,8 @@
 #include "frameworks/lengths.hpp"
 #include "frameworks/paddle/fused_ops.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "ir/error.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -23,14 +23,14 @@ bool may_work_in_place(const std::string& name) {
 Facts undefined_op_facts(const Op& op) {
   if (op.name == "builtin.parameter" || op.name == "builtin.constant") return {.effect = Effect::Input};
   if (op.name == "builtin.shadow_output") return {.effect = Effect::Output};
-  if (op.name == "builtin.combine") return {.effect = Effect::Pure, .purpose = Purpose::Pack};
+  if (op.name == "builtin.combine") return {.effect = Effect::Pure, .kind = OpKind::Pack};
   if (op.name == "builtin.split" || op.name == "builtin.slice") {
     const auto index = std::clamp<std::int64_t>(op.get<std::int64_t>("index", 0), 0, kNone);
-    return {.effect = Effect::Pure, .purpose = Purpose::Unpack, .first_member = static_cast<Slot>(index)};
+    return {.effect = Effect::Pure, .kind = OpKind::Unpack, .first_member = static_cast<Slot>(index)};
   }
   const bool writes = may_work_in_place(op.name) || std::ranges::any_of(op.nested_ops, may_work_in_place);
   return {.effect = writes ? Effect::Unknown : Effect::Ordered,
-          .purpose = op.name.ends_with("_grad") ? Purpose::Gradient : Purpose::Other};
+          .kind = op.name.ends_with("_grad") ? OpKind::Gradient : OpKind::Other};
 }
 
 void forget_absent_operands(const Op& op, Facts& facts) {
@@ -75,8 +75,8 @@ class Describer {
 
     Facts facts = definition->facts;
     forget_absent_operands(op, facts);
-    if (facts.purpose == Purpose::Other) facts.purpose = purpose_of(op);
-    if (facts.purpose == Purpose::Fence) {
+    if (facts.kind == OpKind::Other) facts.kind = purpose_of(op);
+    if (facts.kind == OpKind::Fence) {
       facts.writes.clear();
       facts.fusion = Fusion::Other;
     }
@@ -112,31 +112,31 @@ class Describer {
     return filling == nullptr ? std::nullopt : std::optional(*filling);
   }
 
-  [[nodiscard]] Purpose purpose_of(const Op& op) const {
+  [[nodiscard]] OpKind purpose_of(const Op& op) const {
     const std::string_view name = short_name(op.name);
-    if (name == "add_n") return Purpose::Sum;
-    if (name == "assert") return Purpose::Assert;
-    if (name == "shape64" && op.operands[0] != kNone) return Purpose::ShapeOf;
-    if (name == "full_with_tensor" && op.operands[1] != kNone) return Purpose::OfShape;
-    if (name == "assign") return Purpose::Copy;
-    if (name == "memcpy_d2h") return Purpose::ToHost;
-    if (name == "memcpy_h2d") return Purpose::ToDevice;
+    if (name == "add_n") return OpKind::Sum;
+    if (name == "assert") return OpKind::Assert;
+    if (name == "shape64" && op.operands[0] != kNone) return OpKind::ShapeOf;
+    if (name == "full_with_tensor" && op.operands[1] != kNone) return OpKind::OfShape;
+    if (name == "assign") return OpKind::Copy;
+    if (name == "memcpy_d2h") return OpKind::ToHost;
+    if (name == "memcpy_h2d") return OpKind::ToDevice;
     if (name == "memcpy") {
       const auto place = op.get<std::int64_t>("dst_place_type", kCopyToCpu);
-      if (place == kCopyToCpu) return Purpose::Copy;
-      return place == kCopyToPinned ? Purpose::ToHost : Purpose::ToDevice;
+      if (place == kCopyToCpu) return OpKind::Copy;
+      return place == kCopyToPinned ? OpKind::ToHost : OpKind::ToDevice;
     }
     if (name == "ones_like" || (name == "full_like" && constant(op.operands[1]) == 1.0))
-      return Purpose::OnesLike;
+      return OpKind::OnesLike;
     if (name == "unsqueeze_" && op.operands[1] != kNone &&
         program_.type_of(op.operands[1]).dims == std::vector<std::int64_t>{0}) {
-      return Purpose::Fence;  // it is given no axis to add
+      return OpKind::Fence;  // it is given no axis to add
     }
     if (is_one_of(name,
                   {"reshape", "reshape_", "flatten", "flatten_", "squeeze", "unsqueeze", "transpose"})) {
-      return Purpose::Reshape;
+      return OpKind::Reshape;
     }
-    return Purpose::Other;
+    return OpKind::Other;
   }
 
   static bool uses_stored_statistics(const Op& op) {
@@ -159,7 +159,7 @@ class Describer {
                                      : is_real_seed(seed);
     if (fixed || op.get("is_test", false)) {
       facts.effect = Effect::Pure;
-    } else if (op.operands[0] != kNone && op.marks.mesh.empty() &&
+    } else if (op.operands[0] != kNone && op.metadata.mesh.empty() &&
                program_.type_of(op.results[1]).is_tensor()) {
       facts.mask = 1;
     }

@@ -23,8 +23,8 @@ class Shapes {
 
   /// The forward op's result, whose shape a gradient op gets as `out_grad`.
   [[nodiscard]] const Type& out() const {
-    return op_.facts.purpose == Purpose::Gradient ? operand({"out_grad", "output_grad"})
-                                                  : program_.sized_type_of(op_.results[0]);
+    return op_.facts.kind == OpKind::Gradient ? operand({"out_grad", "output_grad"})
+                                              : program_.sized_type_of(op_.results[0]);
   }
 
  private:

@@ -1,7 +1,7 @@
 // Kernels for Paddle's layers, their gradients and its optimizers.
 
 #include "frameworks/lowering.hpp"
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::paddle {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 struct Row {
   std::string_view name;
   Effect effect;
-  Purpose purpose;
+  OpKind kind;
   Fusion fusion;
   std::string_view operands;
   std::string_view results;
@@ -27,7 +27,7 @@ Slot position_of(const std::vector<std::string_view>& names, std::string_view na
 }
 
 Definition parse(const Row& row) {
-  Definition definition{.facts = {.effect = row.effect, .purpose = row.purpose, .fusion = row.fusion}};
+  Definition definition{.facts = {.effect = row.effect, .kind = row.kind, .fusion = row.fusion}};
   Facts& facts = definition.facts;
   for (const std::string_view word : split(row.operands, ' ')) {
     const auto slot = static_cast<Slot>(definition.operands.size());

@@ -11,7 +11,7 @@
 namespace graphopt::paddle {
 namespace {
 
-using Binary = Arithmetic::Binary;
+using Binary = TensorBuilder::Binary;
 using Clipping = OptimizerSettings::Clipping;
 using Kind = OptimizerSettings::Kind;
 
@@ -150,7 +150,7 @@ class Updater {
 
   Builder& builder_;
   const OptimizerSettings& settings_;
-  const Arithmetic& math_ = arithmetic();
+  const TensorBuilder& math_ = arithmetic();
   ValueId rate_ = kNone;
   ValueId has_begun_ = kNone;
   ValueId global_factor_ = kNone;

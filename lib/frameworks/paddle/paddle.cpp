@@ -23,9 +23,9 @@ class Paddle final : public Framework {
   [[nodiscard]] double flops(const Program& program, const Op& op) const override {
     return paddle::flops(program, op);
   }
-  [[nodiscard]] const Arithmetic& arithmetic() const override { return paddle::arithmetic(); }
+  [[nodiscard]] const TensorBuilder& arithmetic() const override { return paddle::arithmetic(); }
 
-  [[nodiscard]] const Calculus* calculus() const override { return &paddle::calculus(); }
+  [[nodiscard]] const GradientRules* calculus() const override { return &paddle::calculus(); }
 
   [[nodiscard]] Facts facts_by_name(const std::string& name) const override {
     const Definition* definition = find_definition(name);

@@ -9,8 +9,8 @@ const Framework& framework();
 // Its parts, a file each.
 void describe(Program& program);
 double flops(const Program& program, const Op& op);
-const Arithmetic& arithmetic();
-const Calculus& calculus();
+const TensorBuilder& arithmetic();
+const GradientRules& calculus();
 void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
 void size_result(const Program& program, const std::vector<OpId>& producers, const Op& op, Slot slot,
                  Type& type);

@@ -5,7 +5,7 @@
 #include "formats/pir_attributes.hpp"
 #include "frameworks/paddle/op_table.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "ir/text.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -162,12 +162,12 @@ void size_result(const Program& program, const std::vector<OpId>& producers, con
     for (std::size_t i = 0; i < std::min(type.members.size(), model.members.size()); ++i)
       take(type.members[i], model.members[i].dims);
   };
-  if (op.facts.purpose == Purpose::Pack) {
+  if (op.facts.kind == OpKind::Pack) {
     for (Slot i = 0; i < op.operands.size(); ++i) {
       if (op.operands[i] != kNone) take(type.members[i], program.sized_type_of(op.operands[i]).dims);
     }
   }
-  if (op.facts.purpose == Purpose::Unpack)
+  if (op.facts.kind == OpKind::Unpack)
     take_all(program.sized_type_of(op.operands[0]).members[op.facts.first_member + slot]);
   const Definition* definition = find_definition(op.name);
   if (definition == nullptr || op.facts.effect == Effect::Unknown) return;

@@ -1,7 +1,7 @@
 // Kernels for Paddle's ops on plain tensors: constants, shapes, elementwise arithmetic and indexing.
 
 #include "frameworks/lowering.hpp"
-#include "ir/error.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::paddle {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ir/parallel.hpp"
 #include "plan/search/crossing.hpp"
+#include "support/parallel.hpp"
 
 namespace graphopt::plan {
 namespace {

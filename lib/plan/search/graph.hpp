@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "ir/flat_lists.hpp"
 #include "plan/schedule.hpp"
+#include "support/flat_lists.hpp"
 
 namespace graphopt::plan {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/parallel.hpp"
 #include "plan/search/bounds.hpp"
 #include "plan/search/seeds.hpp"
+#include "support/parallel.hpp"
 
 namespace graphopt::plan {
 namespace {

@@ -4,9 +4,9 @@
 #include <array>
 #include <numeric>
 
-#include "ir/parallel.hpp"
 #include "plan/search/crossing.hpp"
 #include "plan/search/numerics.hpp"
+#include "support/parallel.hpp"
 
 namespace graphopt::plan {
 namespace {

@@ -16,9 +16,9 @@
 #include <omp.h>
 #include <sys/mman.h>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "runtime/cpu/kernels.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace cpu {

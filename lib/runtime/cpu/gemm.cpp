@@ -5,9 +5,9 @@
 #include <cblas.h>
 #include <dlfcn.h>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "runtime/cpu/kernels.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt::runtime::cpu {
 namespace {

@@ -1,12 +1,12 @@
-#include "passes/options.hpp"
+#include "pipeline/options.hpp"
 
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 
-#include "ir/error.hpp"
-#include "ir/text.hpp"
 #include "ir/type.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -9,7 +9,7 @@
 #include "analysis/cost.hpp"
 #include "ir/manifest.hpp"
 #include "ir/program.hpp"
-#include "passes/options.hpp"
+#include "pipeline/options.hpp"
 #include "report/pass_report.hpp"
 
 namespace graphopt {
@@ -67,21 +67,7 @@ struct Pass {
   PassResult (*run)(const PassInput&) = nullptr;
 };
 
-Pass recompute_pass();
-Pass auto_recompute_pass();
-Pass apply_checkpoints_pass();
-Pass offload_pass();
-Pass fit_pass();
-Pass dgc_pass();
-Pass seed_dropout_pass();
-Pass backward_pass();
-Pass optimizer_pass();
-Pass split_pass();
-Pass simplify_pass();
-Pass cse_pass();
-Pass dce_pass();
-Pass remove_asserts_pass();
-
+/// The registry. It is defined in `passes`, and is all that this library takes from there.
 const std::vector<Pass>& all_passes();
 
 }  // namespace graphopt

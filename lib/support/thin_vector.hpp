@@ -1,27 +1,23 @@
 #pragma once
 
-// Two types that keep an op small, as a program may have millions.
-
 #include <initializer_list>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <vector>
 
 namespace graphopt {
 
-/// A list that is usually empty, and then takes one word.
+/// A vector that takes one pointer while it is empty. It keeps ops small, as a program may have millions.
 template <typename Item>
-class RareList {
+class ThinVector {
  public:
-  RareList() = default;
-  RareList(std::vector<Item> items)
+  ThinVector() = default;
+  ThinVector(std::vector<Item> items)
       : items_(items.empty() ? nullptr : std::make_unique<std::vector<Item>>(std::move(items))) {}
-  RareList(std::initializer_list<Item> items) : RareList(std::vector<Item>(items)) {}
-  RareList(const RareList& other) : RareList(other.all()) {}
-  RareList(RareList&&) noexcept = default;
-  ~RareList() = default;
-  RareList& operator=(RareList other) noexcept {
+  ThinVector(std::initializer_list<Item> items) : ThinVector(std::vector<Item>(items)) {}
+  ThinVector(const ThinVector& other) : ThinVector(other.all()) {}
+  ThinVector(ThinVector&&) noexcept = default;
+  ~ThinVector() = default;
+  ThinVector& operator=(ThinVector other) noexcept {
     items_ = std::move(other.items_);
     return *this;
   }
@@ -36,7 +32,7 @@ class RareList {
   [[nodiscard]] bool empty() const { return size() == 0; }
   const Item& operator[](std::size_t position) const { return (*items_)[position]; }
   [[nodiscard]] const Item& back() const { return items_->back(); }
-  bool operator==(const RareList& other) const { return all() == other.all(); }
+  bool operator==(const ThinVector& other) const { return all() == other.all(); }
 
   void clear() { items_.reset(); }
   void push_back(Item item) {
@@ -50,25 +46,6 @@ class RareList {
 
  private:
   std::unique_ptr<std::vector<Item>> items_;
-};
-
-/// Text that never changes, which copies share. It may be a part of a file's.
-class SharedText {
- public:
-  SharedText() = default;
-  SharedText(std::string text) : size_(text.size()) {
-    const auto owner = std::make_shared<const std::string>(std::move(text));
-    start_ = {owner, owner->data()};
-  }
-  SharedText(const std::shared_ptr<const std::string>& whole, std::string_view part)
-      : start_(whole, part.data()), size_(part.size()) {}
-
-  [[nodiscard]] std::string_view view() const { return {start_.get(), size_}; }
-  [[nodiscard]] bool empty() const { return size_ == 0; }
-
- private:
-  std::shared_ptr<const char> start_;
-  std::size_t size_ = 0;
 };
 
 }  // namespace graphopt

@@ -1,11 +1,11 @@
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
 
 #include <chrono>
 
 #include "frameworks/framework.hpp"
-#include "ir/error.hpp"
-#include "ir/parallel.hpp"
-#include "ir/text.hpp"
+#include "support/error.hpp"
+#include "support/parallel.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

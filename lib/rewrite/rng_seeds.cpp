@@ -1,4 +1,4 @@
-#include "rewrite/seeds.hpp"
+#include "rewrite/rng_seeds.hpp"
 
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"

@@ -1,6 +1,6 @@
-#include "ir/error.hpp"
-#include "ir/text.hpp"
-#include "passes/pipeline.hpp"
+#include "pipeline/pipeline.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

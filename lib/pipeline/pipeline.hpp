@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "passes/pass.hpp"
+#include "pipeline/pass.hpp"
 
 namespace graphopt {
 

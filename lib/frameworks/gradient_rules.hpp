@@ -33,9 +33,9 @@ struct Trainable {
   bool decays = true;
 };
 
-class Calculus {
+class GradientRules {
  public:
-  virtual ~Calculus() = default;
+  virtual ~GradientRules() = default;
 
   /// The operands that gradients flow to. Nothing if the op has no rule.
   [[nodiscard]] virtual std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const = 0;

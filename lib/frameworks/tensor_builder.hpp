@@ -38,11 +38,11 @@ struct OptimizerStep {
 };
 
 /// The tensor operations from which a pass can build new computation. Binary ones broadcast one element.
-class Arithmetic {
+class TensorBuilder {
  public:
   enum class Binary : std::uint8_t { Add, Subtract, Multiply, GreaterEqual };
 
-  virtual ~Arithmetic() = default;
+  virtual ~TensorBuilder() = default;
 
   virtual ValueId state(Builder& builder, const std::string& name, const Type& type) const = 0;
   virtual ValueId full(Builder& builder, const Type& type, double value) const = 0;

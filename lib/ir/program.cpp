@@ -29,6 +29,10 @@ std::string to_string(const Attribute& attribute) {
   return std::visit(ContentText{attribute}, attribute.content);
 }
 
+std::string canonical_text(const Attribute& attribute) { return attribute.json; }
+
+bool same_value(const Attribute& a, const Attribute& b) { return a.json == b.json; }
+
 std::string_view brief_op_name(std::string_view name) {
   name.remove_prefix(name.find('.') + 1);
   return name.substr(0, name.find('.'));

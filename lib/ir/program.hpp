@@ -59,6 +59,10 @@ struct Attribute {
 /// As it is shown to people.
 std::string to_string(const Attribute& attribute);
 
+/// A text that is equal for two attributes exactly if `same_value` holds. It leaves out the name.
+std::string canonical_text(const Attribute& attribute);
+bool same_value(const Attribute& a, const Attribute& b);
+
 /// `mm` for `aten.mm.default`.
 std::string_view brief_op_name(std::string_view name);
 

@@ -34,7 +34,7 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
   for (const auto& [one, other] : {std::pair(&in_a, &in_b), std::pair(&in_b, &in_a)}) {
     for (const Attribute& attribute : one->attributes) {
       const auto twin = std::ranges::find(other->attributes, attribute.name, &Attribute::name);
-      const bool differs = twin == other->attributes.end() || twin->json != attribute.json;
+      const bool differs = twin == other->attributes.end() || !same_value(*twin, attribute);
       if (differs && !attribute.annotation) return fmt::format("attribute '{}' differs", attribute.name);
     }
   }

@@ -62,7 +62,8 @@ struct Classes {
   [[nodiscard]] std::uint64_t key_of(const Op& op) const {
     std::uint64_t attributes = 0;  // in any order
     for (const Attribute& attribute : op.attributes)
-      attributes += attribute.annotation ? 0 : mix(hash_of(attribute.name), 0) ^ hash_of(attribute.json);
+      attributes +=
+          attribute.annotation ? 0 : mix(hash_of(attribute.name), 0) ^ hash_of(canonical_text(attribute));
     std::uint64_t key = mix(mix(hash_of(op.name), hash_of(op.body)), attributes);
     for (const ValueId result : op.results)
       key = mix(key, hash_of(program.types.text(program.values[result].type)));

@@ -35,7 +35,7 @@ void write_signature(const Program& program, const Op& op, std::string& text) {
   add(op.body);
   for (const Attribute* attribute : attributes) {
     add(attribute->name);
-    add(attribute->json);
+    add(canonical_text(*attribute));
   }
   add_number('e', static_cast<std::size_t>(op.facts.effect));
   for (const ValueId result : op.results) add(program.types.text(program.values[result].type));

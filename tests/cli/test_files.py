@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from graphopt._program import find_program
-from scaling import write_step
+from large_programs import write_step
 
 SAVERS = {
     "a mark": lambda text: text.encode("utf-8-sig"),

@@ -222,6 +222,6 @@ def test_a_rewrite_that_paddle_saves_again_is_still_proved(tmp_path, testdata):
 
 def test_the_op_tables_are_what_this_paddle_defines(testdata, tmp_path):
     root = testdata.parent
-    subprocess.run([sys.executable, root / "scripts" / "paddle_op_table.py", tmp_path], check=True)
+    subprocess.run([sys.executable, root / "scripts/generate/paddle_op_table.py", tmp_path], check=True)
     for name in ("op_table.inc", "gradient_table.inc"):
         assert (tmp_path / name).read_text() == (root / "lib" / "frameworks" / "paddle" / name).read_text()

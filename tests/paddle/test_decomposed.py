@@ -7,7 +7,7 @@ import pytest
 import graphopt
 import graphopt.paddle
 from graphopt.paddle._modes import static_mode
-from paddle_auto_recompute import PIPELINES, decomposed
+from paddle_decomposed import PIPELINES, decomposed
 
 
 @pytest.fixture(scope="module")

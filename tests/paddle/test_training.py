@@ -12,7 +12,7 @@ import pytest
 import graphopt
 import graphopt.paddle
 import paddle_models
-from paddle_peak import working_peaks
+from paddle_memory import working_peaks
 from stock_paddle import assert_same_bits, train
 
 

@@ -304,7 +304,7 @@ def test_the_bridge_names_the_card_and_its_precision(tool):
 
 
 def test_the_gpu_check_of_the_bridge_runs_to_its_end(testdata):
-    script = testdata.parent / "scripts" / "gpu_check_bridge.py"
+    script = testdata.parent / "tests/support/gpu_check_bridge.py"
     done = subprocess.run([sys.executable, script, "cuda"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "not judged" in done.stdout

@@ -15,7 +15,7 @@ import graphopt
 import graphopt.torch
 from graphopt import GraphoptError
 from stock_torch import assert_same_bits, batches_of, compiled, momentum, train
-from torch_inductor import measured_peak
+from torch_memory import measured_peak
 
 
 class Chain(nn.Sequential):

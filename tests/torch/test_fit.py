@@ -12,7 +12,7 @@ import transformers
 import graphopt
 import graphopt.torch
 from stock_torch import assert_same_bits, batches_of, compiled, train, without_gradients
-from torch_inductor import measured_peak
+from torch_memory import measured_peak
 from torch_models import OTHER_SHAPES, gpt2
 
 

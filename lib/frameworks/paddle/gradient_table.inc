@@ -1,4 +1,4 @@
-// Made by scripts/paddle_op_table.py from the op definitions of Paddle 3.3.1.
+// Made by scripts/generate/paddle_op_table.py from the op definitions of Paddle 3.3.1.
 {"abs", ""},
 {"acos", ""},
 {"acosh", ""},

@@ -1,4 +1,4 @@
-// Made by scripts/paddle_op_table.py from the op definitions of Paddle 3.3.1.
+// Made by scripts/generate/paddle_op_table.py from the op definitions of Paddle 3.3.1.
 {"abs", Effect::Pure, OpKind::Other, Fusion::Fusible, "x", "out<0"},
 {"abs_", Effect::Pure, OpKind::Other, Fusion::Other, "x!", "out=0"},
 {"abs_coo_grad_sp", Effect::Pure, OpKind::Gradient, Fusion::Other, "x out_grad", "x_grad"},

@@ -1,6 +1,6 @@
 """Time graphopt beside PyTorch's partitioner on one large joint graph, in one run.
 
-    .venv/bin/python scripts/torch_planning.py
+    scripts/bench/run torch_planning
 
 The model has the shape of Llama-65B, on fake tensors. Peaks are by PyTorch's MemTracker.
 """

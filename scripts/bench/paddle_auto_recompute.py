@@ -1,65 +1,22 @@
 """Compare auto-recompute with Paddle's own auto_recompute on one decomposed program, in one run.
 
-    .venv/bin/python scripts/paddle_auto_recompute.py
+    scripts/bench/run paddle_auto_recompute
 
 The program is the forward and backward pass of testdata's transformer, in Paddle's primitive ops.
 """
 
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import paddle
-from paddle.autograd.ir_backward import grad
-from paddle.base import core
-from paddle.decomposition import auto_recompute, decompose
-from paddle.pir import Value
+from paddle.decomposition import auto_recompute
 
 import graphopt
 import graphopt.paddle
-import paddle_models
-from paddle_peak import MIB, working_peaks
-
-PIPELINES = [
-    "auto-recompute{policy=fusion}",
-    "auto-recompute{policy=fusion aggressive}",
-    "auto-recompute{max_overhead=10%}",
-    "auto-recompute",
-]
-
-
-@dataclass
-class Joint:
-    program: paddle.static.Program
-    scope: paddle.static.Scope
-    inputs: list[Value]
-    loss: Value
-    gradients: list[Value]
-    forward_ops: int
-
-    def save(self, prefix: Path) -> Path:
-        fetch = {"loss": self.loss} | {f"gradient_{i}": gradient for i, gradient in enumerate(self.gradients)}
-        return graphopt.paddle.save_program(prefix, self.program, fetch, self.scope)
-
-
-def decomposed(depth: int = 12, batch: int = 8, length: int = 128) -> Joint:
-    """Call it in static mode."""
-    main, startup, scope = paddle.static.Program(), paddle.static.Program(), paddle.static.Scope()
-    paddle.seed(0)
-    core._set_prim_all_enabled(True)
-    try:
-        with paddle.static.program_guard(main, startup), paddle.utils.unique_name.guard():
-            layer = paddle_models.Transformer(512, length, 128, depth)
-            x, y = (paddle.static.data(name, [batch, length], "int64") for name in "xy")
-            (loss,) = decompose(main, [paddle.nn.functional.cross_entropy(layer(x), y)])
-            forward_ops = len(main.global_block().ops)
-            gradients = grad(loss, layer.parameters())
-    finally:
-        core._set_prim_all_enabled(False)
-    paddle.static.Executor().run(startup, scope=scope)
-    return Joint(main, scope, [x, y, *layer.parameters()], loss, gradients, forward_ops)
+from paddle_decomposed import PIPELINES, decomposed
+from paddle_memory import MIB, working_peaks
 
 
 def main() -> None:

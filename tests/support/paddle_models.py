@@ -1,13 +1,8 @@
-"""The models in testdata. Run this to write their training programs again:
-
-    .venv/bin/python scripts/paddle_models.py testdata/paddle
+"""The models in testdata, whose training programs scripts/generate/paddle_programs.py writes.
 
 Only the programs are kept. Tests make the same models again for their weights.
 """
 
-import shutil
-import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,14 +97,3 @@ def build(make: Callable[[], Model]) -> Model:
     paddle.seed(0)
     with paddle.utils.unique_name.guard():
         return make()
-
-
-def main(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, make in MODELS.items():
-            shutil.copy(build(make).save(Path(scratch, name)), folder)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,6 +1,6 @@
 """The PyTorch bridge on a real device: bits, peaks, times and overlap. `scripts/gpu-check` runs it.
 
-    python scripts/gpu_check_bridge.py cuda|cpu
+    python tests/support/gpu_check_bridge.py cuda|cpu
 
 On a CPU it checks only bits. On the stand-in it judges neither bits nor times. It needs nothing but PyTorch.
 """

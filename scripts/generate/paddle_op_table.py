@@ -1,6 +1,6 @@
 """Write op_table.inc and gradient_table.inc from the op definitions in the installed Paddle.
 
-    .venv/bin/python scripts/paddle_op_table.py lib/frameworks/paddle
+    .venv/bin/python scripts/generate/paddle_op_table.py lib/frameworks/paddle
 
 op_table.hpp beside them explains the notation.
 """
@@ -167,7 +167,8 @@ def gradient_row(op: Definition, gradient: Definition | None) -> str | None:
 
 def main(folder: Path) -> None:
     definitions = read_definitions()
-    header = f"// Made by scripts/paddle_op_table.py from the op definitions of Paddle {paddle.__version__}."
+    script = "scripts/generate/paddle_op_table.py"
+    header = f"// Made by {script} from the op definitions of Paddle {paddle.__version__}."
     ops = [definitions[name] for name in sorted(definitions)]
     tables: dict[str, list[str | None]] = {
         "op_table.inc": [row(op, definitions.get(op.name + "_")) for op in ops],

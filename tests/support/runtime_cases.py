@@ -3,7 +3,7 @@
 A case is three files: a step that PyTorch traced, its inputs, and what PyTorch's eager mode makes of them.
 This writes them all to a folder, with their names and tolerances in cases.txt:
 
-    .venv/bin/python scripts/runtime_cases.py FOLDER
+    .venv/bin/python tests/support/runtime_cases.py FOLDER
 """
 
 import json

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from graphopt._program import find_program
 
-TESTDATA = Path(__file__).parents[1] / "testdata"
+TESTDATA = Path(__file__).parents[2] / "testdata"
 
 
 def write_graphopt(folder: Path) -> None:

@@ -1,28 +1,15 @@
 """How much of a planned peak survives Inductor, by the CPU allocator's own record of one step.
 
-.venv/bin/python scripts/torch_inductor.py
+scripts/bench/run torch_inductor
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import graphopt.torch
+from torch_memory import measured_peak
 from torch_models import Recipe, gpt2, llama, resnet
-
-
-def measured_peak(work: Callable[[], object]) -> int:
-    """The most that the CPU allocator holds beyond its start, by PyTorch's profiler."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 def peak_of_step(recipe: Recipe, **settings: Any) -> str:

@@ -1,6 +1,6 @@
 """How near `fit` comes to its lower bound on other shapes of model, with whole steps on fake tensors.
 
-    .venv/bin/python scripts/fit_shapes.py [FOLDER]
+    scripts/bench/run fit_shapes [FOLDER]
 
 The exported steps stay in FOLDER, if one is given.
 """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from browser import page_after
 from graphopt._program import find_program
-from scaling import write_step
+from large_programs import write_step
 
 # Asking for a height makes the browser lay the page out.
 TIMING = """

@@ -3,8 +3,6 @@
 #include <numeric>
 
 #include "analysis/storages.hpp"
-#include "frameworks/framework.hpp"
-#include "frameworks/prepare.hpp"
 
 namespace graphopt {
 namespace {
@@ -128,23 +126,6 @@ GradientExchange find_gradient_exchange(const Program& program) {
     found.is_shared[id] = facts.update && node.follows_exchange && !node.reads_local;
   }
   return found;
-}
-
-Program localize_gradients(const Program& program, const GradientExchange& exchange, std::int64_t ranks) {
-  Builder builder(program);
-  for (OpId id = 0; id < program.op_count(); ++id) {
-    const Op& op = program.ops[id];
-    if (!exchange.averages[id]) {
-      builder.append(op);
-      continue;
-    }
-    builder.set_metadata(op.metadata);
-    framework_of(program).arithmetic().scale_in_place_of(
-        builder, op, op.facts.exchange == Exchange::Sum ? static_cast<double>(ranks) : 1);
-  }
-  Program result = std::move(builder).finish();
-  prepare(result);
-  return result;
 }
 
 std::int64_t declared_ranks(const Program& program) {

@@ -23,8 +23,7 @@ struct GradientExchange {
 
 GradientExchange find_gradient_exchange(const Program& program);
 
-/// Puts in place of each averaging all-reduce what it would give if all `ranks` held this rank's values. Each
-/// gradient is then the rank's own, and their mean is what the optimizer got before. The result is prepared.
+// SHIM: include rewrite/local_gradients.hpp for this.
 Program localize_gradients(const Program& program, const GradientExchange& exchange, std::int64_t ranks);
 
 /// How many ranks a program is for, or 0 if it does not say.

@@ -1,34 +1,22 @@
 #pragma once
 
-#include <string>
+// What the parts of the proof and of the diff share.
 
-#include "analysis/exchange.hpp"
 #include "check/numbering.hpp"
 
 namespace graphopt::check {
 
-struct Side {
-  Side(const Program& source, Terms& terms, bool sets_exchange_apart)
-      : program(source),
-        numbering(number(
-            source, terms,
-            sets_exchange_apart ? find_gradient_exchange(source).feeds_update : std::vector<bool>())) {}
-
-  const Program& program;
-  Numbering numbering;
-};
-
 /// Two programs, numbered with one table.
 struct Comparison {
-  Comparison(const Program& first, const Program& second, bool sets_exchange_apart = false)
-      : a(first, terms, sets_exchange_apart), b(second, terms, sets_exchange_apart) {}
+  Comparison(const Program& first, const Program& second, NumberingOptions options)
+      : a(first, terms, options), b(second, terms, options) {}
 
   Terms terms;
-  Side a;
-  Side b;
+  Numbering a;
+  Numbering b;
 };
 
-/// Something that a step leaves behind, and what it is in each program.
+/// An output, a state tensor or a token, with its term in each program.
 struct Observable {
   std::string name;
   TermId in_a = 0;
@@ -38,17 +26,21 @@ struct Observable {
 struct Divergence {
   OpId op = kNone;  ///< In B.
   std::string text;
-  bool hangs_on_unknown_op = false;  ///< The two agree if an op with no facts leaves its operands alone.
+  bool depends_on_unknown_op = false;  ///< The two agree if an op with no facts leaves its operands alone.
 };
+
+/// Follows two unequal terms down to the first op at which they differ.
+Divergence trace_divergence(const Comparison& comparison, const Observable& observable);
 
 /// For inputs of both programs, a key such as `constant` in which their files differ.
 std::map<std::string, std::string> find_changed_input_keys(const Program& a, const Program& b);
 
-/// Follows two unequal terms down to the first op at which they part.
-Divergence trace_divergence(const Comparison& comparison, const Observable& observable);
+/// How many gradients reach A's update, if B computes each of them too and its updates depend on those alone.
+/// Otherwise 0. `updated` is the state that differs.
+std::size_t count_kept_gradients(const Comparison& comparison, const std::vector<Observable>& updated);
 
-/// How many gradients reach A's update, if B computes each of them too and its updates rest on those alone.
-/// Otherwise kNone. `updated` is the state that differs.
-std::uint32_t count_kept_gradients(const Comparison& comparison, const std::vector<Observable>& updated);
+/// Describes the first transfer that races with other ops; empty if none does. Until its wait, nothing may
+/// touch the target of a copy to the device, nor write or free the source of a copy to the host.
+std::string find_race(const Program& program);
 
 }  // namespace graphopt::check

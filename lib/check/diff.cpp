@@ -120,7 +120,7 @@ void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
 
 Diff diff_by_names(const Program& a, const Program& b) {
   Diff result{.proof = prove(a, b)};
-  const Matching matching = match_ops(Comparison(a, b));
+  const Matching matching = match_ops(Comparison(a, b, {.assumes_copies = true}));
   const bool compresses = is_compressed(b) && !is_compressed(a);
   const Classifier removed(a, matching.twin_in_b, Meaning::Removed, compresses);
   const Classifier added(b, matching.twin_in_a, Meaning::Added, compresses);

@@ -7,24 +7,24 @@ namespace {
 
 using Kind = Term::Kind;
 
-std::string place(const Side& side, TermId term) {
-  const OpId op = side.numbering.site(term).op;
+std::string place(const Numbering& side, TermId term) {
+  const OpId op = side.site(term).op;
   return op == kNone ? "the end of the step" : side.program.place(op);
 }
 
-std::string describe(const Terms& terms, const Side& side, TermId id) {
+std::string describe(const Terms& terms, const Numbering& side, TermId id) {
   const Term& term = terms[id];
-  const std::string name = side.program.label(side.numbering.site(id).value);
+  const std::string name = side.program.label(side.site(id).value);
   switch (term.kind) {
     case Kind::Atom: return terms.text(term.label);
     case Kind::Result: return fmt::format("{} from {}", name, place(side, term.children[0]));
-    case Kind::Reread:
+    case Kind::Load:
       return fmt::format("{} after {} has overwritten it", name, place(side, term.children[1]));
     case Kind::Tuple: return fmt::format("a tuple of {}", term.children.size());
     case Kind::ShapeOf: return fmt::format("the shape of {}", name);
     case Kind::OnHost: return fmt::format("{}, which is in host memory", name);
     case Kind::Call:
-    case Kind::Written: break;
+    case Kind::Store: break;
   }
   return fmt::format("the state left by {}", place(side, id));
 }
@@ -33,8 +33,8 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
   if (in_a.name != in_b.name) return "it is another op";
   for (const auto& [one, other] : {std::pair(&in_a, &in_b), std::pair(&in_b, &in_a)}) {
     for (const Attribute& attribute : one->attributes) {
-      const auto twin = std::ranges::find(other->attributes, attribute.name, &Attribute::name);
-      const bool differs = twin == other->attributes.end() || !same_value(*twin, attribute);
+      const auto match = std::ranges::find(other->attributes, attribute.name, &Attribute::name);
+      const bool differs = match == other->attributes.end() || !same_value(*match, attribute);
       if (differs && !attribute.annotation) return fmt::format("attribute '{}' differs", attribute.name);
     }
   }
@@ -42,15 +42,14 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
   return in_a.body != in_b.body ? "its regions or other keys differ" : "its result types or facts differ";
 }
 
-bool overwritten_by_unknown_op(const Terms& terms, const Side& side, TermId id) {
-  if (terms[id].kind == Kind::Reread) id = terms[id].children[1];
-  const OpId op = side.numbering.site(id).op;
-  return terms[id].kind == Kind::Written && op != kNone &&
-         side.program.ops[op].facts.effect == Effect::Unknown;
+bool overwritten_by_unknown_op(const Terms& terms, const Numbering& side, TermId id) {
+  if (terms[id].kind == Kind::Load) id = terms[id].children[1];
+  const OpId op = side.site(id).op;
+  return terms[id].kind == Kind::Store && op != kNone && side.program.ops[op].facts.effect == Effect::Unknown;
 }
 
 TermId as_defined(const Terms& terms, TermId id) {
-  return terms[id].kind == Kind::Reread ? terms[id].children[0] : id;
+  return terms[id].kind == Kind::Load ? terms[id].children[0] : id;
 }
 
 // Of the children that differ, the one that B computed first.
@@ -71,12 +70,12 @@ Divergence trace_divergence(const Comparison& comparison, const Observable& obse
   TermId in_b = observable.in_b;
   std::optional<std::pair<TermId, TermId>> calls;  // the innermost pair passed
   std::size_t slot = 0;
-  // A term that A has too is a sound value in the wrong place, so the fault is in whoever takes it.
-  while (!a.numbering.site(in_b).occurs) {
+  // A term that A has too is a right value in the wrong place, so the fault is in the op that reads it.
+  while (!a.site(in_b).occurs) {
     const Term& left = terms[in_a];
     const Term& right = terms[in_b];
-    if (right.kind == Kind::Written && right.children[1] == in_a && !calls) {
-      return {b.numbering.site(in_b).op,
+    if (right.kind == Kind::Store && right.children[1] == in_a && !calls) {
+      return {b.site(in_b).op,
               fmt::format("{} of B writes {} once more than A does", place(b, in_b), observable.name)};
     }
     if (left.kind != right.kind || left.label != right.label || left.children.size() != right.children.size())
@@ -91,18 +90,18 @@ Divergence trace_divergence(const Comparison& comparison, const Observable& obse
   }
 
   Divergence divergence;
-  divergence.hangs_on_unknown_op =
+  divergence.depends_on_unknown_op =
       as_defined(terms, in_a) == as_defined(terms, in_b) &&
       (overwritten_by_unknown_op(terms, a, in_a) || overwritten_by_unknown_op(terms, b, in_b));
   const bool other_op =
-      terms[in_a].kind == Kind::Call && terms[in_b].kind == Kind::Call && !a.numbering.site(in_b).occurs;
+      terms[in_a].kind == Kind::Call && terms[in_b].kind == Kind::Call && !a.site(in_b).occurs;
   if (other_op) {
-    divergence.op = b.numbering.site(in_b).op;
-    divergence.text = fmt::format(
-        "{} of B stands where A has {}: {}", place(b, in_b), place(a, in_a),
-        explain_signatures(a.program.ops[a.numbering.site(in_a).op], b.program.ops[divergence.op]));
+    divergence.op = b.site(in_b).op;
+    divergence.text =
+        fmt::format("{} of B stands where A has {}: {}", place(b, in_b), place(a, in_a),
+                    explain_signatures(a.program.ops[a.site(in_a).op], b.program.ops[divergence.op]));
   } else if (calls) {
-    divergence.op = b.numbering.site(calls->second).op;
+    divergence.op = b.site(calls->second).op;
     const Op& op = b.program.ops[divergence.op];
     std::string role = fmt::format("takes as operand {}", slot);
     if (slot >= op.operands.size() + op.captured.size())

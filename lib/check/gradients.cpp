@@ -10,18 +10,18 @@ namespace {
 
 using TermSet = std::unordered_set<TermId>;
 
-/// A's values, sorted by what they are to its update.
-class Anatomy {
+/// A's values, by their role in its update.
+class ValueRoles {
  public:
-  explicit Anatomy(const Side& side)
+  explicit ValueRoles(const Numbering& side)
       : side_(side),
         phases_(infer_phases(side.program)),
         producers_(side.program.producers()),
         carries_gradient_(producers_.size()) {
     const Program& program = side.program;
-    std::vector<bool> varies(producers_.size());
-    for (const ValueId input : program.inputs) varies[input] = true;
-    TermSet handed_over;
+    std::vector<bool> is_variable(producers_.size());
+    for (const ValueId input : program.inputs) is_variable[input] = true;
+    TermSet read_by_update;
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
       if (op.is_declaration()) continue;
@@ -29,38 +29,38 @@ class Anatomy {
       bool reads_input = op.facts.effect != Effect::Pure;
       bool reads_gradient = false;
       op.for_each_use([&](Slot /*slot*/, ValueId value) {
-        reads_input |= varies[value];
+        reads_input |= is_variable[value];
         if (!updates) return;
-        handed_over.insert(term(value));
-        if (varies[value] && made_in(value, Phase::Backward)) {
+        read_by_update.insert(term(value));
+        if (is_variable[value] && made_in(value, Phase::Backward)) {
           carries_gradient_[value] = true;
           gradients.insert(term(value));
         }
         reads_gradient |= carries_gradient_[value];
       });
       for (const ValueId result : op.results) {
-        varies[result] = reads_input;
+        is_variable[result] = reads_input;
         carries_gradient_[result] = reads_gradient;
         if (reads_input && !updates) internals.insert(term(result));
       }
     }
-    for (const TermId handed : handed_over) internals.erase(handed);
+    for (const TermId each : read_by_update) internals.erase(each);
     for (const ValueId input : program.inputs) internals.erase(term(input));
   }
 
-  /// The gradient that `op` applies, at each stage from the backward pass to the op itself.
+  /// The gradient that `op` applies, in each form that it takes after the backward pass, such as clipped.
   [[nodiscard]] TermSet stages_of_gradient(const Op& op) const {
     TermSet stages;
     if (!op.facts.update) return stages;
     const ValueId applied = op.operands[op.facts.update->gradient];
     if (!carries_gradient_[applied]) return {term(applied)};  // a constant
-    for (std::vector<ValueId> open{applied}; !open.empty();) {
-      const ValueId value = open.back();
-      open.pop_back();
+    for (std::vector<ValueId> worklist{applied}; !worklist.empty();) {
+      const ValueId value = worklist.back();
+      worklist.pop_back();
       if (!carries_gradient_[value] || !stages.insert(term(value)).second || !made_in(value, Phase::Update))
         continue;
       side_.program.ops[producers_[value]].for_each_use(
-          [&](Slot /*slot*/, ValueId operand) { open.push_back(operand); });
+          [&](Slot /*slot*/, ValueId operand) { worklist.push_back(operand); });
     }
     return stages;
   }
@@ -71,64 +71,64 @@ class Anatomy {
   TermSet internals;  ///< What the forward and backward passes compute and the update never sees.
 
  private:
-  [[nodiscard]] TermId term(ValueId value) const { return side_.numbering.of_value[value]; }
+  [[nodiscard]] TermId term(ValueId value) const { return side_.of_value[value]; }
   [[nodiscard]] bool made_in(ValueId value, Phase phase) const {
     return producers_[value] != kNone && phases_.of_op[producers_[value]] == phase;
   }
 
-  const Side& side_;
+  const Numbering& side_;
   Phases phases_;
   std::vector<OpId> producers_;
   std::vector<bool> carries_gradient_;
 };
 
-/// The terms of A on which B's new computation of `root` stands.
-TermSet footing(const Comparison& comparison, TermId root) {
+/// Walks operands from `root`, a term of B. Returns the first terms that also occur in A.
+TermSet shared_frontier(const Comparison& comparison, TermId root) {
   TermSet seen{root};
   TermSet shared;
-  for (std::vector<TermId> open{root}; !open.empty();) {
-    const TermId term = open.back();
-    open.pop_back();
-    if (comparison.a.numbering.site(term).occurs) {
+  for (std::vector<TermId> worklist{root}; !worklist.empty();) {
+    const TermId term = worklist.back();
+    worklist.pop_back();
+    if (comparison.a.site(term).occurs) {
       shared.insert(term);
       continue;
     }
     for (const TermId child : comparison.terms[term].children) {
-      if (seen.insert(child).second) open.push_back(child);
+      if (seen.insert(child).second) worklist.push_back(child);
     }
   }
   return shared;
 }
 
-bool meet(const TermSet& small, const TermSet& large) {
+bool intersect(const TermSet& small, const TermSet& large) {
   return std::ranges::any_of(small, [&](TermId term) { return large.contains(term); });
 }
 
 }  // namespace
 
-std::uint32_t count_kept_gradients(const Comparison& comparison, const std::vector<Observable>& updated) {
-  const Side& a = comparison.a;
-  const Anatomy anatomy(a);
-  const auto is_in_b = [&](TermId term) { return comparison.b.numbering.site(term).occurs; };
-  if (anatomy.gradients.empty() || !std::ranges::all_of(anatomy.gradients, is_in_b)) return kNone;
+std::size_t count_kept_gradients(const Comparison& comparison, const std::vector<Observable>& updated) {
+  const Numbering& a = comparison.a;
+  const ValueRoles roles(a);
+  const auto is_in_b = [&](TermId term) { return comparison.b.site(term).occurs; };
+  if (!std::ranges::all_of(roles.gradients, is_in_b)) return 0;
 
   for (const Observable& state : updated) {
-    const TermSet shared = footing(comparison, state.in_b);
-    if (meet(shared, anatomy.internals)) return kNone;
-    const auto contents = a.numbering.inputs.find(state.name);
-    if (contents == a.numbering.inputs.end()) continue;
-    const std::vector<OpId>& writers = contents->second.writers;
-    if (writers.empty()) return kNone;
+    const TermSet shared = shared_frontier(comparison, state.in_b);
+    if (intersect(shared, roles.internals)) return 0;
+    const auto input = a.inputs.find(state.name);
+    if (input == a.inputs.end()) continue;
+    const std::vector<OpId>& writers = input->second.writers;
+    if (writers.empty()) return 0;
     for (const OpId writer : writers) {
-      if (!anatomy.is_update(writer)) return kNone;
+      if (!roles.is_update(writer)) return 0;
       // A parameter must still move by its own gradient.
       const Op& op = a.program.ops[writer];
       const bool is_its_parameter =
-          op.facts.update && op.operands[op.facts.update->parameter] == contents->second.input;
-      if (is_its_parameter && !meet(shared, anatomy.stages_of_gradient(op))) return kNone;
+          op.facts.update && op.operands[op.facts.update->parameter] == input->second.value;
+      if (is_its_parameter && !intersect(shared, roles.stages_of_gradient(op))) return 0;
     }
   }
-  return static_cast<std::uint32_t>(anatomy.gradients.size());
+  return roles.gradients.size();
 }
 
 }  // namespace graphopt::check

@@ -2,45 +2,52 @@
 
 #include <map>
 
-#include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/builder.hpp"
 
 namespace graphopt::check {
 
+// PIR declares inputs and outputs by ops. Those of the halves are reused, with the outputs' moved to the end.
 Program join_programs(const Program& first, const Program& second, const Program& like) {
   Builder builder(first);
   builder.start_interface("");
   std::map<std::string, ValueId> by_name;
+  std::map<std::string, Op> output_ops;
+  auto declared = first.outputs.begin();
+  const auto append = [&](Op op) {
+    if (op.facts.effect != Effect::Output) return builder.append(std::move(op));
+    output_ops[declared++->name] = std::move(op);
+  };
   for (const ValueId input : first.inputs) builder.keep_input(by_name[first.values[input].name] = input);
   for (const Output& output : first.outputs) by_name[output.name] = output.value;
-  for (const Op& op : first.ops) {
-    if (op.facts.effect != Effect::Output) builder.append(op);
-  }
+  std::ranges::for_each(first.ops, append);
 
-  const Framework& framework = framework_of(first);
   std::vector<ValueId> renamed(second.values.size(), kNone);
   for (const ValueId input : second.inputs) {
     const Value& value = second.values[input];
-    const auto [known, is_new] = by_name.try_emplace(value.name);
-    if (is_new)
-      framework.declare_input(
-          builder, known->second = builder.add_input(value.name, second.type_of(input), value.origin));
-    renamed[input] = known->second;
+    const auto known = by_name.find(value.name);
+    renamed[input] = known != by_name.end()
+                         ? known->second
+                         : builder.add_input(value.name, second.type_of(input), value.origin);
   }
+  declared = second.outputs.begin();
   for (Op op : second.ops) {
-    if (op.is_declaration()) continue;
-    for (auto* uses : {&op.operands, &op.captured}) {
-      for (ValueId& value : *uses) value = value == kNone ? kNone : renamed[value];
+    if (op.facts.effect == Effect::Input && by_name.contains(second.values[op.results[0]].name)) continue;
+    for (auto* values : {&op.operands, &op.captured, &op.results}) {
+      for (ValueId& value : *values) {
+        if (value == kNone) continue;
+        if (renamed[value] == kNone)
+          renamed[value] =
+              builder.add_value(builder.intern(second.type_of(value)), "second." + second.label(value));
+        value = renamed[value];
+      }
     }
-    for (ValueId& result : op.results)
-      result = renamed[result] =
-          builder.add_value(builder.intern(second.type_of(result)), "second." + second.label(result));
-    builder.append(std::move(op));
+    append(std::move(op));
   }
   for (const Output& output : second.outputs) by_name[output.name] = renamed[output.value];
   for (const Output& output : like.outputs) {
-    if (const auto found = by_name.find(output.name); found != by_name.end())
-      framework.declare_output(builder, found->second, output.name);
+    if (by_name.contains(output.name)) builder.add_output(output.name, by_name.at(output.name));
+    if (auto op = output_ops.extract(output.name)) builder.append(std::move(op.mapped()));
   }
   Program joined = std::move(builder).finish();
   prepare(joined);

@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "check/identities.hpp"
 #include "formats/formats.hpp"
 #include "support/text.hpp"
 
@@ -35,8 +36,8 @@ std::set<std::string> input_names(const Program& program) {
 
 /// A program's values as classes, which are the proof's terms until a pairing says better.
 struct Classes {
-  explicit Classes(const Side& side)
-      : program(side.program), of_value(side.numbering.of_value), producers(program.producers()) {}
+  explicit Classes(const Numbering& side)
+      : program(side.program), of_value(side.of_value), producers(program.producers()) {}
 
   [[nodiscard]] TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
 
@@ -54,7 +55,7 @@ struct Classes {
   [[nodiscard]] std::vector<TermId> operands_of(const Op& op) const {
     std::vector<TermId> operands;
     for (const ValueId operand : op.operands) operands.push_back(of(operand));
-    if (op.facts.commutes) std::ranges::sort(operands);
+    if (commutes(op)) std::ranges::sort(operands);
     for (const ValueId value : op.captured) operands.push_back(of(value));
     return operands;
   }
@@ -82,9 +83,9 @@ class Matcher {
       : comparison_(comparison), a_(comparison.a), b_(comparison.b) {
     result_ = {std::vector(b_.program.ops.size(), kNone), std::vector(a_.program.ops.size(), kNone),
                std::vector<bool>(b_.program.ops.size()), std::vector<std::string>(b_.program.ops.size())};
-    for (const auto& [name, contents] : comparison.b.numbering.inputs) {
-      const auto twin = comparison.a.numbering.inputs.find(name);
-      if (twin != comparison.a.numbering.inputs.end()) b_.of_value[contents.input] = twin->second.before;
+    for (const auto& [name, contents] : comparison.b.inputs) {
+      const auto twin = comparison.a.inputs.find(name);
+      if (twin != comparison.a.inputs.end()) b_.of_value[contents.value] = twin->second.before;
     }
     for (OpId id = 0; id < a_.program.op_count(); ++id) {
       if (!a_.program.ops[id].is_declaration()) by_key_[a_.key_of(a_.program.ops[id])].ops.push_back(id);
@@ -120,7 +121,7 @@ class Matcher {
     const std::vector<ValueId>& own = b_.program.ops[in_b].results;
     const std::vector<ValueId>& twins = a_.program.ops[in_a].results;
     for (std::size_t i = 0; i < std::min(own.size(), twins.size()); ++i) {
-      renamed_[comparison_.b.numbering.of_value[own[i]]] = a_.of(twins[i]);
+      renamed_[comparison_.b.of_value[own[i]]] = a_.of(twins[i]);
       b_.of_value[own[i]] = a_.of(twins[i]);
     }
   }

@@ -1,44 +1,55 @@
 #pragma once
 
+// Value numbering. Memory is versioned by storage, as in LLVM's MemorySSA, and a token orders each of the
+// random generator and the other side effects.
+
 #include <map>
-#include <string>
-#include <vector>
 
 #include "check/terms.hpp"
 #include "ir/program.hpp"
 
 namespace graphopt::check {
 
-/// Where a program first computed or read a term.
-struct Site {
-  bool occurs = false;
-  OpId op = kNone;
-  ValueId value = kNone;
+struct NumberingOptions {
+  bool assumes_copies = false;  ///< Believes an unknown op that is declared a copy.
+
+  /// If not 0, numbers what one of so many ranks computes before any exchange of gradients.
+  std::int64_t local_ranks = 0;
 };
 
-/// A program, executed on symbols.
+/// A program, executed on symbols. Two that are numbered with one table have comparable terms.
 struct Numbering {
-  std::vector<TermId> of_value;  ///< As defined.
-  std::vector<TermId> outputs;
+  Numbering(const Program& source, Terms& table, NumberingOptions options = {});
 
-  struct Contents {
-    ValueId input = kNone;
+  /// Where the program first computed or read a term.
+  struct Site {
+    bool occurs = false;
+    OpId op = kNone;
+    ValueId value = kNone;
+  };
+  [[nodiscard]] Site site(TermId term) const { return term < sites.size() ? sites[term] : Site{}; }
+
+  struct Input {
+    ValueId value = kNone;
     TermId before = 0;
     TermId after = 0;
     std::vector<OpId> writers;
   };
-  std::map<std::string, Contents> inputs;
 
+  const Program& program;
+  const Terms& terms;
+  std::vector<TermId> of_value;  ///< As defined.
+  std::vector<TermId> outputs;
+  std::map<std::string, Input> inputs;
   std::vector<TermId> asserts;
-  TermId generator = 0;  ///< After every random draw.
-  TermId world = 0;      ///< After every collective and other side effect.
-
-  std::vector<Site> sites;  ///< By term; shorter than the table if it has grown since.
-  [[nodiscard]] Site site(TermId term) const { return term < sites.size() ? sites[term] : Site{}; }
+  TermId generator = 0;     ///< The token after every random draw.
+  TermId effects = 0;       ///< The token after every collective and other side effect.
+  std::vector<Site> sites;  ///< By term.
 };
 
-/// Uses only the ops' facts. Numbering two programs with one table makes their terms comparable.
-/// The collectives that `is_apart` marks are not ordered against other side effects.
-Numbering number(const Program& program, Terms& terms, const std::vector<bool>& is_apart = {});
+/// Types are compared as text, since a file may spell one type in several ways.
+inline const std::string& type_text(const Program& program, ValueId value) {
+  return program.types.text(program.values[value].type);
+}
 
 }  // namespace graphopt::check

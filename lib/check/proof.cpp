@@ -1,12 +1,14 @@
 #include "check/proof.hpp"
 
 #include <array>
+#include <set>
 
 #include <fmt/format.h>
 
+#include "analysis/exchange.hpp"
 #include "analysis/phases.hpp"
 #include "check/comparison.hpp"
-#include "check/races.hpp"
+#include "check/identities.hpp"
 #include "formats/formats.hpp"
 #include "formats/manifest.hpp"
 
@@ -34,14 +36,14 @@ std::string compare_gradient_owners(const Comparison& comparison) {
   const std::vector<std::string> in_b = gradient_owners(b);
   for (std::size_t i = 0; i < std::min(in_a.size(), in_b.size()); ++i) {
     // A name that A lacks is that of a renamed input.
-    if (!in_a[i].empty() && in_a[i] != in_b[i] && comparison.a.numbering.inputs.contains(in_b[i]))
+    if (!in_a[i].empty() && in_a[i] != in_b[i] && comparison.a.inputs.contains(in_b[i]))
       return fmt::format("output {} is the gradient of '{}' in A, and of '{}' in B", i, in_a[i], in_b[i]);
   }
   return {};
 }
 
 /// Empty if the programs have the same outputs, and the same types for the inputs that they share.
-std::string compare_interfaces(const Comparison& comparison, bool b_goes_on) {
+std::string compare_interfaces(const Comparison& comparison, bool b_extends_a) {
   const auto& [terms, a, b] = comparison;
   const auto in_a = output_keys(a.program);
   const auto in_b = output_keys(b.program);
@@ -49,13 +51,13 @@ std::string compare_interfaces(const Comparison& comparison, bool b_goes_on) {
     if (!in_b.contains(key)) return fmt::format("B has no output {}", key);
   }
   for (const auto& [key, position] : in_b) {
-    if (!in_a.contains(key) && !b_goes_on) return fmt::format("A has no output {}", key);
+    if (!in_a.contains(key) && !b_extends_a) return fmt::format("A has no output {}", key);
   }
-  for (const auto& [name, contents] : a.numbering.inputs) {
-    const auto twin = b.numbering.inputs.find(name);
-    if (twin == b.numbering.inputs.end() || twin->second.before == contents.before) continue;
-    return fmt::format("A has {}, and B {}", terms.text(terms[contents.before].label),
-                       terms.text(terms[twin->second.before].label));
+  for (const auto& [name, input] : a.inputs) {
+    const auto other = b.inputs.find(name);
+    if (other == b.inputs.end() || other->second.before == input.before) continue;
+    return fmt::format("A has {}, and B {}", terms.text(terms[input.before].label),
+                       terms.text(terms[other->second.before].label));
   }
   const auto changed = find_changed_input_keys(a.program, b.program);
   if (changed.empty()) return compare_gradient_owners(comparison);
@@ -67,8 +69,7 @@ std::vector<Observable> observe_outputs(const Comparison& comparison) {
   const auto in_b = output_keys(b.program);
   std::vector<Observable> outputs(a.program.outputs.size());
   for (const auto& [key, position] : output_keys(a.program)) {
-    outputs[position] = {a.program.outputs[position].name, a.numbering.outputs[position],
-                         b.numbering.outputs[in_b.at(key)]};
+    outputs[position] = {a.program.outputs[position].name, a.outputs[position], b.outputs[in_b.at(key)]};
   }
   return outputs;
 }
@@ -76,16 +77,15 @@ std::vector<Observable> observe_outputs(const Comparison& comparison) {
 // A program that lacks an input leaves it as it was.
 std::vector<Observable> observe_state(const Comparison& comparison) {
   std::map<std::string, Observable> by_name;
-  for (const Side* side : {&comparison.a, &comparison.b}) {
-    for (const auto& [name, contents] : side->numbering.inputs) {
-      if (contents.writers.empty()) continue;
+  for (const Numbering* side : {&comparison.a, &comparison.b}) {
+    for (const auto& [name, input] : side->inputs) {
+      if (input.writers.empty()) continue;
       Observable& state =
-          by_name.try_emplace(name, Observable{name, contents.before, contents.before}).first->second;
-      (side == &comparison.a ? state.in_a : state.in_b) = contents.after;
+          by_name.try_emplace(name, Observable{name, input.before, input.before}).first->second;
+      (side == &comparison.a ? state.in_a : state.in_b) = input.after;
     }
   }
   std::vector<Observable> states;
-  states.reserve(by_name.size());
   for (auto& [name, state] : by_name) states.push_back(std::move(state));
   return states;
 }
@@ -96,12 +96,11 @@ std::string find_lost_value(const Comparison& comparison) {
   const Phases phases = infer_phases(a.program);
   for (OpId id = 0; id < a.program.op_count(); ++id) {
     const Op& op = a.program.ops[id];
-    const bool is_scaffolding =
-        op.metadata.recomputed || op.facts.kind == OpKind::Pack || op.is_declaration();
+    const bool is_auxiliary = op.metadata.recomputed || op.facts.kind == OpKind::Pack || op.is_declaration();
     for (const ValueId result : op.results) {
       const bool counts = a.program.values[result].persistent ||
                           (a.program.outputs.empty() && phases.of_op[id] == Phase::Forward);
-      if (counts && !is_scaffolding && !b.numbering.site(a.numbering.of_value[result]).occurs) {
+      if (counts && !is_auxiliary && !b.site(a.of_value[result]).occurs) {
         return fmt::format("B does not compute {} from {} of A", a.program.label(result),
                            a.program.place(id));
       }
@@ -110,65 +109,84 @@ std::string find_lost_value(const Comparison& comparison) {
   return {};
 }
 
-void keep_different(std::vector<Observable>& observables) {
-  std::erase_if(observables, [](const Observable& observable) { return observable.in_a == observable.in_b; });
-}
-
 Divergence first_divergence(const Comparison& comparison,
                             std::initializer_list<const std::vector<Observable>*> groups) {
   // One fault spreads to most of the state, and each trace can be as long as the program.
   constexpr std::size_t kMostTraces = 64;
   Divergence first;
-  bool all_hang_on_unknown_ops = true;
+  bool all_depend_on_unknown_ops = true;
   for (const std::vector<Observable>* group : groups) {
     for (std::size_t i = 0; i < std::min(group->size(), kMostTraces); ++i) {
       Divergence divergence = trace_divergence(comparison, (*group)[i]);
-      all_hang_on_unknown_ops &= divergence.hangs_on_unknown_op;
+      all_depend_on_unknown_ops &= divergence.depends_on_unknown_op;
       if (first.text.empty() || divergence.op < first.op) first = std::move(divergence);
     }
   }
-  first.hangs_on_unknown_op = all_hang_on_unknown_ops;
+  first.depends_on_unknown_op = all_depend_on_unknown_ops;
   return first;
 }
 
-Proof conclude(const Comparison& comparison, bool b_goes_on = false) {
-  if (std::string mismatch = compare_interfaces(comparison, b_goes_on); !mismatch.empty())
+Proof conclude(const Comparison& comparison, bool b_extends_a = false) {
+  if (std::string mismatch = compare_interfaces(comparison, b_extends_a); !mismatch.empty())
     return {Verdict::Different, std::move(mismatch)};
 
   std::vector<Observable> outputs = observe_outputs(comparison);
   std::vector<Observable> states = observe_state(comparison);
-  std::vector<Observable> streams{
-      {"the random generator", comparison.a.numbering.generator, comparison.b.numbering.generator},
-      {"the last side effect", comparison.a.numbering.world, comparison.b.numbering.world}};
+  std::vector<Observable> tokens{{"the random generator", comparison.a.generator, comparison.b.generator},
+                                 {"the last side effect", comparison.a.effects, comparison.b.effects}};
   Proof proof{.outputs = outputs.size(), .states = states.size()};
-  if (b_goes_on) streams.pop_back();
-  for (const TermId assertion : comparison.a.numbering.asserts)
-    proof.dropped_asserts += comparison.b.numbering.site(assertion).occurs ? 0 : 1;
-  for (const TermId assertion : comparison.b.numbering.asserts) {
-    if (!comparison.a.numbering.site(assertion).occurs && streams.size() < 3)
-      streams.push_back({"an assertion", comparison.a.numbering.world, assertion});
+  if (b_extends_a) tokens.pop_back();
+  for (const TermId assertion : comparison.a.asserts)
+    proof.dropped_asserts += comparison.b.site(assertion).occurs ? 0 : 1;
+  for (const TermId assertion : comparison.b.asserts) {
+    if (!comparison.a.site(assertion).occurs && tokens.size() < 3)
+      tokens.push_back({"an assertion", comparison.a.effects, assertion});
   }
-  for (auto* group : {&outputs, &states, &streams}) keep_different(*group);
+  for (auto* group : {&outputs, &states, &tokens})
+    std::erase_if(*group, [](const Observable& each) { return each.in_a == each.in_b; });
   const std::string lost = find_lost_value(comparison);
-  if (outputs.empty() && states.empty() && streams.empty()) {
+  if (outputs.empty() && states.empty() && tokens.empty()) {
     proof.verdict = lost.empty() ? Verdict::Proved : Verdict::Different;
     proof.divergence = lost;
     return proof;
   }
 
-  const Divergence divergence = first_divergence(comparison, {&outputs, &states, &streams});
-  proof.verdict = divergence.hangs_on_unknown_op ? Verdict::Unknown : Verdict::Different;
+  const Divergence divergence = first_divergence(comparison, {&outputs, &states, &tokens});
+  proof.verdict = divergence.depends_on_unknown_op ? Verdict::Unknown : Verdict::Different;
   proof.divergence = divergence.text;
-  if (divergence.hangs_on_unknown_op)
+  if (divergence.depends_on_unknown_op)
     proof.divergence += "; declare that op's facts to settle whether it writes";
   for (const Observable& output : outputs) proof.different_outputs.push_back(output.name);
   for (const Observable& state : states) proof.different_states.push_back(state.name);
-  if (outputs.empty() && streams.empty() && lost.empty()) {
-    const std::uint32_t gradients = count_kept_gradients(comparison, states);
-    proof.only_updates_differ = gradients != kNone;
-    if (proof.only_updates_differ) proof.gradients = gradients;
+  if (outputs.empty() && tokens.empty() && lost.empty()) {
+    proof.gradients = count_kept_gradients(comparison, states);
+    proof.only_updates_differ = proof.gradients > 0;
   }
   return proof;
+}
+
+bool keeps_averages(const Comparison& comparison) {
+  const Program& a = comparison.a.program;
+  const std::vector<bool> averages = find_gradient_exchange(a).averages;
+  const auto is_in_b = [&](ValueId value) { return comparison.b.site(comparison.a.of_value[value]).occurs; };
+  for (OpId id = 0; id < a.op_count(); ++id) {
+    if (averages[id] && !std::ranges::all_of(a.ops[id].results, is_in_b)) return false;
+  }
+  return true;
+}
+
+Proof prove_with(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewrite,
+                 NumberingOptions options) {
+  Proof proof = conclude(Comparison(a, b, options), b_extends_a);
+  const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
+  if (proof.verdict == Verdict::Proved ||
+      (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))
+    return proof;
+  // B may exchange gradients in another way, so compare those that one rank has before any exchange.
+  options.local_ranks = std::max<std::int64_t>(1, declared_ranks(b));
+  const Comparison local(a, b, options);
+  Proof weaker = conclude(local);
+  return weaker.only_updates_differ && (!b_is_rewrite || keeps_averages(local)) ? weaker : proof;
 }
 
 }  // namespace
@@ -178,10 +196,10 @@ std::map<std::string, std::string> find_changed_input_keys(const Program& a, con
   if (a.envelope.json == b.envelope.json) return changed;
   const std::map<std::string, InputKeys> in_b = read_input_keys(b);
   for (const auto& [name, keys] : read_input_keys(a)) {
-    const auto twin = in_b.find(name);
-    if (twin == in_b.end() || twin->second == keys) continue;
+    const auto other = in_b.find(name);
+    if (other == in_b.end() || other->second == keys) continue;
     InputKeys unshared;
-    std::ranges::set_symmetric_difference(keys, twin->second, std::inserter(unshared, unshared.end()));
+    std::ranges::set_symmetric_difference(keys, other->second, std::inserter(unshared, unshared.end()));
     changed[name] = unshared.begin()->first;
   }
   return changed;
@@ -191,23 +209,23 @@ std::string_view name_of(Verdict verdict) {
   return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
 }
 
-Proof prove(const Program& a, const Program& b, bool b_goes_on) {
+Proof prove(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewrite) {
   if (a.envelope.format != b.envelope.format)
     return {Verdict::Unknown, "the programs are in different formats"};
+  std::set<std::string> assumed;
   for (const auto& [side, program] : {std::pair("A", &a), {"B", &b}}) {
     if (const std::string race = find_race(*program); !race.empty())
       return {Verdict::Different, fmt::format("in {}, {}", side, race)};
+    for (const Op& op : program->ops) {
+      if (copy_kind(*program, op) == CopyKind::Declared) assumed.insert(op.name + " is a copy");
+    }
   }
-  Proof proof = conclude(Comparison(a, b), b_goes_on);
-  const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
-  if (proof.verdict == Verdict::Proved ||
-      (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))
-    return proof;
-  // B may exchange gradients in another way, so hold it to the gradients that a rank of A has by itself.
-  const Program local =
-      localize_gradients(a, find_gradient_exchange(a), std::max<std::int64_t>(1, declared_ranks(b)));
-  Proof weaker = conclude(Comparison(local, b, true));
-  return weaker.only_updates_differ ? weaker : proof;
+  Proof proof = prove_with(a, b, b_extends_a, b_is_rewrite, {});
+  if (proof.verdict == Verdict::Proved || assumed.empty()) return proof;
+  Proof assuming = prove_with(a, b, b_extends_a, b_is_rewrite, {.assumes_copies = true});
+  if (proof.only_updates_differ && assuming.verdict != Verdict::Proved) return proof;
+  assuming.assumed.assign(assumed.begin(), assumed.end());
+  return assuming;
 }
 
 }  // namespace graphopt::check

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
-
 #include "ir/program.hpp"
 
 namespace graphopt::check {
@@ -23,13 +19,15 @@ struct Proof {
 
   /// The verdict is Different, yet outputs, gradients, and all state but the optimizer's are proved equal.
   bool only_updates_differ = false;
-  std::size_t dropped_asserts = 0;  ///< Those of A that B lacks, which no verdict counts against it.
-  std::size_t gradients = 0;        ///< How many, in that case.
+  std::size_t gradients = 0;         ///< How many, in that case.
+  std::size_t dropped_asserts = 0;   ///< Those of A that B lacks, which no verdict counts against it.
+  std::vector<std::string> assumed;  ///< Identities that it needed and could not derive.
 };
 
-/// Shows without executing that from the same inputs and generator state two prepared programs leave the same
-/// outputs, state, generator state and side effects. It knows nothing of the passes.
-/// If `b_goes_on`, B may have more outputs and side effects.
-Proof prove(const Program& a, const Program& b, bool b_goes_on = false);
+/// Translation validation: shows without executing that, from the same inputs and generator state, two
+/// prepared programs leave the same outputs, state, generator state and side effects.
+/// If `b_extends_a`, B may have more outputs and side effects. If `b_is_rewrite`, it must scale in place of
+/// each averaging all-reduce that it drops, even within the update, which may otherwise differ freely.
+Proof prove(const Program& a, const Program& b, bool b_extends_a = false, bool b_is_rewrite = false);
 
 }  // namespace graphopt::check

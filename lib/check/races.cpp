@@ -1,8 +1,7 @@
-#include "check/races.hpp"
-
 #include <fmt/format.h>
 
 #include "analysis/storages.hpp"
+#include "check/comparison.hpp"
 
 namespace graphopt::check {
 

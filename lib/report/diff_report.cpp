@@ -76,6 +76,8 @@ std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& re
 
 std::vector<std::string> remarks_of(const DiffReport& report) {
   std::vector<std::string> remarks = report.diff.others;
+  for (const std::string& identity : report.diff.proof.assumed)
+    remarks.push_back("the proof assumes that " + identity);
   if (!report.diff.is_different()) remarks.emplace_back("no structural difference");
   if (report.diff.is_reordered && report.before.memory.peak != report.after.memory.peak)
     remarks.emplace_back(report.diff.is_different() ? "independent ops are reordered too"

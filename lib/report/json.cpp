@@ -73,7 +73,8 @@ Json to_json(const check::Proof& proof) {
           {"different_outputs", proof.different_outputs},
           {"different_states", proof.different_states},
           {"dropped_asserts", proof.dropped_asserts},
-          {"only_updates_differ", proof.only_updates_differ}};
+          {"only_updates_differ", proof.only_updates_differ},
+          {"assumed", proof.assumed}};
 }
 
 Json to_json(const std::vector<Remark>& decisions) {

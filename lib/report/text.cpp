@@ -69,15 +69,13 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
 }
 
 std::string proved_line(const check::Proof& proof) {
-  if (proof.only_updates_differ) {
-    return fmt::format("proved: {} and {} are unchanged", count_of(proof.outputs, "output"),
-                       count_of(proof.gradients, "gradient"));
-  }
-  return fmt::format("proved: {} and {} are the same{}", count_of(proof.outputs, "output"),
-                     count_of(proof.states, "state tensor"),
-                     proof.dropped_asserts > 0 ? fmt::format(", unless one of {} that B lacks would fail",
-                                                             count_of(proof.dropped_asserts, "assertion"))
-                                               : "");
+  std::string line = fmt::format("proved: {} and ", count_of(proof.outputs, "output"));
+  line += proof.only_updates_differ ? count_of(proof.gradients, "gradient") + " are unchanged"
+                                    : count_of(proof.states, "state tensor") + " are the same";
+  if (proof.dropped_asserts > 0 && !proof.only_updates_differ)
+    line += fmt::format(", unless one of {} that B lacks would fail",
+                        count_of(proof.dropped_asserts, "assertion"));
+  return proof.assumed.empty() ? line : line + ", assuming that " + join(proof.assumed, " and that ");
 }
 
 // A skip needs its reason, and many parameters share one.
@@ -158,9 +156,9 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
 }
 
 std::string proof_text(const check::Proof& proof) {
-  if (proof.verdict == check::Verdict::Proved) return proved_line(proof) + '\n';
+  if (proof.verdict == check::Verdict::Proved) return line_of("{}", proved_line(proof));
   if (proof.only_updates_differ) {
-    std::string text = proved_line(proof) + "\ndifferent: the updates of\n";
+    std::string text = line_of("{}", proved_line(proof)) + "different: the updates of\n";
     for (const std::string& state : proof.different_states) text += line_of("  {}", state);
     return text;
   }

@@ -72,6 +72,84 @@ def test_another_dropouts_mask(plant):
     assert "pd_op.dropout" in plant("transformer", "recompute", damage)["divergence"]
 
 
+def results(op):
+    return op["O"] if isinstance(op["O"], list) else [op["O"]]
+
+
+def producer(program, operand):
+    return next(op for op in program.ops if any(result["%"] == operand["%"] for result in results(op)))
+
+
+def skip_the_clearing(program, rebuilt, where):
+    rebuilt["I"][1] = where["I"][1]
+
+
+def swap_the_branches(program, rebuilt, where):
+    where["I"][1:] = where["I"][:0:-1]
+
+
+def clear_with(value):
+    def damage(program, rebuilt, where):
+        fill = producer(program, where["I"][2])
+        set_attribute(producer(program, fill["I"][1]), "value", "0.a_f64", value)
+
+    return damage
+
+
+def take_the_rate_from_the_zero(program, rebuilt, where):
+    rebuilt["I"][2] = producer(program, where["I"][2])["I"][1]
+
+
+MASK_REPLAY_BUGS = {
+    "not cleared": skip_the_clearing,
+    "swapped branches": swap_the_branches,
+    "ones": clear_with(1.0),
+    "negative zeros": clear_with(-0.0),
+    "another rate": take_the_rate_from_the_zero,
+    "another mode": lambda _, rebuilt, __: set_attribute(rebuilt, "mode", "0.a_str", "downgrade_in_infer"),
+    "test mode": lambda _, rebuilt, __: set_attribute(rebuilt, "is_test", "0.a_bool", True),
+}
+
+
+@pytest.mark.parametrize("bug", MASK_REPLAY_BUGS)
+def test_a_dropout_rebuilt_wrongly_from_its_mask(plant, bug):
+    def damage(program):
+        for rebuilt in program.find("dropout_grad", clone=True):
+            MASK_REPLAY_BUGS[bug](program, rebuilt, producer(program, rebuilt["I"][1]))
+
+    assert "pd_op.dropout" in plant("transformer", "recompute", damage)["divergence"]
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "all_reduce_"])
+@pytest.mark.parametrize(("factor", "bias"), [(4.0, 0.0), (1.0, 0.0), (0.25, 0.0), (4.0, 1.0)])
+def test_an_all_reduce_among_four_ranks_may_only_become_a_scaling_by_four(tool, testdata, name, factor, bias):
+    program = Pir(testdata / "paddle" / "mlp.json")
+    update = program.find("momentum_")[0]
+    gradient = next(r for op in program.ops for r in results(op) if r["%"] == update["I"][1]["%"])
+    exchange = {
+        "#": f"1.{name}",
+        "A": [],
+        "I": [update["I"][1]],
+        "O": [gradient | {"%": 1_000_000}],
+        "OA": [],
+    }
+    set_attribute(exchange, "ring_id", "0.a_i32", 0)
+    set_attribute(exchange, "reduce_type", "0.a_i32", 0)
+    set_attribute(exchange, "op_role", "0.a_i32", 1)  # backward
+    update["I"][1] = {"%": 1_000_000}
+    program.ops.insert(program.ops.index(update), exchange)
+    tool.rewrite("dgc{nranks=4 min_elements=1}", program.write(tool.folder / "a.json"))
+
+    program = Pir(tool.folder / "out.json")
+    (scale,) = (op for op in program.ops if op["#"].startswith("1.scale") and op["O"][0]["%"] == 1_000_000)
+    set_attribute(producer(program, scale["I"][1]), "value", "0.a_f64", factor)
+    set_attribute(scale, "bias", "0.a_f32", bias)
+    is_right = (factor, bias) == (4, 0)
+    changed = program.write(tool.folder / "b.json")
+    proof = tool.json("verify", "--updates-may-differ", "a.json", changed, status=0 if is_right else 1)
+    assert proof["only_updates_differ"] == is_right
+
+
 def test_statistics_updated_twice(plant):
     def damage(program):
         copied_mean = program.find("assign", clone=True)[0]

@@ -1,3 +1,5 @@
+#include "formats/formats.hpp"
+#include "frameworks/prepare.hpp"
 #include "tests/unit/testing.hpp"
 
 namespace graphopt::testing {
@@ -105,6 +107,32 @@ TEST_CASE("only the updates may differ, and they must rest on the right gradient
                                   "wrong = d dh x; top = topk dv wrong; = sgd v! top @optimizer" + rest));
   CHECK_FALSE(only_updates_differ(forward + backward + "= zero mean!; = sgd v! dv @optimizer" + rest));
   CHECK_FALSE(only_updates_differ(forward + backward + rest));
+}
+
+TEST_CASE("a rewrite must scale as the all-reduce did, even within the update") {
+  const auto step = [](std::string_view exchange, std::string_view after) {
+    Program program = read_program(fmt::format(
+        R"({{"format": "graphopt", "version": 1, "outputs": ["y"],
+        "inputs": [{{"name": "x", "type": "f32[4]"}}, {{"name": "w", "type": "f32[4]", "kind": "parameter"}}],
+        "ops": [{{"op": "f", "in": ["x", "w"], "out": [{{"name": "y", "type": "f32[4]"}}], "facts": {{"pure": true}}}},
+        {{"op": "d", "in": ["x"], "out": [{{"name": "g", "type": "f32[4]"}}], "facts": {{"pure": true}}, "phase": "backward"}},
+        {{{}, "in": ["g"], "out": [{{"name": "own", "type": "f32[4]"}}], "phase": "update"}},
+        {{{}, "in": ["own"], "out": [{{"name": "applied", "type": "f32[4]"}}], "phase": "update"}},
+        {{"op": "sgd", "in": ["w", "applied"], "facts": {{"pure": true, "writes": [0], "update": {{"parameter": 0, "gradient": 1}}}}}}]}})",
+        exchange, after));
+    prepare(program);
+    return program;
+  };
+  const Program original = step(R"("op": "graphopt.all_reduce.default", "facts": {"collective": true})",
+                                R"("op": "clip", "facts": {"pure": true})");
+  for (const int factor : {1, 3, 4}) {
+    const Program local = step(
+        fmt::format(R"("op": "aten.mul.Scalar", "attrs": {{"other": {}}}, "facts": {{"pure": true}})",
+                    factor),
+        R"("op": "graphopt.all_gather.default", "attrs": {"group_size": 4}, "facts": {"collective": true})");
+    CHECK(check::prove(original, local).only_updates_differ);
+    CHECK(check::prove(original, local, false, true).only_updates_differ == (factor == 4));
+  }
 }
 
 }  // namespace graphopt::testing

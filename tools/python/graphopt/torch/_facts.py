@@ -28,8 +28,8 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     if finds_positions or _UNREPEATABLE.intersection(node.target.tags):
         facts["selects"] = True
-    is_copy = name in ("clone", "_to_copy", "alias", "detach") or adds_nothing(node)
-    if is_copy and _is_same_layout(values[0], results[0]):
+    is_copy = _is_built_in(node.target) and name in ("clone", "_to_copy", "alias", "detach")
+    if (is_copy or adds_nothing(node)) and _is_same_layout(values[0], results[0]):
         facts["copy"] = True
     viewed = {view["result"] for view in facts.get("views", [])}
     orders = [

@@ -1,6 +1,8 @@
 """Finds attention masks that mask nothing.
 
 A model that skips such a mask when it runs eagerly has to build and add it when it is traced.
+The answer here is only a proposal: the program removes the addition if its checker, by interval analysis,
+also finds that the mask is zero.
 """
 
 from typing import Any

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
+#include <boost/algorithm/string/predicate.hpp>
 #include <nlohmann/json.hpp>
 #include <simdjson.h>
 
@@ -37,8 +39,8 @@ void check_depth(std::string_view text) {
   }
 }
 
-/// Reads JSON only to find its first fault.
-class FaultFinder : public nlohmann::json::json_sax_t {
+/// Reads JSON only to find its first syntax error.
+class SyntaxChecker : public nlohmann::json::json_sax_t {
  public:
   bool null() override { return true; }
   bool boolean(bool /*value*/) override { return true; }
@@ -64,8 +66,8 @@ class FaultFinder : public nlohmann::json::json_sax_t {
   }
 };
 
-// simdjson does not say where a fault is, and refuses a byte-order mark and very long whole numbers.
-std::string explain_or_mend(std::string_view text) {
+// Falls back to nlohmann/json, which locates errors and accepts byte-order marks and very long integers.
+std::string normalize_or_fail(std::string_view text) {
   require_json(text);
   return nlohmann::json::parse(text).dump();
 }
@@ -180,8 +182,8 @@ class Printer {
 
 void require_json(std::string_view text) {
   check_depth(text);
-  FaultFinder finder;
-  nlohmann::json::sax_parse(text, &finder);
+  SyntaxChecker checker;
+  nlohmann::json::sax_parse(text, &checker);
 }
 
 struct Document::Parser : dom::parser {};
@@ -199,13 +201,14 @@ Node Document::parse(std::string_view text) {
     return error != simdjson::SUCCESS ? error : parser_->parse(json.data(), json.size()).get(root);
   };
   if (attempt(text) != simdjson::SUCCESS) {
-    if (const auto error = attempt(explain_or_mend(text)))
+    if (const auto error = attempt(normalize_or_fail(text)))
       fail("cannot read the JSON: {}", simdjson::error_message(error));
   }
   return {handle_of(root), handle_of(root)};
 }
 
 bool Node::is_null() const { return element_of(self_).is_null(); }
+bool Node::is_string() const { return element_of(self_).is_string(); }
 bool Node::is_list() const { return element_of(self_).is_array(); }
 bool Node::is_object() const { return element_of(self_).is_object(); }
 
@@ -252,8 +255,13 @@ std::vector<Member> Node::members() const {
   return members;
 }
 
+std::size_t Node::size() const {
+  expect(is_object(), "an object");
+  return object_of(element_of(self_)).size();
+}
+
 std::string_view Node::string() const {
-  expect(element_of(self_).is_string(), "a string");
+  expect(is_string(), "a string");
   return element_of(self_).get_string().value_unsafe();
 }
 
@@ -278,27 +286,35 @@ bool Node::boolean() const {
   return element_of(self_).get_bool().value_unsafe();
 }
 
-Attribute::Content Node::content() const {
+AttributeValue Node::value() const {
   const dom::element self = element_of(self_);
-  if (self.is_bool()) return boolean();
-  if (self.is_int64()) return integer();
-  if (self.is_number()) return number();
-  if (self.is_string()) return std::string(string());
-  if (!is_list()) return {};
-  std::vector<std::int64_t> numbers;
-  numbers.reserve(list_of(self).size());
-  for (const dom::element item : list_of(self)) {
-    if (!item.is_int64()) return {};
-    numbers.push_back(item.get_int64().value_unsafe());
+  switch (self.type()) {
+    case Kind::BOOL: return boolean();
+    case Kind::INT64: return integer();
+    case Kind::UINT64: return self.get_uint64().value_unsafe();
+    case Kind::DOUBLE: return number();
+    case Kind::STRING: return std::string(string());
+    case Kind::ARRAY: {
+      AttributeList list;
+      list.reserve(list_of(self).size());
+      for (const dom::element item : list_of(self)) list.push_back(Node(root_, handle_of(item)).value());
+      return AttributeValue::list(std::move(list));
+    }
+    case Kind::OBJECT: break;
+    default: return {};
   }
-  return numbers;
+  if (const auto special = size() == 1 ? find("float") : std::nullopt; special && special->is_string()) {
+    if (const auto number = parse_non_finite(special->string())) return *number;
+  }
+  AttributeDict dict;
+  for (const auto& [key, member] : members()) dict.push_back({std::string(key), member.value()});
+  return dict;
 }
 
-std::string Node::compact(std::optional<Node> emptied) const {
-  return Printer(root_, false, emptied ? emptied->self_ : Handle{}).print(element_of(self_));
+std::string Node::text(JsonStyle style, std::optional<Node> emptied) const {
+  return Printer(root_, style == JsonStyle::OneLine, emptied ? emptied->self_ : Handle{})
+      .print(element_of(self_));
 }
-
-std::string Node::one_line() const { return Printer(root_, true, {}).print(element_of(self_)); }
 
 void Node::expect(bool holds, std::string_view kind) const {
   if (holds) return;
@@ -309,7 +325,13 @@ void Node::expect(bool holds, std::string_view kind) const {
 std::string Node::path() const {
   std::string path;
   find_path(element_of(root_), self_, path);
-  return path.empty() ? "the top level" : path.substr(path[0] == '.' ? 1 : 0);
+  return path;
+}
+
+std::optional<double> parse_non_finite(std::string_view text) {
+  if (boost::iequals(text, "nan")) return NAN;
+  if (boost::iequals(text, "inf")) return HUGE_VAL;
+  return boost::iequals(text, "-inf") ? std::optional(-HUGE_VAL) : std::nullopt;
 }
 
 bool comes_before(std::string_view key, std::string_view other) {

@@ -17,10 +17,32 @@ namespace graphopt {
 
 struct Member;
 
+enum class JsonStyle : std::uint8_t {
+  Compact,  ///< What nlohmann/json would dump: no spaces, and sorted keys.
+  OneLine,  ///< A space after each comma and colon, and keys in the order of `comes_before`.
+};
+
+/// An Error at a place in a document. The path is kept apart so that a caller can put its own in front.
+class JsonError : public Error {
+ public:
+  /// `path` is like `.ops[3].in`, or empty for the root.
+  JsonError(const std::string& path, const std::string& reason)
+      : Error(fmt::format("at {}: {}", path.empty() ? "the top level" : path.substr(path[0] == '.' ? 1 : 0),
+                          reason)),
+        path_(path),
+        reason_(reason) {}
+  [[nodiscard]] JsonError under(const std::string& parent) const { return {parent + path_, reason_}; }
+
+ private:
+  std::string path_;
+  std::string reason_;
+};
+
 /// A place in a Document. Each accessor throws an Error, with the path, if the JSON there is not as expected.
 class Node {
  public:
   [[nodiscard]] bool is_null() const;
+  [[nodiscard]] bool is_string() const;
   [[nodiscard]] bool is_list() const;
   [[nodiscard]] bool is_object() const;
 
@@ -34,6 +56,7 @@ class Node {
 
   /// In the order of their keys.
   [[nodiscard]] std::vector<Member> members() const;
+  [[nodiscard]] std::size_t size() const;  ///< Of an object.
 
   [[nodiscard]] std::string_view string() const;
   [[nodiscard]] std::int64_t integer() const;
@@ -43,18 +66,16 @@ class Node {
   /// A number from 0 up, small enough that sums of them stay finite.
   [[nodiscard]] double amount() const;
 
-  /// A boolean, number, string or list of whole numbers; otherwise empty.
-  [[nodiscard]] Attribute::Content content() const;
+  /// Any JSON; the inverse of `to_json`.
+  [[nodiscard]] AttributeValue value() const;
 
-  /// What nlohmann/json would dump: no spaces, and sorted keys. The list `emptied` is printed without items.
-  [[nodiscard]] std::string compact(std::optional<Node> emptied = std::nullopt) const;
-
-  /// With a space after each comma and colon, and keys in the order of `comes_before`.
-  [[nodiscard]] std::string one_line() const;
+  /// The list `emptied` is printed without its items.
+  [[nodiscard]] std::string text(JsonStyle style, std::optional<Node> emptied = std::nullopt) const;
+  [[nodiscard]] std::string compact() const { return text(JsonStyle::Compact); }
 
   template <typename... Args>
   [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) const {
-    graphopt::fail("at {}: {}", path(), fmt::format(message, std::forward<Args>(args)...));
+    throw JsonError(path(), fmt::format(message, std::forward<Args>(args)...));
   }
 
   /// Runs `work`, and gives any Error that it throws this place.
@@ -100,6 +121,9 @@ class Document {
 
 /// Throws an Error that gives the line and column, unless `text` is JSON. It builds no document.
 void require_json(std::string_view text);
+
+/// `inf`, `-inf` or `nan`, in any case.
+std::optional<double> parse_non_finite(std::string_view text);
 
 /// The order of keys in graphopt JSON: its own in their usual order, then the others alphabetically.
 bool comes_before(std::string_view key, std::string_view other);

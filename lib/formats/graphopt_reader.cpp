@@ -1,9 +1,9 @@
 #include <array>
-#include <bit>
 #include <unordered_map>
-#include <utility>
 
+#include "formats/fingerprint.hpp"
 #include "formats/graphopt_json.hpp"
+#include "support/id_set.hpp"
 #include "support/text.hpp"
 
 namespace graphopt {
@@ -22,14 +22,6 @@ Enum read_choice(Node node, std::initializer_list<std::pair<std::string_view, En
 bool read_flag(Node node, std::string_view key) {
   const auto flag = node.find(key);
   return flag && flag->boolean();
-}
-
-// Any key was allowed before it had a meaning, so a value of another kind counts as absent.
-template <typename Content>
-Content read_newer_key(Node node, std::string_view key) {
-  const auto value = node.find(key);
-  const Attribute::Content content = value ? value->content() : Attribute::Content();
-  return std::holds_alternative<Content>(content) ? std::get<Content>(content) : Content();
 }
 
 Slot read_slot(Node node) {
@@ -57,13 +49,10 @@ Effect read_effect(Node facts) {
 
 // A fact that went unread, such as a write, would let a wrong rewrite be proved.
 void reject_misspelt_facts(Node facts) {
-  static const std::vector<std::string> kKnown{
-      "pure",      "fusion",          "views",      "writes",          "flops",
-      "bytes",     "seconds",         "random",     "collective",      "replayable",
-      "generator", "generator_bytes", "statistics", "next_statistics", "dim_orders",
-      "copy",      "shape_only",      "selects",    "gradient",        "update"};
+  // Files that are older than `tf32` may have keys like it, so it is not suggested.
+  static const std::vector<std::string> kKnown(kFactKeys.begin(), kFactKeys.end() - 1);
   for (const auto& [key, value] : facts.members()) {
-    if (std::ranges::find(kKnown, key) == kKnown.end() && !suggestion(key, kKnown).empty())
+    if (std::ranges::count(kFactKeys, key) == 0 && !suggestion(key, kKnown).empty())
       value.fail("there is no such fact{}", suggestion(key, kKnown));
   }
 }
@@ -134,9 +123,9 @@ std::string unknown_keys(Node op) {
   return text;
 }
 
-class NativeReader {
+class GraphoptReader {
  public:
-  explicit NativeReader(OpList& file) : file_(file) {}
+  explicit GraphoptReader(OpList& file) : file_(file) {}
 
   Program read() && {
     const Node root = file_.frame();
@@ -174,44 +163,37 @@ class NativeReader {
     Op op{.name = std::string(node["op"].string()),
           .metadata = read_metadata(node),
           .body = unknown_keys(node),
-          .source = file_.keep(node.one_line())};
+          .source = {file_.keep(node.text(JsonStyle::OneLine))}};
     const std::vector<Node> operands = node.items("in");
     op.operands.reserve(operands.size());
     for (const Node operand : operands) op.operands.push_back(operand.is_null() ? kNone : use(operand));
     for (const Node result : node.items("out")) op.results.push_back(define(result));
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
+      op.attributes.reserve(attributes->size());
       for (const auto& [name, value] : attributes->members())
-        op.attributes.push_back({std::string(name), value.compact(), value.content()});
+        op.attributes.push_back({std::string(name), value.value()});
     }
+    op.source.fingerprint = fingerprint(program_, op);
+    op.source.facts_fingerprint = fingerprint(op.facts);
     return op;
   }
 
-  // Open addressing over the values' own names, which takes a tenth of the room of a map.
-  ValueId& slot_for(std::string_view name) {
-    std::size_t at = std::hash<std::string_view>()(name) & (ids_.size() - 1);
-    while (ids_[at] != kNone && program_.values[ids_[at]].name != name) at = (at + 1) & (ids_.size() - 1);
-    return ids_[at];
+  [[nodiscard]] auto is_named(std::string_view name) const {
+    return [this, name](ValueId value) { return program_.values[value].name == name; };
   }
 
-  void grow_ids() {
-    ids_.assign(std::bit_ceil(2 * std::max(ids_.size(), program_.values.capacity())), kNone);
-    for (ValueId value = 0; value < program_.values.size(); ++value)
-      slot_for(program_.values[value].name) = value;
-  }
-
-  ValueId use(Node name) {
-    const ValueId known = slot_for(name.string());
-    if (known == kNone) name.fail("'{}' is not defined before this point", name.string());
-    return known;
+  [[nodiscard]] ValueId use(Node name) const {
+    const auto known = ids_.find(std::hash<std::string_view>()(name.string()), is_named(name.string()));
+    if (!known) name.fail("'{}' is not defined before this point", name.string());
+    return *known;
   }
 
   ValueId define(Node node) {
     const Node name = node["name"];
     if (name.string().empty()) name.fail("a name must not be empty");
     const auto value = static_cast<ValueId>(program_.values.size());
-    if (2 * std::size_t{value} >= ids_.size()) grow_ids();
-    if (std::exchange(slot_for(name.string()), value) != kNone)
+    if (ids_.insert(std::hash<std::string_view>()(name.string()), is_named(name.string()), value) != value)
       name.fail("'{}' is defined twice", name.string());
     const TypeId type = read_type(node["type"]);
     program_.values.push_back({.name = std::string(name.string()), .type = type, .sized = type});
@@ -227,7 +209,7 @@ class NativeReader {
 
   OpList& file_;
   Program program_;
-  std::vector<ValueId> ids_{kNone, kNone};
+  IdSet ids_;
   std::unordered_map<std::string, TypeId> types_;
 };
 
@@ -245,8 +227,9 @@ Program read_graphopt_json(OpList& file) {
     root["version"].fail("this release reads version {} of the format, not {}{}", kGraphoptJsonVersion,
                          version, version > kGraphoptJsonVersion ? "; upgrade graphopt" : "");
   }
-  Program program = NativeReader(file).read();
-  program.envelope = {.format = Format::Graphopt, .version = version, .json = root.compact(root["ops"])};
+  Program program = GraphoptReader(file).read();
+  program.envelope = {
+      .format = Format::Graphopt, .version = version, .json = root.text(JsonStyle::Compact, root["ops"])};
   program.envelope.card = read_newer_key<std::string>(root, "card");
   return program;
 }

@@ -2,53 +2,16 @@
 
 #include <fmt/ranges.h>
 
+#include "formats/fingerprint.hpp"
 #include "formats/graphopt_json.hpp"
+#include "formats/json_object.hpp"
 
 namespace graphopt {
 namespace {
 
-std::string quote(std::string_view string) {
-  std::string text;
-  append_quoted(string, text);
-  return text;
-}
-
-/// An object whose values are JSON text. Its keys must outlive it.
-class Fields {
+class GraphoptWriter {
  public:
-  explicit Fields(std::optional<Node> object) {
-    if (!object) return;
-    for (const auto& [key, value] : object->members()) fields_.emplace_back(key, value.one_line());
-  }
-
-  void erase(std::string_view key) {
-    std::erase_if(fields_, [&](const Field& field) { return field.first == key; });
-  }
-
-  void set(std::string_view key, std::string json) {
-    erase(key);
-    fields_.emplace_back(key, std::move(json));
-  }
-
-  std::string one_line() {
-    std::ranges::sort(fields_, comes_before, &Field::first);
-    std::string text = "{";
-    for (const auto& [key, json] : fields_) {
-      if (text.size() > 1) text += ", ";
-      append_quoted(key, text);
-      (text += ": ") += json;
-    }
-    return text += '}';
-  }
-
- private:
-  using Field = std::pair<std::string_view, std::string>;
-  std::vector<Field> fields_;
-};
-
-class Writer {
- public:
-  Writer(const Program& program, const Sink& sink) : program_(program), sink_(sink) {}
+  GraphoptWriter(const Program& program, const Sink& sink) : program_(program), sink_(sink) {}
 
   void write() && {
     Document document;
@@ -56,113 +19,111 @@ class Writer {
     text_ += fmt::format(R"({{"format": "graphopt", "version": {})", program_.envelope.version);
     for (const auto& [key, value] : envelope.members()) {
       if (key != "format" && key != "version" && key != "inputs" && key != "ops" && key != "outputs")
-        text_ += fmt::format(",\n {}: {}", quote(key), value.one_line());
+        text_ += fmt::format(",\n {}: {}", json_string(key), value.text(kStyle));
     }
     if (!program_.envelope.half.empty() && !envelope.find("half"))
-      text_ += fmt::format(",\n \"half\": {}", quote(program_.envelope.half));
-    std::unordered_map<std::string_view, Node> old_inputs;
+      text_ += fmt::format(",\n \"half\": {}", json_string(program_.envelope.half));
+    std::unordered_map<std::string_view, std::optional<Node>> old_inputs;
     for (const Node input : envelope.items("inputs")) old_inputs.emplace(input["name"].string(), input);
-    append_list("inputs", program_.inputs.size(), [&](std::size_t i) {
-      const auto old = old_inputs.find(program_.values[program_.inputs[i]].name);
-      text_ += old == old_inputs.end() ? added_input(program_.inputs[i]) : old->second.one_line();
-    });
-    append_list("ops", program_.ops.size(), [&](std::size_t i) {
-      const Op& op = program_.ops[i];
-      if (op.source.empty() || op.edited) {
-        text_ += patched(op);
-      } else {
-        text_ += op.source.view();
-      }
-    });
-    text_ += ",\n \"outputs\": [";
-    for (const Output& output : program_.outputs)
-      (text_ += text_.back() == '[' ? "" : ", ") += quote(program_.values[output.value].name);
-    text_ += "]}\n";
-    sink_(text_);
+    append_lines("inputs", program_.inputs,
+                 [&](ValueId input) { text_ += input_text(input, old_inputs[program_.values[input].name]); });
+    append_lines("ops", program_.ops, [&](const Op& op) { append_op(op); });
+    const auto output = [&](std::size_t i) { return name_text(program_.outputs[i].value); };
+    sink_(text_ + ",\n \"outputs\": " + json_list(kStyle, program_.outputs.size(), output) + "}\n");
   }
 
  private:
-  template <typename Append>
-  void append_list(std::string_view key, std::size_t size, const Append& append_item) {
+  static constexpr JsonStyle kStyle = JsonStyle::OneLine;
+
+  void append_lines(std::string_view key, const auto& items, const auto& append_item) {
     text_ += fmt::format(",\n \"{}\": [", key);
-    for (std::size_t i = 0; i < size; ++i) {
-      text_ += i == 0 ? "\n  " : ",\n  ";
-      append_item(i);
+    for (const auto& item : items) {
+      text_ += &item == items.data() ? "\n  " : ",\n  ";
+      append_item(item);
       if (text_.size() < 1 << 16) continue;
       sink_(text_);
       text_.clear();
     }
-    text_ += size == 0 ? "]" : "\n ]";
+    text_ += items.empty() ? "]" : "\n ]";
   }
 
-  [[nodiscard]] Fields value_fields(ValueId id, std::optional<Node> old) const {
-    Fields fields(old);
-    fields.set("name", quote(program_.values[id].name));
-    fields.set("type", quote(program_.types.text(program_.values[id].type)));
-    if (program_.values[id].placement == Placement::Host) fields.set("on_host", "true");
-    return fields;
+  [[nodiscard]] std::string name_text(ValueId id) const {
+    return id == kNone ? "null" : json_string(program_.values[id].name);
   }
 
-  [[nodiscard]] std::string added_input(ValueId id) const {
-    Fields fields = value_fields(id, std::nullopt);
-    fields.set("kind", quote(name_of(program_.values[id].origin)));
+  std::string value_text(const AttributeValue& value) {
+    return value_document_.parse(to_json(value)).text(kStyle);
+  }
+
+  [[nodiscard]] JsonObject value_object(ValueId id, std::optional<Node> old) const {
+    const Value& value = program_.values[id];
+    const std::string& type = program_.types.text(value.type);
+    JsonObject json(kStyle, old);
+    json.set("name", name_text(id));
+    // The old text stays if it is the same type with other spacing.
+    if (!old || ((*old)["type"].string() != type && to_string(parse_type((*old)["type"].string())) != type))
+      json.set("type", json_string(type));
+    const bool is_on_host = value.placement == Placement::Host;
+    if (is_on_host != (old && read_newer_key<bool>(*old, "on_host"))) json.set("on_host", "true", is_on_host);
+    return json;
+  }
+
+  [[nodiscard]] std::string input_text(ValueId id, std::optional<Node> old) const {
+    JsonObject json = value_object(id, old);
+    const Origin origin = program_.values[id].origin;
+    json.set("kind", json_string(name_of(origin)), !old || old->find("kind") || origin != Origin::Data);
     if (const auto order = program_.dim_orders.find(id); order != program_.dim_orders.end())
-      fields.set("dim_order", fmt::format("{}", order->second));
-    return fields.one_line();
+      json.set("dim_order", fmt::format("{}", order->second));
+    return json.text();
   }
 
-  [[nodiscard]] std::string operand_list(const Op& op) const {
-    std::string text = "[";
-    for (const ValueId operand : op.operands) {
-      if (text.size() > 1) text += ", ";
-      text += operand == kNone ? "null" : quote(program_.values[operand].name);
-    }
-    return text += ']';
+  std::string facts_text(const Facts& facts, std::optional<Node> old) {
+    JsonObject json(kStyle, old);
+    for (const std::string_view key : kFactKeys) json.erase(key);
+    for_each_declared_fact(
+        facts, [&](std::string_view key, const AttributeValue& value) { json.set(key, value_text(value)); });
+    return json.text();
   }
 
-  [[nodiscard]] std::string result_list(const Op& op, const std::vector<Node>& old) const {
-    std::string text = "[";
-    for (std::size_t i = 0; i < op.results.size(); ++i) {
-      if (i > 0) text += ", ";
-      text += value_fields(op.results[i], i < old.size() ? std::optional(old[i]) : std::nullopt).one_line();
+  void append_op(const Op& op) {
+    const bool has_old_facts = op.source.facts_fingerprint == fingerprint(op.facts);
+    if (has_old_facts && !op.source.text.empty() && op.source.fingerprint == fingerprint(program_, op)) {
+      text_ += op.source.text.view();
+      return;
     }
-    return text += ']';
-  }
+    const Node old = op_document_.parse(op.source.text.empty() ? "{}" : op.source.text.view());
+    const std::vector<Node> old_results = old.items("out");
+    const auto operand = [&](std::size_t i) { return name_text(op.operands[i]); };
+    const auto result = [&](std::size_t i) {
+      return value_object(op.results[i], item_at(old_results, i)).text();
+    };
+    JsonObject json(kStyle, old);
+    json.set("op", json_string(op.name));
+    json.set("in", json_list(kStyle, op.operands.size(), operand));
+    json.set("out", json_list(kStyle, op.results.size(), result), !op.results.empty() || old.find("out"));
+    if (!op.attributes.empty() || old.find("attrs")) json.set("attrs", value_text(op.attributes));
+    if (!has_old_facts) json.set("facts", facts_text(op.facts, old.find("facts")));
 
-  // Starts from the op as it was read, which may have keys that graphopt does not know.
-  std::string patched(const Op& op) {
-    const Node old = op_document_.parse(op.source.empty() ? "{}" : op.source.view());
-    Fields fields(old);
-    fields.set("op", quote(op.name));
-    fields.set("in", operand_list(op));
-    if (!op.results.empty()) fields.set("out", result_list(op, old.items("out")));
-    if (!op.attributes.empty() && !old.find("attrs")) {  // passes leave the attributes of old ops alone
-      Fields attributes(std::nullopt);
-      for (const Attribute& attribute : op.attributes)
-        attributes.set(attribute.name, attribute_document_.parse(attribute.json).one_line());
-      fields.set("attrs", attributes.one_line());
-    }
-    if (op.facts.generator != kNone) {
-      Fields facts(old.find("facts"));
-      facts.set("generator", std::to_string(op.facts.generator));
-      fields.set("facts", facts.one_line());
-    }
-    if (!op.metadata.scope.empty()) fields.set("scope", quote(op.metadata.scope));
-    if (op.metadata.phase) fields.set("phase", quote(name_of(*op.metadata.phase)));
-    if (op.metadata.recomputed) fields.set("recomputed", "true");
-    if (!op.metadata.segment) fields.erase("segment");
-    return fields.one_line();
+    const auto& [scope, source, mesh, phase, segment, keep, recomputed] = op.metadata;
+    json.set("scope", json_string(scope), !scope.empty());
+    json.set("source", json_string(source), !source.empty());
+    json.set("mesh", json_string(mesh), !mesh.empty());
+    json.set("phase", json_string(name_of(phase.value_or(Phase::Forward))), phase.has_value());
+    json.set("segment", std::to_string(segment.value_or(0)), segment.has_value());
+    json.set("keep", "true", keep);
+    json.set("recomputed", "true", recomputed);
+    text_ += json.text();
   }
 
   const Program& program_;
   const Sink& sink_;
   Document op_document_;
-  Document attribute_document_;
+  Document value_document_;
   std::string text_;
 };
 
 }  // namespace
 
-void write_graphopt_json(const Program& program, const Sink& sink) { Writer(program, sink).write(); }
+void write_graphopt_json(const Program& program, const Sink& sink) { GraphoptWriter(program, sink).write(); }
 
 }  // namespace graphopt

@@ -92,7 +92,7 @@ class Scanner {
   std::size_t at_ = 0;
 };
 
-// A fault in a part is explained from the whole text, so that its line and column are the file's.
+// On an error it parses the whole text, so that its line and column are the file's.
 Node parse_part(Document& document, std::string_view part, std::string_view whole) {
   try {
     return document.parse(part);
@@ -114,14 +114,13 @@ void OpList::for_each(Node list, const std::function<void(Node)>& read) {
   Document document;
   for (std::size_t i = 0; i < ops_.size(); ++i) {
     const Node op = parse_part(document, present_ = ops_[i], *text_);
+    const auto path = [&] { return fmt::format("{}[{}]", list.path(), i); };
     try {
       read(op);
+    } catch (const JsonError& error) {
+      throw error.under(path());
     } catch (const Error& error) {
-      std::string_view message = error.what();
-      const bool is_at_op = message.starts_with("at the top level");
-      if (!message.starts_with("at ")) fail("at {}[{}]: {}", list.path(), i, message);
-      fail("at {}[{}]{}{}", list.path(), i, is_at_op || message[3] == '[' ? "" : ".",
-           message.substr(is_at_op ? message.find(':') : 3));
+      throw JsonError(path(), error.what());
     }
   }
 }

@@ -18,5 +18,6 @@ std::string compress_op_name(const std::string& name);
 std::string with_loadable_nans(std::string json);
 
 Type read_pir_type(Node node);
+std::string pir_type_text(const Type& type);
 
 }  // namespace graphopt

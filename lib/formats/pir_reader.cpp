@@ -1,63 +1,13 @@
 #include <unordered_map>
 
+#include "formats/fingerprint.hpp"
 #include "formats/pir.hpp"
 #include "formats/pir_attributes.hpp"
-#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
 
 constexpr std::int64_t kMostValueId = std::int64_t{1} << 53;  // leaves room to number new values
-
-// Lists wrap each item in a tag of its own.
-Attribute::Content untagged(Node data) {
-  if (!data.is_list()) return data.content();
-  std::vector<std::int64_t> numbers;
-  for (const Node item : data.items()) {
-    const Attribute::Content content = (item.is_object() ? item.find("D").value_or(item) : item).content();
-    if (!std::holds_alternative<std::int64_t>(content)) return {};
-    numbers.push_back(std::get<std::int64_t>(content));
-  }
-  return numbers;
-}
-
-Attribute read_attribute(Node node) {
-  const Node tagged = node["AT"];
-  Attribute attribute{.name = std::string(node["N"].string()), .json = with_loadable_nans(tagged.compact())};
-  if (const auto data = tagged.find("D")) attribute.content = untagged(*data);
-  attribute.annotation = pir::is_annotation(attribute.name);
-  return attribute;
-}
-
-Phase phase_of_role(std::int64_t role) {
-  constexpr std::int64_t kBackwardBit = 1;
-  constexpr std::int64_t kOptimizeBit = 2;
-  if ((role & kBackwardBit) != 0) return Phase::Backward;
-  return (role & kOptimizeBit) != 0 ? Phase::Update : Phase::Forward;
-}
-
-// Auto-parallel names a segment's scope `/auto_parallel/rc_3`, or `/auto_parallel/rc_3_exclude_rc`.
-void read_scope_marks(std::string_view scope, Metadata& metadata) {
-  constexpr std::string_view kPrefix = "/auto_parallel/rc_";
-  const std::size_t at = scope.find(kPrefix);
-  if (at == std::string_view::npos) return;
-  scope.remove_prefix(at + kPrefix.size());
-  metadata.segment = parse_integer(scope.substr(0, scope.find_first_not_of("0123456789")));
-  metadata.keep = scope.find("_exclude_rc") != std::string_view::npos;
-}
-
-void read_marks(Op& op) {
-  Metadata& metadata = op.metadata;
-  for (const char* name : {"op_namescope", "struct_name"}) {
-    const auto* scope = op.find<std::string>(name);
-    if (scope == nullptr) continue;
-    metadata.scope = trim(*scope, "/");
-    read_scope_marks(*scope, metadata);
-  }
-  if (const auto* segment = op.find<std::int64_t>("fwd_recompute_id")) metadata.segment = *segment;
-  if (const auto role = op.get<std::int64_t>("op_role", -1); role >= 0) metadata.phase = phase_of_role(role);
-  metadata.recomputed = op.get("is_recompute_bw_op", false);
-}
 
 // A parameter's one result is an object; other ops have a list.
 std::vector<Node> result_nodes(Node op) {
@@ -66,13 +16,17 @@ std::vector<Node> result_nodes(Node op) {
 
 class PirReader {
  public:
-  explicit PirReader(OpList& file) : file_(file) {}
+  explicit PirReader(OpList& file)
+      : file_(file), program_{.dialect = Dialect::Paddle, .envelope = {.format = Format::Pir}} {}
 
   Program read(Node block) && {
     program_.ops.reserve(file_.size());
     program_.values.reserve(file_.size());
     if (!block.items("args").empty()) block["args"].fail("the top block must have no arguments");
-    file_.for_each(block["ops"], [&](Node node) { program_.ops.push_back(read_op(node)); });
+    file_.for_each(block["ops"], [&](Node node) {
+      Op& op = program_.ops.emplace_back(read_op(node));
+      op.source.fingerprint = fingerprint(program_, op);
+    });
     return std::move(program_);
   }
 
@@ -80,7 +34,7 @@ class PirReader {
   using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
 
   Op read_op(Node node) {
-    Op op{.name = expand_op_name(node["#"].string()), .source = file_.keep(node.compact())};
+    Op op{.name = expand_op_name(node["#"].string()), .source = {file_.keep(node.compact())}};
     for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
     if (const auto regions = node.find("regions")) {
       LocalIds locals;
@@ -91,20 +45,20 @@ class PirReader {
       op.attributes.push_back(pir::string("parameter_name", std::string(node["A"].item(3).string())));
       program_.values[op.results[0]].persistent = true;
       const std::vector<Node> flags = node.items("OA");  // persistable, stop_gradient, trainable
-      const auto is = [&](std::size_t i, std::int64_t flag) {
-        return i < flags.size() && flags[i].content() == Attribute::Content(flag);
+      const auto is = [&](std::size_t i, double flag) {
+        return i < flags.size() && flags[i].value().real() == flag;
       };
       program_.values[op.results[0]].stops_gradient = is(1, 1) || is(2, 0);
       return op;
     }
     const std::vector<Node> attributes = node.items("A");
     op.attributes.reserve(attributes.size());
-    for (const Node attribute : attributes) {
-      op.attributes.push_back(read_attribute(attribute));
-      if (op.attributes.back().name == "op_dist_attr")
-        op.metadata.mesh = attribute["AT"]["D"].item(0).compact();
+    for (const Node attribute : attributes) op.attributes.push_back(pir::read_attribute(attribute));
+    op.metadata = pir::metadata_in_attributes(op);
+    for (std::size_t i = 0; i < attributes.size(); ++i) {
+      if (op.attributes[i].name == "op_dist_attr")
+        op.metadata.mesh = attributes[i]["AT"]["D"].item(0).compact();
     }
-    read_marks(op);
     read_result_flags(node, op);
     return op;
   }
@@ -216,8 +170,9 @@ Program read_pir(OpList& file) {
   Program program = PirReader(file).read(block);
   program.envelope = {.format = Format::Pir,
                       .version = version,
-                      .json = root.compact(block["ops"]),
-                      .ends_in_newline = text.ends_with('\n')};
+                      .json = root.text(JsonStyle::Compact, block["ops"]),
+                      .ends_in_newline = text.ends_with('\n'),
+                      .names_temporaries = false};
   // Paddle indents when it is asked for a readable file.
   const std::string_view opening = text.substr(0, text.find('"'));
   if (opening.find('\n', opening.find('{')) != std::string_view::npos) {

@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include <fmt/ranges.h>
+
 #include "formats/pir.hpp"
 
 namespace graphopt {
@@ -66,6 +68,20 @@ Type read_pir_type(Node node) {
   }
   type.spelling = node.compact();
   return type;
+}
+
+std::string pir_type_text(const Type& type) {
+  // A pass that changes a type may leave the old spelling in it.
+  if (!type.spelling.empty() && to_string(read_pir_type(Document().parse(type.spelling))) == to_string(type))
+    return type.spelling;
+  if (type.kind == Type::Kind::Tuple) {
+    std::vector<std::string> members;
+    for (const Type& member : type.members) members.push_back(pir_type_text(member));
+    return fmt::format(R"({{"#":"0.t_vec","D":[{}]}})", fmt::join(members, ","));
+  }
+  if (!type.is_tensor()) return R"({"#":"NULL"})";
+  return fmt::format(R"({{"#":"0.t_dtensor","D":[{{"#":"0.t_{}"}},[{}],"NCHW",[],0]}})",
+                     type.element == Element::U8 ? "ui8" : name_of(type.element), fmt::join(type.dims, ","));
 }
 
 }  // namespace graphopt

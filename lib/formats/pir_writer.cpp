@@ -1,91 +1,114 @@
-// Paddle writes with the same JSON library, so dumping with sorted keys gives its bytes.
+// Paddle writes compact JSON with sorted keys, so the same style gives its bytes.
 
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "formats/fingerprint.hpp"
+#include "formats/json_object.hpp"
 #include "formats/pir.hpp"
+#include "formats/pir_attributes.hpp"
 
 namespace graphopt {
 namespace {
 
-using Json = nlohmann::json;
+/// Serializes the ops that were edited or added.
+class PirOpWriter {
+ public:
+  explicit PirOpWriter(const Program& program)
+      : program_(program), has_roles_(std::ranges::any_of(program.ops, pir::has_role)) {}
 
-std::string type_text(const Type& type) {
-  if (!type.spelling.empty()) return type.spelling;
-  if (type.kind == Type::Kind::Tuple) {
-    std::vector<std::string> members;
-    for (const Type& member : type.members) members.push_back(type_text(member));
-    return fmt::format(R"({{"#":"0.t_vec","D":[{}]}})", fmt::join(members, ","));
+  std::string text_of(const Op& op) {
+    const Node old = op_document_.parse(op.source.text.empty() ? "{}" : op.source.text.view());
+    JsonObject json(kStyle, old);
+    if (op.name == "builtin.parameter") return parameter_text(op, old, json);
+    const std::vector<Node> operands = old.items("I");
+    const std::vector<Node> results = old.items("O");
+    const auto operand = [&](std::size_t i) { return use_of(op.operands[i], item_at(operands, i)).text(); };
+    const auto result = [&](std::size_t i) { return result_text(op.results[i], item_at(results, i)); };
+    json.set("#", json_string(compress_op_name(op.name)));
+    json.set("A", attributes_text(pir::attributes_with_metadata(op, has_roles_), old.items("A")));
+    json.set("I", json_list(kStyle, op.operands.size(), operand));
+    json.set("O", json_list(kStyle, op.results.size(), result));
+    Op flags;  // which are attributes with an item for each result
+    for (const Node entry : old.items("OA")) flags.attributes.push_back(pir::read_attribute(entry));
+    store_flag(op, "persistable", &Value::persistent, flags);
+    store_flag(op, "stop_gradient", &Value::stops_gradient, flags);
+    if (!flags.attributes.empty()) json.set("OA", attributes_text(flags.attributes, old.items("OA")));
+    return json.text();
   }
-  if (!type.is_tensor()) return R"({"#":"NULL"})";
-  return fmt::format(R"({{"#":"0.t_dtensor","D":[{{"#":"0.t_{}"}},[{}],"NCHW",[],0]}})",
-                     type.element == Element::U8 ? "ui8" : name_of(type.element), fmt::join(type.dims, ","));
-}
 
-template <typename Items, typename Spell>
-std::string list_of(const Items& items, const Spell& spell) {
-  std::string text;
-  for (const auto& item : items) (text += text.empty() ? "" : ",") += spell(item);
-  return '[' + text + ']';
-}
+ private:
+  static constexpr JsonStyle kStyle = JsonStyle::Compact;
 
-// As text, since a pass may add an op for each that there was, and building documents would be most of its
-// time.
-std::string new_op_text(const Program& program, const Op& op) {
-  const auto flags = [&](std::string_view name, const auto& holds) {
-    const auto flag = [&](ValueId value) {
-      return holds(value) ? R"({"#":"0.a_bool","D":true})" : R"({"#":"0.a_bool","D":false})";
+  [[nodiscard]] JsonObject use_of(ValueId id, std::optional<Node> old) const {
+    JsonObject json(kStyle, old);
+    json.set("%", std::to_string(id == kNone ? 0 : program_.values[id].number));
+    return json;
+  }
+
+  std::string result_text(ValueId id, std::optional<Node> old) {
+    const auto [type, is_new] = types_.try_emplace(program_.values[id].type);
+    if (is_new) type->second = pir_type_text(program_.type_of(id));
+    JsonObject json = use_of(id, old);
+    json.set("TT", type->second);
+    return json.text();
+  }
+
+  std::string attributes_text(const std::vector<Attribute>& attributes, const std::vector<Node>& old) {
+    const std::string text = json_list(kStyle, attributes.size(), [&](std::size_t i) {
+      const auto same =
+          std::ranges::find(old, attributes[i].name, [](Node node) { return node["N"].string(); });
+      JsonObject json(kStyle, item_at(old, static_cast<std::size_t>(same - old.begin())));
+      json.set("N", json_string(attributes[i].name));
+      json.set("AT", pir::tagged_json(attributes[i].value, attributes[i].type));
+      return json.text();
+    });
+    return value_document_.parse(text).text(kStyle);  // for Paddle's spelling of real numbers
+  }
+
+  void store_flag(const Op& op, const char* name, bool Value::*flag, Op& flags) const {
+    const AttributeList old = flags.get<AttributeList>(name, {});
+    AttributeList items;
+    bool differs = !old.empty() && old.size() != op.results.size();
+    for (std::size_t i = 0; i < op.results.size(); ++i) {
+      const bool holds = program_.values[op.results[i]].*flag;
+      items.emplace_back(holds);
+      differs |= holds != (i < old.size() && old[i].real() == 1.0);
+    }
+    if (differs) flags.set({name, AttributeValue::list(std::move(items)), "0.a_bool[]"});
+  }
+
+  // A parameter has its name at A[3], and [persistable, stop_gradient, trainable] in OA.
+  std::string parameter_text(const Op& op, Node old, JsonObject& json) {
+    const auto items = [&](std::string_view key, std::size_t size) {
+      AttributeList list = old.find(key) ? old[key].value().items() : AttributeList();
+      list.resize(std::max(size, list.size()), std::int64_t{1});
+      return list;
     };
-    return fmt::format(R"({{"AT":{{"#":"0.a_array","D":{}}},"N":"{}"}})", list_of(op.results, flag), name);
-  };
-  const auto is_persistent = [&](ValueId value) { return program.values[value].persistent; };
-  return fmt::format(
-      R"({{"#":"{}","A":{},"I":{},"O":{},"OA":[{}{}]}})", compress_op_name(op.name),
-      list_of(
-          op.attributes,
-          [](const Attribute& each) { return fmt::format(R"({{"AT":{},"N":"{}"}})", each.json, each.name); }),
-      list_of(op.operands,
-              [&](ValueId value) {
-                return fmt::format(R"({{"%":{}}})", value == kNone ? 0 : program.values[value].number);
-              }),
-      list_of(op.results,
-              [&](ValueId value) {
-                return fmt::format(R"({{"%":{},"TT":{}}})", program.values[value].number,
-                                   type_text(program.type_of(value)));
-              }),
-      std::ranges::any_of(op.results, is_persistent) ? flags("persistable", is_persistent) + ',' : "",
-      flags("stop_gradient", [](ValueId /*value*/) { return true; }));
-}
-
-// Starts from the old entries, which may have keys that graphopt does not know.
-Json attribute_list(const Op& op, const Json& old) {
-  Json list = Json::array();
-  for (const Attribute& attribute : op.attributes) {
-    const auto same =
-        std::find_if(old.begin(), old.end(), [&](const Json& item) { return item["N"] == attribute.name; });
-    Json& item = list.emplace_back(same == old.end() ? Json{{"N", attribute.name}} : *same);
-    item["AT"] = Json::parse(attribute.json);
+    AttributeList attributes = items("A", 4);
+    attributes[3] = op.get<std::string>("parameter_name", "");
+    AttributeList flags = items("OA", 3);
+    const bool stops = program_.values[op.results[0]].stops_gradient;
+    flags[1] = std::int64_t{stops ? 1 : 0};
+    if (!stops) flags[2] = std::int64_t{1};
+    json.set("#", R"("p")");
+    json.set("A", to_json(attributes));
+    json.set("O", result_text(op.results[0], old.find("O")));
+    json.set("OA", to_json(flags));
+    return json.text();
   }
-  return list;
-}
 
-std::string op_text(const Program& program, const Op& op) {
-  if (op.source.empty()) return new_op_text(program, op);
-  if (!op.edited) return std::string(op.source.view());
-  Json json = Json::parse(op.source.view());
-  json["A"] = attribute_list(op, json["A"]);
-  for (std::size_t i = 0; i < op.operands.size(); ++i) {
-    json["I"][i]["%"] = op.operands[i] == kNone ? 0 : program.values[op.operands[i]].number;
-  }
-  for (std::size_t i = 0; i < op.results.size(); ++i)
-    json["O"][i]["%"] = program.values[op.results[i]].number;
-  return json.dump();
-}
+  const Program& program_;
+  bool has_roles_;
+  Document op_document_;
+  Document value_document_;
+  std::map<TypeId, std::string> types_;
+};
 
 }  // namespace
 
 void write_pir(const Program& program, const Sink& sink) {
   // The ops go in as text, at a marker that no JSON dump can hold otherwise.
+  using Json = nlohmann::json;
   Json envelope = Json::parse(program.envelope.json);
   envelope["program"]["regions"][0]["blocks"][0]["ops"].push_back(Json(Json::value_t::discarded));
   const std::string frame = envelope.dump();
@@ -93,15 +116,19 @@ void write_pir(const Program& program, const Sink& sink) {
   constexpr std::string_view kMarker = "<discarded>";
   const std::size_t at = frame.find(fmt::format("{}{}", kBefore, kMarker)) + kBefore.size();
 
-  // An untouched program comes back byte for byte; a rewritten one has to load.
-  const bool is_rewritten =
-      std::ranges::any_of(program.ops, [](const Op& op) { return op.edited || op.source.empty(); });
+  std::vector<bool> is_edited;
+  for (const Op& op : program.ops)
+    is_edited.push_back(op.source.text.empty() || op.source.fingerprint != fingerprint(program, op));
+  // An untouched program comes back byte for byte, even with NaNs that Paddle cannot load.
+  std::optional<PirOpWriter> writer;
+  if (std::ranges::count(is_edited, true) > 0) writer.emplace(program);
   const bool is_indented = program.envelope.indent >= 0;
   std::string text = frame.substr(0, at);
-  for (OpId op = 0; op < program.op_count(); ++op) {
-    if (op > 0) text += ',';
-    std::string line = op_text(program, program.ops[op]);
-    text += is_rewritten ? with_loadable_nans(std::move(line)) : line;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (id > 0) text += ',';
+    std::string line = is_edited[id] ? writer->text_of(op) : std::string(op.source.text.view());
+    text += writer ? with_loadable_nans(std::move(line)) : line;
     if (is_indented || text.size() < 1 << 16) continue;
     sink(text);
     text.clear();

@@ -1,36 +1,29 @@
 #include "formats/sniffing.hpp"
 
+#include <boost/locale/encoding_utf.hpp>
+
 #include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace graphopt {
 namespace {
 
-void append_utf8(std::uint32_t code, std::string& text) {
-  const int tails = code < 0x80 ? 0 : (code < 0x800 ? 1 : (code < 0x10000 ? 2 : 3));
-  text += static_cast<char>(tails == 0 ? code : (0xff80U >> tails & 0xffU) | code >> 6 * tails);
-  for (int tail = tails - 1; tail >= 0; --tail) text += static_cast<char>(0x80U | (code >> 6 * tail & 0x3fU));
-}
-
 std::string from_utf16(std::string_view file, bool is_big_endian) {
   if (file.size() % 2 != 0) fail("this UTF-16 file is cut short");
-  const auto unit = [&](std::size_t at) {
-    const auto byte = [&](bool is_second) {
-      return std::uint32_t{static_cast<unsigned char>(file[at + (is_second ? 1 : 0)])};
-    };
-    return byte(!is_big_endian) << 8 | byte(is_big_endian);
+  const auto byte = [&](std::size_t at) {
+    return static_cast<unsigned char>(file[is_big_endian ? at ^ 1U : at]);
   };
-  std::string text;
-  for (std::size_t at = 0; at < file.size(); at += 2) {
-    std::uint32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 2 < file.size() && unit(at + 2) >> 10 == 0x37)
-      code = 0x10000 + ((code & 0x3ffU) << 10 | (unit(at += 2) & 0x3ffU));
-    append_utf8(code, text);
+  std::u16string units;
+  for (std::size_t at = 0; at < file.size(); at += 2)
+    units += static_cast<char16_t>(byte(at) | byte(at + 1) << 8);
+  try {
+    return boost::locale::conv::utf_to_utf<char>(units, boost::locale::conv::stop);
+  } catch (const boost::locale::conv::conversion_error&) {
+    fail("not valid JSON: this UTF-16 file has half of a surrogate pair");
   }
-  return text;
 }
 
-void reject_near_miss(std::string_view file) {
+void reject_other_formats(std::string_view file) {
   using namespace std::string_view_literals;
   const std::string_view start = file.substr(0, 4096);
   const auto has = [&](std::string_view part) { return start.find(part) != std::string_view::npos; };
@@ -68,7 +61,7 @@ std::string as_json_text(std::string file) {
       (file.starts_with("{\0"sv) && file.size() > 3 && file[2] != 0 && file[3] == 0))
     file = from_utf16(file, is_big_endian);
   if (file.starts_with("\xef\xbb\xbf")) file.erase(0, 3);
-  reject_near_miss(file);
+  reject_other_formats(file);
   return file;
 }
 

@@ -1,91 +1,111 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
+// The seam between passes and dialects. What concerns one op is in its OpRecord. The rest is here, grouped by
+// client. A dialect leaves out what it does not have.
 
-#include "frameworks/gradient_rules.hpp"
+#include "frameworks/op_table.hpp"
+#include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
-#include "ir/builder.hpp"
-#include "ir/program.hpp"
 
 namespace graphopt {
+
+/// The gradient of the input `w` is the output `w@GRAD`, and that of output 0 is the input `grad_input_0`.
+inline constexpr std::string_view kGradientSuffix = "@GRAD";
+inline constexpr std::string_view kOutputGradientPrefix = "grad_input_";
 
 enum class Copy : std::uint8_t {
   Local,  ///< Within the device.
   ToHost,
   ToDevice,
-  HostToHost,  ///< What stands in for both transfers where there is no device.
+  HostToHost,  ///< Replaces both transfers where there is no device.
 };
 
-/// What graphopt knows of one family of ops: their facts, and how to spell the ops that rewrites add.
-class Framework {
- public:
-  virtual ~Framework() = default;
+/// For applying a schedule.
+struct RematOps {
+  ValueId (*copy)(Builder&, ValueId value, Copy kind);
+  std::string wait;            ///< The op that awaits a transfer; empty if transfers block.
+  std::string save_generator;  ///< The op that saves the generator's state; empty if no op is replayable.
 
-  /// Gives ops their facts and the program its inputs and outputs, from the ops alone.
-  virtual void describe(Program& program) const = 0;
+  /// Records in the framework's own attributes that `clone` repeats `original` for `reader`.
+  void (*mark_clone)(Op& original, Op& clone, const Op& reader) = nullptr;
 
-  /// Called once dimensions are bound.
-  [[nodiscard]] virtual double flops(const Program& /*program*/, const Op& op) const {
-    return op.facts.flops;
+  /// For an executor that reorders ops: makes later readers of `values` wait until `anchor` is computed.
+  void (*fence)(Builder&, const std::vector<ValueId>& values, ValueId anchor) = nullptr;
+  std::string order_advice;  ///< How to make such an executor keep the file's order.
+};
+
+/// For TensorBuilder.
+struct TensorOps {
+  ValueId (*emit)(Builder&, const Primitive&);
+  Integers norm_dims;           ///< Of the result of a norm.
+  bool counts_on_host = false;  ///< Integer state lives on the host.
+};
+
+/// For changing a program's inputs and outputs, in a dialect that declares them by ops.
+struct InterfaceOps {
+  void (*declare_input)(Builder&, ValueId input);
+  void (*declare_output)(Builder&, ValueId value, const std::string& name);
+  ValueId (*shape_of)(Builder&, ValueId value);
+
+  /// Defines `value` with any contents. `shape` is from `shape_of`, or kNone if the shape is static.
+  void (*define_placeholder)(Builder&, ValueId value, ValueId shape);
+};
+
+/// For appending a backward pass and an update, in a dialect whose programs come without them.
+struct TrainingOps {
+  ValueId (*sum)(Builder&, const std::vector<ValueId>& terms);
+  ValueId (*pack)(Builder&, const std::vector<ValueId>& members);
+  std::vector<ValueId> (*unpack)(Builder&, ValueId tuple);
+  void (*append_update)(Builder&, const OptimizerSettings&, std::vector<Trainable>);
+
+  // SHIM: use `framework_of(program).differentiable_operands(op)`.
+  [[nodiscard]] std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const;
+};
+using GradientRules = TrainingOps;  // SHIM
+
+struct Framework {
+  const OpTable& ops;
+
+  /// Derives the ops' facts, and the program's inputs and outputs where ops declare them.
+  void (*describe)(Program&, const std::vector<OpId>& producers);
+
+  RematOps remat;
+  TensorOps tensors;
+  std::optional<InterfaceOps> interface;
+  std::optional<TrainingOps> training;
+
+  /// Boolean attributes that are true for inference. An op is switched if it has the first.
+  std::vector<std::string> inference_flags;
+
+  [[nodiscard]] bool overlaps_transfers() const { return !remat.wait.empty(); }
+  [[nodiscard]] const std::string& order_advice() const { return remat.order_advice; }
+
+  /// The operands that gradients reach. Nothing if the op has no gradient rule.
+  [[nodiscard]] std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const {
+    const OpRecord* record = ops.match(op);
+    return record == nullptr ? std::nullopt : record->differentiable;
   }
 
-  virtual ValueId copy(Builder& builder, ValueId value, Copy kind) const = 0;
-
-  /// Whether transfers run beside other ops. If so, `wait_for_copy` can hold a value while it is copied.
-  [[nodiscard]] virtual bool overlaps_transfers() const { return false; }
-  virtual void wait_for_copy(Builder& /*builder*/, ValueId /*value*/) const {}
-
-  /// Records, in the framework's own marks, that `clone` repeats `original` for the sake of `reader`.
-  virtual void mark_clone(Op& /*original*/, Op& /*clone*/, const Op& /*reader*/) const {}
-
-  /// Result 0 of an op that has a `mask` fact, bit for bit, from its operands and its mask.
-  virtual ValueId apply_mask(Builder& /*builder*/, const Op& /*op*/) const { return kNone; }
-
-  /// The generator's present state, for a later replay of `op`, which has the `replayable` fact.
-  virtual ValueId save_generator(Builder& /*builder*/, const Op& /*op*/) const { return kNone; }
-
-  /// Appends the draw of a seed and returns `op`'s operands with it wired in, if the op can take one.
-  virtual std::optional<std::vector<ValueId>> draw_seed(Builder& /*builder*/, const Op& /*op*/) const {
-    return std::nullopt;
+  /// For an input that the builder has been given.
+  void declare_input(Builder& builder, ValueId input) const {
+    if (interface) interface->declare_input(builder, input);
   }
-
-  /// How to make the executor run ops in file order. Empty if it always does, which makes fences needless.
-  [[nodiscard]] virtual std::string order_advice() const { return {}; }
-
-  /// Makes later readers of each of `values` wait until `anchor` has been computed.
-  virtual void fence(Builder& /*builder*/, const std::vector<ValueId>& /*values*/, ValueId /*anchor*/) const {
-  }
-
-  [[nodiscard]] virtual const TensorBuilder& arithmetic() const = 0;
-
-  /// Null if its programs come with their gradients.
-  [[nodiscard]] virtual const GradientRules* calculus() const { return nullptr; }
-
-  /// What is known of an op before it is part of a program.
-  [[nodiscard]] virtual Facts facts_by_name(const std::string& /*name*/) const { return {}; }
-
-  /// As a `SizeRule`.
-  virtual void size_result(const Program& /*program*/, const std::vector<OpId>& /*producers*/,
-                           const Op& /*op*/, Slot /*slot*/, Type& /*type*/) const {}
-
-  /// Spells out an input that the builder has been given.
-  virtual void declare_input(Builder& /*builder*/, ValueId /*input*/) const {}
-  virtual void declare_output(Builder& builder, ValueId value, const std::string& name) const {
+  void declare_output(Builder& builder, ValueId value, const std::string& name) const {
+    if (interface) interface->declare_output(builder, value, name);
     builder.add_output(name, value);
   }
 
-  /// Appends `op`, or what stands for it in training or in test mode.
-  virtual void append_in_mode(Builder& builder, const Op& op, bool trains) const = 0;
+  // SHIM: use `training`.
+  [[nodiscard]] const TrainingOps* calculus() const { return training ? &*training : nullptr; }
 
-  /// Whether it can define a value as any contents of the right shape. For a dynamic one, that is from
-  /// `shape_of`.
-  [[nodiscard]] virtual bool has_stand_ins() const { return false; }
-  virtual void stand_in(Builder& /*builder*/, ValueId /*value*/, ValueId /*shape*/) const {}
-
-  virtual ValueId shape_of(Builder& /*builder*/, ValueId /*value*/) const { return kNone; }
+  // SHIM: use `read_optimizer_step` and `TensorBuilder(builder).scale_instead_of(op, factor)`.
+  struct Arithmetic {
+    decltype(&read_optimizer_step) read_step = read_optimizer_step;
+    static void scale_in_place_of(Builder& builder, const Op& op, double factor) {
+      TensorBuilder(builder).scale_instead_of(op, factor);
+    }
+  };
+  [[nodiscard]] Arithmetic arithmetic() const { return {}; }
 };
 
 const Framework& framework_of(const Program& program);

@@ -1,22 +1,11 @@
 #pragma once
 
-#include <string_view>
-
 #include "ir/program.hpp"
 
 namespace graphopt {
 
-/// What a framework calls the ops that `note_staged_lengths` has to tell apart.
-struct LengthOps {
-  std::string_view table;  ///< It gives the whole numbers of its attribute `values`.
-  std::string_view values;
-  std::string_view lookup;
-  std::string_view top_k;
-  std::string_view prefix;
-  std::string_view concatenation;
-};
-
-/// Sets the `lengths` fact of the ops on vectors whose length is looked up in a constant table.
-void note_staged_lengths(Program& program, const LengthOps& names);
+/// Sets the `lengths` fact of ops on dynamic vectors whose length is looked up in a constant table, as `dgc`
+/// does for the stages of its ramp. It is forward propagation, guided by each record's `length_role`.
+void infer_lengths(Program& program, const std::vector<OpId>& producers);
 
 }  // namespace graphopt

@@ -1,7 +1,5 @@
 #include "frameworks/lowering.hpp"
 
-#include <limits>
-
 #include <fmt/ranges.h>
 
 #include "support/error.hpp"
@@ -62,7 +60,8 @@ View Lowering::out(Slot slot) {
 }
 
 View Lowering::out_in_place(Slot slot) {
-  if (const Slot written = op.facts.viewed_by(slot); written != kNone) set(slot, in(written));
+  if (const Slot written = op.facts.viewed_by(slot); written != kNone && op.facts.may_write(written))
+    set(slot, in(written));
   if (slot < op.results.size() && reused_[op.results[slot]] != kNone && !result(slot).view) {
     const View& old = values_[reused_[op.results[slot]]].view;
     if (old && old.is_contiguous() && !values_[reused_[op.results[slot]]].count)
@@ -114,26 +113,19 @@ View Lowering::stream() const {
   return kernels::dense_view(operand(op.facts.generator).view.buffer, Element::I64, {});
 }
 
-const Attribute* Lowering::attribute(std::string_view name) const {
-  const auto found = std::ranges::find(op.attributes, name, &Attribute::name);
-  return found == op.attributes.end() || found->json == "null" ? nullptr : &*found;
+const AttributeValue* Lowering::attribute(std::string_view name) const {
+  const Attribute* found = op.attribute(name);
+  return found == nullptr || std::holds_alternative<std::monostate>(found->value) ? nullptr : &found->value;
+}
+
+AttributeList Lowering::items(std::string_view name) const {
+  return attribute(name) == nullptr ? AttributeList() : attribute(name)->items();
 }
 
 double Lowering::real(std::string_view name, std::optional<double> fallback) const {
-  if (const auto* number = op.find<double>(name)) return *number;
-  if (const auto* number = op.find<Index>(name)) return static_cast<double>(*number);
-  if (const auto* truth = op.find<bool>(name)) return *truth ? 1 : 0;
-  const Attribute* other = attribute(name);
-  if (other == nullptr && fallback) return *fallback;
-  // Neither format can write these as numbers.
-  const auto spells = [&](std::string_view a, std::string_view b) {
-    return other != nullptr &&
-           (other->json.find(a) != std::string::npos || other->json.find(b) != std::string::npos);
-  };
-  if (spells(R"("-inf")", R"("-INF")")) return -std::numeric_limits<double>::infinity();
-  if (spells(R"("inf")", R"("INF")")) return std::numeric_limits<double>::infinity();
-  if (spells(R"("nan")", R"("NAN")")) return std::numeric_limits<double>::quiet_NaN();
-  fail("its attribute '{}' is missing, or is not a real number", name);
+  const std::optional<double> number = attribute(name) == nullptr ? fallback : attribute(name)->real();
+  if (!number) fail("its attribute '{}' is missing, or is not a real number", name);
+  return *number;
 }
 
 Index Lowering::integer(std::string_view name, std::optional<Index> fallback) const {
@@ -147,15 +139,32 @@ void Lowering::require(bool holds, std::string_view form) {
   if (!holds) cannot_run("it has no kernel for {}", form);
 }
 
-void allow_padding(LoweringRules& rules, std::initializer_list<std::string> names) {
-  for (const std::string& name : names) {
-    rules[name] = [rule = rules.at(name)](Lowering& call) {
-      call.takes_padding = true;
-      rule(call);
-      for (Slot slot = 0; call.pads() && !call.result().count && slot < call.op.operands.size(); ++slot)
-        call.result().count = call.operand(slot).count;
-    };
-  }
+View Lowering::inverse_deviation(const View& variance, std::string_view epsilon) {
+  const View result = emit.scratch(variance.shape());
+  emit.assign(result, 1 / kernels::call(kernels::Function::Sqrt, variance + real(epsilon)));
+  return result;
+}
+
+LoweringRule elementwise(std::function<kernels::Formula(Lowering&)> formula) {
+  return [formula = std::move(formula)](Lowering& call) {
+    call.emit.assign(call.out_in_place(), formula(call));
+  };
+}
+
+LoweringRule unary(kernels::Formula (*formula)(F)) {
+  return elementwise([=](Lowering& call) { return formula(call.in(0)); });
+}
+
+LoweringRule unary(kernels::Function function) {
+  return elementwise([=](Lowering& call) { return kernels::call(function, call.in(0)); });
+}
+
+void lower_op(const OpRecord& record, Lowering& call) {
+  call.takes_padding = record.takes_padding;
+  record.lower(call);
+  if (!record.takes_padding || !call.pads()) return;
+  for (Slot slot = 0; !call.result().count && slot < call.op.operands.size(); ++slot)
+    call.result().count = call.operand(slot).count;
 }
 
 void lower_exchange(Lowering& call, Index ranks) {
@@ -180,18 +189,6 @@ void lower_exchange(Lowering& call, Index ranks) {
     const View shaped = all.reshaped(result.shape());
     emit.assign(result, facts.exchange == Exchange::Mean ? shaped / static_cast<double>(ranks) : shaped);
   }
-}
-
-const LoweringRule* find_lowering_rule(const Op& op) {
-  static const LoweringRules kRules = [] {
-    LoweringRules rules;
-    for (const auto add : {aten::add_view_rules, aten::add_elementwise_rules, aten::add_layer_rules,
-                           aten::add_indexing_rules, paddle::add_tensor_rules, paddle::add_layer_rules})
-      add(rules);
-    return rules;
-  }();
-  const auto found = kRules.find(op.name);
-  return found == kRules.end() ? nullptr : &found->second;
 }
 
 }  // namespace graphopt

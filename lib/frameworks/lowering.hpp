@@ -1,11 +1,8 @@
 #pragma once
 
-// What a framework needs to turn one op into kernels.
+// Lowering one op to the runtime's kernels.
 
-#include <functional>
-#include <map>
-
-#include "ir/program.hpp"
+#include "frameworks/op_table.hpp"
 #include "kernels/layers.hpp"
 #include "kernels/padding.hpp"
 
@@ -58,11 +55,14 @@ class Lowering {
 
   /// Result 0 is a vector or a scalar that is known beforehand.
   void set_numbers(const std::vector<double>& numbers);
+  void set_integers(const Integers& integers) { set_numbers({integers.begin(), integers.end()}); }
 
   /// The saved generator state that it draws from, or an absent view.
   [[nodiscard]] kernels::View stream() const;
 
-  [[nodiscard]] const Attribute* attribute(std::string_view name) const;
+  /// Null if it is missing or null.
+  [[nodiscard]] const AttributeValue* attribute(std::string_view name) const;
+  [[nodiscard]] AttributeList items(std::string_view name) const;
   [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = std::nullopt) const;
   [[nodiscard]] kernels::Index integer(std::string_view name,
                                        std::optional<kernels::Index> fallback = std::nullopt) const;
@@ -75,6 +75,9 @@ class Lowering {
   [[nodiscard]] std::string text(std::string_view name, std::string fallback = {}) const {
     return op.get(name, std::move(fallback));
   }
+
+  /// 1 / sqrt(variance + the attribute `epsilon`), in scratch memory.
+  kernels::View inverse_deviation(const kernels::View& variance, std::string_view epsilon);
 
   /// Refuses a form of the op that has no kernel.
   static void require(bool holds, std::string_view form);
@@ -91,29 +94,20 @@ class Lowering {
   const std::vector<ValueId>& reused_;
 };
 
-using LoweringRule = std::function<void(Lowering&)>;
-using LoweringRules = std::map<std::string, LoweringRule, std::less<>>;
+// Short parameter types, for rules that fit on a line.
+using C = Lowering&;
+using F = const kernels::Formula&;
 
-/// Lets these rules have padded operands. Unless a rule sets the count, its result has that of the first.
-void allow_padding(LoweringRules& rules, std::initializer_list<std::string> names);
+/// Rules for ops that compute each element of result 0 by a formula: of the call, or of operand 0.
+LoweringRule elementwise(std::function<kernels::Formula(Lowering&)> formula);
+LoweringRule unary(kernels::Formula (*formula)(F));
+LoweringRule unary(kernels::Function function);
 
-/// An op with an `exchange` fact.
+/// Runs `record.lower`. Unless that sets the count of a padded result, it is that of the first padded
+/// operand.
+void lower_op(const OpRecord& record, Lowering& call);
+
+/// For an op with an `exchange` fact.
 void lower_exchange(Lowering& call, std::int64_t ranks);
-
-/// Each adds the rules for some of a framework's ops.
-namespace aten {
-void add_view_rules(LoweringRules& rules);
-void add_elementwise_rules(LoweringRules& rules);
-void add_layer_rules(LoweringRules& rules);
-void add_indexing_rules(LoweringRules& rules);
-}  // namespace aten
-
-namespace paddle {
-void add_tensor_rules(LoweringRules& rules);
-void add_layer_rules(LoweringRules& rules);
-}  // namespace paddle
-
-/// Null if the op has no kernels.
-const LoweringRule* find_lowering_rule(const Op& op);
 
 }  // namespace graphopt

@@ -1,47 +1,53 @@
 #include "frameworks/prepare.hpp"
 
 #include "frameworks/framework.hpp"
+#include "frameworks/lengths.hpp"
 #include "ir/sizing.hpp"
 #include "ir/verifier.hpp"
 
 namespace graphopt {
+namespace {
+
+void fill_dynamic_dims(Type& type, const Type& model) {
+  for (std::size_t i = 0; model.dims.size() == type.dims.size() && i < type.dims.size(); ++i) {
+    if (type.dims[i] == kDynamic && model.dims[i] >= 0) type.dims[i] = model.dims[i];
+  }
+  for (std::size_t i = 0; i < std::min(type.members.size(), model.members.size()); ++i)
+    fill_dynamic_dims(type.members[i], model.members[i]);
+}
+
+void apply_shape_rules(const OpContext& call, Slot result, Type& type) {
+  const Op& op = call.op;
+  for (Slot i = 0; op.facts.kind == OpKind::Pack && i < op.operands.size(); ++i)
+    fill_dynamic_dims(type.members[i], call.type(op.operands[i]));
+  if (op.facts.kind == OpKind::Unpack)
+    fill_dynamic_dims(type, call.type(op.operands[0]).members[op.facts.first_member + result]);
+  if (result == 0 && call.record.shape != nullptr) fill_dynamic_dims(type, {.dims = call.record.shape(call)});
+  if (!call.record.signature) return;
+  for (const Alias like : call.record.signature->shaped_like) {
+    if (like.result == result) fill_dynamic_dims(type, call.type(op.operands[like.operand]));
+  }
+}
+
+}  // namespace
 
 void prepare(Program& program) {
   const Framework& framework = framework_of(program);
-  framework.describe(program);
-  verify_structure(program);
-  std::vector<OpId> producers;
-  bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
-    if (producers.empty()) producers = program.producers();
-    framework.size_result(program, producers, op, slot, type);
-  });
-  for (Op& op : program.ops) op.facts.flops = framework.flops(program, op);
-}
-
-Program mask_replay(const Program& program, const Op& op) {
-  Program frame{.envelope = {.format = program.envelope.format}};
-  const auto stand_in = [&](ValueId& value, bool is_input) {
-    if (value == kNone) return;
-    frame.values.push_back({.name = std::to_string(frame.values.size()),
-                            .type = frame.types.intern(program.type_of(value)),
-                            .sized = frame.types.intern(program.sized_type_of(value)),
-                            .origin = is_input ? Origin::Data : Origin::Temporary});
-    value = static_cast<ValueId>(frame.values.size() - 1);
-    if (is_input) frame.inputs.push_back(value);
+  const std::vector<OpId> producers = program.producers();
+  const auto record_of = [&](const Op& op) {
+    return op.facts.effect == Effect::Unknown || op.results.empty() ? nullptr : framework.ops.match(op);
   };
-  Op alone = op;
-  for (ValueId& operand : alone.operands) stand_in(operand, true);
-  for (Slot slot = 0; slot < alone.results.size(); ++slot)
-    stand_in(alone.results[slot], slot == op.facts.mask);
-
-  Builder builder(frame);
-  const ValueId result = framework_of(program).apply_mask(builder, alone);
-  Program replay = std::move(builder).finish();
-  framework_of(program).describe(replay);
-  infer_sizes(replay);
-  replay.inputs = frame.inputs;
-  replay.outputs = {{"result", result}};
-  return replay;
+  framework.describe(program, producers);
+  infer_lengths(program, producers);
+  verify_structure(program);
+  bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
+    if (const OpRecord* record = record_of(op))
+      apply_shape_rules({program, producers, op, *record}, slot, type);
+  });
+  for (Op& op : program.ops) {
+    const OpRecord* record = record_of(op);
+    if (record != nullptr && record->flops) op.facts.flops = record->flops({program, producers, op, *record});
+  }
 }
 
 }  // namespace graphopt

@@ -5,7 +5,8 @@
 namespace graphopt {
 
 Builder::Builder(const Program& source)
-    : program_{.envelope = source.envelope,
+    : program_{.dialect = source.dialect,
+               .envelope = source.envelope,
                .types = source.types,
                .values = source.values,
                .inputs = source.inputs,
@@ -20,7 +21,7 @@ Builder::Builder(const Program& source)
 
 ValueId Builder::add_value(TypeId type, const std::string& hint) {
   Value value{.number = ++program_.last_number, .type = type, .sized = type};
-  if (program_.envelope.format == Format::Graphopt) {
+  if (program_.envelope.names_temporaries) {
     value.name = hint;
     for (int copy = 2; !names_.insert(value.name).second; ++copy)
       value.name = fmt::format("{}{}", hint, copy);
@@ -34,7 +35,15 @@ ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
       add_value(program_.values[value].type, fmt::format("{}.{}", program_.label(value), suffix));
   program_.values[added].sized = program_.values[value].sized;
   program_.values[added].placement = program_.values[value].placement;
+  program_.values[added].stops_gradient = program_.values[value].stops_gradient;
   return added;
+}
+
+std::vector<ValueId> Builder::add_values(const std::vector<Type>& types) {
+  std::vector<ValueId> values;
+  for (const Type& type : types)
+    values.push_back(add_value(intern(type), fmt::format("added.{}", program_.values.size())));
+  return values;
 }
 
 ValueId Builder::add_input(const std::string& name, const Type& type, Origin origin) {
@@ -60,18 +69,8 @@ void Builder::make_input(ValueId value, const std::string& name, Origin origin) 
 }
 
 void Builder::append(Op op, const std::vector<ValueId>& operands) {
-  op.edited |= op.operands != operands;
   op.operands = operands;
   append(std::move(op));
-}
-
-std::vector<ValueId> Builder::create(std::string name, std::vector<ValueId> operands,
-                                     std::vector<Attribute> attributes, const std::vector<TypeId>& types) {
-  Op op{.name = std::move(name), .operands = std::move(operands), .attributes = std::move(attributes)};
-  for (const TypeId type : types)
-    op.results.push_back(add_value(type, fmt::format("added.{}", program_.values.size())));
-  create(std::move(op));
-  return program_.ops.back().results;
 }
 
 }  // namespace graphopt

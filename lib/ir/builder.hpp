@@ -22,10 +22,10 @@ class Builder {
   /// A new value of the same type, named after the old one.
   ValueId add_value_like(ValueId value, std::string_view suffix);
 
-  /// Persistent state that starts at zero. Throws if the name is taken.
-  ValueId add_state(const std::string& name, const Type& type) {
-    return add_input(name, type, Origin::State);
-  }
+  /// A new value for each type.
+  std::vector<ValueId> add_values(const std::vector<Type>& types);
+
+  /// Throws if the name is taken.
   ValueId add_input(const std::string& name, const Type& type, Origin origin);
 
   /// Forgets the source's inputs and outputs, so that the next three can give others.
@@ -40,27 +40,22 @@ class Builder {
   /// Appends `op`, reading `operands` in place of its own.
   void append(Op op, const std::vector<ValueId>& operands);
 
-  /// Appends a new op with the current marks.
+  /// Appends a new op with the current metadata.
   void create(Op op) {
     op.metadata = metadata_;
     append(std::move(op));
   }
 
-  /// Appends a new op with one new result for each type, and returns the results.
-  std::vector<ValueId> create(std::string name, std::vector<ValueId> operands,
-                              std::vector<Attribute> attributes, const std::vector<TypeId>& types);
-
-  /// The marks that `create` gives to ops from now on.
+  /// The metadata that `create` gives to ops from now on.
   void set_metadata(Metadata metadata) { metadata_ = std::move(metadata); }
 
   void set_dim_order(ValueId input, std::vector<std::int64_t> order) {
     program_.dim_orders[input] = std::move(order);
   }
-  void place_on_host(ValueId value) { program_.values[value].placement = Placement::Host; }
-  void make_persistent(ValueId value) { program_.values[value].persistent = true; }
+  Value& value(ValueId id) { return program_.values[id]; }
   Op& op(OpId position) { return program_.ops[position]; }
 
-  /// The new ops have no facts until the program is prepared again.
+  /// Call `prepare` on the result, which completes the facts and sizes of the new ops.
   Program finish() && { return std::move(program_); }
 
  private:

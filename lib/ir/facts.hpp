@@ -24,7 +24,7 @@ enum class Effect : std::uint8_t {
   Output,      ///< Only declares an output of the program.
 };
 
-/// The few purposes that analyses need to tell apart.
+/// The few kinds of op that analyses need to tell apart.
 enum class OpKind : std::uint8_t {
   Other,
   Gradient,       ///< A framework's gradient op.

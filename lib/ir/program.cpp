@@ -4,34 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "support/text.hpp"
-
 namespace graphopt {
-namespace {
-
-struct ContentText {
-  const Attribute& attribute;
-
-  std::string operator()(std::monostate /*undecoded*/) const { return attribute.json; }
-  std::string operator()(const std::string& text) const { return '"' + text + '"'; }
-  std::string operator()(const std::vector<std::int64_t>& numbers) const {
-    std::vector<std::string> items;
-    items.reserve(numbers.size());
-    for (const std::int64_t number : numbers) items.push_back(std::to_string(number));
-    return '[' + join(items, ",") + ']';
-  }
-  std::string operator()(const auto& scalar) const { return fmt::format("{}", scalar); }
-};
-
-}  // namespace
-
-std::string to_string(const Attribute& attribute) {
-  return std::visit(ContentText{attribute}, attribute.content);
-}
-
-std::string canonical_text(const Attribute& attribute) { return attribute.json; }
-
-bool same_value(const Attribute& a, const Attribute& b) { return a.json == b.json; }
 
 std::string_view brief_op_name(std::string_view name) {
   name.remove_prefix(name.find('.') + 1);
@@ -49,18 +22,18 @@ std::string_view name_of(Origin origin) {
       static_cast<std::size_t>(origin));
 }
 
-void Op::set(Attribute attribute) {
-  const auto old = std::ranges::find(attributes, attribute.name, &Attribute::name);
-  if (old == attributes.end()) {
-    attributes.push_back(std::move(attribute));
-  } else {
-    *old = std::move(attribute);
-  }
-  edited = true;
+const Attribute* Op::attribute(std::string_view key) const {
+  const auto found = std::ranges::find(attributes, key, &Attribute::name);
+  return found == attributes.end() ? nullptr : &*found;
 }
 
-void Op::erase(std::string_view attribute) {
-  edited |= std::erase_if(attributes, [&](const Attribute& old) { return old.name == attribute; }) > 0;
+void Op::set(Attribute changed) {
+  const auto old = std::ranges::find(attributes, changed.name, &Attribute::name);
+  (old == attributes.end() ? attributes.emplace_back() : *old) = std::move(changed);
+}
+
+void Op::erase(std::string_view key) {
+  std::erase_if(attributes, [&](const Attribute& old) { return old.name == key; });
 }
 
 std::string Program::label(ValueId value) const {

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
+#include "ir/attribute.hpp"
 #include "ir/facts.hpp"
 #include "ir/formula.hpp"
 #include "ir/ids.hpp"
@@ -16,7 +16,12 @@
 
 namespace graphopt {
 
+/// How a program is stored. Only lib/formats depends on it.
 enum class Format : std::uint8_t { Graphopt, Pir };
+
+/// Whose ops a program is made of, and whose conventions it follows.
+enum class Dialect : std::uint8_t { Aten, Paddle };
+
 enum class Phase : std::uint8_t { Forward, Backward, Update };
 
 /// Where a value comes from. Everything but a temporary is an input, resident before the step starts.
@@ -46,27 +51,10 @@ struct Value {
   [[nodiscard]] bool is_input() const { return origin != Origin::Temporary; }
 };
 
-struct Attribute {
-  using Content =
-      std::variant<std::monostate, bool, std::int64_t, double, std::string, std::vector<std::int64_t>>;
-
-  std::string name;
-  std::string json;         ///< Exactly what the format stores.
-  Content content;          ///< Decoded, where it is of a simple kind.
-  bool annotation = false;  ///< It does not change what the op computes.
-};
-
-/// As it is shown to people.
-std::string to_string(const Attribute& attribute);
-
-/// A text that is equal for two attributes exactly if `same_value` holds. It leaves out the name.
-std::string canonical_text(const Attribute& attribute);
-bool same_value(const Attribute& a, const Attribute& b);
-
 /// `mm` for `aten.mm.default`.
 std::string_view brief_op_name(std::string_view name);
 
-/// What a file says about an op's place in the model. The proof never takes a mark as a reason for equality.
+/// What a file says about an op's place in the model. The proof never takes it as a reason for equality.
 struct Metadata {
   std::string scope;
   std::string source;  ///< The line of the model that it came from.
@@ -77,6 +65,13 @@ struct Metadata {
   bool recomputed = false;              ///< It is a clone.
 };
 
+/// An op as it was read. A writer compares the fingerprints with the op's present ones to find edits.
+struct OpSource {
+  SharedText text;  ///< Empty for an op that graphopt made.
+  std::uint64_t fingerprint = 0;
+  std::uint64_t facts_fingerprint = 0;
+};
+
 struct Op {
   std::string name;
   std::vector<ValueId> operands;  ///< kNone stands for an absent optional operand.
@@ -85,29 +80,30 @@ struct Op {
   Metadata metadata;
   Facts facts;
 
-  // What graphopt carries along whole: regions, and keys that it does not know.
+  // Read-only: regions and unknown keys are written back from `source`.
   std::string body;                    ///< A canonical form, free of the file's value ids.
   std::vector<ValueId> captured;       ///< Outer values that its regions use.
   ThinVector<std::string> nested_ops;  ///< The distinct op names in its regions.
+  OpSource source;
 
-  SharedText source;    ///< Its JSON as read; empty for an op that graphopt made.
-  bool edited = false;  ///< `source` needs patching before it is written.
+  /// Null if there is none.
+  [[nodiscard]] const Attribute* attribute(std::string_view key) const;
 
   /// Null if the attribute is missing or of another kind.
   template <typename Content>
-  [[nodiscard]] const Content* find(std::string_view attribute) const {
-    const auto found = std::ranges::find(attributes, attribute, &Attribute::name);
-    return found == attributes.end() ? nullptr : std::get_if<Content>(&found->content);
+  [[nodiscard]] const Content* find(std::string_view key) const {
+    const Attribute* found = attribute(key);
+    return found == nullptr ? nullptr : std::get_if<Content>(&found->value);
   }
 
   template <typename Content>
-  [[nodiscard]] Content get(std::string_view attribute, Content fallback) const {
-    const auto* content = find<Content>(attribute);
+  [[nodiscard]] Content get(std::string_view key, Content fallback) const {
+    const auto* content = find<Content>(key);
     return content == nullptr ? fallback : *content;
   }
 
-  void set(Attribute attribute);
-  void erase(std::string_view attribute);
+  void set(Attribute changed);
+  void erase(std::string_view key);
 
   /// Calls `visit(slot, value)` for present operands, then for captured values in the slots after them.
   template <typename Visit>
@@ -136,12 +132,14 @@ struct Envelope {
   std::string json;
   int indent = -1;  ///< Of a PIR file; -1 is compact.
   bool ends_in_newline = false;
-  std::string card;  ///< The GPU that it was traced on, as its driver names it.
-  std::string half;  ///< `forward` or `backward`, for a program that `split` has just made.
+  bool names_temporaries = true;  ///< Otherwise the file numbers them.
+  std::string card;               ///< The GPU that it was traced on, as its driver names it.
+  std::string half;               ///< `forward` or `backward`, for a program that `split` has just made.
 };
 
 /// One training step. Ops run in order, and each value is defined once.
 struct Program {
+  Dialect dialect = Dialect::Aten;
   Envelope envelope;
   TypeTable types;
   std::vector<Value> values;

@@ -14,7 +14,7 @@ bool is_named(const Type& type, std::size_t axis) {
   return !type.symbols.empty() && !type.symbols[axis].empty();
 }
 
-// What a user may call one dynamic dimension: all of a formula's names, or any of the alternatives.
+// The names by which --dim binds one dynamic dimension: all those in its formula, or else any one of these.
 std::vector<std::string> names_for(const Value& value, const Type& type, std::size_t axis) {
   if (is_named(type, axis)) return symbols_in(type.symbols[axis]);
   if (!value.is_input()) return {};
@@ -40,8 +40,8 @@ std::int64_t size_of_axis(const Value& value, const Type& type, std::size_t axis
 }
 
 /// The output that an input is the gradient of, if the program has it. The two have the same size.
-ValueId output_behind(const Program& program, const Value& value) {
-  if (value.origin != Origin::Gradient || program.envelope.format != Format::Pir) return kNone;
+ValueId primal_output(const Program& program, const Value& value) {
+  if (value.origin != Origin::Gradient || program.dialect != Dialect::Paddle) return kNone;
   const auto position = parse_integer(value.name.substr(value.name.rfind('_') + 1));
   if (!position || *position < 0 || *position >= std::ssize(program.outputs)) return kNone;
   const Output& output = program.outputs[static_cast<std::size_t>(*position)];
@@ -49,13 +49,13 @@ ValueId output_behind(const Program& program, const Value& value) {
   return is_alike && !output.name.ends_with("@GRAD") ? output.value : kNone;
 }
 
-struct Known {
+struct SizedOperand {
   const Type* declared;
   const Type* sized;
 };
 
-std::vector<Known> known_operands(const Program& program, const Op& op) {
-  std::vector<Known> known;
+std::vector<SizedOperand> sized_operands(const Program& program, const Op& op) {
+  std::vector<SizedOperand> known;
   op.for_each_use([&](Slot /*slot*/, ValueId value) {
     const Type& declared = program.type_of(value);
     const Type& sized = program.sized_type_of(value);
@@ -75,15 +75,16 @@ std::vector<std::size_t> dynamic_axes(const Type& type) {
   return axes;
 }
 
-// Follows an operand that is declared alike, or else the first with at least as many dynamic axes.
-void infer(Type& type, const std::vector<Known>& operands) {
+// Copies dynamic sizes from an operand with the same declared shape, or else from the first with enough.
+void infer(Type& type, const std::vector<SizedOperand>& operands) {
   for (Type& member : type.members) infer(member, operands);
   const std::vector<std::size_t> axes = dynamic_axes(type);
   if (axes.empty()) return;
-  auto model = std::ranges::find_if(operands, [&](Known known) { return known.declared->dims == type.dims; });
+  auto model =
+      std::ranges::find_if(operands, [&](SizedOperand known) { return known.declared->dims == type.dims; });
   if (model == operands.end()) {
     model = std::ranges::find_if(
-        operands, [&](Known known) { return dynamic_axes(*known.declared).size() >= axes.size(); });
+        operands, [&](SizedOperand known) { return dynamic_axes(*known.declared).size() >= axes.size(); });
   }
   if (model == operands.end()) return;
   const std::vector<std::size_t> model_axes = dynamic_axes(*model->declared);
@@ -99,22 +100,21 @@ void conserve_elements(Type& type, const std::vector<std::size_t>& axes, const T
   type.dims[axes.back()] = settled ? source.elements() / others : kDynamic;
 }
 
-}  // namespace
-
+/// Estimates the unnamed dynamic dimensions of results from the sized types of operands.
 void infer_sizes(Program& program, const SizeRule& rule) {
   for (const Op& op : program.ops) {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      if (const ValueId output = output_behind(program, program.values[result]); output != kNone)
+      if (const ValueId output = primal_output(program, program.values[result]); output != kNone)
         program.values[result].sized = program.values[output].sized;
       if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
       Type type = program.sized_type_of(result);
-      if (rule) rule(op, slot, type);
+      rule(op, slot, type);
       const std::vector<std::size_t> axes = dynamic_axes(type);
       if (!op.facts.lengths.empty() && type.dims.size() == 1) {
         type.dims[0] = std::ranges::max(op.facts.lengths);
       } else if (type.symbols.empty() || std::ranges::all_of(type.symbols, &std::string::empty)) {
-        infer(type, known_operands(program, op));
+        infer(type, sized_operands(program, op));
       }
       if (op.facts.kind == OpKind::Reshape && result == op.results[0]) {
         conserve_elements(type, axes, program.sized_type_of(op.operands[0]));
@@ -124,13 +124,15 @@ void infer_sizes(Program& program, const SizeRule& rule) {
   }
 }
 
+}  // namespace
+
 void bind_sizes(Program& program, const SizeRule& rule) {
   std::set<std::string> unbound;
   for (Value& value : program.values) {
     value.sized = value.type;
     const Type& declared = program.types[value.type];
     if (!declared.is_dynamic()) continue;
-    if (output_behind(program, value) != kNone) continue;
+    if (primal_output(program, value) != kNone) continue;
     Type sized = declared;
     for (const std::size_t axis : dynamic_axes(declared))
       sized.dims[axis] = size_of_axis(value, declared, axis, program.bindings, unbound);

@@ -12,28 +12,29 @@ namespace {
 
 struct ElementInfo {
   std::string_view name;
+  std::string_view dtype;
   std::int64_t bytes;
 };
 
 // In the order of the enumeration.
 constexpr std::array<ElementInfo, 17> kElements{{
-    {"bool", 1},
-    {"u8", 1},
-    {"u16", 2},
-    {"u32", 4},
-    {"u64", 8},
-    {"i8", 1},
-    {"i16", 2},
-    {"i32", 4},
-    {"i64", 8},
-    {"f8e4m3fn", 1},
-    {"f8e5m2", 1},
-    {"f16", 2},
-    {"bf16", 2},
-    {"f32", 4},
-    {"f64", 8},
-    {"c64", 8},
-    {"c128", 16},
+    {"bool", "bool", 1},
+    {"u8", "uint8", 1},
+    {"u16", "uint16", 2},
+    {"u32", "uint32", 4},
+    {"u64", "uint64", 8},
+    {"i8", "int8", 1},
+    {"i16", "int16", 2},
+    {"i32", "int32", 4},
+    {"i64", "int64", 8},
+    {"f8e4m3fn", "float8_e4m3fn", 1},
+    {"f8e5m2", "float8_e5m2", 1},
+    {"f16", "float16", 2},
+    {"bf16", "bfloat16", 2},
+    {"f32", "float32", 4},
+    {"f64", "float64", 8},
+    {"c64", "complex64", 8},
+    {"c128", "complex128", 16},
 }};
 
 std::string dim_text(const Type& type, std::size_t axis) {
@@ -53,6 +54,8 @@ void add_dim(Type& type, std::string_view text) {
 }  // namespace
 
 std::string_view name_of(Element element) { return kElements.at(static_cast<std::size_t>(element)).name; }
+
+std::string_view dtype_name(Element element) { return kElements.at(static_cast<std::size_t>(element)).dtype; }
 
 std::int64_t bytes_of(Element element) { return kElements.at(static_cast<std::size_t>(element)).bytes; }
 

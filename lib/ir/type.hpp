@@ -33,6 +33,7 @@ enum class Element : std::uint8_t {
 };
 
 std::string_view name_of(Element element);
+std::string_view dtype_name(Element element);  ///< `float32`, as NumPy and both frameworks call it.
 std::optional<Element> element_named(std::string_view name);
 std::int64_t bytes_of(Element element);
 bool is_float(Element element);

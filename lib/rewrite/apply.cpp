@@ -8,6 +8,7 @@
 #include "rewrite/fences.hpp"
 #include "rewrite/pose.hpp"
 #include "rewrite/waits.hpp"
+#include "support/assert.hpp"
 
 namespace graphopt {
 namespace {
@@ -22,7 +23,7 @@ class Rewriter {
       : program_(program),
         problem_(problem),
         options_(options),
-        framework_(framework_of(program)),
+        remat_(framework_of(program).remat),
         builder_(program),
         producers_(program.producers()),
         latest_(program.values.size()),
@@ -35,7 +36,7 @@ class Rewriter {
   Program rewrite(const plan::Schedule& schedule) && {
     builder_.reserve(schedule.size() + schedule.size() / 16);
     std::vector<Fence> fences;
-    if (options_.fences && !framework_.order_advice().empty()) {
+    if (options_.fences && remat_.fence != nullptr) {
       fences = place_fences(program_, problem_, schedule, options_.host_to_host);
     }
     for (const Step step : schedule) {
@@ -46,8 +47,8 @@ class Rewriter {
     for (std::size_t at = 0; at < schedule.size(); ++at) {
       if (schedule[at].kind != Step::Kind::Run && (at == 0 || schedule[at - 1].kind == Step::Kind::Run))
         find_reader(schedule, at);
-      if (fence != fences.end() && fence->step == at) raise(*fence++);
-      take(schedule[at]);
+      if (fence != fences.end() && fence->step == at) add_fence(*fence++);
+      add_step(schedule[at]);
     }
     Program result = std::move(builder_).finish();
     prepare(result);
@@ -56,43 +57,55 @@ class Rewriter {
   }
 
  private:
-  // Added steps serve the next original op, and take their role from it.
+  // Clones take Paddle's role attributes from the next original op, which they are computed for.
   void find_reader(const plan::Schedule& schedule, std::size_t at) {
     while (at < schedule.size() && schedule[at].kind != Step::Kind::Run) ++at;
     reader_ = at < schedule.size() ? schedule[at].id : program_.op_count() - 1;
   }
 
-  void raise(const Fence& fence) {
+  void add_fence(const Fence& fence) {
     std::vector<ValueId> values;
     for (const ValueId tensor : fence.tensors) values.push_back(latest_[tensor]);
     for (const ValueId tensor : fence.host_copies) values.push_back(on_host_[tensor]);
     builder_.set_metadata({});
-    framework_.fence(builder_, values, fence.anchor);
+    remat_.fence(builder_, values, fence.anchor);
   }
 
-  void take(Step step) {
+  void add_step(Step step) {
     switch (step.kind) {
       case Step::Kind::Run: return run(step.id);
       case Step::Kind::Replay: return replay(step.id);
       case Step::Kind::Offload: on_host_[step.id] = transfer(latest_[step.id], Copy::ToHost); return;
-      case Step::Kind::Wait: builder_.set_metadata({}); return framework_.wait_for_copy(builder_, step.id);
+      case Step::Kind::Wait: return wait(step.id);
       case Step::Kind::Fetch: latest_[step.id] = transfer(on_host_[step.id], Copy::ToDevice); return;
     }
   }
 
+  void wait(ValueId value) {
+    if (!remat_.wait.empty()) builder_.append({.name = remat_.wait, .operands = {value}});
+  }
+
+  ValueId save_generator(const Op& op) {
+    GRAPHOPT_ASSERT(!remat_.save_generator.empty());
+    const ValueId state =
+        builder_.add_value(builder_.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})),
+                           (op.results.empty() ? "added" : program_.label(op.results[0])) + ".generator");
+    builder_.append(
+        {.name = remat_.save_generator, .results = {state}, .metadata = {.phase = Phase::Forward}});
+    return state;
+  }
+
   ValueId transfer(ValueId value, Copy direction) {
     builder_.set_metadata({.phase = direction == Copy::ToHost ? Phase::Forward : Phase::Backward});
-    return framework_.copy(builder_, value, options_.host_to_host ? Copy::HostToHost : direction);
+    return remat_.copy(builder_, value, options_.host_to_host ? Copy::HostToHost : direction);
   }
 
   void run(OpId id) {
     const Op& op = program_.ops[id];
     const std::vector<ValueId> operands =
         op.facts.kind == OpKind::Pack ? op.operands : current_operands(op, false);
-    if (const auto state = generator_states_.find(id); state != generator_states_.end()) {
-      builder_.set_metadata({.phase = Phase::Forward});
-      state->second = framework_.save_generator(builder_, op);
-    }
+    if (const auto state = generator_states_.find(id); state != generator_states_.end())
+      state->second = save_generator(op);
     new_position_[id] = builder_.program().op_count();
     builder_.append(op, operands);
   }
@@ -105,13 +118,12 @@ class Rewriter {
     if (op.facts.mask != kNone) {
       const ValueId result = op.results[0];
       op.results[op.facts.mask] = latest_[op.results[op.facts.mask]];
-      latest_[result] = framework_.apply_mask(builder_, op);
+      latest_[result] = framework_of(program_).ops.find(op.name)->apply_mask(builder_, op);
     } else {
-      // The clone updates a scratch copy, so the running statistics move once.
+      // The clone updates a scratch copy, so the running statistics advance only once.
       for (const Slot slot : op.facts.statistics) {
-        op.operands[slot] = op.facts.may_write(slot)
-                                ? framework_.copy(builder_, op.operands[slot], Copy::Local)
-                                : latest_[statistic_for_replay(program_.ops[id], slot)];
+        op.operands[slot] = op.facts.may_write(slot) ? remat_.copy(builder_, op.operands[slot], Copy::Local)
+                                                     : latest_[statistic_for_replay(program_.ops[id], slot)];
       }
       if (needs_generator_state(op)) {
         op.facts.generator = static_cast<Slot>(op.operands.size());
@@ -129,14 +141,14 @@ class Rewriter {
   }
 
   void mark_clone(OpId original, Op& clone) {
-    clone.edited = true;
     clone.metadata.recomputed = true;
     clone.metadata.segment.reset();
     clone.metadata.phase = Phase::Backward;
-    framework_.mark_clone(builder_.op(new_position_[original]), clone, program_.ops[reader_]);
+    if (remat_.mark_clone != nullptr)
+      remat_.mark_clone(builder_.op(new_position_[original]), clone, program_.ops[reader_]);
   }
 
-  // An operand that is needed only for its shape stays the original, whose storage may be long gone.
+  // Maps operands to their latest copies. One that is read only for its shape stays the original.
   std::vector<ValueId> current_operands(const Op& op, bool for_clone) {
     std::vector<ValueId> operands = op.operands;
     for (Slot slot = 0; slot < operands.size(); ++slot) {
@@ -164,7 +176,6 @@ class Rewriter {
     }
     if (!needed) return pack.results[0];
     const ValueId result = pack.results[0] = builder_.add_value_like(pack.results[0], "re");
-    pack.edited = true;
     builder_.append(std::move(pack));
     return result;
   }
@@ -172,7 +183,7 @@ class Rewriter {
   const Program& program_;
   const plan::Problem& problem_;
   const ApplyOptions& options_;
-  const Framework& framework_;
+  const RematOps& remat_;
   Builder builder_;
   std::vector<OpId> producers_;
   std::vector<ValueId> latest_;

@@ -6,18 +6,12 @@
 namespace graphopt {
 namespace {
 
-using Sizes = std::vector<std::int64_t>;
-
-ValueId concatenate(StagedMath& math, const std::vector<ValueId>& parts) {
-  return parts.size() == 1 ? parts[0] : math.ops.concatenate(math.builder, parts);
-}
-
-std::vector<ValueId> cut_up(StagedMath& math, ValueId whole, const Sizes& sizes) {
+std::vector<ValueId> split_vector(StagedMath& math, ValueId whole, const Integers& sizes) {
   if (sizes.size() == 1) return {whole};
   std::vector<ValueId> parts;
   std::int64_t start = 0;
   for (const std::int64_t size : sizes) {
-    parts.push_back(math.ops.slice(math.builder, whole, start, size));
+    parts.push_back(math.slice(whole, start, size));
     start += size;
   }
   return parts;
@@ -36,7 +30,8 @@ class Bucket {
   std::vector<ValueId> average() {
     const ValueId gathered = gathering_stages_ > 0 ? gather() : kNone;
     const ValueId reduced = gathering_stages_ < settings_.stages.size() ? reduce() : kNone;
-    return cut_up(math_, is_mixed() ? math_.add(gathered, reduced) : std::min(gathered, reduced), sizes_);
+    return split_vector(math_, is_mixed() ? math_.add(gathered, reduced) : std::min(gathered, reduced),
+                        sizes_);
   }
 
  private:
@@ -44,57 +39,56 @@ class Bucket {
     return gathering_stages_ > 0 && gathering_stages_ < settings_.stages.size();
   }
 
-  /// All of `vector` at the stages that go this way, and its first element at the others.
+  /// All of `vector` at the stages whose `gathers` matches, and its first element at the others.
   ValueId shorten(ValueId vector, bool gathers) {
     if (!is_mixed()) return vector;
-    Sizes lengths;
+    Integers lengths;
     for (const DgcStage& stage : settings_.stages) {
       std::int64_t length = 0;
       for (const std::int64_t size : sizes_) length += gathers ? entries_sent(size, stage.sparsity) : size;
       lengths.push_back(stage.gathers == gathers ? length : 1);
     }
-    return math_.ops.prefix(math_.builder, vector, math_.look_up(lengths));
+    return math_.prefix(vector, math_.look_up(lengths));
   }
 
-  /// This rank's share of the mean at the stages that go this way, and zero at the others.
+  /// This rank's share of the mean at the stages whose `gathers` matches, and zero at the others.
   ValueId share_of(const std::vector<ValueId>& parts, bool gathers) {
-    const ValueId vector = shorten(concatenate(math_, parts), gathers);
+    const ValueId vector = shorten(math_.concatenate(parts), gathers);
     const double weight = 1 / static_cast<double>(settings_.group.ranks);
     if (!is_mixed()) return math_.times(vector, weight);
-    Sizes is_used;
+    Integers is_used;
     for (const DgcStage& stage : settings_.stages) is_used.push_back(stage.gathers == gathers ? 1 : 0);
-    const ValueId flag = math_.ops.cast(math_.builder, math_.look_up(is_used), math_.type_of(vector).element);
+    const ValueId flag = math_.cast(math_.look_up(is_used), math_.type_of(vector).element);
     return math_.multiply(vector, math_.times(flag, weight));
   }
 
   ValueId reduce() {
     std::vector<ValueId> parts;
     for (const SparseGradient& selection : selections_) parts.push_back(selection.spread);
-    return math_.ops.all_reduce(math_.builder, share_of(parts, false), settings_.group);
+    return math_.all_reduce(share_of(parts, false), settings_.group);
   }
 
   ValueId gather() {
-    Builder& builder = math_.builder;
     std::vector<ValueId> positions;
     std::vector<ValueId> entries;
     std::int64_t start = 0;
     for (const SparseGradient& selection : selections_) {
       positions.push_back(start == 0 ? selection.positions
-                                     : math_.add(selection.positions, math_.ops.integers(builder, {start})));
+                                     : math_.add(selection.positions, math_.table({start})));
       entries.push_back(selection.entries);
       start += selection.elements;
     }
     const Element word = elements_ <= std::numeric_limits<std::int32_t>::max() ? Element::I32 : Element::I64;
-    const ValueId own = math_.ops.cast(builder, shorten(concatenate(math_, positions), true), word);
-    const ValueId all_positions = math_.ops.all_gather(builder, own, settings_.group);
-    const ValueId all_entries = math_.ops.all_gather(builder, share_of(entries, true), settings_.group);
-    return math_.ops.add_up(builder, elements_, all_positions, all_entries, settings_.group.ranks);
+    const ValueId own = math_.cast(shorten(math_.concatenate(positions), true), word);
+    const ValueId all_positions = math_.all_gather(own, settings_.group);
+    const ValueId all_entries = math_.all_gather(share_of(entries, true), settings_.group);
+    return math_.add_up(elements_, all_positions, all_entries, settings_.group.ranks);
   }
 
   StagedMath& math_;
   const DgcSettings& settings_;
   const std::vector<SparseGradient>& selections_;
-  Sizes sizes_;
+  Integers sizes_;
   std::int64_t elements_ = 0;
   std::size_t gathering_stages_ = 0;
 };
@@ -104,12 +98,12 @@ class Bucket {
 std::vector<ValueId> average_dense(StagedMath& math, const RankGroup& group,
                                    const std::vector<ValueId>& vectors) {
   std::vector<ValueId> shares;
-  Sizes sizes;
+  Integers sizes;
   for (const ValueId vector : vectors) {
     shares.push_back(math.times(vector, 1 / static_cast<double>(group.ranks)));
     sizes.push_back(math.type_of(vector).elements());
   }
-  return cut_up(math, math.ops.all_reduce(math.builder, concatenate(math, shares), group), sizes);
+  return split_vector(math, math.all_reduce(math.concatenate(shares), group), sizes);
 }
 
 std::vector<ValueId> average_selected(StagedMath& math, const DgcSettings& settings,

@@ -6,14 +6,15 @@
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace graphopt {
 namespace {
 
-bool can_vary(const Type& type) {
-  if (type.kind == Type::Kind::Tuple) return std::ranges::any_of(type.members, can_vary);
+bool is_differentiable(const Type& type) {
+  if (type.kind == Type::Kind::Tuple) return std::ranges::any_of(type.members, is_differentiable);
   return type.kind == Type::Kind::Opaque ||
          (type.is_tensor() && (is_float(type.element) || type.element >= Element::C64));
 }
@@ -24,20 +25,21 @@ class Differentiator {
       : program_(program),
         request_(request),
         framework_(framework_of(program)),
-        calculus_(*framework_.calculus()),
+        training_(framework_.training.value()),
         storages_(program),
         producers_(program.producers()),
         builder_(program),
-        varies_(program.values.size()),
+        is_active_(program.values.size()),
         gradients_(program.values.size()),
         writers_(storages_.all.size()) {}
 
   Differentiated run() && {
-    for (const ValueId input : request_.inputs) varies_[input] = !request_.stops_gradient[input];
-    for (OpId id = 0; id < program_.op_count(); ++id) go_forward(id);
+    for (const ValueId input : request_.inputs) is_active_[input] = !request_.stops_gradient[input];
+    for (OpId id = 0; id < program_.op_count(); ++id) propagate_activity(id);
     const std::vector<OpId> path = find_path();
     seed();
-    for (const OpId id : path) go_back(id);
+    for (const OpId id : path) differentiate_op(id);
+    builder_.set_metadata({.phase = Phase::Backward});
     Differentiated result;
     for (const ValueId input : request_.inputs) {
       if (gradients_[input].empty()) {
@@ -56,12 +58,13 @@ class Differentiator {
 
  private:
   /// The operands whose gradients `op` would have to give.
-  [[nodiscard]] std::vector<ValueId> varying_operands(const Op& op,
-                                                      std::vector<bool>* by_slot = nullptr) const {
-    const auto slots = calculus_.differentiable_operands(op);
+  [[nodiscard]] std::vector<ValueId> active_operands(const Op& op,
+                                                     std::vector<bool>* by_slot = nullptr) const {
+    const auto slots = framework_.differentiable_operands(op);
     std::vector<ValueId> operands;
     op.for_each_use([&](Slot slot, ValueId value) {
-      if (!varies_[value] || !(slots ? std::ranges::count(*slots, slot) > 0 : op.facts.reads_contents(slot)))
+      if (!is_active_[value] ||
+          !(slots ? std::ranges::count(*slots, slot) > 0 : op.facts.reads_contents(slot)))
         return;
       operands.push_back(value);
       if (by_slot != nullptr) (*by_slot)[slot] = true;
@@ -69,16 +72,18 @@ class Differentiator {
     return operands;
   }
 
-  void go_forward(OpId id) {
+  // Activity analysis: a value is active if it depends on an input that is differentiated.
+  void propagate_activity(OpId id) {
     const Op& op = program_.ops[id];
     builder_.append(op);
     if (op.is_declaration()) return;
-    const bool varies = !varying_operands(op).empty();
+    const bool is_active = !active_operands(op).empty();
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
       const bool is_tuple = program_.type_of(result).kind == Type::Kind::Tuple;
-      varies_[result] = varies && can_vary(program_.type_of(result)) &&
-                        (is_tuple || !request_.stops_gradient[result]) && !op.facts.is_next_statistic(slot);
+      is_active_[result] = is_active && is_differentiable(program_.type_of(result)) &&
+                           (is_tuple || !request_.stops_gradient[result]) &&
+                           !op.facts.is_next_statistic(slot);
       if (op.facts.kind == OpKind::Unpack)
         members_.try_emplace({op.operands[0], op.facts.first_member + slot}, result);
     }
@@ -94,7 +99,7 @@ class Differentiator {
     std::vector<bool> is_needed(program_.values.size());
     for (const Output& output : program_.outputs)
       is_needed[output.value] =
-          varies_[output.value] && (request_.loss == kNone || output.value == request_.loss);
+          is_active_[output.value] && (request_.loss == kNone || output.value == request_.loss);
     std::vector<OpId> path;
     std::map<std::string, OpId> ruleless;
     for (OpId id = program_.op_count(); id-- > 0;) {
@@ -103,12 +108,12 @@ class Differentiator {
           std::ranges::none_of(op.results, [&](ValueId result) { return is_needed[result]; }))
         continue;
       path.push_back(id);
-      for (const ValueId operand : varying_operands(op)) {
+      for (const ValueId operand : active_operands(op)) {
         is_needed[operand] = true;
         require_unchanged(operand, id, id, false);
       }
       const bool has_rule = op.facts.kind == OpKind::Pack || op.facts.kind == OpKind::Unpack ||
-                            calculus_.differentiable_operands(op);
+                            framework_.differentiable_operands(op);
       if (!has_rule) ruleless[op.name] = id;
     }
     std::vector<std::string> places;
@@ -134,14 +139,14 @@ class Differentiator {
 
   void seed() {
     if (request_.loss != kNone) {
-      if (varies_[request_.loss])
-        add(request_.loss, 0, framework_.arithmetic().full_like(builder_, request_.loss, 1));
+      if (is_active_[request_.loss])
+        add(request_.loss, 0, TensorBuilder(builder_).full_like(request_.loss, 1));
       return;
     }
     std::vector<std::pair<ValueId, ValueId>> seeds;
     for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
       const ValueId output = program_.outputs[i].value;
-      if (!varies_[output]) continue;
+      if (!is_active_[output]) continue;
       const ValueId gradient = builder_.add_input(fmt::format("{}{}", kOutputGradientPrefix, i),
                                                   program_.type_of(output), Origin::Gradient);
       framework_.declare_input(builder_, gradient);
@@ -152,10 +157,10 @@ class Differentiator {
 
   // Terms are added as they come, so that no more than two are alive at once.
   void add(ValueId value, std::size_t member, ValueId term) {
-    if (term == kNone || value == kNone || !varies_[value]) return;
+    if (term == kNone || value == kNone || !is_active_[value]) return;
     gradients_[value].resize(std::max<std::size_t>(1, program_.type_of(value).members.size()), kNone);
     ValueId& sum = gradients_[value][member];
-    sum = sum == kNone ? term : calculus_.sum(builder_, sum, term);
+    sum = sum == kNone ? term : training_.sum(builder_, {sum, term});
   }
 
   [[nodiscard]] ValueId known_gradient(ValueId value, std::size_t member) const {
@@ -164,23 +169,23 @@ class Differentiator {
 
   /// With zeros for what nothing uses.
   ValueId whole_gradient(ValueId value) {
-    const TensorBuilder& math = framework_.arithmetic();
+    TensorBuilder math(builder_);
     const Type& type = program_.type_of(value);
     if (type.kind == Type::Kind::Absent) return kNone;
     if (type.kind != Type::Kind::Tuple)
-      return gradients_[value].empty() ? math.full_like(builder_, value, 0) : gradients_[value][0];
+      return gradients_[value].empty() ? math.full_like(value, 0) : gradients_[value][0];
     std::vector<ValueId> members;
     for (Slot i = 0; i < type.members.size(); ++i) {
       members.push_back(known_gradient(value, i));
       if (members.back() != kNone) continue;
       const auto known = members_.find({value, i});
-      members.back() = math.full_like(
-          builder_, known == members_.end() ? calculus_.unpack(builder_, value)[i] : known->second, 0);
+      members.back() =
+          math.full_like(known == members_.end() ? training_.unpack(builder_, value)[i] : known->second, 0);
     }
-    return calculus_.pack(builder_, members);
+    return training_.pack(builder_, members);
   }
 
-  void go_back(OpId id) {
+  void differentiate_op(OpId id) {
     const Op& op = program_.ops[id];
     builder_.set_metadata({.scope = op.metadata.scope, .phase = Phase::Backward});
     if (op.facts.kind == OpKind::Pack) {
@@ -197,22 +202,24 @@ class Differentiator {
   void pull_back(OpId id) {
     const Op& op = program_.ops[id];
     std::vector<bool> wanted(op.operands.size());
-    static_cast<void>(varying_operands(op, &wanted));
+    static_cast<void>(active_operands(op, &wanted));
     const OpId first = builder_.program().op_count();
-    const std::vector<ValueId> gradients = calculus_.pull_back(
-        builder_, op, wanted, [&](Slot slot) { return whole_gradient(op.results[slot]); });
+    const std::vector<ValueId> gradients = framework_.ops.find(op.name)->gradient(
+        {builder_, op, wanted, [&](Slot slot) { return whole_gradient(op.results[slot]); }});
     for (OpId added = first; added < builder_.program().op_count(); ++added) {
       const Op& reader = builder_.program().ops[added];
-      const Facts facts = framework_.facts_by_name(reader.name);
+      const OpRecord* record = framework_.ops.find(reader.name);
+      GRAPHOPT_ASSERT(record != nullptr);
       reader.for_each_use([&](Slot slot, ValueId value) {
-        if (value < program_.values.size()) require_unchanged(value, kNone, id, !facts.reads_contents(slot));
+        if (value < program_.values.size())
+          require_unchanged(value, kNone, id, !record->facts.reads_contents(slot));
       });
     }
-    for (Slot slot = 0; slot < op.operands.size(); ++slot) {
+    for (Slot slot = 0; slot < gradients.size(); ++slot) {
       if (gradients[slot] == kNone) continue;
       const bool is_tuple = program_.type_of(op.operands[slot]).kind == Type::Kind::Tuple;
       const std::vector<ValueId> members =
-          is_tuple ? calculus_.unpack(builder_, gradients[slot]) : std::vector{gradients[slot]};
+          is_tuple ? training_.unpack(builder_, gradients[slot]) : std::vector{gradients[slot]};
       for (std::size_t i = 0; i < members.size(); ++i) add(op.operands[slot], i, members[i]);
     }
   }
@@ -220,11 +227,11 @@ class Differentiator {
   const Program& program_;
   const BackwardRequest& request_;
   const Framework& framework_;
-  const GradientRules& calculus_;
+  const TrainingOps& training_;
   Storages storages_;
   std::vector<OpId> producers_;
   Builder builder_;
-  std::vector<bool> varies_;                     ///< By value: it depends on an input that is differentiated.
+  std::vector<bool> is_active_;                  ///< By value.
   std::vector<std::vector<ValueId>> gradients_;  ///< By value: none, its sum so far, or one for each member.
   std::vector<std::vector<OpId>> writers_;       ///< By storage.
   std::map<std::pair<ValueId, Slot>, ValueId> members_;
@@ -237,8 +244,21 @@ Differentiated differentiate(const Program& program, const BackwardRequest& requ
 }
 
 Program in_mode(const Program& program, bool trains) {
+  const Framework& framework = framework_of(program);
+  const std::vector<std::string>& flags = framework.inference_flags;
   Builder builder(program);
-  for (const Op& op : program.ops) framework_of(program).append_in_mode(builder, op, trains);
+  for (Op op : program.ops) {
+    const OpRecord* record = trains ? nullptr : framework.ops.match(op);
+    if (record != nullptr && record->append_for_inference != nullptr) {
+      builder.set_metadata(op.metadata);
+      if (record->append_for_inference(builder, op)) continue;
+    }
+    const bool switches = !flags.empty() && op.get(flags[0], !trains) == trains;
+    for (Attribute& attribute : op.attributes) {
+      if (switches && std::ranges::count(flags, attribute.name) > 0) attribute.value = !trains;
+    }
+    builder.append(std::move(op));
+  }
   Program result = std::move(builder).finish();
   prepare(result);
   return result;

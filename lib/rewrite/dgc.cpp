@@ -1,7 +1,6 @@
 #include "rewrite/dgc.hpp"
 
 #include <cmath>
-#include <set>
 
 #include <fmt/format.h>
 
@@ -37,9 +36,9 @@ class Compressor {
 
   Program compress(const std::vector<DgcTarget>& targets) && {
     const auto first = std::ranges::find(targets, true, &DgcTarget::is_compressed);
-    const ValueId counter = first == targets.end() ? kNone
-                                                   : math_.ops.state(builder_, std::string(kDgcCounter),
-                                                                     Type::tensor(Element::I64, {1}));
+    const ValueId counter = first == targets.end()
+                                ? kNone
+                                : math_.state(std::string(kDgcCounter), Type::tensor(Element::I64, {1}));
     for (const DgcTarget& target : targets) {
       if (target.is_compressed) plan_for(target);
     }
@@ -49,7 +48,7 @@ class Compressor {
       if (must_follow_bucket(op)) exchange();
       if (first != targets.end() && id == first->op) math_.advance(counter);
       for (auto [use, end] = clipped_.equal_range(id); use != end; ++use) clip(op, use->second);
-      if (loosened_.contains(id)) math_.ops.loosen_clipping(op, root_of_ranks());
+      if (loosened_.contains(id)) loosened_[id]->scale_clipping(op, root_of_ranks());
       if (next != targets.end() && next->op == id) {
         add_to_bucket(std::move(op), *next++);
       } else {
@@ -79,18 +78,16 @@ class Compressor {
     const OptimizerStep& step = target.step;
     const std::string name = fmt::format("{}residual.{}", kDgcPrefix, program_.label(step.parameter));
     const Type type = Type::tensor(working_precision(step), {program_.type_of(step.parameter).elements()});
-    residuals_[target.op] = math_.ops.state(builder_, name, type);
+    residuals_[target.op] = math_.state(name, type);
     if (settings_.clip_norm) clipped_.emplace(step.before_decay.op, step.before_decay.slot);
-    if (step.clipping != kNone && !is_alone()) loosened_.insert(step.clipping);
+    if (step.clipping != kNone && !is_alone()) loosened_[step.clipping] = &step;
   }
 
   void clip(Op& op, Slot slot) {
     const Element element = math_.type_of(op.operands[slot]).element;
-    const ValueId precise =
-        math_.ops.cast(builder_, op.operands[slot], element == Element::F64 ? element : Element::F32);
+    const ValueId precise = math_.cast(op.operands[slot], element == Element::F64 ? element : Element::F32);
     const double norm = settings_.clip_norm.value_or(0) * root_of_ranks();
-    op.operands[slot] = math_.ops.cast(builder_, math_.ops.clip_by_norm(builder_, precise, norm), element);
-    op.edited = true;
+    op.operands[slot] = math_.cast(math_.clip_by_norm(precise, norm), element);
   }
 
   [[nodiscard]] bool must_follow_bucket(const Op& op) const {
@@ -142,7 +139,6 @@ class Compressor {
   /// Accumulates the gradient, and takes the k entries of largest magnitude out.
   void select(Pending& pending, ValueId increment) {
     const OptimizerStep& step = pending.target->step;
-    const TensorBuilder& ops = math_.ops;
     SparseGradient& selection = pending.selection;
     if (step.rule == Rule::Momentum)
       std::tie(pending.velocity, increment) = correct_momentum(step, increment);
@@ -153,16 +149,15 @@ class Compressor {
     for (const DgcStage& stage : settings_.stages)  // a dense step ignores the selection, so make it cheap
       counts.push_back(stage.sparsity == 0 ? 1 : entries_sent(selection.elements, stage.sparsity));
     const ValueId count = math_.look_up(counts);
-    selection.positions = ops.positions_of_largest(builder_, ops.abs(builder_, residual), count);
-    selection.entries = ops.gather(builder_, residual, selection.positions);
-    const ValueId zeros = ops.full_like(builder_, selection.entries, 0);
-    const ValueId unsent =
-        ops.scatter(builder_, ops.full_like(builder_, residual, 1), selection.positions, zeros);
+    selection.positions = math_.top_k(math_.abs(residual), count);
+    selection.entries = math_.gather(residual, selection.positions);
+    const ValueId zeros = math_.full_like(selection.entries, 0);
+    const ValueId unsent = math_.scatter(math_.full_like(residual, 1), selection.positions, zeros);
     const ValueId held_back = math_.times(unsent, 0, 1);
     pending.left = math_.multiply(residual, held_back);
     if (!std::ranges::all_of(settings_.stages, &DgcStage::gathers))
       selection.spread = math_.subtract(residual, pending.left);
-    if (!rounds(step)) ops.store(builder_, state, pending.left);
+    if (!rounds(step)) math_.store(state, pending.left);
     if (pending.velocity == kNone) return;
     const bool keeps_own = is_alone() && math_.starts_dense();
     pending.velocity = math_.multiply(
@@ -202,16 +197,15 @@ class Compressor {
     const ValueId direction = math_.shape_like(mean, step.gradient);
     if (is_compressed && rounds(step)) {  // what rounding takes off an entry stays in the residual
       const ValueId lost = math_.subtract(mean, math_.flatten(direction, working_precision(step)));
-      math_.ops.store(builder_, residuals_.at(id), math_.add(pending.left, lost));
+      math_.store(residuals_.at(id), math_.add(pending.left, lost));
     }
     if (is_compressed && step.rule == Rule::Momentum) {
       const ValueId velocity = pending.velocity == kNone
                                    ? kNone
                                    : math_.shape_like(with_shared_velocity(pending, mean), step.velocity);
-      return math_.ops.descend(builder_, pending.op, direction, velocity);
+      return step.descend(builder_, pending.op, direction, velocity);
     }
     pending.op.operands[pending.op.facts.update->gradient] = direction;
-    pending.op.edited = true;
     builder_.append(std::move(pending.op));
   }
 
@@ -222,7 +216,7 @@ class Compressor {
   StagedMath math_;
   std::map<OpId, ValueId> residuals_;
   std::multimap<OpId, Slot> clipped_;
-  std::set<OpId> loosened_;
+  std::map<OpId, const OptimizerStep*> loosened_;  ///< By clipping op.
 
   std::map<std::pair<bool, Element>, std::vector<Pending>> bucket_;  ///< By whether it is compressed.
   std::map<StorageId, bool> is_written_by_bucket_;                   ///< For each that its updates use.

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
 
 namespace graphopt {

@@ -6,9 +6,13 @@
 namespace graphopt {
 
 std::optional<Program> seed_random_ops(const Program& program) {
-  const Framework& framework = framework_of(program);
   Builder builder(program);
-  for (const Op& op : program.ops) builder.append(op, framework.draw_seed(builder, op).value_or(op.operands));
+  for (Op op : program.ops) {
+    const OpRecord* record =
+        op.facts.effect == Effect::Random ? framework_of(program).ops.match(op) : nullptr;
+    if (record != nullptr && record->add_seed != nullptr) record->add_seed(builder, op);
+    builder.append(std::move(op));
+  }
   if (builder.program().op_count() == program.op_count()) return std::nullopt;
   Program seeded = std::move(builder).finish();
   prepare(seeded);

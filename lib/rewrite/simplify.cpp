@@ -116,7 +116,7 @@ class Simplifier {
     const Op& op = program_.ops[id];
     std::string key = op.name + ' ' + op.body;
     for (const Attribute& attribute : op.attributes) {
-      if (!attribute.annotation) key += attribute.name + '=' + attribute.json + ' ';
+      if (!attribute.annotation) key += attribute.name + '=' + canonical_text(attribute) + ' ';
     }
     std::vector<ValueId> operands = operands_of(op);
     if (op.facts.commutes) std::ranges::sort(operands);

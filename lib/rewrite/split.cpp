@@ -2,7 +2,6 @@
 
 #include <map>
 #include <set>
-#include <utility>
 
 #include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
@@ -19,17 +18,17 @@ namespace graphopt {
 namespace {
 
 /// Which ops and outputs belong to the forward program.
-struct Division {
+struct Partition {
   std::vector<bool> ops;
   std::vector<bool> outputs;
 };
 
 // A plan may put clones early and forward ops late, so position alone does not tell.
-Division divide(const Program& program) {
+Partition partition_ops(const Program& program) {
   const Phases phases = infer_phases(program);
-  std::vector<bool> is_late(program.values.size());  // it stands on a gradient
+  std::vector<bool> is_backward(program.values.size());  // it depends on a gradient
   for (const ValueId input : program.inputs)
-    is_late[input] = program.values[input].origin == Origin::Gradient;
+    is_backward[input] = program.values[input].origin == Origin::Gradient;
   OpId cut = program.op_count();
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
@@ -40,28 +39,28 @@ Division divide(const Program& program) {
                          program.bytes_of(op.results[0]) <= 8;
     bool late = (!op.metadata.recomputed && (is_marked || is_seed || op.facts.kind == OpKind::Gradient)) ||
                 op.facts.update;
-    op.for_each_use([&](Slot /*slot*/, ValueId value) { late |= is_late[value]; });
-    for (const ValueId result : op.results) is_late[result] = late;
+    op.for_each_use([&](Slot /*slot*/, ValueId value) { late |= is_backward[value]; });
+    for (const ValueId result : op.results) is_backward[result] = late;
     if (late) cut = std::min(cut, id);
   }
   while (cut > 0 && cut < program.op_count() &&
          (program.ops[cut - 1].metadata.recomputed || program.ops[cut - 1].facts.kind == OpKind::ToDevice))
     --cut;
 
-  Division division{std::vector<bool>(program.ops.size())};
+  Partition partition{std::vector<bool>(program.ops.size())};
   std::vector<bool> is_needed(program.values.size());
   for (const Output& output : program.outputs) {
-    division.outputs.push_back(!is_late[output.value] && !output.name.ends_with(kGradientSuffix));
-    is_needed[output.value] = is_needed[output.value] || division.outputs.back();
+    partition.outputs.push_back(!is_backward[output.value] && !output.name.ends_with(kGradientSuffix));
+    is_needed[output.value] = is_needed[output.value] || partition.outputs.back();
   }
   for (OpId id = program.op_count(); id-- > 0;) {
     const Op& op = program.ops[id];
-    division.ops[id] =
+    partition.ops[id] =
         id < cut || std::ranges::any_of(op.results, [&](ValueId result) { return is_needed[result]; });
-    if (division.ops[id] && !op.is_declaration())
+    if (partition.ops[id] && !op.is_declaration())
       op.for_each_use([&](Slot /*slot*/, ValueId value) { is_needed[value] = true; });
   }
-  return division;
+  return partition;
 }
 
 /// One of the two programs. It declares an input when it first reads it.
@@ -115,14 +114,14 @@ Manifest::Entry entry_for(const Program& program, ValueId value, std::string nam
 
 class Splitter {
  public:
-  Splitter(const Program& program, Division division)
+  Splitter(const Program& program, Partition partition)
       : program_(program),
         framework_(framework_of(program)),
-        division_(std::move(division)),
+        partition_(std::move(partition)),
         storages_(program),
         producers_(program.producers()),
         is_written_(storages_.all.size()),
-        is_read_late_(storages_.all.size()),
+        is_read_in_backward_(storages_.all.size()),
         last_write_(storages_.all.size()),
         forward_(program, "forward"),
         backward_(program, "backward") {
@@ -131,29 +130,29 @@ class Splitter {
       op.for_each_use([&](Slot slot, ValueId value) {
         for (const StorageId storage : storages_.of_value[value]) {
           if (op.facts.may_write(slot)) is_written_[storage] = true;
-          if (!division_.ops[id] && reads_contents(op, slot) && !op.is_declaration())
-            is_read_late_[storage] = true;
+          if (!partition_.ops[id] && reads_contents(op, slot) && !op.is_declaration())
+            is_read_in_backward_[storage] = true;
         }
       });
     }
     for (const ValueId input : program.inputs) names_.insert(program.values[input].name);
     for (std::size_t i = 0; i < program.outputs.size(); ++i) {
       names_.insert(program.outputs[i].name);
-      if (division_.outputs[i]) returned_as_.try_emplace(program.outputs[i].value, program.outputs[i].name);
+      if (partition_.outputs[i]) returned_as_.try_emplace(program.outputs[i].value, program.outputs[i].name);
     }
   }
 
   Halves split(bool with_backward) && {
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
-      if (op.is_declaration() || !division_.ops[id]) continue;
+      if (op.is_declaration() || !partition_.ops[id]) continue;
       op.for_each_use([&](Slot /*slot*/, ValueId value) { forward_.declare(value); });
       forward_.add(op);
       note_writes(id);
     }
     add_outputs(true);
     for (OpId id = 0; with_backward && id < program_.op_count(); ++id) {
-      if (program_.ops[id].is_declaration() || division_.ops[id]) continue;
+      if (program_.ops[id].is_declaration() || partition_.ops[id]) continue;
       add_to_backward(program_.ops[id]);
       note_writes(id);
     }
@@ -176,23 +175,20 @@ class Splitter {
   void add_outputs(bool of_forward) {
     const std::vector<std::string> owners = gradient_owners(program_);
     for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
-      if (division_.outputs[i] != of_forward) continue;
+      if (partition_.outputs[i] != of_forward) continue;
       const auto& [name, value] = program_.outputs[i];
       if (of_forward) forward_.declare(value);
       framework_.declare_output((of_forward ? forward_ : backward_).builder,
-                                of_forward ? value : bring_over(value, true), name);
+                                of_forward ? value : import_value(value, true), name);
       (of_forward ? manifest_.outputs : manifest_.gradients)
           .push_back(entry_for(program_, value, name, of_forward ? "" : owners[i]));
     }
   }
 
   void add_to_backward(Op op) {
-    for (ValueId& operand : op.operands) {
-      const ValueId brought = operand == kNone ? kNone : bring_over(operand);
-      op.edited |= std::exchange(operand, brought) != brought;
-    }
+    for (ValueId& operand : op.operands) operand = operand == kNone ? kNone : import_value(operand);
     for (const ValueId value : op.captured) {
-      if (bring_over(value) != value)
+      if (import_value(value) != value)
         fail("a region in the backward pass reads {}, which the forward pass changes in place",
              program_.label(value));
     }
@@ -225,8 +221,8 @@ class Splitter {
     return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
   }
 
-  /// What the backward program calls `value`.
-  ValueId bring_over(ValueId value, bool needs_contents = false) {
+  /// Makes `value` available in the backward program: as an input, by repeating its op, or by saving it.
+  ValueId import_value(ValueId value, bool needs_contents = false) {
     if (program_.values[value].is_input()) backward_.declare(value);
     if (backward_.has(value)) return value;
     const Op& op = program_.ops[producers_[value]];
@@ -235,7 +231,7 @@ class Splitter {
       const ValueId owner = storages_.all[storages_.of_value[value][0]].owner;
       if (!op.facts.statistics.empty() && program_.values[owner].persistent &&
           program_.values[owner].is_input() && program_.type_of(owner).dims == type.dims)
-        return bring_over(owner);
+        return import_value(owner);
     }
     if (is_free_to_repeat(op) && !returned_as_.contains(value)) {
       add_to_backward(op);
@@ -245,10 +241,10 @@ class Splitter {
       fail("{}: the backward pass reads its result {}, which is no tensor and cannot be saved",
            program_.place(producers_[value]), program_.label(value));
     const bool is_shape_only =
-        !needs_contents && !touches(value, is_read_late_) && !returned_as_.contains(value);
+        !needs_contents && !touches(value, is_read_in_backward_) && !returned_as_.contains(value);
     const std::string name = name_for(value);
     if (is_shape_only) manifest_.shape_only.push_back(entry_for(program_, value, name));
-    if (is_shape_only && !touches(value, is_written_) && stand_in_for(value, name)) return value;
+    if (is_shape_only && !touches(value, is_written_) && define_placeholder(value, name)) return value;
     if (!returned_as_.contains(value)) save(value, name);
     backward_.receive(value, name);
     const auto slot = static_cast<std::size_t>(std::ranges::find(op.results, value) - op.results.begin());
@@ -262,19 +258,19 @@ class Splitter {
     manifest_.saved.push_back(entry_for(forward_.builder.program(), value, name));
   }
 
-  // Only a dynamic shape has to be passed on.
-  bool stand_in_for(ValueId value, const std::string& name) {
-    if (!framework_.has_stand_ins()) return false;
+  // For a value that is read only for its shape. Nothing is saved, except that shape if it is dynamic.
+  bool define_placeholder(ValueId value, const std::string& name) {
+    if (!framework_.interface) return false;
     ValueId shape = kNone;
     if (program_.type_of(value).is_dynamic()) {
       const std::string shape_name = unique(name + ".shape");
-      const ValueId measured = framework_.shape_of(forward_.builder, value);
+      const ValueId measured = framework_.interface->shape_of(forward_.builder, value);
       save(measured, shape_name);
       shape =
           backward_.builder.add_input(shape_name, forward_.builder.program().type_of(measured), Origin::Data);
       framework_.declare_input(backward_.builder, shape);
     }
-    framework_.stand_in(backward_.builder, value, shape);
+    framework_.interface->define_placeholder(backward_.builder, value, shape);
     backward_.define(value);
     return true;
   }
@@ -311,11 +307,11 @@ class Splitter {
 
   const Program& program_;
   const Framework& framework_;
-  Division division_;
+  Partition partition_;
   Storages storages_;
   std::vector<OpId> producers_;
   std::vector<bool> is_written_;  ///< By storage, as are the next two.
-  std::vector<bool> is_read_late_;
+  std::vector<bool> is_read_in_backward_;
   std::vector<OpId> last_write_;  ///< Among the ops that have been placed.
   std::set<std::string> names_;
   std::map<ValueId, std::string> returned_as_;
@@ -327,14 +323,14 @@ class Splitter {
 }  // namespace
 
 Halves split_step(const Program& program) {
-  Division division = divide(program);
+  Partition partition = partition_ops(program);
   const bool has_backward =
-      std::ranges::count(division.ops, false) > 0 || std::ranges::count(division.outputs, false) > 0;
-  return Splitter(program, std::move(division)).split(has_backward);
+      std::ranges::count(partition.ops, false) > 0 || std::ranges::count(partition.outputs, false) > 0;
+  return Splitter(program, std::move(partition)).split(has_backward);
 }
 
 Halves keep_inference(const Program& program) {
-  const Program forward = in_mode(Splitter(program, divide(program)).split(false).forward, false);
+  const Program forward = in_mode(Splitter(program, partition_ops(program)).split(false).forward, false);
   const Program pruned = simplify(forward, {.drops_unused = true, .keeps_only_outputs = true}).program;
   Halves halves =
       Splitter(pruned, {std::vector(pruned.ops.size(), true), std::vector(pruned.outputs.size(), true)})

@@ -1,7 +1,7 @@
 #pragma once
 
-// Arithmetic for a step that behaves in another way at each stage of a ramp. It is straight-line code:
-// stages differ by lengths from a table and by factors of exactly 0 or 1, which change no bit.
+// Predicated arithmetic for a step that differs at each stage of a ramp. It has no branches: stages differ by
+// lengths from a table, and by factors of exactly 0 or 1, which round nothing.
 
 #include <map>
 #include <tuple>
@@ -10,32 +10,26 @@
 
 namespace graphopt {
 
-class StagedMath {
+class StagedMath : public TensorBuilder {
  public:
-  StagedMath(Builder& target, const std::vector<DgcStage>& stages);
+  StagedMath(Builder& builder, const std::vector<DgcStage>& stages)
+      : TensorBuilder(builder), stages_(stages) {}
 
-  /// Works out the stage from `counter`, which then counts this step. It comes before what depends on it.
+  /// Computes the stage from `counter`, and increments that. Call it before `look_up` and `switched`.
   void advance(ValueId counter);
 
-  [[nodiscard]] const Type& type_of(ValueId value) const { return builder.program().type_of(value); }
-  ValueId add(ValueId left, ValueId right);
-  ValueId subtract(ValueId left, ValueId right);
-  ValueId multiply(ValueId left, ValueId right);
   ValueId times(ValueId value, double factor);
   ValueId flatten(ValueId value, Element element);
   ValueId shape_like(ValueId vector, ValueId like);
 
   /// The present stage's entry.
-  ValueId look_up(const std::vector<std::int64_t>& table);
+  ValueId look_up(const Integers& entries);
 
   [[nodiscard]] bool starts_dense() const { return stages_.front().sparsity == 0; }
 
   /// A scalar that is `dense` before the ramp begins and `sparse` from then on.
   ValueId switched(Element element, double dense, double sparse);
   ValueId times(ValueId value, double dense, double sparse);
-
-  Builder& builder;
-  const TensorBuilder& ops;
 
  private:
   const std::vector<DgcStage>& stages_;

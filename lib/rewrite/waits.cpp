@@ -47,10 +47,10 @@ class WaitPlacer {
 
   void wait(InFlight& transfers, StorageId storage) {
     if (const auto transfer = transfers.extract(storage))
-      framework_of(program_).wait_for_copy(builder_, transfer.mapped());
+      builder_.append({.name = framework_of(program_).remat.wait, .operands = {transfer.mapped()}});
   }
 
-  // A later plan may have moved a wait to where there is nothing to wait for.
+  // Drops a wait that rescheduling has left with no transfer in flight.
   void keep_if_needed(const Op& op) {
     std::size_t ended = 0;
     for_each_read(op, [&](Slot /*slot*/, StorageId storage) {

@@ -3,6 +3,7 @@
 #include "analysis/exchange.hpp"
 #include "analysis/memory.hpp"
 #include "formats/tensors.hpp"
+#include "frameworks/framework.hpp"
 #include "frameworks/lowering.hpp"
 #include "runtime/executable.hpp"
 #include "support/error.hpp"
@@ -59,7 +60,7 @@ class Compiler {
     values_[id].view = view;
   }
 
-  // After a refusal it goes on as best it can, so as to list them all.
+  // It continues after an op that has no kernels, so that one error lists them all.
   void add_op(OpId id) {
     Lowering call(program_, id, emitter_, values_, reused_);
     emitter_.begin_op(id);
@@ -72,7 +73,7 @@ class Compiler {
       if (error.cause() == Error::Cause::CannotRun)
         refusals_.insert(call.op.name + (*error.what() == '\0' ? "" : ": ") + error.what());
       if (refusals_.empty()) fail("{}: {}", program_.place(id), error.what());
-      stand_in_for_results(call.op);
+      allocate_results(call.op);
     }
     for (kernels::Kernel& kernel : emitter_.take_kernels()) {
       work_.push_back(
@@ -81,7 +82,7 @@ class Compiler {
     }
   }
 
-  void stand_in_for_results(const Op& op) {
+  void allocate_results(const Op& op) {
     for (const ValueId result : op.results) {
       const Type& type = program_.sized_type_of(result);
       if (type.is_tensor() && !type.is_dynamic() && type.dims.size() <= kernels::kMostRank)
@@ -91,7 +92,8 @@ class Compiler {
 
   void lower(OpId id, Lowering& call) {
     const Facts& facts = call.op.facts;
-    if (const LoweringRule* rule = find_lowering_rule(call.op)) return (*rule)(call);
+    const OpRecord* record = framework_of(program_).ops.find(call.op.name);
+    if (record != nullptr && record->lower) return lower_op(*record, call);
     if (facts.exchange != Exchange::None) return lower_exchange(call, ranks_);
     call.takes_padding = true;
     if (facts.effect == Effect::Input) return;

@@ -1,44 +1,73 @@
-#include "frameworks/paddle/fused_ops.hpp"
+// Attention and other fused ops, whose GPU kernels often do less than their definitions say.
+//
+// An op that is not refined here advances the generator even at a dropout rate of 0, so a clone would change
+// later masks. So does flash attention in test mode, if its rate is not 0.
+
+#include "frameworks/paddle/paddle.hpp"
 
 namespace graphopt::paddle {
 namespace {
 
-/// The forms of flash attention 2, which share one kernel.
-bool is_flash_attention(std::string_view short_name) {
-  return short_name == "flash_attn" || short_name == "flash_attn_qkvpacked" ||
-         short_name == "flash_attn_unpadded" || short_name == "flash_attn_varlen_qkvpacked" ||
-         short_name == "flashmask_attention";
+bool is_zero(const OpContext& call, std::string_view rate) { return call.op.get(rate, 1.0) == 0; }
+
+void refine_flash_attention(const OpContext& call, Facts& facts) {
+  if (facts.effect == Effect::Random && is_zero(call, "dropout")) facts.effect = Effect::Pure;
 }
 
-bool is_zero(const Op& op, std::string_view rate) { return op.get(rate, 1.0) == 0; }
+void refine_dropout_add(const OpContext& call, Facts& facts) {
+  if (facts.effect == Effect::Random && call.op.get("is_test", false)) facts.effect = Effect::Pure;
+}
 
-bool is_unallocated(const Op& op, const Definition& definition, std::string_view result) {
-  const std::string_view name = short_name(op.name);
-  if (is_flash_attention(name)) return result == "softmax" && !op.get("return_softmax", false);
-  if (name == "fused_gate_attention")
-    return result == (op.get("use_flash_attn", false) ? "softmax_out" : "softmax_lse");
-  if (name != "fused_attention") return false;
+bool flash_attention_skips(const OpContext& call, std::string_view result) {
+  return result == "softmax" && !call.op.get("return_softmax", false);
+}
+
+bool gate_attention_skips(const OpContext& call, std::string_view result) {
+  return result == (call.op.get("use_flash_attn", false) ? "softmax_out" : "softmax_lse");
+}
+
+bool fused_attention_skips(const OpContext& call, std::string_view result) {
   if (result == "attn_dropout_mask_out" || result == "attn_dropout_out")
-    return is_zero(op, "attn_dropout_rate");
-  if (result == "dropout_mask_out") return is_zero(op, "dropout_rate");
-  if (result == "src_mask_out") return op.operands[definition.operand("src_mask")] == kNone;
-  return result == "qkv_bias_out" && op.operands[definition.operand("qkv_bias")] == kNone;
+    return is_zero(call, "attn_dropout_rate");
+  if (result == "dropout_mask_out") return is_zero(call, "dropout_rate");
+  if (result == "src_mask_out") return call.operand("src_mask") == kNone;
+  return result == "qkv_bias_out" && call.operand("qkv_bias") == kNone;
+}
+
+// Keys are [batch, length, ...]. Flash attention may have [tokens, ...], and a table of where sequences
+// start.
+double attention_flops(const OpContext& call) {
+  const Type& keys = operand_type(call, {"k", "key", "qkv"});
+  const Type& starts = operand_type(call, {"cu_seqlens_k"});
+  const bool is_ragged = call.op.name.starts_with("pd_op.flash") && starts.is_tensor();
+  const double length =
+      is_ragged ? axis_size(keys, 0) / std::max(1.0, axis_size(starts, 0) - 1) : axis_size(keys, 1);
+  return 4 * element_count(output_type(call)) * length;
+}
+
+double fused_attention_flops(const OpContext& call) {
+  const Type& x = operand_type(call, {"x"});  // [batch, length, width]
+  const double weights = element_count(operand_type(call, {"qkv_weight"})) +
+                         element_count(operand_type(call, {"out_linear_weight"}));
+  return 2 * axis_size(x, 0) * axis_size(x, 1) * weights + 4 * element_count(x) * axis_size(x, 1);
+}
+
+double feedforward_flops(const OpContext& call) {
+  return 4 * element_count(operand_type(call, {"x"})) * axis_size(operand_type(call, {"linear1_weight"}), 1);
 }
 
 }  // namespace
 
-// The other fused ops move the generator on even at a rate of 0, so a clone would change later masks. So does
-// flash attention in test mode, if its rate is not 0.
-bool draws_nothing(const Op& op) {
-  const std::string_view name = short_name(op.name);
-  if (is_flash_attention(name)) return is_zero(op, "dropout");
-  return name == "fused_dropout_add" && op.get("is_test", false);
-}
-
-Placement placement_of(const Op& op, const Definition& definition, Slot result) {
-  const std::string_view name = definition.results[result];
-  if (name == "seed_offset" || name == "seed_and_offset") return Placement::Host;
-  return is_unallocated(op, definition, name) ? Placement::Nowhere : Placement::Device;
+void add_fused_ops(OpTable& ops) {
+  ops.add(
+      "flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention",
+      {.refine = refine_flash_attention, .skips_result = flash_attention_skips, .flops = attention_flops});
+  ops.add("flash_attn_v3 flash_attn_v3_varlen flashmask_attention_v2", {.flops = attention_flops});
+  ops.add("memory_efficient_attention fused_dot_product_attention", {.flops = attention_flops});
+  ops.add("fused_attention", {.skips_result = fused_attention_skips, .flops = fused_attention_flops});
+  ops.add("fused_gate_attention", {.skips_result = gate_attention_skips});
+  ops.add("fused_feedforward", {.flops = feedforward_flops});
+  ops.add("fused_dropout_add", {.refine = refine_dropout_add});
 }
 
 }  // namespace graphopt::paddle

@@ -1,19 +1,51 @@
 #pragma once
 
+// The Paddle dialect.
+
+#include "formats/pir_attributes.hpp"
 #include "frameworks/framework.hpp"
+#include "frameworks/lowering.hpp"
 
 namespace graphopt::paddle {
 
 const Framework& framework();
+void describe(Program& program, const std::vector<OpId>& producers);
 
-// Its parts, a file each.
-void describe(Program& program);
-double flops(const Program& program, const Op& op);
-const TensorBuilder& arithmetic();
-const GradientRules& calculus();
-void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
-void size_result(const Program& program, const std::vector<OpId>& producers, const Op& op, Slot slot,
-                 Type& type);
+// The op families, a file each.
+void add_builtin_ops(OpTable& ops);
+void add_elementwise_ops(OpTable& ops);
+void add_tensor_ops(OpTable& ops);
+void add_layer_ops(OpTable& ops);
+void add_fused_ops(OpTable& ops);
+void add_optimizer_ops(OpTable& ops);
+
+/// Fills in, from Paddle's own op definitions, what the families leave out. It comes after them.
+void add_generated_defaults(OpTable& ops);
+
+// The default rules, for records that build on them.
+std::vector<ValueId> call_gradient_op(const GradientCall& call);
+void read_any_optimizer(const OpContext& call, OptimizerStep& step);
+
+/// For an op whose gradient is made of ordinary ops. `rule` gives that of operand 0, which has `type`.
+GradientRule first_gradient(ValueId (*rule)(Builder&, const Op&, ValueId gradient, const Type& type));
+
+/// The contents of a `full` op of one number, or of a `full_int_array`. Empty for any other value.
+Integers constant_integers(const OpContext& call, Slot operand);
+std::optional<double> constant_number(const OpContext& call, ValueId value);
+Integers broadcast_dims(Integers a, Integers b);
+
+/// Whether a batch norm, or its gradient, leaves its running statistics alone.
+bool uses_stored_statistics(const Op& op);
+
+// For counting FLOPs.
+double element_count(const Type& type);
+double axis_size(const Type& type, std::size_t axis);
+
+/// The first of these operands that the op has.
+const Type& operand_type(const OpContext& call, std::initializer_list<std::string_view> names);
+
+/// The forward op's result, which a gradient op gets as `out_grad`.
+const Type& output_type(const OpContext& call);
 
 /// The values of `dst_place_type`.
 inline constexpr std::int64_t kCopyToCpu = 0;
@@ -24,18 +56,27 @@ inline constexpr std::int64_t kCopyToPinned = 2;
 inline constexpr std::int64_t kReduceBySum = 0;
 inline constexpr std::int64_t kReduceByMean = 4;
 
-/// Appends a `pd_op.` op with one result.
+/// Appends a new op, whose results stop gradients.
+void append(Builder& builder, Op op);
+
+/// The same with new results, for a `pd_op.` op by its short name.
+std::vector<ValueId> emit_all(Builder& builder, std::string_view name, std::vector<ValueId> operands,
+                              std::vector<Attribute> attributes, const std::vector<Type>& types);
 ValueId emit(Builder& builder, std::string_view name, std::vector<ValueId> operands,
              std::vector<Attribute> attributes, const Type& type);
+ValueId emit_primitive(Builder& builder, const Primitive& primitive);
 
 /// The constants that Paddle passes as operands.
 ValueId emit_scalar(Builder& builder, double value, Element element = Element::F32);
-ValueId emit_int_array(Builder& builder, const std::vector<std::int64_t>& values);
+ValueId emit_int_array(Builder& builder, const Integers& values);
 
 ValueId emit_scale(Builder& builder, ValueId value, ValueId factor, const Type& type);
 ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members);
+ValueId emit_sum(Builder& builder, const std::vector<ValueId>& terms);
 
 /// Of a vector; `length` is that of the result.
 ValueId emit_slice(Builder& builder, ValueId vector, ValueId starts, ValueId ends, std::int64_t length);
+
+void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
 
 }  // namespace graphopt::paddle

@@ -1,8 +1,6 @@
-// ATen ops that combine many elements: products, reductions, norms and optimizers.
+// ATen ops that combine many elements: products, reductions and norms.
 
-#include "frameworks/aten/arguments.hpp"
-#include "support/error.hpp"
-#include "support/text.hpp"
+#include "frameworks/aten/aten.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -73,15 +71,9 @@ Norm batch_norm_of(const Lowering& call, Slot input, const View& bias, const Vie
           per_channel(inverse_deviation, like)};
 }
 
-View inverse_deviation_of(Lowering& call, const View& variance) {
-  const View result = call.emit.scratch(variance.shape());
-  call.emit.assign(result, 1 / kernels::call(Function::Sqrt, variance + call.real("eps")));
-  return result;
-}
-
 void stored_batch_norm(Lowering& call) {
   normalize(call.emit, call.out(),
-            batch_norm_of(call, 0, call.optional(2), call.in(3), inverse_deviation_of(call, call.in(4))));
+            batch_norm_of(call, 0, call.optional(2), call.in(3), call.inverse_deviation(call.in(4), "eps")));
   for (const Slot slot : {1U, 2U}) call.emit.assign(call.out(slot), 0);
 }
 
@@ -96,10 +88,25 @@ void batch_norm(Lowering& call) {
                     {call.out(4), call.in(4) * (1 - rate) + variance * (rate * count / (count - 1))}});
 }
 
+bool append_stored_batch_norm(Builder& builder, const Op& op) {
+  if (op.results.size() != 5 || op.operands.size() != 5) return false;
+  Op stored{.name = "aten._native_batch_norm_legit_no_training.default",
+            .operands = op.operands,
+            .results = {op.results[0]},
+            .attributes = op.attributes};
+  stored.erase("training");
+  for (int i = 0; i < 2; ++i)
+    stored.results.push_back(
+        builder.add_value(builder.intern(Type::tensor(Element::F32, {0})), "added.statistic"));
+  append(builder, std::move(stored));
+  fill_other_results(builder, op, op.operands[3]);
+  return true;
+}
+
 void batch_norm_backward(Lowering& call) {
   const bool trains = call.flag("train");
   const Norm norm = batch_norm_of(call, 1, {}, call.in(trains ? 5 : 3),
-                                  trains ? call.in(6) : inverse_deviation_of(call, call.in(4)));
+                                  trains ? call.in(6) : call.inverse_deviation(call.in(4), "eps"));
   norm_gradient(call.emit, norm, call.in(0),
                 {call.out(0), per_channel(call.out(1), norm.input), per_channel(call.out(2), norm.input)},
                 trains);
@@ -133,70 +140,61 @@ void cumsum(Lowering& call) {
        {call.out().transposed(axis, -1), call.in(0).broadcast(call.result_shape()).transposed(axis, -1)}});
 }
 
-void adam(Lowering& call) {
-  const std::vector<std::string> betas = items_of(call, "betas");
-  if (betas.size() != 2) fail("it needs two betas");
-  Adam step{call.in(0),      call.in(1),
-            call.in(2),      call.in(3),
-            call.in(4),      {parse_real(betas[0]).value_or(NAN), parse_real(betas[1]).value_or(NAN)},
-            call.real("eps")};
-  (call.flag("decoupled_weight_decay") ? step.decoupled_decay : step.decay) = call.real("weight_decay");
-  call.emit.suggest(call.in(5), Buffer::Start::Exactly, 0);
-  call.emit.assign(call.in(5), call.in(5) + 1);
-  const View count = call.emit.contiguous(call.in(5), Element::F64);
-  descend(call.emit, step, {power(step.betas[0], count), power(step.betas[1], count)});
+void flash_attention(Lowering& call) {
+  attend(call.emit, attention_of(call, 0, call.optional(3), call.out(0), call.out(1)));
+}
+
+void flash_attention_backward(Lowering& call) {
+  attention_gradient(call.emit, attention_of(call, 1, call.optional(6), call.in(4), call.in(5)), call.in(0),
+                     {call.out(0), call.out(1), call.out(2)});
+}
+
+void layer_norm_backward(Lowering& call) {
+  norm_gradient(call.emit, {call.in(1), call.optional(4), {}, call.in(2), call.in(3)}, call.in(0),
+                {call.out(0), call.out(1), call.out(2)});
+}
+
+void log_softmax(Lowering& call) {
+  call.emit.assign(call.out(), call.in(0) - log_sum_exp(call.emit, call.in(0), call.integer("dim")));
+}
+
+void add_over_axes(Lowering& call, bool takes_mean) {
+  sum_over(call.emit, call.out(), call.in(0), call.in(0), call.integers("dim"), takes_mean);
 }
 
 }  // namespace
 
-void add_layer_rules(LoweringRules& rules) {
-  add_rule(rules, {"mm", "bmm"},
-           [](Lowering& call) { matmul(call.emit, call.out(), call.in(0), call.in(1)); });
-  add_rule(rules, {"addmm"}, addmm);
-  add_rule(rules, {"convolution"}, convolution);
-  add_rule(rules, {"convolution_backward"}, convolution_backward);
-  add_rule(rules, {"max_pool2d_with_indices"}, max_pool);
-  add_rule(rules, {"max_pool2d_with_indices_backward"},
-           [](Lowering& call) { max_pool_gradient(call.emit, call.out(), call.in(0), call.in(2)); });
-  add_rule(rules, {"native_layer_norm"}, layer_norm);
-  add_rule(rules, {"native_layer_norm_backward"}, [](Lowering& call) {
-    norm_gradient(call.emit, {call.in(1), call.optional(4), {}, call.in(2), call.in(3)}, call.in(0),
-                  {call.out(0), call.out(1), call.out(2)});
-  });
-  add_rule(rules, {"_native_batch_norm_legit_functional"}, batch_norm);
-  add_rule(rules, {"_native_batch_norm_legit_no_training"}, stored_batch_norm);
-  add_rule(rules, {"native_batch_norm_backward"}, batch_norm_backward);
-  add_rule(rules, {"_softmax"},
-           [](Lowering& call) { softmax(call.emit, call.out(), call.in(0), call.integer("dim")); });
-  add_rule(rules, {"_safe_softmax"},
-           [](Lowering& call) { softmax(call.emit, call.out(), call.in(0), call.integer("dim"), true); });
-  add_rule(rules, {"_softmax_backward_data"}, [](Lowering& call) {
-    softmax_gradient(call.emit, call.out(), call.in(1), call.in(0), call.integer("dim"));
-  });
-  add_rule(rules, {"_log_softmax"}, [](Lowering& call) {
-    call.emit.assign(call.out(), call.in(0) - log_sum_exp(call.emit, call.in(0), call.integer("dim")));
-  });
-  add_rule(rules, {"_log_softmax_backward_data"}, log_softmax_backward);
-  add_rule(rules, {"_scaled_dot_product_flash_attention_for_cpu"}, [](Lowering& call) {
-    attend(call.emit, attention_of(call, 0, call.optional(3), call.out(0), call.out(1)));
-  });
-  add_rule(rules, {"_scaled_dot_product_flash_attention_for_cpu_backward"}, [](Lowering& call) {
-    attention_gradient(call.emit, attention_of(call, 1, call.optional(6), call.in(4), call.in(5)), call.in(0),
-                       {call.out(0), call.out(1), call.out(2)});
-  });
-  add_rule(rules, {"sum", "sum.dim_IntList"}, [](Lowering& call) {
-    sum_over(call.emit, call.out(), call.in(0), call.in(0), call.integers("dim"), false);
-  });
-  add_rule(rules, {"mean", "mean.dim"}, [](Lowering& call) {
-    sum_over(call.emit, call.out(), call.in(0), call.in(0), call.integers("dim"), true);
-  });
-  add_rule(rules, {"linalg_vector_norm"}, vector_norm);
-  add_rule(rules, {"cumsum"}, cumsum);
-  rules["graphopt.sgd.default"] = [](Lowering& call) {
-    descend(call.emit, {call.in(0), call.in(1), call.in(2), call.optional(3), call.real("momentum", 0),
-                        call.flag("nesterov"), call.real("weight_decay", 0)});
-  };
-  rules["graphopt.adam.default"] = adam;
+void add_layer_ops(OpTable& ops) {
+  ops.add("mm bmm", {.lower = [](C c) { matmul(c.emit, c.out(), c.in(0), c.in(1)); }});
+  ops.add("addmm", {.lower = addmm});
+  ops.add("convolution", {.lower = convolution});
+  ops.add("convolution_backward", {.lower = convolution_backward});
+  ops.add("max_pool2d_with_indices", {.lower = max_pool});
+  ops.add("max_pool2d_with_indices_backward",
+          {.lower = [](C c) { max_pool_gradient(c.emit, c.out(), c.in(0), c.in(2)); }});
+  ops.add("_scaled_dot_product_flash_attention_for_cpu", {.lower = flash_attention});
+  ops.add("_scaled_dot_product_flash_attention_for_cpu_backward", {.lower = flash_attention_backward});
+
+  ops.add("native_layer_norm", {.lower = layer_norm});
+  ops.add("native_layer_norm_backward", {.lower = layer_norm_backward});
+  ops.add("_native_batch_norm_legit _batch_norm_with_update", {.facts = {.writes = {3, 4}}});
+  ops.add("_native_batch_norm_legit_functional",
+          {.lower = batch_norm, .append_for_inference = append_stored_batch_norm});
+  ops.add("_native_batch_norm_legit_no_training", {.lower = stored_batch_norm});
+  ops.add("native_batch_norm_backward", {.lower = batch_norm_backward});
+  ops.add("_fused_moving_avg_obs_fq_helper fused_moving_avg_obs_fake_quant",
+          {.facts = {.writes = {3, 4, 5, 6}}});
+
+  ops.add("_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim")); }});
+  ops.add("_safe_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim"), true); }});
+  ops.add("_softmax_backward_data",
+          {.lower = [](C c) { softmax_gradient(c.emit, c.out(), c.in(1), c.in(0), c.integer("dim")); }});
+  ops.add("_log_softmax", {.lower = log_softmax});
+  ops.add("_log_softmax_backward_data", {.lower = log_softmax_backward});
+  ops.add("sum sum.dim_IntList", {.lower = [](C c) { add_over_axes(c, false); }});
+  ops.add("mean mean.dim", {.lower = [](C c) { add_over_axes(c, true); }});
+  ops.add("linalg_vector_norm", {.lower = vector_norm});
+  ops.add("cumsum", {.lower = cumsum});
 }
 
 }  // namespace graphopt::aten

@@ -1,37 +1,36 @@
-// The update of a training step, in the ops that Paddle's optimizers use. All added state starts at zero, so
-// what Paddle would initialise is added in when a flag is still zero.
+// Appends the update of a training step, in the ops that Paddle's optimizers use. Added state starts at zero,
+// so Paddle's initial values are added to it while a flag is still zero.
 
 #include <map>
 
 #include <fmt/format.h>
 
-#include "formats/pir_attributes.hpp"
 #include "frameworks/paddle/paddle.hpp"
 
 namespace graphopt::paddle {
 namespace {
 
-using Binary = TensorBuilder::Binary;
 using Clipping = OptimizerSettings::Clipping;
-using Kind = OptimizerSettings::Kind;
+using Optimizer = OptimizerSettings::Kind;
 
-class Updater {
+class UpdateBuilder {
  public:
-  Updater(Builder& builder, const OptimizerSettings& settings) : builder_(builder), settings_(settings) {}
+  UpdateBuilder(Builder& builder, const OptimizerSettings& settings)
+      : builder_(builder), settings_(settings) {}
 
   void append(std::vector<Trainable> trainables) {
     const Type one = Type::tensor(Element::F32, {1});
-    const ValueId chosen = math_.state(builder_, "graphopt.learning_rate", one);
-    rate_ = or_at_first(chosen, math_.state(builder_, "graphopt.learning_rate_is_set", one), settings_.rate);
-    if (settings_.kind == Kind::AdamW) has_begun_ = math_.state(builder_, "graphopt.adamw.has_begun", one);
+    const ValueId chosen = math_.state("graphopt.learning_rate", one);
+    rate_ = with_initial_value(chosen, math_.state("graphopt.learning_rate_is_set", one), settings_.rate);
+    if (settings_.kind == Optimizer::AdamW) has_begun_ = math_.state("graphopt.adamw.has_begun", one);
     if (settings_.clipping == Clipping::GlobalNorm) find_global_factor(trainables);
     for (Trainable& trainable : trainables) {
       trainable.gradient = clip(trainable.gradient);
-      if (settings_.kind == Kind::Sgd) sgd(trainable);
-      if (settings_.kind == Kind::Momentum) momentum(trainable);
-      if (settings_.kind == Kind::AdamW) adamw(trainable);
+      if (settings_.kind == Optimizer::Sgd) sgd(trainable);
+      if (settings_.kind == Optimizer::Momentum) momentum(trainable);
+      if (settings_.kind == Optimizer::AdamW) adamw(trainable);
     }
-    if (has_begun_ != kNone) math_.store(builder_, has_begun_, math_.full(builder_, one, 1));
+    if (has_begun_ != kNone) math_.store(has_begun_, math_.full(one, 1));
   }
 
  private:
@@ -39,21 +38,18 @@ class Updater {
   [[nodiscard]] Element precision_of(ValueId value) const {
     return type_of(value).element == Element::F64 ? Element::F64 : Element::F32;
   }
-  ValueId scalar(Element element, double value) {
-    return math_.full(builder_, Type::tensor(element, {1}), value);
-  }
+  ValueId scalar(Element element, double value) { return math_.full(Type::tensor(element, {1}), value); }
 
   /// `state`, plus `start` while `flag` is zero.
-  ValueId or_at_first(ValueId state, ValueId flag, double start) {
+  ValueId with_initial_value(ValueId state, ValueId flag, double start) {
     const Element element = type_of(state).element;
-    const ValueId is_first = math_.binary(builder_, Binary::Subtract, scalar(Element::F32, 1), flag);
-    const ValueId factor = math_.cast(builder_, is_first, element);
-    return math_.binary(builder_, Binary::Add, state,
-                        math_.binary(builder_, Binary::Multiply, factor, scalar(element, start)));
+    const ValueId is_first = math_.subtract(scalar(Element::F32, 1), flag);
+    const ValueId factor = math_.cast(is_first, element);
+    return math_.add(state, math_.multiply(factor, scalar(element, start)));
   }
 
   ValueId state_for(ValueId parameter, std::string_view name) {
-    return math_.state(builder_, fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
+    return math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
                        Type::tensor(precision_of(parameter), type_of(parameter).dims));
   }
 
@@ -63,13 +59,10 @@ class Updater {
     const Type one = Type::tensor(is_wide ? Element::F64 : Element::F32, {1});
     std::vector<ValueId> squares;
     for (const Trainable& trainable : trainables)
-      squares.push_back(emit(builder_, "squared_l2_norm",
-                             {math_.cast(builder_, trainable.gradient, one.element)}, {}, one));
-    const ValueId length =
-        emit(builder_, "sqrt", {emit(builder_, "add_n", {emit_tuple(builder_, squares)}, {}, one)}, {}, one);
-    const ValueId limit = math_.full(builder_, one, settings_.clipping_limit);
-    global_factor_ =
-        emit(builder_, "divide", {limit, emit(builder_, "maximum", {length, limit}, {}, one)}, {}, one);
+      squares.push_back(
+          emit(builder_, "squared_l2_norm", {math_.cast(trainable.gradient, one.element)}, {}, one));
+    const ValueId norm = emit(builder_, "sqrt", {emit_sum(builder_, squares)}, {}, one);
+    global_factor_ = math_.clipping_factor(norm, math_.full(one, settings_.clipping_limit));
   }
 
   ValueId clip(ValueId gradient) {
@@ -81,34 +74,32 @@ class Updater {
         return emit(builder_, "clip", {gradient, emit_scalar(builder_, -limit), emit_scalar(builder_, limit)},
                     {}, type);
       case Clipping::Norm:
-        if (type.element != Element::F32) return math_.clip_by_norm(builder_, gradient, limit);
+        if (type.element != Element::F32) return math_.clip_by_norm(gradient, limit);
         return emit(builder_, "clip_by_norm", {gradient}, {pir::float32("max_norm", limit)}, type);
       default:
-        return emit(
-            builder_, "multiply",
-            {gradient, math_.reshape(builder_, math_.cast(builder_, global_factor_, type.element), {})}, {},
-            type);
+        return emit(builder_, "multiply",
+                    {gradient, math_.reshape(math_.cast(global_factor_, type.element), {})}, {}, type);
     }
   }
 
   /// Its results are the operands in `written`, each in place.
   void update(std::string_view name, std::vector<ValueId> operands, std::initializer_list<Slot> written,
               std::vector<Attribute> attributes) {
-    std::vector<TypeId> types;
+    std::vector<Type> types;
     for (const Slot slot : written)
-      types.push_back(builder_.intern(operands[slot] == kNone ? Type() : type_of(operands[slot])));
+      types.push_back(operands[slot] == kNone ? Type() : type_of(operands[slot]));
     attributes.push_back(pir::boolean("multi_precision", false));
-    builder_.create(fmt::format("pd_op.{}", name), std::move(operands), std::move(attributes), types);
+    emit_all(builder_, name, std::move(operands), std::move(attributes), types);
   }
 
-  ValueId rate_for(ValueId parameter) { return math_.cast(builder_, rate_, precision_of(parameter)); }
+  ValueId rate_for(ValueId parameter) { return math_.cast(rate_, precision_of(parameter)); }
 
   void sgd(Trainable trainable) {
     auto& [parameter, gradient, decays] = trainable;
     if (decays && settings_.weight_decay != 0) {
       const ValueId decay =
           emit_scale(builder_, parameter, emit_scalar(builder_, settings_.weight_decay), type_of(parameter));
-      gradient = calculus().sum(builder_, gradient, decay);
+      gradient = emit_sum(builder_, {gradient, decay});
     }
     update("sgd_", {parameter, rate_for(parameter), gradient, kNone}, {0, 3}, {});
   }
@@ -126,10 +117,10 @@ class Updater {
   /// Each parameter has its own power of a beta, since the op writes it.
   ValueId power_for(ValueId parameter, std::string_view name, double beta) {
     const ValueId state =
-        math_.state(builder_, fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
+        math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
                     Type::tensor(precision_of(parameter), {1}));
     const auto [start, is_new] = first_powers_.try_emplace({precision_of(parameter), beta});
-    if (is_new) start->second = or_at_first(scalar(precision_of(parameter), 0), has_begun_, beta);
+    if (is_new) start->second = with_initial_value(scalar(precision_of(parameter), 0), has_begun_, beta);
     return emit(builder_, "add_", {state, start->second}, {}, type_of(state));
   }
 
@@ -150,7 +141,7 @@ class Updater {
 
   Builder& builder_;
   const OptimizerSettings& settings_;
-  const TensorBuilder& math_ = arithmetic();
+  TensorBuilder math_{builder_};
   ValueId rate_ = kNone;
   ValueId has_begun_ = kNone;
   ValueId global_factor_ = kNone;
@@ -160,7 +151,7 @@ class Updater {
 }  // namespace
 
 void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables) {
-  Updater(builder, settings).append(std::move(trainables));
+  UpdateBuilder(builder, settings).append(std::move(trainables));
 }
 
 }  // namespace graphopt::paddle

@@ -1,6 +1,6 @@
 // ATen ops that move elements by position.
 
-#include "frameworks/aten/arguments.hpp"
+#include "frameworks/aten/aten.hpp"
 #include "support/error.hpp"
 
 namespace graphopt::aten {
@@ -8,15 +8,15 @@ namespace {
 
 using namespace kernels;
 
-// The indexed axes give way to those of the indices: in their place if they are neighbours, and otherwise
-// first.
+// NumPy's advanced indexing. The axes of the indices replace the indexed axes: in their place if those are
+// adjacent, and otherwise in front.
 void index(Lowering& call) {
   const View source = call.in(0);
   std::vector<Emitter::Lookup> lookups;
   std::vector<int> axes;
   int axis = 0;
-  for (const std::string& item : items_of(call, "indices")) {
-    if (item == "{}") {
+  for (const AttributeValue& item : call.items("indices")) {
+    if (is_operand(item)) {
       const View indices = call.in(static_cast<Slot>(1 + axes.size()));
       Lowering::require(indices.element != Element::Bool, "indexing by a mask");
       lookups.push_back({indices, source.dim(axis), source.strides[axis]});
@@ -124,57 +124,52 @@ void cat(Lowering& call) {
   call.result().count = concatenate_padded(call.emit, call.out(), padded);
 }
 
-kernels::View selected_of_result(Lowering& call) {
+void embedding_backward(Lowering& call) {
+  Lowering::require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
+  embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
+}
+
+void slice_backward(Lowering& call) {
+  call.emit.assign(call.out(), 0);
+  Slot next = 1;
+  for (const AttributeValue& size : call.items("input_sizes")) next += is_operand(size) ? 1 : 0;
+  call.emit.assign(slice_of(call, call.out(), next), call.in(0));
+}
+
+void slice_scatter(Lowering& call) {
+  call.emit.assign(call.out(), call.in(0));
+  call.emit.assign(slice_of(call, call.out(), 2), call.in(1));
+}
+
+void select_scatter(Lowering& call, const Formula& rest, Slot selected) {
+  call.emit.assign(call.out(), rest);
   const Index axis = call.integer("dim");
   const Index position = call.integer("index");
-  return call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position);
+  call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position),
+                   call.in(selected));
 }
 
 }  // namespace
 
-void add_indexing_rules(LoweringRules& rules) {
-  add_rule(rules, {"embedding"},
-           [](Lowering& call) { take(call.emit, call.out(), call.in(0), 0, call.in(1)); });
-  add_rule(rules, {"embedding_dense_backward"}, [](Lowering& call) {
-    Lowering::require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
-    embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
-  });
-  add_rule(rules, {"gather"}, [](Lowering& call) {
-    take_along(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1));
-  });
-  add_rule(rules, {"index.Tensor", "_unsafe_index.Tensor"}, index);
-  add_rule(rules, {"index_select"},
-           [](Lowering& call) { take(call.emit, call.out(), call.in(0), call.integer("dim"), call.in(1)); });
-  add_rule(rules, {"scatter.src"}, [](Lowering& call) { scatter(call, false); });
-  add_rule(rules, {"scatter_add"}, [](Lowering& call) { scatter(call, true); });
-  add_rule(rules, {"topk"}, topk);
-  add_rule(rules, {"constant_pad_nd"}, pad);
-  add_rule(rules, {"nll_loss_forward"}, nll_loss);
-  add_rule(rules, {"nll_loss_backward"}, nll_loss_backward);
-  add_rule(rules, {"cat"}, cat);
-  rules["graphopt.add_up.default"] = [](Lowering& call) {
-    call.emit.assign(call.out(), 0);
-    add_at(call.emit, call.out(), call.in(0), call.padded(1));
-  };
-  allow_padding(rules, {"aten.cat.default", "aten.index_select.default", "aten.scatter.src",
-                        "graphopt.add_up.default"});
-  add_rule(rules, {"slice_backward"}, [](Lowering& call) {
-    call.emit.assign(call.out(), 0);
-    const auto computed_sizes = static_cast<Slot>(std::ranges::count(items_of(call, "input_sizes"), "{}"));
-    call.emit.assign(slice_of(call, call.out(), 1 + computed_sizes), call.in(0));
-  });
-  add_rule(rules, {"slice_scatter"}, [](Lowering& call) {
-    call.emit.assign(call.out(), call.in(0));
-    call.emit.assign(slice_of(call, call.out(), 2), call.in(1));
-  });
-  add_rule(rules, {"select_backward"}, [](Lowering& call) {
-    call.emit.assign(call.out(), 0);
-    call.emit.assign(selected_of_result(call), call.in(0));
-  });
-  add_rule(rules, {"select_scatter"}, [](Lowering& call) {
-    call.emit.assign(call.out(), call.in(0));
-    call.emit.assign(selected_of_result(call), call.in(1));
-  });
+void add_indexing_ops(OpTable& ops) {
+  ops.add("embedding", {.lower = [](C c) { take(c.emit, c.out(), c.in(0), 0, c.in(1)); }});
+  ops.add("embedding_dense_backward", {.lower = embedding_backward});
+  ops.add("gather", {.lower = [](C c) { take_along(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); }});
+  ops.add("index.Tensor _unsafe_index.Tensor", {.lower = index});
+  ops.add("index_select", {.length_role = LengthRole::Lookup,
+                           .lower = [](C c) { take(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); },
+                           .takes_padding = true});
+  ops.add("scatter.src", {.lower = [](C c) { scatter(c, false); }, .takes_padding = true});
+  ops.add("scatter_add", {.lower = [](C c) { scatter(c, true); }});
+  ops.add("topk", {.facts = {.kind = OpKind::Select}, .length_role = LengthRole::TopK, .lower = topk});
+  ops.add("constant_pad_nd", {.lower = pad});
+  ops.add("nll_loss_forward", {.lower = nll_loss});
+  ops.add("nll_loss_backward", {.lower = nll_loss_backward});
+  ops.add("cat", {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true});
+  ops.add("slice_scatter", {.lower = slice_scatter});
+  ops.add("slice_backward", {.lower = slice_backward});
+  ops.add("select_scatter", {.lower = [](C c) { select_scatter(c, c.in(0), 1); }});
+  ops.add("select_backward", {.lower = [](C c) { select_scatter(c, 0, 0); }});
 }
 
 }  // namespace graphopt::aten

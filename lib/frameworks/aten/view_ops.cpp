@@ -1,0 +1,127 @@
+// ATen ops that run no kernel: views, and arithmetic on sizes.
+
+#include "frameworks/aten/aten.hpp"
+#include "support/error.hpp"
+
+namespace graphopt::aten {
+namespace {
+
+using kernels::Index;
+using kernels::View;
+
+void reshape(Lowering& call) {
+  const View view = call.in(0).reshaped(call.result_shape());
+  if (view) return call.set(0, view);
+  call.emit.assign(call.out().reshaped(call.in(0).shape()), call.in(0));
+}
+
+void slice(Lowering& call) {
+  if (!call.pads()) return call.set(0, slice_of(call, call.in(0), 1));
+  Lowering::require(call.integer("start", 0) == 0 && call.integer("step", 1) == 1,
+                    "a computed end with a start or a step");
+  call.takes_padding = true;
+  call.result().count = kernels::take_prefix(call.emit, call.out(), call.in(0), call.in(1));
+}
+
+void split(Lowering& call) {
+  const Index axis = call.in(0).axis(call.integer("dim", 0));
+  Index start = 0;
+  for (Slot slot = 0; slot < call.op.results.size(); ++slot) {
+    const kernels::Dims shape = call.result_shape(slot);
+    if (std::ssize(shape) <= axis) fail("its result {} has too few axes", slot);
+    call.set(slot, call.in(0).sliced(axis, start, shape[static_cast<std::size_t>(axis)]));
+    start += shape[static_cast<std::size_t>(axis)];
+  }
+}
+
+void select(Lowering& call) {
+  Slot next = 1;
+  const Index axis = call.integer("dim");
+  const Index position = size_argument(call, "index", next, std::nullopt);
+  call.set(0, call.in(0).selected(axis, position < 0 ? position + call.in(0).dim(axis) : position));
+}
+
+void unbind(Lowering& call) {
+  for (Slot slot = 0; slot < call.op.results.size(); ++slot)
+    call.set(slot, call.in(0).selected(call.integer("dim", 0), slot));
+}
+
+void size_of_axis(Lowering& call) {
+  call.result().numbers = {{static_cast<double>(call.in(0).dim(call.integer("dim")))}};
+}
+
+/// A function of two sizes, which is evaluated while the program is compiled.
+OpRecord size_function(std::function<double(double, double)> function) {
+  return {.lower = [function = std::move(function)](Lowering& call) {
+    std::vector<double> arguments;
+    Slot next = 0;
+    for (const AttributeValue& item : call.items("args"))
+      arguments.push_back(is_operand(item) ? call.number(next++) : item.real().value_or(NAN));
+    if (arguments.size() != 2) fail("it needs two arguments");
+    call.result().numbers = {{function(arguments[0], arguments[1])}};
+  }};
+}
+
+void assert_scalar(Lowering& call) {
+  if (call.number(0) == 0) fail("{}", call.text("assert_msg"));
+}
+
+void refine_assert(const OpContext& /*call*/, Facts& facts) {
+  if (facts.effect == Effect::Ordered) facts.kind = OpKind::Assert;
+}
+
+}  // namespace
+
+void add_view_ops(OpTable& ops) {
+  // Every result shares the storage of operand 0. For an op that only may, such as reshape, that is the safe
+  // assumption.
+  const Facts view{.views = {{0, 0}}};
+  ops.add("view _unsafe_view reshape unsqueeze squeeze squeeze.dim squeeze.dims",
+          {.facts = view, .lower = reshape});
+  ops.add("alias detach", {.facts = view, .may_copy = true, .lower = reshape});
+  ops.add("contiguous", {.facts = view, .may_copy = true});
+  ops.add("expand", {.facts = view, .lower = [](C c) { c.set(0, c.in(0).broadcast(c.result_shape())); }});
+  ops.add("t",
+          {.facts = view, .lower = [](C c) { c.set(0, c.in(0).rank < 2 ? c.in(0) : c.in(0).transposed()); }});
+  ops.add("transpose.int", {.facts = view, .lower = [](C c) {
+                              c.set(0, c.in(0).transposed(c.integer("dim0"), c.integer("dim1")));
+                            }});
+  ops.add("permute", {.facts = view, .lower = [](C c) { c.set(0, c.in(0).permuted(c.integers("dims"))); }});
+  ops.add("slice.Tensor", {.facts = view, .length_role = LengthRole::Prefix, .lower = slice});
+  ops.add("split.Tensor split_with_sizes", {.facts = view, .lower = split});
+  ops.add("select.int", {.facts = view, .lower = select});
+  ops.add("unbind.int", {.facts = view, .lower = unbind});
+  ops.add(
+      "_conj _neg_view _reshape_alias adjoint as_strided broadcast_to chunk conj diagonal dsplit.array "
+      "dsplit.int expand_as flatten.using_ints hsplit.array hsplit.int imag lift_fresh linalg_diagonal mH mT "
+      "matrix_H moveaxis.int moveaxis.intlist movedim.int movedim.intlist narrow narrow.Tensor numpy_T "
+      "positive ravel real reshape_as resolve_conj resolve_neg slice_inverse split.sizes swapaxes swapdims "
+      "tensor_split.indices tensor_split.sections tensor_split.tensor_indices_or_sections to.device to.dtype "
+      "to.dtype_layout to.other unflatten.int unfold unsafe_chunk unsafe_split.Tensor "
+      "unsafe_split_with_sizes view.dtype view_as view_as_complex view_as_real vsplit.array vsplit.int",
+      {view});
+  ops.add("_c10d_functional::wait_tensor", {.lower = reshape});
+
+  ops.add("sym_size.int", {.lower = size_of_axis});
+  ops.add("_local_scalar_dense", {.lower = [](C c) { c.result() = c.operand(0); }});
+  ops.add("sym::add", size_function(std::plus()));
+  ops.add("sym::sub", size_function(std::minus()));
+  ops.add("sym::mul", size_function(std::multiplies()));
+  ops.add("sym::truediv", size_function(std::divides()));
+  ops.add("sym::floordiv", size_function([](double a, double b) { return std::floor(a / b); }));
+  ops.add("sym::mod", size_function([](double a, double b) { return a - b * std::floor(a / b); }));
+  ops.add("sym::sym_max", size_function([](double a, double b) { return std::max(a, b); }));
+  ops.add("sym::sym_min", size_function([](double a, double b) { return std::min(a, b); }));
+  ops.add("sym::eq", size_function(std::equal_to()));
+  ops.add("sym::ne", size_function(std::not_equal_to()));
+  ops.add("sym::ge", size_function(std::greater_equal()));
+  ops.add("sym::gt", size_function(std::greater()));
+  ops.add("sym::le", size_function(std::less_equal()));
+  ops.add("sym::lt", size_function(std::less()));
+
+  ops.add("_assert_scalar", {.refine = refine_assert, .lower = assert_scalar});
+  ops.add("_assert_tensor_metadata", {.refine = refine_assert, .lower = [](C /*c*/) {}});
+  ops.add("_assert_async _assert_async.msg", {.refine = refine_assert});
+}
+
+}  // namespace graphopt::aten

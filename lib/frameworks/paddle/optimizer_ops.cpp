@@ -1,0 +1,122 @@
+// Paddle's optimizer ops.
+
+#include "frameworks/paddle/paddle.hpp"
+
+namespace graphopt::paddle {
+namespace {
+
+using namespace kernels;
+
+/// Runs `update` on the full-precision copy of the parameter if there is one, and passes written operands on.
+void optimize(Lowering& call, Slot master, const std::function<void(const View&)>& update) {
+  const bool has_master = call.flag("multi_precision") && call.optional(master);
+  update(call.in(has_master ? master : 0));
+  if (has_master) call.emit.assign(call.in(0), call.in(master));
+  for (const Alias view : call.op.facts.views) call.set(view.result, call.in(view.operand));
+}
+
+View one_number(const Lowering& call, Slot slot) { return call.in(slot).reshaped({}); }
+
+void sgd(Lowering& call) {
+  optimize(call, 3, [&](const View& parameter) {
+    descend(call.emit, Momentum{parameter, call.in(2), one_number(call, 1)});
+  });
+}
+
+void momentum(Lowering& call) {
+  const double decay =
+      call.text("regularization_method") == "l2_decay" ? call.real("regularization_coeff") : 0;
+  optimize(call, 4, [&](const View& parameter) {
+    descend(call.emit, {parameter, call.in(1), one_number(call, 3), call.in(2), call.real("mu"),
+                        call.flag("use_nesterov"), decay, call.real("rescale_grad", 1)});
+  });
+}
+
+void adam(Lowering& call) {
+  Lowering::require(!call.flag("amsgrad") && !call.optional(9), "amsgrad, or an update that may be skipped");
+  optimize(call, 8, [&](const View& parameter) {
+    const Adam step{parameter,
+                    call.in(1),
+                    one_number(call, 2),
+                    call.in(3),
+                    call.in(4),
+                    {call.number(10), call.number(11)},
+                    call.number(12),
+                    0,
+                    call.flag("with_decay") ? call.real("coeff") : 0,
+                    call.real("lr_ratio", 1)};
+    descend(call.emit, step, {one_number(call, 6), one_number(call, 7)});
+    for (const Slot i : {0U, 1U}) {
+      call.emit.suggest(call.in(6 + i), Buffer::Start::Exactly, step.betas.at(i));
+      if (!call.flag("use_global_beta_pow"))
+        call.emit.assign(call.in(6 + i), call.in(6 + i) * step.betas.at(i));
+    }
+  });
+}
+
+// Paddle adds weight decay that the optimizer op cannot apply as add_n(gradient, scale(w or sign(w))).
+std::optional<Use> use_before_decay(const OpContext& call, const OptimizerStep& step) {
+  const auto through = [&](ValueId value, std::string_view name, Slot slot) {
+    const Op* op = call.producer(value);
+    return op != nullptr && op->name == name && slot < op->operands.size() ? op->operands[slot] : kNone;
+  };
+  const ValueId pair = through(step.gradient, "pd_op.add_n", 0);
+  const ValueId decayed = through(through(pair, "builtin.combine", 1), "pd_op.scale", 0);
+  if (decayed != step.parameter && through(decayed, "pd_op.sign", 0) != step.parameter) return std::nullopt;
+  return Use{call.producers[pair], 0};
+}
+
+void read_sgd(const OpContext& call, OptimizerStep& step) {
+  read_any_optimizer(call, step);
+  step.rule = OptimizerStep::Rule::Sgd;
+}
+
+// The operands of `momentum_` are the parameter, the gradient, the velocity, the rate and the master copy.
+void append_plain_sgd(Builder& builder, const Op& op, ValueId direction, ValueId velocity) {
+  append(builder,
+         {.name = "pd_op.assign_out_", .operands = {velocity, op.operands[2]}, .results = {op.results[1]}});
+  append(builder, {.name = "pd_op.sgd_",
+                   .operands = {op.operands[0], op.operands[3], direction, op.operands[4]},
+                   .results = {op.results[0], op.results[2]},
+                   .attributes = {pir::boolean("multi_precision", op.get("multi_precision", false))}});
+}
+
+void read_momentum(const OpContext& call, OptimizerStep& step) {
+  const Op& op = call.op;
+  read_any_optimizer(call, step);
+  step.rule = OptimizerStep::Rule::Momentum;
+  step.velocity = call.operand("velocity");
+  if (step.velocity == kNone) step.obstacle = "its Momentum op has no velocity";
+  step.momentum = op.get("mu", 0.0);
+  step.nesterov = op.get("use_nesterov", false);
+  step.gradient_scale = op.get("rescale_grad", 1.0);
+  if (op.get<std::string>("regularization_method", "") == "l2_decay")
+    step.l2_decay = op.get("regularization_coeff", 0.0);
+  step.descend = append_plain_sgd;
+}
+
+}  // namespace
+
+void read_any_optimizer(const OpContext& call, OptimizerStep& step) {
+  step.master = call.operand("master_param");
+  step.before_decay = use_before_decay(call, step).value_or(step.before_decay);
+  const ValueId unregularized = call.program.ops[step.before_decay.op].operands[step.before_decay.slot];
+  if (const Op* source = call.producer(unregularized);
+      source != nullptr && source->name == "pd_op.clip_by_norm") {
+    step.clipping = call.producers[unregularized];
+    step.scale_clipping = [](Op& op, double factor) {
+      op.set(pir::float32("max_norm", op.get("max_norm", 0.0) * factor));
+    };
+  }
+  if (call.operand("skip_update") != kNone)
+    step.obstacle = "its update is skipped when gradients overflow, which would spoil the residual";
+  if (!call.op.metadata.mesh.empty()) step.obstacle = "it is on a process mesh";
+}
+
+void add_optimizer_ops(OpTable& ops) {
+  ops.add("sgd_", {.lower = sgd, .read_step = read_sgd});
+  ops.add("momentum_", {.lower = momentum, .read_step = read_momentum});
+  ops.add("adam_ adamw_", {.lower = adam});
+}
+
+}  // namespace graphopt::paddle

@@ -25,6 +25,10 @@ need_build_packages() {
     libsimdjson-dev libspdlog-dev nlohmann-json3-dev "$@"
 }
 
+need_chromium() {
+  command -v chromium >/dev/null || command -v chromium-browser >/dev/null || need_packages chromium
+}
+
 # Builds build/graphopt. Arguments go to CMake.
 build() {
   need_build_packages

@@ -1,8 +1,5 @@
 """What DGC costs in accuracy and buys in bytes, on scikit-learn's digits with four ranks on loopback.
 
-    .venv/bin/pip install scikit-learn
-    scripts/bench/run dgc_accuracy
-
 The digits are UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak. Each seed
 has its own split, weights and batches, which all methods share.
 """

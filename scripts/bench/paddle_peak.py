@@ -1,8 +1,8 @@
-"""Measure what one training step allocates in stock Paddle, by Paddle's own allocator statistics.
+"""What one training step allocates in stock Paddle, by Paddle's own allocator statistics.
 
-    scripts/bench/run paddle_peak MODEL [PIPELINE ...]
+    scripts/bench/run paddle_peak [MODEL [PIPELINE ...]]
 
-prints predicted and measured peaks, with and without file order, for a model of paddle_models.py.
+It prints predicted and measured peaks, with and without file order, for mlp, resnet or transformer.
 """
 
 import sys
@@ -13,6 +13,14 @@ import graphopt
 import graphopt.paddle
 import paddle_models
 from paddle_memory import MIB, working_peaks
+
+PIPELINES = [
+    "recompute",
+    "recompute{fences=false}",
+    "recompute{dropout=seed}",
+    "auto-recompute",
+    "fit{budget=35%}",
+]
 
 
 def main(name: str, pipelines: list[str]) -> None:
@@ -40,4 +48,4 @@ def main(name: str, pipelines: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(sys.argv[1] if len(sys.argv) > 1 else "transformer", sys.argv[2:] or PIPELINES)

@@ -1,19 +1,20 @@
 """How time and memory grow with the number of ops, and a round trip beside Python's json module.
 
-    scripts/bench/run scaling [--sizes 10000,100000,1000000] [--shapes chain,...] [--jobs stats,...]
+    scripts/bench/run scaling [--sizes 10000,100000,1000000] [--shapes chain,...] [--jobs 'stats ...']
 
-A figure is for the whole process. Times are CPU time, as the least of three runs if they are under 2 s.
+A figure is for the whole process, and is the worst of the shapes. Times are CPU time, as the least of three
+runs if they are under 2 s. Jobs are separated by spaces, as a job may be a pipeline.
 """
 
 import argparse
-import os
 import resource
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
+from collections import defaultdict
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphopt._program import find_program
 from large_programs import write_export, write_step
@@ -32,16 +33,21 @@ def seconds_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(words: list[Any]) -> tuple[float, int]:
-    """Seconds, and the peak of resident bytes. That comes from GNU time, in the package `time`."""
-    best = float("inf"), 0
+class Usage(NamedTuple):
+    seconds: float
+    peak: int  # resident bytes
+
+
+def measure(words: list[Any]) -> Usage:
+    """The peak comes from GNU time."""
+    best = Usage(float("inf"), 0)
     for _ in range(3):
         start = seconds_of_children()
         done = subprocess.run(["/usr/bin/time", "-f", "%M", *map(str, words)], capture_output=True, text=True)
-        best = min(best, (seconds_of_children() - start, 1024 * int(done.stderr.split()[-1])))
+        best = min(best, Usage(seconds_of_children() - start, 1024 * int(done.stderr.split()[-1])))
         if done.returncode not in (0, 1) or (done.returncode == 1 and words[1] != "diff"):
             raise RuntimeError(f"{words}: {done.stderr}")
-        if best[0] > 2:
+        if best.seconds > 2:
             break
     return best
 
@@ -62,39 +68,62 @@ def command_for(job: str, folder: Path) -> list[Any]:
     return [find_program(), *words.get(job, [f"--passes={job}", source, out])]
 
 
+def round_trip(path: Path) -> tuple[float, float]:
+    """Its time as a share of Python's, and its peak over the file's size."""
+    ours = measure([find_program(), path, path.with_name("out.json")])
+    theirs = measure([sys.executable, "-c", JSON_ROUND_TRIP, path, path.with_name("out.json")])
+    return ours.seconds / theirs.seconds, ours.peak / path.stat().st_size
+
+
+def print_jobs(sizes: list[int], usages: dict[str, dict[str, list[Usage]]]) -> None:
+    """`usages` is by job, then by shape, then in the order of `sizes`."""
+    print(f"| Job | {' | '.join(f'{size:,} ops' for size in sizes)} | GiB at {sizes[-1]:,} | Growth |")
+    print("|---" * (len(sizes) + 3) + "|")
+    for job, shapes in usages.items():
+        by_size = list(zip(*shapes.values(), strict=True))
+        seconds = [f"{max(usage.seconds for usage in column):.2f}" for column in by_size]
+        peak = max(usage.peak for usage in by_size[-1]) / 2**30
+        growth = ", ".join(
+            f"{max(b.seconds / a.seconds for a, b in zip(smaller, larger, strict=True)):.1f}"
+            for smaller, larger in pairwise(by_size)
+        )
+        name = "no passes" if job == "none" else f"`{job}`"
+        print(f"| {name} | {' | '.join(seconds)} | {peak:.1f} | {growth} |")
+    rows = [row for shapes in usages.values() for row in shapes.values()]
+    if factors := [b.peak / a.peak for row in rows for a, b in pairwise(row)]:
+        print(f"\nFrom one size to the next, memory grows at most {max(factors):.1f} times.")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (
-        ("sizes", "10000,100000,1000000"),
-        ("shapes", ",".join(SHAPES)),
-        ("jobs", " ".join(JOBS)),
-    ):
-        parser.add_argument(f"--{name}", default=default)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--sizes", default="10000,100000,1000000")
+    parser.add_argument("--shapes", default=",".join(SHAPES))
+    parser.add_argument("--jobs", default=" ".join(JOBS))
     chosen = parser.parse_args()
-    jobs = chosen.jobs.split()
-    for shape in chosen.shapes.split(","):
-        figures: dict[str, list[tuple[float, int]]] = {job: [] for job in jobs}
-        for size in map(int, chosen.sizes.split(",")):
-            with tempfile.TemporaryDirectory() as name:
-                folder = Path(name)
-                write_step(folder / "step.json", shape, size)
-                if set(jobs) & {"none", *PADDLE_PASSES}:
-                    write_export(folder / "export.json", shape, size)
-                for job in jobs:
-                    figures[job].append(measure(command_for(job, folder)))
-                for path in [folder / "step.json", folder / "export.json"] if "none" in jobs else []:
-                    seconds, peak = measure([find_program(), path, folder / "out.json"])
-                    theirs = measure([sys.executable, "-c", JSON_ROUND_TRIP, path, folder / "out.json"])[0]
-                    share = peak / os.path.getsize(path)
-                    print(
-                        f"{shape}, {size} ops, {path.stem}: {seconds / theirs:.2f} of Python's time, "
-                        f"{share:.1f} times the file",
-                        flush=True,
-                    )
-        for job, row in figures.items():
-            cells = [f"{seconds:.2f} s, {peak / 2**20:.0f} MiB" for seconds, peak in row]
-            growth = [f"{b[0] / a[0]:.1f}, {b[1] / a[1]:.1f}" for a, b in pairwise(row)]
-            print("|", " | ".join([shape, job, *cells, *growth]), "|", flush=True)
+    sizes, jobs = [int(size) for size in chosen.sizes.split(",")], chosen.jobs.split()
+
+    usages: dict[str, dict[str, list[Usage]]] = {job: defaultdict(list) for job in jobs}
+    round_trips: dict[int, list[tuple[float, ...]]] = defaultdict(list)
+    for shape, size in product(chosen.shapes.split(","), sizes):
+        print(f"measuring {shape}, {size:,} ops", file=sys.stderr)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            write_step(folder / "step.json", shape, size)
+            if set(jobs) & {"none", *PADDLE_PASSES}:
+                write_export(folder / "export.json", shape, size)
+            for job in jobs:
+                usages[job][shape].append(measure(command_for(job, folder)))
+            if "none" in jobs:
+                round_trips[size].append(
+                    round_trip(folder / "step.json") + round_trip(folder / "export.json")
+                )
+
+    print_jobs(sizes, usages)
+    if round_trips:
+        columns = "share of Python's time | peak over file size"
+        print(f"\n| Ops | graphopt JSON: {columns} | PIR JSON: {columns} |\n" + "|---" * 5 + "|")
+    for size, rows in round_trips.items():
+        print("| {:,} | {:.2f} | {:.1f} | {:.2f} | {:.1f} |".format(size, *map(max, zip(*rows, strict=True))))
 
 
 if __name__ == "__main__":

@@ -144,6 +144,7 @@ def places(node):
 @pytest.mark.parametrize("name", ["paddle/mlp.json", "graphopt/v1.json"])
 def test_damage_anywhere_is_refused_or_harmless(testdata, name):
     text = (testdata / name).read_text().replace("[n", "[64").replace("*n", "*64")
+    statuses = []
     for seed in range(300):
         chance, document = random.Random(seed), json.loads(text)
         spots = list(places(document))
@@ -155,6 +156,8 @@ def test_damage_anywhere_is_refused_or_harmless(testdata, name):
         command = [find_program(), "--passes=recompute,auto-recompute,offload,dgc{clip_norm=1}", "-", "-"]
         done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
         assert done.returncode in (0, 2), (seed, done.stderr)
+        statuses.append(done.returncode)
+    assert min(statuses.count(0), statuses.count(2)) >= 20  # so that damage reaches the passes too
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shutil
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -47,10 +48,13 @@ def test_no_passes_give_the_same_bytes(tool, testdata):
 
 
 def test_files_that_others_saved_come_back_byte_for_byte(tool, testdata):
-    """They may not be copied into the project, so where they are absent a stand-in has their features."""
+    """A stand-in has their features. GRAPHOPT_PIR_FILES may name a folder of real ones, such as exports."""
     stand_in = Pir(testdata / "paddle" / "resnet.json")
     stand_in.document["base_code"]["version"] = 1
-    files = [stand_in.write(tool.folder / "old.json"), *testdata.glob("../../shared/paddle-files/*.json")]
+    files = [stand_in.write(tool.folder / "old.json")]
+    if folder := os.environ.get("GRAPHOPT_PIR_FILES"):
+        files += Path(folder).resolve().glob("*.json")
+        assert len(files) > 1
     for path in files:
         tool(path, "out.json")
         assert (tool.folder / "out.json").read_bytes() == path.read_bytes()

@@ -107,9 +107,15 @@ def test_limits_give_a_quick_refusal_under_a_memory_cap(tool):
 
 
 @pytest.mark.parametrize(
-    "shape", ["4611686018427387904,4", "4294967296,4294967296", "n*n*n*n*n", "99999999999999999999"]
+    ("shape", "message"),
+    [
+        ("4611686018427387904,4", "is larger than"),
+        ("4294967296,4294967296", "is larger than"),
+        ("n*n*n*n*n", "is too large at the given sizes"),
+        ("99999999999999999999", "is not a number"),
+    ],
 )
-def test_sizes_cannot_overflow(tool, shape):
+def test_sizes_cannot_overflow(tool, shape, message):
     inputs = [{"name": "x", "type": f"f64[{shape}]"}]
     program = {
         "format": "graphopt",
@@ -119,7 +125,9 @@ def test_sizes_cannot_overflow(tool, shape):
         "ops": [],
         "outputs": [],
     }
-    assert "error: standard input: " in tool("stats", "-", input=json.dumps(program), status=2).stderr
+    error = tool("stats", "-", input=json.dumps(program), status=2).stderr
+    assert "error: standard input: " in error
+    assert message in error
 
 
 def test_a_closed_pipe_or_a_full_disk_is_an_error(tool, testdata):

@@ -84,11 +84,24 @@ def test_the_manual_gives_each_presets_rates(tool, testdata):
         in tool("--hardware=none", "a", "b", status=2).stderr.partition("one of ")[2]
     )
     assert len(rows) == 14
+    precisions = [
+        ("f64", {}),
+        ("f32", {}),
+        ("f32", {"tf32": True}),
+        ("f16", {}),
+        ("bf16", {}),
+        ("f8e4m3fn", {}),
+    ]
+    copy = ("f32", {"flops": 0, "bytes": 10**9})
     for name, figures in rows:
-        seconds = tool.json("stats", product(tool, "bf16"), f"--hardware={name}", "--launch-seconds=0")[
-            "seconds"
+        rates = [
+            1
+            / tool.json("stats", product(tool, element, **facts), f"--hardware={name}", "--launch-seconds=0")[
+                "seconds"
+            ]
+            for element, facts in (*precisions, copy)
         ]
-        assert 1 / seconds == pytest.approx(float(figures.split("|")[4]))
+        assert rates == pytest.approx([float(figure) for figure in figures.split("|")[:7]]), name
 
 
 def test_a_float32_plan_is_made_for_float32s_rate(tool, testdata):

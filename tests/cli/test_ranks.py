@@ -143,7 +143,8 @@ def test_decay_enters_once_however_many_ranks(tool):
         json.dumps({"format": "graphopt", "version": 1, "inputs": inputs, "ops": ops, "outputs": []})
     )
     for ranks, steps in ((1, 1), (1, 5), (4, 5)):
-        tool.rewrite(f"dgc{{nranks={ranks} min_elements=1 sparsity=0.9}}", "in.json")
+        report = tool.rewrite(f"dgc{{nranks={ranks} min_elements=1 sparsity=0.9}}", "in.json")
+        assert report["counts"]["compressed_parameters"] == 1
         mpirun(tool, *rank("out.json", f"--steps={steps}", f"--save={ranks}-{steps}-{{rank}}", count=ranks))
     early, alone, together = (load_file(tool.folder / name)["w"] for name in ("1-1-0", "1-5-0", "4-5-3"))
     np.testing.assert_allclose(together, alone, rtol=1e-6)
@@ -155,5 +156,8 @@ def test_a_constant_gradient_is_compressed_like_any_other(tool, testdata):
     total = next(op for op in program["ops"] if op["op"] == "aten.sum.dim_IntList")
     total |= {"op": "aten.zeros.default", "in": [], "attrs": {"size": [1, 8]}}
     (tool.folder / "in.json").write_text(json.dumps(program))
-    tool.rewrite("dgc{nranks=2 min_elements=1}", "in.json")
+    tool.rewrite("dgc{nranks=2 min_elements=1 sparsity=0.75}", "in.json")
     tool("verify", "in.json", "out.json", "--updates-may-differ")
+    sent = json.loads(mpirun(tool, *rank("out.json", "--steps=2", count=2)).stdout)["step_bytes_sent"]
+    # A quarter of two 8 x 8 weights and four vectors of 8, as a position and an entry of 4 bytes each.
+    assert sent == [(2 * 64 + 4 * 8) // 4 * (4 + 4)] * 2

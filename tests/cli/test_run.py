@@ -59,7 +59,7 @@ def mlp(testdata):
 )
 def test_a_rewrite_gives_the_same_bits_in_the_predicted_memory(tool, device, testdata, name, passes):
     source = testdata / "paddle" / f"{name}.json"
-    tool.rewrite(passes, source)
+    assert tool.rewrite(passes, source)["changed"]
     report = tool.json("verify", source, "out.json", "--run", device, "--steps=2", "--poison")
     assert (report["verdict"], report["tolerance"]) == ("equal", 0)
     for side in "ab":

@@ -39,7 +39,6 @@ def test_the_files_can_be_named(tool, testdata):
 
 @pytest.mark.parametrize("name", ["mlp", "resnet", "transformer"])
 def test_cse_keeps_the_peak_of_recompute(tool, testdata, name):
-    first, second = tool.json("--passes=recompute,cse", testdata / "paddle" / f"{name}.json", "out.json")[
-        "passes"
-    ]
-    assert second["peak_bytes"] <= first["peak_bytes"]
+    report = tool.json("--passes=recompute,cse", testdata / "paddle" / f"{name}.json", "out.json")
+    first, second = report["passes"]
+    assert second["peak_bytes"] <= first["peak_bytes"] < 0.9 * report["before"]["peak_bytes"]

@@ -15,6 +15,7 @@ import paddle_models
 
 
 def relative_error(got, want):
+    assert np.isfinite(got).all() and np.isfinite(want).all()  # `max` would pass over a NaN
     return np.linalg.norm(got.astype(float) - want) / max(np.linalg.norm(want.astype(float)), 1e-30)
 
 

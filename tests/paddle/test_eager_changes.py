@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.base import core
 from paddle.static import InputSpec
 
 import graphopt
@@ -120,12 +121,20 @@ def test_a_layer_is_traced_once_while_nothing_changes():
     assert len(split.reports) == 1
 
 
-@pytest.mark.parametrize("make", [Counting, Averaging])
-def test_two_calls_before_one_backward_pass_of_a_layer_that_changes_itself(make):
-    split, ours, theirs = twins(make, "auto-recompute{max_overhead=900%}")
+@pytest.mark.parametrize(
+    ("make", "passes"),
+    [
+        (Counting, "auto-recompute{max_overhead=900%}"),
+        (Averaging, "recompute{segments=Averaging}"),
+        (Averaging, ""),
+    ],
+)
+def test_two_calls_before_one_backward_pass_of_a_layer_that_changes_itself(make, passes):
+    split, ours, theirs = twins(make, passes)
     x = paddle.randn([2, 256, 8])
     for forward in (split, theirs):
         (forward(x[0]) * forward(x[1])).sum().backward()
+    assert all(entry["changed"] for report in split.reports for entry in report["passes"])
     assert_same_gradients(ours, theirs)
 
 
@@ -137,6 +146,7 @@ def test_a_result_may_be_overwritten_although_the_plan_saves_its_storage():
         with paddle.no_grad():
             flat.zero_()
         result.square().sum().backward()
+    assert split.reports[0]["passes"][1]["changed"]
     assert_same_gradients(ours, theirs)
 
 
@@ -148,13 +158,20 @@ def test_a_write_to_an_argument_reaches_the_caller():
     np.testing.assert_array_equal(batches[0].numpy(), batches[1].numpy())
 
 
-def test_a_split_layer_follows_auto_cast():
-    split, _, theirs = twins(Counting)
+def test_a_split_layer_follows_auto_cast(monkeypatch):
+    split, _, theirs = twins(Viewed)
     x = paddle.randn([16, 8])
     for is_on in (False, True):
-        split.layer.calls = theirs.calls = 0
         with paddle.amp.auto_cast(is_on, dtype="bfloat16"):
-            assert split(x).dtype == theirs(x).dtype
+            assert split(x)[1].dtype == theirs(x)[1].dtype
+    # On a CPU `auto_cast` does nothing, so set its state by hand. Each new state needs a trace of its own.
+    state, before, traces = core._get_amp_attrs(), len(split.reports), []
+    monkeypatch.setattr(state, "_amp_dtype", "float16")
+    for level in (core.AmpLevel.O1, core.AmpLevel.O0, core.AmpLevel.O1):
+        monkeypatch.setattr(state, "_amp_level", level)
+        split(x)
+        traces.append(len(split.reports) - before)
+    assert traces == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

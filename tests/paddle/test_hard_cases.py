@@ -195,7 +195,7 @@ def test_a_frozen_first_layer_loses_no_gradient(tmp_path):
     path = graphopt.paddle.save(
         tmp_path / "model", layer, paddle.mean, optimizer, [InputSpec([256, WIDTH], name="x")]
     )
-    graphopt.rewrite(path, tmp_path / "out.json", "recompute{every=2}")
+    assert graphopt.rewrite(path, tmp_path / "out.json", "recompute{every=2}")["passes"][0]["changed"]
     state = train(tmp_path / "out.json", tmp_path / "model", batches())
     assert [
         not np.array_equal(state[block.linear.weight.name], block.linear.weight.numpy()) for block in layer

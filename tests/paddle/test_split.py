@@ -40,6 +40,7 @@ def test_the_halves_in_turn_equal_the_whole(tool, name, plan):
     model = paddle_models.build(SMALL[name])
     path = model.save(tool.folder / "model")
     report = tool.json(f"--passes={plan}split", path, "out.json")
+    assert all(entry["changed"] for entry in report["passes"])
     assert (
         report["after"]["peak_bytes"]
         <= 1.02 * (report["passes"][0] if plan else report["before"])["peak_bytes"]
@@ -184,6 +185,7 @@ def test_cse_keeps_clones_that_paddle_has_saved_without_their_marks(tool, name):
     model = paddle_models.build(SMALL[name])
     path = model.save(tool.folder / "model")
     peak = tool.rewrite("recompute", path, "planned.json")["peak_bytes"]
+    assert peak < 0.9 * graphopt.stats(path)["peak_bytes"]
     assert tool.rewrite("recompute,cse,dce", path)["peak_bytes"] <= peak
     program = graphopt.paddle.load(tool.folder / "planned.json", tool.folder / "model").program
     paddle.base.core.serialize_pir_program(program, str(tool.folder / "resaved.json"))

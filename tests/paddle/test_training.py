@@ -95,7 +95,8 @@ def test_fences_alone_hold_clones_back(subjects, tmp_path):
 
 def test_results_do_not_depend_on_the_order_flag(subjects, tmp_path):
     subject = subjects("mlp")
-    graphopt.rewrite(subject.path, tmp_path / "out.json", "recompute,offload{target=cpu}")
+    report = graphopt.rewrite(subject.path, tmp_path / "out.json", "recompute,offload{target=cpu}")
+    assert all(entry["changed"] for entry in report["passes"])
     assert_same_bits(
         train(tmp_path / "out.json", subject.state, subject.batches, in_order=False), subject.expected
     )
@@ -130,7 +131,7 @@ for x, y in zip(batches["x"], batches["y"]):
 
 def test_a_new_process_trains_it_without_the_bridge(subjects, tmp_path):
     subject = subjects("mlp")
-    graphopt.rewrite(subject.path, tmp_path / "out.json", "recompute")
+    assert graphopt.rewrite(subject.path, tmp_path / "out.json", "recompute")["passes"][0]["changed"]
     np.savez(tmp_path / "batches.npz", **{key: [batch[key] for batch in subject.batches] for key in "xy"})
     files = [tmp_path / "out.json", subject.state, tmp_path / "batches.npz"]
     done = subprocess.run([sys.executable, "-c", PLAIN_PADDLE, *files], capture_output=True, text=True)

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 def assert_halves_equal_the_whole(tool, device, source, plan):
     report = tool.json(f"--passes={plan}split", source, "out.json")
+    assert all(entry["changed"] for entry in report["passes"])
     assert (
         report["after"]["peak_bytes"]
         <= 1.02 * (report["passes"][0] if plan else report["before"])["peak_bytes"]

@@ -54,6 +54,7 @@ def train(model, batches, make_step, make_optimizer=momentum):
 
 
 def assert_same_bits(got, want):
+    assert want
     assert got.keys() == want.keys()
     assert [key for key in want if not torch.equal(got[key], want[key])] == []
 

@@ -49,7 +49,8 @@ def files(tmp_path_factory):
 
 def loaded(folder, passes, model, example, optimizer=None):
     graphopt.torch.export(folder / "in.json", model, example, optimizer=optimizer)
-    graphopt.rewrite(folder / "in.json", folder / "out.json", passes)
+    report = graphopt.rewrite(folder / "in.json", folder / "out.json", passes)
+    assert all(entry["changed"] for entry in report["passes"])
     return graphopt.torch.load(folder / "out.json", model, optimizer)
 
 
@@ -216,7 +217,8 @@ class Remembering(nn.Module):
 )
 def test_rebound_buffers_and_spectral_norm_train_as_in_eager_mode(wrap, tmp_path):
     batches = batches_of(lambda: (torch.randn(16, 8),), 3)
-    got = train(mlp(wrap), batches, lambda model, _: loaded(tmp_path, "recompute", model, batches[0]))
+    passes = "recompute{checkpoints=op:pow}"  # one segment of all the layers
+    got = train(mlp(wrap), batches, lambda model, _: loaded(tmp_path, passes, model, batches[0]))
     torch.testing.assert_close(got, train(mlp(wrap), batches, compiled(None)))
 
 

@@ -42,7 +42,8 @@ def gradients(model, backend, **settings):
 
 def run_rank():
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    options = {"passes": "recompute"}
+    reports = []
+    options = {"passes": "recompute", "report": reports.append}
 
     def ddp():
         return nn.parallel.DistributedDataParallel(Wide(), bucket_cap_mb=1)
@@ -57,10 +58,12 @@ def run_rank():
         if "has split the step" in str(w.message)
     ]
     assert len(shares) > 1
+    assert any(report["passes"][-1]["changed"] for report in reports)
     assert abs(sum(shares) - 100) <= len(shares)
 
     got = gradients(Wide(sums=True), "graphopt", options=options, fullgraph=True)
     assert all(map(torch.equal, got, gradients(Wide(sums=True), "aot_eager", fullgraph=True)))
+    assert reports[-1]["passes"][-1]["changed"]
     dist.destroy_process_group()
 
 

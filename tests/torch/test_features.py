@@ -167,7 +167,7 @@ def test_channels_last(tmp_path):
     assert_both_routes_agree(model.to(memory_format=torch.channels_last), batches, tmp_path)
 
 
-def test_two_calls_before_one_backward_pass_of_a_recomputed_batch_norm():
+def test_two_calls_before_one_backward_pass_of_a_recomputed_batch_norm(tool):
     model = nn.Sequential(
         *(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3))
     )
@@ -179,7 +179,9 @@ def test_two_calls_before_one_backward_pass_of_a_recomputed_batch_norm():
         (forward(x[0]) - forward(x[1])).square().sum().backward()
         return {name: p.grad for name, p in twin.named_parameters()} | twin.state_dict(prefix="state.")
 
-    assert_same_bits(gradients("graphopt", options={"passes": "recompute{every=1}"}), gradients("aot_eager"))
+    options = {"passes": "recompute{every=1}", "save": tool.folder}
+    assert_same_bits(gradients("graphopt", options=options), gradients("aot_eager"))
+    assert any("batch_norm" in op["op"] for op in tool.clones("graph0.out.json"))
 
 
 def test_checkpoint_regions_are_segments_and_saves_are_obeyed(batches, tool):

@@ -217,7 +217,10 @@ def test_every_pipeline_on_a_file_agrees_with_eager_mode(seed, tmp_path):
     graphopt.rewrite(tmp_path / "step.json", tmp_path / "out.json", "")
     plain = train(model, loaded)
     assert_as_eager(plain, train(model, by_autograd), model)
+    changed = 0
     for passes in [*PIPELINES, SEARCHES[seed % 2]]:
-        graphopt.rewrite(tmp_path / "step.json", tmp_path / "out.json", passes)
+        report = graphopt.rewrite(tmp_path / "step.json", tmp_path / "out.json", passes)
+        changed += any(entry["changed"] for entry in report["passes"])
         got = train(model, loaded)
         assert [key for key in plain if not torch.equal(got[key], plain[key])] == [], passes
+    assert changed >= 4

@@ -67,7 +67,8 @@ def test_the_allocator_agrees_with_the_predicted_peak(case, passes, tmp_path):
 def test_a_whole_step_follows_the_optimizer(case, tmp_path):
     def whole_step(model, optimizer):
         graphopt.torch.export(tmp_path / "in.json", model, kwargs=case.batches[0], optimizer=optimizer)
-        graphopt.rewrite(tmp_path / "in.json", tmp_path / "out.json", "auto-recompute")
+        report = graphopt.rewrite(tmp_path / "in.json", tmp_path / "out.json", "auto-recompute")
+        assert report["passes"][0]["changed"]
         return graphopt.torch.load(tmp_path / "out.json", model, optimizer)
 
     assert_same_bits(train(case.model, case.batches, whole_step), without_gradients(case.want))

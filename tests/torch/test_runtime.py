@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import graphopt.torch
 from halves import assert_halves_equal_the_whole
-from runtime_cases import KERNELS, write_kernel_case, write_model_case
+from runtime_cases import KERNELS, write_kernel_case
+from torch_differences import differences_from_eager
 from torch_models import TINY
 
 
@@ -32,18 +33,7 @@ def test_a_kernel_agrees_with_pytorch(tool, device, name):
 @pytest.mark.parametrize("updates", [False, True])
 @pytest.mark.parametrize("name", TINY)
 def test_a_model_agrees_with_pytorch(tool, device, name, updates):
-    optimizer = (lambda weights: torch.optim.SGD(weights, 0.1, 0.9)) if updates else None
-    expected = write_model_case(tool.folder / name, name, optimizer)
-    tool("run", f"{name}.json", device, f"--inputs={name}.inputs", "--save=results")
-    results = load_file(tool.folder / "results")
-    errors = {}
-    for key, want in expected.items():
-        error = (results[key].double() - want).norm()
-        # Softmax ignores what is added to a whole row, so a key's bias has a gradient of rounding alone.
-        if want.double().norm() < 1e-7:
-            assert error < 1e-7, key
-        else:
-            errors[key] = float(error / want.double().norm())
+    errors = differences_from_eager(name, tool.folder, updates, device)
     assert len(errors) > 20
     assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
 
@@ -71,7 +61,8 @@ def step(request, tmp_path_factory):
     ],
 )
 def test_a_rewrite_gives_the_same_bits_in_the_predicted_memory(tool, device, step, passes):
-    tool.rewrite(passes, step)
+    # The fusion policy may not recompute convolutions or batch norms, which leaves it nothing in a ResNet.
+    assert tool.rewrite(passes, step)["changed"] or ("fusion" in passes and "resnet" in step.parent.name)
     report = tool.json("verify", step, "out.json", "--run", device, "--steps=3", "--poison")
     assert (report["verdict"], report["tolerance"]) == ("equal", 0)
     for side in "ab":
@@ -113,6 +104,7 @@ def test_dgc_gives_what_it_gives_in_pytorch(tool, device):
         step(x)
     tool("run", "out.json", device, "--inputs=inputs", "--steps=10", "--save=results")
     results = load_file(tool.folder / "results")
+    assert results["graphopt.dgc.residual.0.weight"].count_nonzero() == 0.9 * 30 * 40
     for name, want in (model.state_dict() | step.state_dict()).items():
         torch.testing.assert_close(results[name], want, rtol=1e-4, atol=1e-6)
 

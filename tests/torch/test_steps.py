@@ -34,7 +34,8 @@ def batches():
 def whole_step(folder, passes, example):
     def make(model, optimizer):
         graphopt.torch.export(folder / "in.json", model, example, optimizer=optimizer)
-        graphopt.rewrite(folder / "in.json", folder / "out.json", passes)
+        report = graphopt.rewrite(folder / "in.json", folder / "out.json", passes)
+        assert all(entry["changed"] for entry in report["passes"])
         return graphopt.torch.load(folder / "out.json", model, optimizer)
 
     return make

@@ -1,4 +1,4 @@
-"""Runs the graphopt program, which makes every decision."""
+"""Finds the graphopt executable, runs it, and returns its JSON reports."""
 
 import json
 import os
@@ -23,7 +23,7 @@ class GraphoptError(RuntimeError):
 
 
 class GraphoptWarning(UserWarning):
-    """Something about a plan that its user should know."""
+    """A caveat about a plan or an exported step, such as a budget that a graph break has split."""
 
 
 def _own_program() -> str | None:
@@ -52,7 +52,7 @@ def find_program() -> str:
 def _report(
     words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None
 ) -> Report:
-    """`text`, if given, is the first file, and goes by standard input."""
+    """Runs one command with --json. `text`, if given, is the first file and is piped to standard input."""
     bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
     command = [
         find_program(),

@@ -10,11 +10,12 @@ TIMEOUT = 300.0
 
 
 def fingerprint(contents: bytes) -> int:
+    """A hash that fits in an int64, so that ranks can compare it with one all-gather."""
     return int.from_bytes(hashlib.sha256(contents).digest()[:7], "little")
 
 
 def require_agreement(gather: Callable[[int], list[int]], what: str, own: int) -> None:
-    """Raises on every rank, unless all have the same number."""
+    """All-gathers `own` and raises if the ranks differ. All of them raise, so that none is left waiting."""
     numbers = gather(own)
     if others := [f"rank {rank}" for rank, number in enumerate(numbers) if number != numbers[0]]:
         raise GraphoptError(f"the ranks disagree on {what}: rank 0 differs from {', '.join(others)}")

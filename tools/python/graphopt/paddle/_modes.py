@@ -1,4 +1,4 @@
-"""Paddle's global switches, set for a while and then put back."""
+"""Context managers that set one of Paddle's global switches and restore it afterwards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""All about a layer that tracing may have read, in a form that can be compared."""
+"""Snapshots of the Python state that tracing a layer may have read, as comparable strings.
+
+A trace holds that state as constants, so it is valid only while the snapshot stays the same. This does the
+job of torch.compile's guards.
+"""
 
 import enum
 import functools
@@ -15,12 +19,12 @@ from paddle.base import core
 Outline = dict[str, str]
 _PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, np.generic)
 _STRUCTURE = {"_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks"}
-_BOOKKEEPING = ("_op_recorder", "_helper", "_built", "_data_format")  # a batch norm respells the last
+_BOOKKEEPING = ("_op_recorder", "_helper", "_built", "_data_format")  # a batch norm rewrites the last
 _DEPTH = 3  # enough for a dict in a configuration object
 
 
 def outline_of(layer: paddle.nn.Layer) -> Outline:
-    """By the path of each attribute: modes, settings, hooks, sublayers, and which tensors are trained."""
+    """Each attribute by its path: modes, settings, hooks, sublayers, and which tensors are trained."""
     return {
         f"{path}.{name}": _describe(value, _DEPTH)
         for path, part in layer.named_sublayers(prefix="layer", include_self=True)
@@ -30,7 +34,7 @@ def outline_of(layer: paddle.nn.Layer) -> Outline:
 
 
 def outline_of_what_is_read(layer: paddle.nn.Layer) -> Outline:
-    """Without the attributes that no method of their own layer mentions, such as the mode of a `Linear`."""
+    """Only the attributes that their layer's methods name. So a `Linear` may change its unused mode."""
     read = {
         f"{path}.{name}"
         for path, part in layer.named_sublayers(prefix="layer", include_self=True)
@@ -40,7 +44,7 @@ def outline_of_what_is_read(layer: paddle.nn.Layer) -> Outline:
 
 
 def globals_read(layer: paddle.nn.Layer) -> Outline:
-    """Those that the methods and hooks of its layers mention, outside Paddle's own code."""
+    """The globals that the sublayers' methods and hooks name, outside Paddle's own code."""
     functions = [
         function
         for part in layer.sublayers(include_self=True)
@@ -61,7 +65,7 @@ def globals_read(layer: paddle.nn.Layer) -> Outline:
 
 
 def generator_states() -> str:
-    """Of Python's and NumPy's generators, whose draws a trace would hold as constants."""
+    """The states of Python's and NumPy's random generators. A trace would turn draws into constants."""
     return repr((hash(random.getstate()), _describe(np.random.get_state(), _DEPTH)))
 
 

@@ -28,7 +28,7 @@ from graphopt.paddle._training import FILE_ORDER_FLAG, read_program
 
 
 class _Half:
-    """One of the two programs. It shares the memory of the tensors that it is given."""
+    """The forward or the backward program. It runs on eager tensors without copying them."""
 
     def __init__(self, path: Path) -> None:
         self._program = read_program(path)
@@ -39,7 +39,7 @@ class _Half:
         self.stops_gradients = {value.name for value in self._inputs if value.stop_gradient}
         written = [operand for op in ops if op.name().endswith("_") for operand in op.operands_source()]
         self.may_write = {value.name for value in self._inputs if any(map(value.is_same, written))}
-        # The executor would write the next run's results into what a fetch returns, so they go to the scope.
+        # Replace fetches by scope variables: the executor would reuse a fetch's buffer in the next run.
         self._results = []
         with framework._dygraph_guard(None), paddle.static.program_guard(self._program):
             for op in [op for op in ops if op.name() == "pd_op.fetch"]:
@@ -120,7 +120,7 @@ class SplitPair:
         return self.run(given)
 
     def _require_as_loaded(self, given: Mapping[str, Tensor]) -> None:
-        """Freezing is obeyed, since autograd then asks for no gradient."""
+        """Refuses any change to the layer but freezing, after which autograd just drops that gradient."""
         now = outline_of(self._layer)
         for name, was in self._outline.items():
             if now.get(name) != was and not _has_only_frozen(was, now.get(name, "")):
@@ -135,26 +135,26 @@ class SplitPair:
                 )
 
     def run(self, given: Mapping[str, Tensor]) -> list[Tensor]:
-        """On the inputs by name, with no checks."""
+        """Runs the pair on inputs by name, without checking them or the layer."""
         tensors = {**given, **self._resident}
         if not self._backward:
             results = self._forward(tensors)
             return [_eager(results[name]) for name in self._names("outputs")]
-        # What gets no gradient stays out of autograd's sight, which would want zeros for it.
+        # PyLayer wants a gradient for every tensor argument, so the others are passed in a closure.
         trained = {name: tensor for name, tensor in tensors.items() if name in self._differentiated}
         return list(_Step.apply(self, lambda: tensors, list(trained), *trained.values()))
 
     def go_forward(self, context: Any, tensors: dict[str, Tensor]) -> list[Tensor]:
         known = tensors | self._forward(tensors)
         context.saved = {name: value for name, value in known.items() if name in self._backward.reads}
-        # Another call may write a buffer again, and the executor does not count that as a new version.
+        # Save copies of written buffers. A second call may overwrite them without bumping their version.
         rewritten = self._forward.may_write.intersection(context.saved)
         context.saved |= {name: tensors[name].clone() for name in rewritten}
         context.versions = {
             name: context.saved[name].inplace_version for name in context.saved if name in tensors
         }
         outputs = {name: _eager(known[name]) for name in self._names("outputs")}
-        # What the caller may change in place is not what the backward program reads.
+        # Copy any output that aliases a saved tensor, since the caller may change it in place.
         saved = [value if isinstance(value, Tensor) else Tensor(value) for value in context.saved.values()]
         return [
             tensor.clone() if any(map(tensor._is_shared_buffer_with, saved)) else tensor
@@ -234,7 +234,7 @@ def load_split(manifest: StrPath, layer: paddle.nn.Layer) -> SplitPair:
 
 
 class _Slot:
-    """Stands for a tensor in a nested structure."""
+    """A placeholder for a tensor in the layer's nested results."""
 
 
 class SplitLayer(paddle.nn.Layer):
@@ -258,7 +258,7 @@ class SplitLayer(paddle.nn.Layer):
         before, generators = self._outline(), generator_states()
         key = repr((outline, frozen, differentiates, before, auto_cast_state()))
         pair, structure = self._variants.get(key) or self._trace(arguments, tensors, differentiates)
-        # A layer that counts its calls, or draws a number in Python, has to run its own code each time.
+        # Cache a trace only if it had no Python side effects, such as counting calls or drawing numbers.
         if key not in self._variants and self._outline() == before and generator_states() == generators:
             self._variants[key] = pair, structure
         given = {f"input_{i}": tensor for i, tensor in enumerate(tensors)}

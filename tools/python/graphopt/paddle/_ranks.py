@@ -27,7 +27,7 @@ class Ranks:
         _ranks.require_count(count, self._group.nranks if self._group else 1, advice)
 
     def in_time(self, work: Callable[[], _Result]) -> _Result:
-        """Paddle's own time-out is half an hour, so `work` runs on a thread that can be left behind."""
+        """Runs `work` with a time-out, on a daemon thread. Paddle's own time-out is half an hour."""
         result: Future[_Result] = Future()
 
         def run() -> None:
@@ -58,7 +58,7 @@ class Ranks:
         _ranks.require_agreement(gather, what, own)
 
     def share(self, array: NDArray[Any]) -> NDArray[Any]:
-        """The first rank's, as DataParallel gives."""
+        """Broadcasts the first rank's array, as DataParallel does with parameters."""
         with paddle.base.dygraph.guard():
             tensor = paddle.to_tensor(array.reshape(-1).view("uint8"))
             self.in_time(
@@ -68,7 +68,7 @@ class Ranks:
 
 
 def join(program: paddle.static.Program, timeout: float) -> Ranks | None:
-    """None for a program that does not say how many ranks it is for."""
+    """Checks that all ranks run the same program. None if it does not say how many ranks it is for."""
     ops = program.global_block().ops
     exchanges = [
         op for op in ops if op.name() in ("pd_op.all_reduce", "pd_op.all_gather") and op.has_attr("nranks")

@@ -167,11 +167,12 @@ def _tracing(
         stack.enter_context(to_static_mode_guard(is_to_static=True))
         stack.enter_context(static_op_arg_cast_guard(_convert_into_value))
         try:
-            # Declared on first use, a parameter would shift the ops, which then get the wrong scopes.
+            # Declare all parameters first. Paddle inserts a late one ahead of other ops, which shifts them
+            # and gives them the wrong scopes.
             for tensor in (*layer.parameters(), *layer.buffers()):
                 if tensor._is_initialized():
                     _convert_into_value(tensor)
-            # A dynamic-mode tensor's own operators, as in `weight / x`, would not be traced.
+            # Swap parameters for PIR values: an eager tensor's operators, as in `weight / x`, are not traced.
             for sublayer in layer.sublayers(include_self=True):
                 stack.callback(sublayer._parameters.update, dict(sublayer._parameters))
                 for name, tensor in sublayer._parameters.items():
@@ -192,7 +193,7 @@ def _append_update(optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, 
             if hasattr(tensor, setting):
                 setattr(value, setting, getattr(tensor, setting))
 
-    # A twin with the same settings and no state builds the ops. A scheduler cannot be saved; its rate can.
+    # A stateless copy builds the ops, so the user's optimizer is untouched. It takes the scheduler's rate.
     twin = copy.copy(optimizer)
     twin._learning_rate = float(optimizer.get_lr())
     twin._accumulators, twin._learning_rate_map, twin._master_weights = defaultdict(dict), {}, {}
@@ -220,7 +221,7 @@ def _present_state(optimizer: Any, twin: Any) -> dict[str, Any]:
     def stem(name: str) -> str:
         return name.rpartition("_")[0]  # without the number that makes the name unique
 
-    # State that was restored waits in a holder until the optimizer's first step.
+    # Paddle keeps state from `set_state_dict` in `_accumulators_holder` until the optimizer's first step.
     present = {stem(name): tensor for name, tensor in optimizer._accumulators_holder.items()}
     present |= {
         stem(tensor.name): tensor for kind in optimizer._accumulators.values() for tensor in kind.values()

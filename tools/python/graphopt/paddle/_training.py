@@ -204,7 +204,7 @@ def _needs_device(op: paddle.pir.Operation) -> bool:
 
 
 def _conform(array: ArrayLike, value: Value) -> NDArray[Any]:
-    """Paddle takes an array of the wrong shape without a word, and goes wrong later."""
+    """Converts an array to the type of `value`. Paddle would accept a wrong shape, and fail much later."""
     dtype = np.dtype(convert_dtype(value.dtype))
     result = np.asarray(array)
     if value.dtype == paddle.bfloat16 and result.dtype != dtype:  # NumPy holds bfloat16 as uint16

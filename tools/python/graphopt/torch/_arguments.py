@@ -1,4 +1,4 @@
-"""The arguments of an op, between FX and graphopt JSON. docs/torch.md gives the spelling."""
+"""Converts an op's arguments between FX and graphopt JSON. docs/torch.md gives the encoding."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _MEMBERS = {
 
 @dataclass
 class Context:
-    """What arguments refer to outside the program's text."""
+    """Side tables for arguments that JSON can only refer to: devices, and arbitrary Python objects."""
 
     devices: Devices
     objects: list[Any] = field(default_factory=list)  # what JSON cannot hold

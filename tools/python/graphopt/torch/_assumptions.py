@@ -1,7 +1,7 @@
-"""What a trace assumed of the model, its arguments and its user's globals, checked at each step.
+"""Guards for an exported step: what its trace assumed of the model, the arguments and the user's globals.
 
-Dynamo's guards say what tracing read. They become a tree of `[description, {key: subtree}]`, which is kept in
-the file. Any further items of a tree are other descriptions that will do.
+Dynamo's guards cannot be saved, so they become trees of `[description, {key: subtree}]`, which are kept in
+the file and checked at each step. Any further items of a tree are other descriptions that are accepted too.
 """
 
 import enum
@@ -39,7 +39,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dt
 
 
 def paths_read(roots: Roots, guards: Iterable[Guard]) -> set[Path]:
-    """Of the arguments, only what lies in objects counts. A step knows the others by name."""
+    """The paths to guard. Plain arguments are checked by name, so only those inside objects are here."""
     parse = functools.cache(functools.partial(parse_source, roots))
     found = set()
     for guard in guards:
@@ -61,7 +61,7 @@ def paths_read(roots: Roots, guards: Iterable[Guard]) -> set[Path]:
 
 
 def paths_of_modes(model: nn.Module) -> Iterator[Path]:
-    """What is watched from `load` on, for a file that does not say what it assumes."""
+    """Each module's mode and parameters: what is guarded if an older file has no guards of its own."""
     for name, module in model.named_modules():
         path = (MODEL, *filter(None, name.split(".")))
         yield (*path, "training")
@@ -104,7 +104,7 @@ class _Describer:
 
 @functools.cache
 def _text_of_lambda(code: types.CodeType) -> str:
-    """A lambda has no name, so the line that defines it serves."""
+    """A lambda has no name, so it is identified by the source line that defines it."""
     try:
         lines, number = inspect.findsource(code)
     except OSError:
@@ -133,7 +133,7 @@ def describe_paths(roots: Roots, paths: Iterable[Path], filled_in: Mapping[Path,
 
 
 def check_assumptions(roots: Roots, tensors: Mapping[str, Tensor], trees: Mapping[str, Tree]) -> None:
-    """`tensors` are the model's by name. A global that this process does not have cannot have changed."""
+    """Raises if a guard fails. `tensors` are the model's by name. A missing global is no failure."""
     describe = _Describer(tensors)
 
     def check(value: Any, tree: Tree, path: Path) -> None:

@@ -12,13 +12,13 @@ from torch import fx
 
 from graphopt.torch._private import ENTER_AUTOCAST, EXIT_AUTOCAST
 
-# These refuse operands of mixed types, so a narrow result shows that autocast has cast the weight.
+# These refuse operands of mixed types, so a 16-bit result shows that autocast has cast the weight.
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "mv", "addmm", "addmv", "baddbmm", "addbmm", "prelu"}
 _PRODUCTS |= {f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)}
 
 
 def share_casts(gm: fx.GraphModule, examples: list[Any]) -> None:
-    """Changes Dynamo's graph, before its backward pass is traced."""
+    """Gives each weight one explicit cast in Dynamo's graph, before the backward pass is traced."""
     graph = gm.graph
     regions = graph.find_nodes(op="call_function", target=ENTER_AUTOCAST)
     if not torch.is_autocast_cache_enabled() or any(region.args[3] is False for region in regions):

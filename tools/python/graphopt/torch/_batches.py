@@ -1,4 +1,4 @@
-"""The names by which a program knows the arguments of a step."""
+"""Flattens a step's nested arguments, and names them as the exported file does."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,11 +30,11 @@ def tensor_names(call: Call) -> list[str]:
 
 
 def fixed_arguments(call: Call) -> dict[str, Any]:
-    """The leaves that are no tensors, in JSON. A trace holds only for those that it was given."""
+    """The leaves that are not tensors, in JSON. A trace is specialized to their values."""
     leaves = {name: leaf for name, leaf in name_arguments(call).items() if not isinstance(leaf, Tensor)}
     return {name: encode(leaf, [], Context(Devices(HOST))) for name, leaf in leaves.items()}
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether it is an object that has no names for what is inside, such as a dataclass or an array."""
+    """Whether it is an object that pytree cannot flatten, such as a dataclass or a NumPy array."""
     return fixed_arguments({"it": value}) == {"it": {"object": 0}}

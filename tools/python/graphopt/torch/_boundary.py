@@ -1,7 +1,7 @@
-"""Writes a joint graph as a program, in which the return to the caller is an op too.
+"""Writes a joint graph as one program, with a boundary op for the caller's code between the two passes.
 
-That op takes the forward pass's results and gives their gradients, so any schedule can be cut there. It also
-declares all that may be overwritten between the two passes, so that no plan recomputes from it:
+The boundary takes the forward pass's results and gives their gradients, so any schedule can be cut there. It
+declares writes to all that may be overwritten between the passes, so that no plan recomputes from those:
 
 - inputs that the forward pass changes, where PyTorch applies the change after the graph has returned;
 - inputs and results that eager mode would not save, since a caller is free to change those (`x += f(x)`).
@@ -27,8 +27,8 @@ def write_joint(
     written_after = [node for node, _, _ in writes_after_graph(module.graph)]
     joint = split_joint(module, result_count, written_after)
     static = [node for position, node in enumerate(joint.inputs) if position in static_inputs]
-    exposed = list(dict.fromkeys([*written_after, *_left_to_the_caller(joint, static)]))
-    for node in filter(_is_widened, exposed):
+    exposed = list(dict.fromkeys([*written_after, *_caller_may_overwrite(joint, static)]))
+    for node in filter(_is_upcast, exposed):
         read_from_copy(joint, node)
 
     values = (node.meta.get("val") for node in (*joint.inputs, *joint.forward))
@@ -45,8 +45,11 @@ def write_joint(
     return joint, writer, writer.text([writer.names[node] for node in outputs if isinstance(node, fx.Node)])
 
 
-def _left_to_the_caller(joint: Joint, static: list[fx.Node]) -> list[fx.Node]:
-    """Parameters and buffers are left out, or hardly anything could be recomputed."""
+def _caller_may_overwrite(joint: Joint, static: list[fx.Node]) -> list[fx.Node]:
+    """Inputs and results that eager mode would not save, and that the caller may therefore overwrite.
+
+    Parameters and buffers are left out, or hardly anything could be recomputed.
+    """
     saved = storages_read_by([*joint.backward, *filter(is_checkpointed, joint.forward)])
     spared = {None, *saved, *map(storage_of, static)}
     seen_outside = [node for node in joint.inputs if node.op == "placeholder"]
@@ -54,8 +57,8 @@ def _left_to_the_caller(joint: Joint, static: list[fx.Node]) -> list[fx.Node]:
     return [node for node in seen_outside if storage_of(node) not in spared]
 
 
-def _is_widened(node: fx.Node) -> bool:
-    """An RMS norm starts so. A copy of such an input is a checkpoint of half the size of its cast."""
+def _is_upcast(node: fx.Node) -> bool:
+    """Whether an input is upcast, as in an RMS norm. Saving a copy then takes less than saving the cast."""
     casts = (user for user in node.users if user.target is torch.ops.aten._to_copy.default)
     return (
         node.op == "placeholder"
@@ -65,7 +68,7 @@ def _is_widened(node: fx.Node) -> bool:
 
 
 def _keep_snapshots(writer: ProgramWriter, static: list[fx.Node]) -> None:
-    """A model clones a parameter or a buffer because it is about to change, perhaps in another graph."""
+    """Marks clones of parameters and buffers `keep`: the original may change, perhaps in another graph."""
     storages = set(map(storage_of, static))
     for op in writer.ops:
         if op["op"] == "aten.clone.default" and op["facts"].get("copy"):

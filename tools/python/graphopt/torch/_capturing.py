@@ -1,4 +1,4 @@
-"""Gets the joint graph that torch.compile would plan, and makes it a step that stands alone."""
+"""Captures torch.compile's joint graph, and turns it into a step that runs without Dynamo or autograd."""
 
 import warnings
 import weakref
@@ -15,7 +15,7 @@ from graphopt.torch._assumptions import Tree, describe_paths, paths_read
 from graphopt.torch._autocast import share_casts
 from graphopt.torch._batches import call_of, name_arguments
 from graphopt.torch._joint import Joint, split_joint
-from graphopt.torch._layerdrop import NoDrawIsNegative
+from graphopt.torch._layerdrop import FoldLayerDrop
 from graphopt.torch._paths import CALL, LOSS, MODEL, Path, Roots, look_up, parse_source
 from graphopt.torch._side_effects import find_changes
 from graphopt.torch._sizes import derive_sizes
@@ -28,10 +28,10 @@ _NO_GRADIENT = "the loss depends on no parameter that requires a gradient"
 class Capture:
     joint: Joint
     gradients: dict[fx.Node, fx.Node]  # by input
-    tensors: dict[fx.Node, torch.Tensor]  # what each input stood for
+    tensors: dict[fx.Node, torch.Tensor]  # each input's example
     arguments: dict[str, Any]
     dimension_names: dict[Any, str]
-    paths: dict[int, list[Path]] = field(default_factory=dict)  # all that led to a tensor, by its id
+    paths: dict[int, list[Path]] = field(default_factory=dict)  # where each tensor was found, by its id
     assumes: dict[str, Tree] = field(default_factory=dict)
 
 
@@ -39,12 +39,12 @@ class _Captured(Exception):
     """Ends the compilation, so that the step never runs."""
 
 
-def _the_loss(loss: torch.Tensor) -> torch.Tensor:
-    """Tells the loss from other tensors that the forward pass leaves behind."""
+def _mark_loss(loss: torch.Tensor) -> torch.Tensor:
+    """Marks the loss in Dynamo's graph, which also returns tensors that the forward pass stores."""
     return loss
 
 
-torch.compiler.allow_in_graph(_the_loss)
+torch.compiler.allow_in_graph(_mark_loss)
 
 
 def capture(
@@ -87,7 +87,7 @@ def capture(
                 )
             tensors = dict(zip(inputs, examples, strict=True))
             _write_inputs_in_graph(module.graph, num_fwd_outputs, tensors, buffers)
-            captures.append(_stand_alone(module, tensors, arguments, dynamic))
+            captures.append(_make_standalone(module, tensors, arguments, dynamic))
             captures[0].paths, captures[0].assumes = paths, describe_paths(roots, read, changes.filled_in)
             raise _Captured
 
@@ -98,23 +98,23 @@ def capture(
         return _private.compile_joint(gm, examples, partition, without_gradients)
 
     def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _the_loss(loss(model, *args, **kwargs))
+        return _mark_loss(loss(model, *args, **kwargs))
 
     def step_with_every_layer(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with NoDrawIsNegative():
-            return _the_loss(loss(model, *args, **kwargs))
+        with FoldLayerDrop():
+            return _mark_loss(loss(model, *args, **kwargs))
 
-    lent = _borrow(weakref.ref(backend))
+    weak_backend = _call_weakly(weakref.ref(backend))
 
     def trace(function: Callable[..., torch.Tensor]) -> None:
         with torch.enable_grad(), _private.strict_tracing():
-            torch.compile(function, backend=lent, fullgraph=True, dynamic=False)(model, args, kwargs)
+            torch.compile(function, backend=weak_backend, fullgraph=True, dynamic=False)(model, args, kwargs)
 
     try:
         try:
             trace(step)
         except _private.Unsupported:
-            trace(step_with_every_layer)  # second, because a mode slows tracing down
+            trace(step_with_every_layer)  # only as a fallback, since its mode slows tracing down
     except _private.BackendCompilerFailed as failure:
         if not captures:
             cause = failure.inner_exception
@@ -127,15 +127,15 @@ def capture(
     return captures[0]
 
 
-def _borrow(backend: Callable[[], Any]) -> Callable[[fx.GraphModule, list[Any]], Any]:
-    """Dynamo keeps every backend for good, and so would keep the model and the batch in memory."""
+def _call_weakly(backend: Callable[[], Any]) -> Callable[[fx.GraphModule, list[Any]], Any]:
+    """Calls through a weak reference. Dynamo never frees a backend, which would leak model and batch."""
     return lambda gm, examples: backend()(gm, examples)
 
 
 def _paths_of_inputs(
     gm: fx.GraphModule, examples: list[Any], roots: Roots, read: set[Path]
 ) -> dict[int, list[Path]]:
-    """An input that no path leads to stays as it is now, which is refused for a random one."""
+    """Where a step finds each input, by its id. One with no path is a constant, so it may not be random."""
     by_object: dict[int, list[Path]] = {}
     for each in sorted(read):
         by_object.setdefault(id(look_up(roots, each)), []).append(each)
@@ -165,7 +165,7 @@ def _return_loss_and_buffers(
 ) -> list[torch.Tensor]:
     """Makes Dynamo's graph return the loss and then the new values of buffers. Gives those buffers."""
     graph = gm.graph
-    (mark,) = graph.find_nodes(op="call_function", target=_the_loss)
+    (mark,) = graph.find_nodes(op="call_function", target=_mark_loss)
     if not isinstance(mark.meta.get("example_value"), torch.Tensor):
         raise GraphoptError("the loss must be one tensor; pass loss=")
     fakes = {
@@ -186,7 +186,7 @@ def _return_loss_and_buffers(
 def _write_inputs_in_graph(
     graph: fx.Graph, result_count: int, tensors: dict[fx.Node, Any], buffers: list[torch.Tensor]
 ) -> None:
-    """Turns what PyTorch would do after the forward graph into ops. The loss is left as its one result."""
+    """Turns AOTAutograd's writes to inputs into `copy_` ops, and leaves the loss as the only result."""
     output = graph.output_node()
     results = list(output.args[0])
     writes = []
@@ -215,12 +215,13 @@ def _write_inputs_in_graph(
     output.args = ([loss, *results[result_count:]],)
 
 
-def _stand_alone(
+def _make_standalone(
     module: fx.GraphModule,
     tensors: dict[fx.Node, Any],
     arguments: dict[str, Any],
     dynamic: Mapping[str, Mapping[int, str]],
 ) -> Capture:
+    """Seeds the loss's gradient with 1 and derives sizes from tensors, so that neither is an input."""
     graph, placeholders = module.graph, list(tensors)
     joint = split_joint(module, 1)
     if not joint.tangents:

@@ -46,7 +46,7 @@ class Partitioner(_private.CustomPartitionerFn):
         for_inductor = kwargs.get("compiler") == "inductor"
         if for_inductor and any(op["op"] == "graphopt.to_host" for op in ops):
             raise GraphoptError('Inductor cannot compile offloading; use backend="graphopt" for it')
-        return _divide(gm, joint, writer, ops, count, for_inductor)
+        return _partition(gm, joint, writer, ops, count, for_inductor)
 
     def uuid(self) -> str:
         """Inductor's cache key. A cached graph is not planned again, so it would not be reported or saved."""
@@ -113,9 +113,10 @@ def _describe_sizes(writer: ProgramWriter) -> str:
     return ", ".join(parts)
 
 
-def _divide(
+def _partition(
     gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int, for_inductor: bool
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Builds the forward and backward graphs from the planned ops, by cutting at the boundary op."""
     graph = fx.Graph()
     sources = {
         writer.names[node]: graph.node_copy(node)
@@ -123,7 +124,7 @@ def _divide(
         if node.op in ("placeholder", "get_attr")
     }
     reader = ProgramReader(graph, dict(sources), writer.context, writer.origins, for_inductor)
-    reader.study(ops)
+    reader.analyze_aliases(ops)
     boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
     reader.add_ops(ops[:boundary])
     early = [node for node in graph.nodes if node.op != "get_attr" and not _private.is_tangent(node)]

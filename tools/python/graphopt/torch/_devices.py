@@ -1,4 +1,4 @@
-"""Devices as a program names them. The names do not say which card, so that one file serves every rank."""
+"""Maps devices to relative names in a program, so that one file serves every rank's card."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ class Devices:
 
     @classmethod
     def among(cls, devices: Iterable[torch.device]) -> "Devices":
-        """The step's own is the first that is not the host."""
+        """Takes the first device that is not the CPU as the step's own."""
         return cls(next((device for device in devices if device != HOST), HOST))
 
     def name(self, device: torch.device) -> str:
@@ -27,7 +27,7 @@ class Devices:
         return next(str(name) for name, known in self._by_name.items() if known == device)
 
     def bind(self, name: str, device: torch.device) -> None:
-        """The first binding of a name holds."""
+        """Gives a name its device, unless it has one already."""
         self._by_name.setdefault(name, device)
 
     def find(self, name: str) -> torch.device:

@@ -12,7 +12,7 @@ from graphopt._program import GraphoptError, Report, StrPath, rewrite_text
 from graphopt.torch._batches import call_of, fixed_arguments, tensor_names
 from graphopt.torch._capturing import Capture, capture
 from graphopt.torch._devices import Devices
-from graphopt.torch._optimizers import WAY_OUT, describe_update
+from graphopt.torch._optimizers import WORKAROUND, describe_update
 from graphopt.torch._paths import CALL, spell
 from graphopt.torch._private import is_fake, real_tensors
 from graphopt.torch._types import autocast_type, dim_order, is_dense
@@ -84,7 +84,7 @@ def export(
 
 
 def _add_inputs(writer: ProgramWriter, traced: Capture, model: nn.Module) -> dict[fx.Node, Json]:
-    """Says in each input where a step finds it, and returns the inputs."""
+    """Writes the inputs, each with the parameter, buffer, argument or constant that it is bound to."""
     places = {id(tensor): ("buffer", name) for name, tensor in model.named_buffers()}
     places |= {id(tensor): ("parameter", name) for name, tensor in model.named_parameters()}
     places |= {id(tensor): ("argument", name) for name, tensor in traced.arguments.items()}
@@ -145,14 +145,14 @@ def _require_all_updated(model: nn.Module, optimizer: Optimizer, gradients: dict
     if any(id(tensor) not in updated for tensor in trained):
         raise GraphoptError(
             "an argument requires a gradient, and the optimizer has parameters outside the step, "
-            f"which an exported update would leave as they are; {WAY_OUT}"
+            f"which an exported update would leave as they are; {WORKAROUND}"
         )
 
 
 def _add_updates(
     writer: ProgramWriter, model: nn.Module, optimizer: Optimizer, gradients: dict[str, fx.Node]
 ) -> None:
-    """Takes the gradients that it uses out of `gradients`."""
+    """Appends an update op for each trained parameter, and removes its gradient from `gradients`."""
     names = {id(tensor): name for name, tensor in model.named_parameters()}
     inputs = {entry["parameter"]: entry for entry in writer.inputs if "parameter" in entry}
     for number, group in enumerate(optimizer.param_groups):
@@ -166,7 +166,7 @@ def _add_updates(
             gradient = gradients.pop(name)
             if not is_dense(gradient.meta["val"]):
                 raise GraphoptError(
-                    f"'{name}' has a sparse gradient, which an exported update cannot apply; {WAY_OUT}"
+                    f"'{name}' has a sparse gradient, which an exported update cannot apply; {WORKAROUND}"
                 )
             operands: list[str | None] = [inputs[name]["name"], writer.names[gradient], rate]
             for key in keys:

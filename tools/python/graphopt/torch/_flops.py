@@ -13,7 +13,7 @@ from graphopt.torch._types import example, example_shape, is_dense
 
 
 def _product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
-    """Of matrices, or of groups of them. Where an operand has two axes, the groups divide it among them."""
+    """FLOPs of a plain or grouped matrix product. Groups split a 2-D operand, so they add no work then."""
     groups = len(left) if left.dim() == right.dim() == 3 else 1
     return int(2 * groups * math.prod(left.shape[-2:]) * right.shape[-1])
 
@@ -40,7 +40,7 @@ _OWN_FORMULAS: dict[str, Callable[..., int]] = (
 
 @functools.cache
 def _formula(packet: Any) -> Any:
-    """The CPU's fused attention has no formula, but does the same sums as the GPU's."""
+    """An op's FLOP formula. The CPU's fused attention has none, and takes that of the GPU's."""
     name = packet.__name__
     twin = getattr(torch.ops.aten, name.replace("_for_cpu", ""), None) if "_for_cpu" in name else None
     own = _OWN_FORMULAS.get(name) if str(packet).startswith("aten.") else None
@@ -64,7 +64,7 @@ def count_flops(node: fx.Node) -> int:
 
 
 def uses_tf32(node: fx.Node) -> bool:
-    """By PyTorch's present settings, which by default allow it for convolutions alone."""
+    """Whether PyTorch's present settings let the op use TF32. By default only convolutions may."""
     first, name = node.all_input_nodes[0].meta.get("val"), node.target.overloadpacket.__name__
     if not is_dense(first) or not first.is_cuda or first.dtype != torch.float32 or "attention" in name:
         return False

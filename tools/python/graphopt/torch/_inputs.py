@@ -1,4 +1,4 @@
-"""Finds a program's inputs at each step, and holds them to what was exported."""
+"""Finds a program's inputs at each step, and checks them against what was exported."""
 
 import base64
 from collections import Counter
@@ -23,13 +23,13 @@ _ROLES = ("parameter", "buffer", "argument")
 
 
 class Inputs:
-    """They are looked up at each step, since loading a checkpoint can replace a tensor."""
+    """Looks tensors up anew at each step, since loading a checkpoint can replace them."""
 
     def __init__(self, program: Json, model: nn.Module, updates: Updates | None) -> None:
         header = program["torch"]
         self.entries: list[Json] = program["inputs"]
         self._model, self._updates = model, updates
-        self._says_what_it_assumes = "assumes" in header  # older files do not
+        self._has_guards = "assumes" in header  # older files have none
         self._assumes = (
             header["assumes"]
             if "assumes" in header
@@ -53,16 +53,17 @@ class Inputs:
         self.gather(None)
 
     def arguments(self, call: Call) -> dict[str, Any]:
-        """By name, with the tensors that the step reads inside objects."""
+        """The call's arguments by name, including the tensors that the step reads inside objects."""
         inside = {
             e["argument"]: self._follow(e, call) for e in self.entries if "argument" in e and "paths" in e
         }
         return name_arguments(call) | {name: tensor for name, tensor in inside.items() if tensor is not None}
 
     def gather(self, call: Call | None) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
-        """The tensors in order, and the pairs (argument, copy) whose copy the step writes.
+        """The input tensors in order, and the pairs (argument, copy) to copy back after the step.
 
-        Without a call it checks all but the arguments.
+        An argument in another layout is copied, and the step may write it. Without a call, this checks all
+        inputs but the arguments.
         """
         tables = self._tables() | {"argument": self.arguments(call or {})}
         entries = [entry for entry in self.entries if call is not None or "argument" not in entry]
@@ -74,7 +75,7 @@ class Inputs:
             check_assumptions(
                 {MODEL: self._model, CALL: call}, {**tables["buffer"], **tables["parameter"]}, self._assumes
             )
-            self._require_apart(found)
+            self._require_no_aliasing(found)
         tensors, copied = [], []
         for entry in entries:
             given = (
@@ -94,7 +95,7 @@ class Inputs:
         }
 
     def _find_devices(self, kind: str) -> Devices:
-        """Each card in the file is wherever the first parameter or buffer that was on it is now."""
+        """Binds each device name in the file to where its first parameter or buffer is now."""
         tables = self._tables()
         placed = [
             (entry.get("device", kind), _find(tables, entry).device)
@@ -137,8 +138,8 @@ class Inputs:
             )
         return torch.as_tensor(value)
 
-    def _require_apart(self, tensors: Mapping[str, Tensor]) -> None:
-        """The program takes its inputs for distinct. That matters for those that its forward pass writes."""
+    def _require_no_aliasing(self, tensors: Mapping[str, Tensor]) -> None:
+        """Refuses a written argument that aliases another input, since the program assumes no aliasing."""
         written = [e["name"] for e in self.entries if e["name"] in self._written and "argument" in e]
         counts = Counter(map(storage_id, tensors.values())) if written else Counter()
         for name in written:
@@ -148,7 +149,7 @@ class Inputs:
                 )
 
     def _require_device_and_gradient(self, tensor: Tensor, entry: Json) -> None:
-        if not self._says_what_it_assumes or not entry.keys() & _ROLES:
+        if not self._has_guards or not entry.keys() & _ROLES:
             return
         wanted = self.devices.find(entry["device"]) if "device" in entry else self.devices.own
         if tensor.device != wanted:
@@ -170,7 +171,7 @@ def _find(tables: Mapping[str, Mapping[str, Any]], entry: Json) -> Any:
 
 
 def _conforming(tensor: Tensor, entry: Json) -> Tensor:
-    """The program's views rest on the layout that it was traced with, so a batch is copied into that."""
+    """Checks type and shape. Copies a batch into the traced layout, on which the program's views depend."""
     dtype, shape = parse_type(entry["type"])
     fits = len(shape) == tensor.dim() and all(
         size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)

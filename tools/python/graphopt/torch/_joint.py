@@ -24,7 +24,7 @@ class Joint:
 
 
 def split_joint(module: fx.GraphModule, result_count: int, written_after: Collection[fx.Node] = ()) -> Joint:
-    """Changes `module` where the backward pass would find an input overwritten.
+    """Sorts the nodes into the two passes, and copies any input that is overwritten between them.
 
     The joint graph writes inputs at its very end, or leaves that to its caller (`written_after`), but either
     happens before the backward pass. So a backward op that reads such an input is given a copy of it.
@@ -32,10 +32,12 @@ def split_joint(module: fx.GraphModule, result_count: int, written_after: Collec
     joint = _split(module.graph, result_count)
     read_late = storages_read_by(joint.backward)
     written = [node.args[0] for node in joint.forward if node.target is aten.copy_.default]
-    endangered = [node for node in dict.fromkeys([*written, *written_after]) if storage_of(node) in read_late]
-    for node in endangered:
+    overwritten = [
+        node for node in dict.fromkeys([*written, *written_after]) if storage_of(node) in read_late
+    ]
+    for node in overwritten:
         read_from_copy(joint, node)
-    return _split(module.graph, result_count) if endangered else joint
+    return _split(module.graph, result_count) if overwritten else joint
 
 
 def storages_read_by(nodes: list[fx.Node]) -> set[int | None]:

@@ -1,6 +1,7 @@
-"""BART, Whisper, OPT and others skip a layer `if torch.rand([]) < layerdrop`, and by default that is 0.
+"""Lets Dynamo trace through LayerDrop when its rate is 0, as it is by default.
 
-The tracer sees a branch on a tensor and gives up, although the answer is always no.
+BART, Whisper, OPT and others skip a layer `if torch.rand([]) < layerdrop`. Dynamo gives up at this branch on
+a tensor, although it is never taken.
 """
 
 from collections.abc import Callable
@@ -10,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class NoDrawIsNegative(TorchFunctionMode):
-    """Answers `draw < 0` without looking at the draw, which is still made."""
+class FoldLayerDrop(TorchFunctionMode):
+    """Folds `torch.rand([]) < 0` to False. The number is still drawn, so the generator advances."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Copes with kernels whose results have other strides than their fake twins had while tracing.
+"""Copes with kernels whose results have other strides than the fake tensors had while tracing.
 
 Most ops take any strides. A view that the traced strides allowed may need a copy, as `reshape` does in eager
 mode. The few ops that read strides or raw memory get the traced layout back.
@@ -18,7 +18,8 @@ _KEEP_STRIDES = ("graphopt.copy", "graphopt.to_host", "graphopt.to_device")
 _TAKE_ANY_STRIDES = ("aten.", "prims.", "sym.", "graphopt.", "python.", "_c10d_functional.")
 
 
-def without_stride_demands(target: Any) -> Any:
+def view_to_reshape(target: Any) -> Any:
+    """`reshape` copies where the real strides rule out a view, and `view` would fail."""
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
 
 
@@ -33,7 +34,7 @@ def find_owners(ops: list[Json]) -> dict[str, str]:
 
 
 def find_stride_readers(ops: list[Json], owners: dict[str, str]) -> set[str]:
-    """The values whose layout decides a result. A custom op may assume the one that it was traced with."""
+    """The values that need their traced layout: those whose strides or memory an op may read directly."""
     found: set[str] = set()
     for op in reversed(ops):
         name = op["op"]

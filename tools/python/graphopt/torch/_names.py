@@ -1,4 +1,4 @@
-"""Op names, which resolve through `torch.ops` or a fixed list of arithmetic on sizes, and in no other way."""
+"""Maps op names to callables. Only `torch.ops` and a fixed list resolve, so a file cannot run other code."""
 
 import math
 import operator

@@ -11,14 +11,14 @@ from graphopt.torch._private import has_gradient_hooks, has_step_hooks
 from graphopt.torch._writing import Json
 
 Group = dict[str, Any]
-WAY_OUT = "export without the optimizer, and call its step()"
+WORKAROUND = "export without the optimizer, and call its step()"
 
 
 def describe_update(optimizer: Optimizer, group: Group) -> tuple[str, list[str | None], dict[str, Any]]:
     """The op that updates a parameter of `group`, the keys of the state that it takes, and its attributes."""
     for option in ("maximize", "amsgrad", "dampening", "differentiable", "capturable"):
         if group.get(option):
-            raise GraphoptError(f"the optimizer's {option} option cannot be exported; {WAY_OUT}")
+            raise GraphoptError(f"the optimizer's {option} option cannot be exported; {WORKAROUND}")
     decay = {"weight_decay": float(group.get("weight_decay", 0))}
     if type(optimizer) is SGD:
         attributes: dict[str, Any] = {
@@ -33,11 +33,11 @@ def describe_update(optimizer: Optimizer, group: Group) -> tuple[str, list[str |
             "decoupled_weight_decay": bool(group["decoupled_weight_decay"]),
         }
         return "graphopt.adam.default", ["exp_avg", "exp_avg_sq", "step"], attributes | decay
-    raise GraphoptError(f"{type(optimizer).__name__} is not SGD, Adam or AdamW; {WAY_OUT}")
+    raise GraphoptError(f"{type(optimizer).__name__} is not SGD, Adam or AdamW; {WORKAROUND}")
 
 
 class Updates:
-    """A program's updates, and the optimizer that they stand for."""
+    """Binds a program's update ops to the user's optimizer, which holds their settings and state."""
 
     def __init__(self, program: Json, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -45,7 +45,7 @@ class Updates:
         self._exported = {entry["rate"]: entry["settings"] for entry in inputs.values() if "rate" in entry}
         self._returned: list[str] = program["torch"]["gradients"]
         self._group_of: dict[str, int] = {}  # by the name of each parameter that is updated
-        self._built_in: set[int] = set()  # groups whose settings a pass has turned into arithmetic
+        self._built_in: set[int] = set()  # groups whose settings a pass has made into constants
         for op in program["ops"]:
             if "update" in op.get("facts", {}):
                 number = inputs[op["in"][2]]["rate"]
@@ -55,7 +55,7 @@ class Updates:
     def check(self, parameters: Mapping[str, torch.Tensor]) -> None:
         """Raises unless `optimizer.step()` would do what the program does."""
         if has_step_hooks(self.optimizer):
-            raise GraphoptError(f"the optimizer has a step hook, which the program would skip; {WAY_OUT}")
+            raise GraphoptError(f"the optimizer has a step hook, which the program would skip; {WORKAROUND}")
         groups = self.optimizer.param_groups
         present = {id(tensor): number for number, group in enumerate(groups) for tensor in group["params"]}
         for name in (*self._group_of, *self._returned):
@@ -68,10 +68,12 @@ class Updates:
             if was is not None and not parameter.requires_grad:
                 raise GraphoptError(f"'{name}' is frozen, but the program updates it; export again")
             if was is not None and has_gradient_hooks(parameter):
-                raise GraphoptError(f"'{name}' has a gradient hook, which its update would skip; {WAY_OUT}")
+                raise GraphoptError(
+                    f"'{name}' has a gradient hook, which its update would skip; {WORKAROUND}"
+                )
 
     def settings(self, must_be_as_exported: bool = False) -> dict[int, Json]:
-        """Those that each group has now. A scheduler may have moved its momentum or its decay."""
+        """Each parameter group's present settings. A scheduler may have changed its momentum or decay."""
         found = {}
         for number in set(self._group_of.values()):
             group, old = self.optimizer.param_groups[number], self._exported[number]

@@ -1,6 +1,7 @@
-"""Paths to what a trace read: from the model, a step's arguments or a Python module, key by key.
+"""Access paths: chains of attributes and keys from the model, a step's arguments or a Python module.
 
-A path is followed without running any of the user's code, and holds in another process too.
+They say where a trace found a value. A path is followed without running the user's code, and is valid in
+another process too.
 """
 
 import ast
@@ -57,7 +58,7 @@ def spell(path: Path) -> str:
 
 @functools.cache
 def is_library(name: str) -> bool:
-    """Installed packages' globals are switches of their own, and differ from machine to machine."""
+    """Whether a module is an installed package's. Its globals differ by machine, so are not guarded."""
     file = getattr(sys.modules.get(name), "__file__", None)
     if file is None:
         return name not in (MODEL, CALL, LOSS, "__main__")
@@ -78,7 +79,7 @@ def parse_source(roots: Roots, source: str) -> Path | None:
 
 
 def _walk(roots: Roots, node: ast.expr) -> Path:
-    """The model is one root however it was reached, as from a closure or a global."""
+    """The path of an expression. Any route to the model, as by a closure or a global, becomes MODEL."""
     path = _walk_one_step(roots, node)
     return (MODEL,) if path[0] != MODEL and look_up(roots, path) is roots[MODEL] else path
 
@@ -120,7 +121,7 @@ def _walk_one_step(roots: Roots, node: ast.expr) -> Path:
 
 
 def _instance_under(node: ast.expr) -> ast.expr | None:
-    """`x`, if this is its class or the attributes of a base: `dict(type(x).__mro__[1].__dict__)`."""
+    """Finds `x` in an expression for its class or a base, as in `dict(type(x).__mro__[1].__dict__)`."""
     match node:
         case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):
             return instance
@@ -134,7 +135,7 @@ def _instance_under(node: ast.expr) -> ast.expr | None:
 
 
 def _is_users_function(value: Any, attribute: str) -> bool:
-    """And the attribute is one that holds its settings."""
+    """Whether `value` is a function of the user's, and `attribute` leads to its closure or defaults."""
     function = value.__func__ if isinstance(value, types.MethodType) else value
     return (
         attribute in ("__func__", "__closure__", "__defaults__", "__kwdefaults__")

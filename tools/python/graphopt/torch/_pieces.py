@@ -1,4 +1,4 @@
-"""A step that torch.compile hands over in several graphs, and how they share a budget."""
+"""Detects that torch.compile has split a step into several graphs, and divides a budget among them."""
 
 from dataclasses import dataclass
 

@@ -16,7 +16,7 @@ _PORTABLE = 1  # cudaHostAllocPortable
 
 
 class PinnedPool:
-    """Buffers for the copies of one stream. Those run in order, so a buffer can be lent again at once."""
+    """A best-fit pool for one stream. Its copies run in order, so a freed buffer can be reused at once."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
@@ -24,7 +24,7 @@ class PinnedPool:
         self._free: list[tuple[int, int]] = []  # sizes and addresses
 
     def take(self, size: int) -> Tensor:
-        """Bytes, which go back to the pool when the last tensor over them dies."""
+        """A uint8 tensor of this size. Its buffer returns to the pool when the last view of it is freed."""
         buffer = min((each for each in self._free if each[0] >= size), default=None)
         if buffer is None:
             self._release(size)
@@ -36,7 +36,7 @@ class PinnedPool:
         return torch.frombuffer(lease, dtype=torch.uint8)
 
     def _release(self, wanted: int) -> None:
-        """When batches grow, new buffers replace those that have become too small."""
+        """Frees unused buffers of about `wanted` bytes in all, or growing batches would pile them up."""
         while wanted > 0 and self._free:
             size, address = buffer = max(self._free)
             self._free.remove(buffer)

@@ -62,19 +62,19 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def clone_all(tensors: list[Tensor]) -> list[Tensor]:
-    """In a few launches."""
+    """Copies by a foreach op, which takes a few kernel launches rather than one for each tensor."""
     return list(torch._foreach_mul(tensors, 1))
 
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    """Lets ops compute, in the middle of tracing."""
+    """Suspends fake mode and tracing, so that ops compute real values."""
     with unset_fake_temporarily(), _disable_current_modes(), no_autocast():
         yield
 
 
 def no_autocast() -> AbstractContextManager[None]:
-    """On every kind of device."""
+    """Turns autocast off for every kind of device."""
     context: AbstractContextManager[None] = torch._C._DisableAutocast()
     return context
 
@@ -101,7 +101,7 @@ _WATCHERS = (
 
 
 def module_hooks(module: nn.Module) -> list[Any]:
-    """Its own, and those that are registered for every module."""
+    """The module's own hooks and the global ones, without those that only observe."""
     tables = [vars(module)[kind] for kind in HOOK_TABLES]
     tables += [getattr(nn.modules.module, f"_global{kind}") for kind in HOOK_TABLES]
     hooks = (hook for table in tables for hook in table.values())
@@ -122,7 +122,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def note_step(optimizer: Optimizer) -> None:
-    """Without this, a scheduler warns that it was stepped before the optimizer."""
+    """Marks the optimizer as stepped, or a scheduler warns that it was stepped before the optimizer."""
     optimizer._opt_called = True
 
 
@@ -144,7 +144,7 @@ def size_hint(shapes: Any, expression: Any, guess: int) -> int:
 
 
 def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
-    """A SymPy expression, by Python's operators."""
+    """Evaluates a SymPy expression with Python's operators, so that FX proxies record it."""
     return sympy_interp(PythonReferenceAnalysis, values, expression)
 
 
@@ -152,7 +152,7 @@ def mark_dynamic(tensor: Tensor, axes: list[int]) -> None:
     torch._dynamo.mark_dynamic(tensor, axes)
 
 
-# Dynamo. From `traced_graph` on, these speak of the frame that is being compiled.
+# Dynamo. From `traced_graph` on, these functions inspect the frame that is being compiled.
 
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -165,7 +165,7 @@ def source_of(placeholder: fx.Node) -> str:
 
 
 def strict_tracing() -> AbstractContextManager[None]:
-    """Errors are raised, and floats are constants."""
+    """Makes Dynamo raise instead of falling back to eager mode, and treat floats as constants."""
     context: AbstractContextManager[None] = torch._dynamo.config.patch(
         suppress_errors=False, specialize_float=True
     )

@@ -30,13 +30,13 @@ class Ranks:
             members = dist.get_process_group_ranks(parent)
         advice = f"start it with torchrun --nproc-per-node {count}, and call init_process_group before load"
         _ranks.require_count(count, len(members) if members else 1, advice)
-        with self.explained():
+        with self.reporting_timeouts():
             self.group = dist.new_group(
                 members, timedelta(seconds=timeout), use_local_synchronization=bool(group_name)
             )
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def reporting_timeouts(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -54,15 +54,15 @@ class Ranks:
     def require_agreement(self, what: str, own: int) -> None:
         def gather(number: int) -> list[int]:
             numbers = torch.empty(self.group.size(), dtype=torch.int64, device=self._device)
-            with self.explained():
+            with self.reporting_timeouts():
                 dist.all_gather(list(numbers.split(1)), numbers.new_tensor([number]), self.group)
             return list(numbers.tolist())
 
         _ranks.require_agreement(gather, what, own)
 
     def share(self, tensors: Iterable[Tensor]) -> None:
-        """Gives every rank the first one's, as DistributedDataParallel does."""
-        with self.explained(), torch.no_grad():
+        """Broadcasts the first rank's tensors, as DistributedDataParallel does with parameters."""
+        with self.reporting_timeouts(), torch.no_grad():
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
                 dist.broadcast(dense, group=self.group, group_src=0)
@@ -70,7 +70,7 @@ class Ranks:
 
 
 def join(program: Json, timeout: float, device: torch.device) -> Ranks | None:
-    """None for a program that exchanges no gradients."""
+    """Checks that all ranks run the same program. None for a program that exchanges no gradients."""
     attributes = next((op["attrs"] for op in program["ops"] if op["op"] in _EXCHANGES), None)
     if attributes is None:
         return None
@@ -86,7 +86,7 @@ def join(program: Json, timeout: float, device: torch.device) -> Ranks | None:
 @operator('(Tensor vector, int group_size, str group_name="") -> Tensor')
 def all_reduce(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
     ranks, total = _present.get(), vector.clone()
-    with ranks.explained():
+    with ranks.reporting_timeouts():
         dist.all_reduce(total, group=ranks.group)
     ranks.bytes_sent += vector.nbytes
     return total
@@ -95,7 +95,7 @@ def all_reduce(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
 @operator('(Tensor vector, int group_size, str group_name="") -> Tensor')
 def all_gather(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
     ranks, rows = _present.get(), vector.new_empty(group_size, len(vector))
-    with ranks.explained():
+    with ranks.reporting_timeouts():
         dist.all_gather(list(rows), vector.contiguous(), ranks.group)
     ranks.bytes_sent += vector.nbytes
     return rows.view(-1)
@@ -103,7 +103,7 @@ def all_gather(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
 
 @operator("(Tensor positions, Tensor items, int length, int parts) -> Tensor")
 def add_up(positions: Tensor, items: Tensor, length: int, parts: int) -> Tensor:
-    """One rank's at a time: a GPU would add to a repeated position in any order, and ranks would drift."""
+    """Scatter-adds one rank at a time. A GPU adds to a repeated index in any order, so ranks would drift."""
     total = items.new_zeros(length)
     for some_positions, some_items in zip(positions.view(parts, -1), items.view(parts, -1), strict=True):
         total.index_add_(0, some_positions, some_items)

@@ -1,4 +1,4 @@
-"""From graphopt JSON to FX nodes. No text of the program becomes code."""
+"""Builds FX nodes from graphopt JSON. No string from the file is ever evaluated as code."""
 
 import operator
 import re
@@ -13,7 +13,7 @@ from graphopt._program import GraphoptError
 from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
 from graphopt.torch._arguments import Context, decode, decode_call
 from graphopt.torch._generators import draw, redraw
-from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, without_stride_demands
+from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, view_to_reshape
 from graphopt.torch._private import (
     OpOverload,
     fake_mode_of,
@@ -28,7 +28,7 @@ from graphopt.torch._writing import Json, Origins
 class ProgramReader:
     """Appends ops to `graph`. `nodes` starts with the inputs, and comes to hold every value.
 
-    A graph for Inductor may hold only PyTorch's own ops. Inductor sees to layouts and to the current card.
+    A graph for Inductor may hold only PyTorch's own ops. Inductor handles layouts and devices itself.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class ProgramReader:
         self._owners: dict[str, str] = {}
         self._must_be_as_traced: set[str] = set()
 
-    def study(self, ops: list[Json]) -> None:
-        """Takes the whole program, before any of it is added."""
+    def analyze_aliases(self, ops: list[Json]) -> None:
+        """Finds views, and values that need their traced layout. Call it on all ops before `add_ops`."""
         self._owners = find_owners(ops)
         self._must_be_as_traced = set() if self._for_inductor else find_stride_readers(ops, self._owners)
 
@@ -56,7 +56,7 @@ class ProgramReader:
 
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
         for position, op in enumerate(ops, first):
-            with _explained(f"op {position} ({op['op']})"):
+            with _errors_located_at(f"op {position} ({op['op']})"):
                 if op["op"] == _names.SAVE_GENERATOR:
                     self._states.append(op["out"][0]["name"])
                 else:
@@ -77,19 +77,19 @@ class ProgramReader:
             call = self._call_saving_generator(target, args, kwargs, origin)
         else:
             name = re.sub(r"\W", "_", results[0]["name"], flags=re.ASCII) if results else None
-            function = target if self._for_inductor else without_stride_demands(target)
+            function = target if self._for_inductor else view_to_reshape(target)
             call = self.graph.call_function(function, args, kwargs, name=name)
-        self._like(call, origin)
+        self._copy_meta(call, origin)
         for slot, result in enumerate(results):
             node = call
             for index in result.get("at", [slot] if _returns_many(target) else []):
                 node = self._pick(node, operator.index(index))
             own_origin = self._origin(result["name"])[1]
             if node is not call:
-                self._like(node, own_origin)
+                self._copy_meta(node, own_origin)
             if result["name"] in self._must_be_as_traced:
                 order = list(map(operator.index, facts["dim_orders"][slot])) if "dim_orders" in facts else []
-                node = self._like(self.graph.call_function(in_dim_order, (node, order)), own_origin)
+                node = self._copy_meta(self.graph.call_function(in_dim_order, (node, order)), own_origin)
             self.nodes[result["name"]] = node
 
     def _call_of(
@@ -110,7 +110,7 @@ class ProgramReader:
         return target, *decode_call(target, operands, attributes, self.context)
 
     def _device_of(self, result: Json) -> str:
-        """For an op that has no operand to tell it."""
+        """The device for a result of an op that cannot take it from an operand."""
         devices, origin = self.context.devices, self._origin(result["name"])[1]
         if result.get("on_host"):
             return "cpu"
@@ -142,11 +142,11 @@ class ProgramReader:
         return item
 
     def _origin(self, name: str) -> tuple[fx.Node | None, fx.Node | None]:
-        """A clone or a copy is named after its original, with a dot and a suffix."""
+        """The traced call and result that a value comes from. A clone is named `ORIGINAL.suffix`."""
         return self._origins.get(name.partition(".")[0], (None, None))
 
     @staticmethod
-    def _like(node: fx.Node, origin: fx.Node | None) -> fx.Node:
+    def _copy_meta(node: fx.Node, origin: fx.Node | None) -> fx.Node:
         if origin is not None:
             node.meta = {key: value for key, value in origin.meta.items() if key != "recompute"}
         return node
@@ -158,7 +158,7 @@ def _returns_many(target: Any) -> bool:
 
 
 @contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _errors_located_at(place: str) -> Iterator[None]:
     try:
         yield
     except GraphoptError as error:

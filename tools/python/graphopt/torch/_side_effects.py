@@ -1,4 +1,4 @@
-"""What a traced forward pass changes in Python objects, which a program cannot do."""
+"""Finds a traced forward pass's side effects on Python objects, which an exported step cannot repeat."""
 
 import re
 import warnings
@@ -12,7 +12,7 @@ from graphopt._program import GraphoptError, GraphoptWarning
 from graphopt.torch._paths import ABSENT, MODEL, Path, Roots, is_library, look_up, parse_source, spell
 from graphopt.torch._private import Assignment, source_of
 
-_WAY_OUT = 'torch.compile(backend="graphopt") can run it'
+_WORKAROUND = 'torch.compile(backend="graphopt") can run it'
 _DRAWS = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial|poisson|exponential|gumbel")
 
 
@@ -23,7 +23,7 @@ class Changes:
 
 
 def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path]) -> Changes:
-    """A change that a later step could tell is refused, but for a buffer's. Others get a warning."""
+    """Collects rebound buffers and filled caches. Other changes are errors if read, or else warnings."""
     changes, skipped = Changes(), []
     for change in assignments:
         holder = parse_source(roots, change.source)
@@ -33,7 +33,7 @@ def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path
             name = change.source if holder is None else spell(holder)
             cause = "a hook" if "_hooks" in change.source else "the forward pass"
             raise GraphoptError(
-                f"{cause} changes the Python object {name}, which a file cannot do; {_WAY_OUT}"
+                f"{cause} changes the Python object {name}, which a file cannot do; {_WORKAROUND}"
             )
         is_buffer = holder[-1] == "_buffers"
         path = (*(holder[:-1] if is_buffer else holder), change.key)
@@ -51,7 +51,7 @@ def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path
             advice = "make it a buffer" if isinstance(old, Tensor) else "keep it in a buffer"
             raise GraphoptError(
                 f"the forward pass reads {spell(path)} and changes it, so each step would differ from the "
-                f"one that was traced; {advice}, or {_WAY_OUT}"
+                f"one that was traced; {advice}, or {_WORKAROUND}"
             )
     if skipped:
         names = ", ".join(skipped[:3]) + (" and more" if skipped[3:] else "")
@@ -60,7 +60,7 @@ def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path
 
 
 def _is_the_same_each_time(change: Assignment) -> bool:
-    """As a cached mask is: it comes from constants and buffers, with no random draw."""
+    """Whether the new value comes only from constants and buffers with no random op, like a cached mask."""
     if change.node is None:
         return change.constant is not ...
     needed = {change.node}
@@ -85,4 +85,6 @@ def _require_same_type(name: str, old: object, new: fx.Node | None) -> None:
         for each in (old, value)
     )
     if value is None or before != after:
-        raise GraphoptError(f"the forward pass replaces the buffer {name}, {before}, by {after}; {_WAY_OUT}")
+        raise GraphoptError(
+            f"the forward pass replaces the buffer {name}, {before}, by {after}; {_WORKAROUND}"
+        )

@@ -1,4 +1,4 @@
-"""Dynamic sizes in a step that stands alone, with no Dynamo around it to pass and guard them."""
+"""Turns an exported step's dynamic sizes and shape guards into ops, since it runs without Dynamo."""
 
 from typing import Any
 

@@ -57,7 +57,7 @@ class TrainingStep:
 
         graph = fx.Graph()
         reader = StepReader(graph, program["inputs"], Context(self._inputs.devices))
-        reader.study(program["ops"])
+        reader.analyze_aliases(program["ops"])
         reader.add_ops(program["ops"])
         graph.output([reader.nodes[name] for name in program["outputs"]])
         self._run = fx.GraphModule(nn.Module(), graph)
@@ -137,7 +137,7 @@ class TrainingStep:
 
 
 class _Gradients(torch.autograd.Function):
-    """Its backward pass gives away gradients that are already there, so autograd need not copy them."""
+    """Its backward pass returns finished gradients and drops them, so autograd need not copy them."""
 
     @staticmethod
     def forward(context: Any, gradients: list[Tensor], *owners: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ class _Gradients(torch.autograd.Function):
 
 
 def _hand_to_autograd(owners: list[Tensor], gradients: list[Tensor]) -> None:
-    """Autograd runs the hooks, adds to `.grad`, and goes on through whatever computed an argument."""
+    """Delivers gradients by autograd, which runs hooks, adds to `.grad` and continues past arguments."""
     if not any(owner.requires_grad for owner in owners):
         return
     storages = set()
@@ -174,7 +174,7 @@ def load(
     Every rank loads a program from `dgc{nranks=N}`, and gets rank 0's parameters. `timeout` is how many
     seconds a rank waits for the others.
     """
-    stats(path)  # the program checks the structure, and says what is wrong with it
+    stats(path)  # validates the file, with better messages than the reader below
     try:
         return TrainingStep(json.loads(Path(path).read_bytes()), model, optimizer, timeout)
     except GraphoptError as error:

@@ -1,7 +1,7 @@
 """The ops that offload: copies between a card and pinned memory, on a stream beside the kernels.
 
-The program's own `wait` ops order the two streams. So the allocator may hand a block on as soon as it is
-freed, however far the host is ahead, which `record_stream` would prevent.
+The program's own `wait` ops order the two streams. So the allocator may reuse a block as soon as it is
+freed, however far the host runs ahead. With `record_stream` it would have to wait for the card.
 """
 
 import functools
@@ -15,7 +15,7 @@ from graphopt.torch._operators import operator
 from graphopt.torch._pinning import PinnedPool
 from graphopt.torch._private import has_saved_tensor_hooks, is_fake
 
-_waits = WeakIdKeyDictionary()  # for a storage on a card that is being copied: what waits for the copy
+_waits = WeakIdKeyDictionary()  # for each storage on a card that is being copied: a function that waits
 _homes = WeakIdKeyDictionary()  # for an offloaded storage: the device that it came from
 
 
@@ -74,7 +74,7 @@ def to_host(tensor: Tensor, *, overlap: bool = False) -> Tensor:
 
 @operator("(Tensor tensor, *, Device device, bool overlap=False) -> Tensor")
 def to_device(tensor: Tensor, *, device: torch.device, overlap: bool = False) -> Tensor:
-    """Back to where it came from. `device` is for a tensor that a saved-tensor hook has replaced."""
+    """Copies back to the original device, or to `device` if a saved-tensor hook has replaced the tensor."""
     source, device = _whole_storage(tensor), _homes.get(tensor.untyped_storage(), device)
     if device.type != "cuda" or is_fake(tensor):
         return _laid_out_like(source.to(device, copy=True), tensor)

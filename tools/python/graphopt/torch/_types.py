@@ -1,4 +1,4 @@
-"""Tensor types as graphopt JSON spells them, with dynamic dimensions as formulas."""
+"""Converts tensor types to and from graphopt JSON, with dynamic dimensions as formulas."""
 
 import math
 from typing import Any
@@ -40,7 +40,7 @@ def is_dense(value: Any) -> bool:
 
 
 def storage_of(node: torch.fx.Node | None) -> int | None:
-    """The same for nodes whose values share memory."""
+    """An id of the node's storage, equal for nodes whose values alias."""
     value = node and node.meta.get("val")
     return storage_id(value) if is_dense(value) else None
 
@@ -74,7 +74,7 @@ def parse_type(text: str) -> tuple[torch.dtype, list[int | None]]:
 
 
 class TypeSpeller:
-    """Spells types, and gathers the example size of each name that they use."""
+    """Formats types as text, and collects the example size of each dynamic dimension in them."""
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Runs a program's updates by PyTorch's own optimizers, neighbours together, as `optimizer.step()` does."""
+"""Runs update ops by PyTorch's functional optimizers, batching adjacent ones into foreach calls."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _MOST_ELEMENTS = 2**25
 
 
 def _columns(rows: list[Row], settings: Json) -> list[list[Any]]:
-    """A gradient in another layout than its parameter's would send the whole batch down a slow path."""
+    """Transposes rows into lists. Gradients get their parameters' layout, or foreach takes a slow path."""
     parameters, gradients, *state = map(list, zip(*rows, strict=True))
     if parameters[0].is_cuda or settings.get("fused"):
         gradients = [
@@ -58,7 +58,7 @@ _RUNNERS = {"graphopt.sgd.default": _run_sgd, "graphopt.adam.default": _run_adam
 
 
 def _run_batch(op: str, rows: list[Row], rate: Tensor, group: Json, built_in: str | None) -> None:
-    """`group` has its parameter group's present settings, and `built_in` any other that a pass gave it."""
+    """Uses the parameter group's present settings, unless a pass has fixed others in `built_in`."""
     kernels = {key: group[key] for key in ("foreach", "fused")}
     _RUNNERS[op](rows, rate, group if built_in is None else json.loads(built_in) | kernels)
 
@@ -66,8 +66,8 @@ def _run_batch(op: str, rows: list[Row], rate: Tensor, group: Json, built_in: st
 class StepReader(ProgramReader):
     """Reads a whole step. The graph's last input is the list of each parameter group's present settings.
 
-    An update waits for the next only across views, so no gradient outlives an allocation that it was planned
-    to die before.
+    A batch of updates is flushed before any op but a view. Delaying it past an allocation would keep its
+    gradients alive longer than planned, and raise the peak.
     """
 
     def __init__(self, graph: fx.Graph, inputs: list[Json], context: Context) -> None:

@@ -50,4 +50,30 @@ void prepare(Program& program) {
   }
 }
 
+Program mask_replay(const Program& program, const Op& op) {
+  Program frame{.dialect = program.dialect, .envelope = {.names_temporaries = false}};
+  const auto renumber = [&](ValueId& value, bool is_input) {
+    if (value == kNone) return;
+    frame.values.push_back({.name = std::to_string(frame.values.size()),
+                            .type = frame.types.intern(program.type_of(value)),
+                            .sized = frame.types.intern(program.sized_type_of(value)),
+                            .origin = is_input ? Origin::Data : Origin::Temporary});
+    value = static_cast<ValueId>(frame.values.size() - 1);
+    if (is_input) frame.inputs.push_back(value);
+  };
+  Op alone = op;
+  for (ValueId& operand : alone.operands) renumber(operand, true);
+  for (Slot slot = 0; slot < alone.results.size(); ++slot)
+    renumber(alone.results[slot], slot == op.facts.mask);
+
+  Builder builder(frame);
+  const ValueId result = framework_of(program).ops.find(op.name)->apply_mask(builder, alone);
+  Program replay = std::move(builder).finish();
+  framework_of(program).describe(replay, replay.producers());
+  infer_sizes(replay);
+  replay.inputs = frame.inputs;
+  replay.outputs = {{"result", result}};
+  return replay;
+}
+
 }  // namespace graphopt

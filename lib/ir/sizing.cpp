@@ -100,7 +100,8 @@ void conserve_elements(Type& type, const std::vector<std::size_t>& axes, const T
   type.dims[axes.back()] = settled ? source.elements() / others : kDynamic;
 }
 
-/// Estimates the unnamed dynamic dimensions of results from the sized types of operands.
+}  // namespace
+
 void infer_sizes(Program& program, const SizeRule& rule) {
   for (const Op& op : program.ops) {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
@@ -109,7 +110,7 @@ void infer_sizes(Program& program, const SizeRule& rule) {
         program.values[result].sized = program.values[output].sized;
       if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
       Type type = program.sized_type_of(result);
-      rule(op, slot, type);
+      if (rule) rule(op, slot, type);
       const std::vector<std::size_t> axes = dynamic_axes(type);
       if (!op.facts.lengths.empty() && type.dims.size() == 1) {
         type.dims[0] = std::ranges::max(op.facts.lengths);
@@ -123,8 +124,6 @@ void infer_sizes(Program& program, const SizeRule& rule) {
     }
   }
 }
-
-}  // namespace
 
 void bind_sizes(Program& program, const SizeRule& rule) {
   std::set<std::string> unbound;

@@ -2,6 +2,7 @@
 // GRAPHOPT_PROGRAMS says how many, and GRAPHOPT_FIRST_SEED where to begin.
 
 #include <cstdlib>
+#include <span>
 
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
@@ -21,6 +22,10 @@ Program load(std::string text) {
   Program program = read_program(std::move(text));
   prepare(program);
   return program;
+}
+
+double element(const Tensor& tensor, kernels::Index i) {
+  return kernels::load<double>(runtime::view_of(tensor), i);
 }
 
 /// The outputs and state after two steps.
@@ -71,9 +76,15 @@ void corrupt(Program& program, StepGenerator& random) {
       op->facts.generator = kNone;
       break;
     default: {
-      const std::vector<ValueId>& others = any_op()->results;
       const Slot slot = random.below(op->operands.size() + 1);
-      if (slot < op->operands.size() && !others.empty()) op->operands[slot] = others[0];
+      if (slot == op->operands.size() || op->operands[slot] == kNone) break;
+      std::vector<ValueId> alike;  // so that the program can still run
+      for (const Op& earlier : std::span(program.ops.begin(), op)) {
+        std::ranges::copy_if(earlier.results, std::back_inserter(alike), [&](ValueId value) {
+          return program.values[value].type == program.values[op->operands[slot]].type;
+        });
+      }
+      if (!alike.empty()) op->operands[slot] = alike[random.below(alike.size())];
     }
   }
 }
@@ -104,9 +115,8 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
       }
     } catch (const Error& error) {
       INFO(error.what());
-      // Now and then the whole forward pass is dead code, and once it is gone no selector can match.
-      const auto is_forward = [](const Op& op) { return op.metadata.phase == Phase::Forward; };
-      REQUIRE((error.cause() == Error::Cause::BudgetNotMet || std::ranges::none_of(program.ops, is_forward)));
+      REQUIRE(error.cause() == Error::Cause::BudgetNotMet);
+      REQUIRE(std::string_view(error.what()).starts_with("fit: no plan was found within "));
     }
     program = load(write_program(program));
     changed += program.ops.size() != original.ops.size() ? 1 : 0;
@@ -116,8 +126,12 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
     for (int trial = 0; trial < 3; ++trial) {
       Program corrupted = program;
       corrupt(corrupted, random);
-      std::vector<std::string> results;
-      if (error_of([&] { prepare(corrupted), results = execute(corrupted); }) != "no error") continue;
+      if (const std::string error = error_of([&] { prepare(corrupted); }); error != "no error") {
+        INFO(error);
+        REQUIRE((error.ends_with(" before that is defined") || error.ends_with(" is never defined")));
+        continue;
+      }
+      const std::vector<std::string> results = execute(corrupted);
       const bool is_proved = check::prove(original, corrupted).verdict == check::Verdict::Proved;
       REQUIRE((results == expected || !is_proved));
       spoilt += results != expected ? 1 : 0;
@@ -131,6 +145,51 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
   CHECK(changed >= count / 2);
   CHECK(fitted >= count / 100);
   CHECK(spoilt >= count / 10);
+}
+
+TEST_CASE("the backward pass of a random step is its gradient, by central differences") {
+  constexpr double kStep = 1e-3;
+  std::set<std::size_t> ranks;
+  unsigned sloped = 0;
+  for (unsigned seed = 0; seed < scaled(150); ++seed) {
+    StepGenerator random(seed, true);
+    const std::string text = random.step();
+    INFO("seed " << seed << "\n" << text);
+    const Program program = load(text);
+    for (const Output& output : program.outputs) ranks.insert(program.type_of(output.value).dims.size());
+    runtime::Machine machine(program, runtime::compile(program), runtime::make_cpu_backend());
+    Tensors inputs;
+    runtime::make_up_inputs(program, machine.executable(), 0, inputs);
+    const auto outputs_for = [&](const Tensors& tensors) {
+      runtime::load_inputs(program, tensors, machine);
+      machine.step();
+      return runtime::read_results(program, machine);
+    };
+    const runtime::NamedTensors outputs = outputs_for(inputs);
+
+    // Every parameter moves along a random direction, those that were given no gradient too.
+    std::array moved{inputs, inputs};
+    double expected = 0;
+    for (const auto& [name, tensor] : inputs) {
+      if (name[0] != 'w') continue;
+      const auto found = std::ranges::find(random.differentiated, name);
+      for (kernels::Index i = 0; i < tensor.type.elements(); ++i) {
+        const double direction = random.below(2001) / 1000.0 - 1;
+        kernels::store(runtime::view_of(moved[0].at(name)), i, element(tensor, i) + kStep * direction);
+        kernels::store(runtime::view_of(moved[1].at(name)), i, element(tensor, i) - kStep * direction);
+        if (found != random.differentiated.end())
+          expected += direction * element(outputs.at(2 + (found - random.differentiated.begin())).second, i);
+      }
+    }
+    const double slope =
+        (element(outputs_for(moved[0])[0].second, 0) - element(outputs_for(moved[1])[0].second, 0)) /
+        (2 * kStep);
+    INFO(slope << " against " << expected);
+    REQUIRE(std::abs(slope - expected) <= 0.02 * (1 + std::abs(expected)));
+    sloped += std::abs(slope) > 0.5 ? 1 : 0;
+  }
+  CHECK(sloped >= scaled(100));
+  CHECK(ranks == std::set<std::size_t>{0, 1, 2, 3, 4});
 }
 
 TEST_CASE("random steps are split with proof") {

@@ -8,14 +8,14 @@
 namespace graphopt {
 
 Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most) {
-  std::vector<LiveRange> alive = find_live_ranges(program, infer_phases(program));
-  std::erase_if(alive, [&](const LiveRange& life) {
-    return life.bytes == 0 || life.born > memory.peak_op || life.last < memory.peak_op;
+  std::vector<LiveRange> live = find_live_ranges(program, infer_phases(program));
+  std::erase_if(live, [&](const LiveRange& range) {
+    return range.bytes == 0 || range.born > memory.peak_op || range.last < memory.peak_op;
   });
   const std::vector<std::string_view> scopes = inherit_scopes(program);
   std::map<std::string_view, std::array<std::int64_t, 4>> by_scope;
-  for (const LiveRange& life : alive)
-    by_scope[scopes[life.born]].at(static_cast<std::size_t>(life.use)) += life.bytes;
+  for (const LiveRange& range : live)
+    by_scope[scopes[range.born]].at(static_cast<std::size_t>(range.use)) += range.bytes;
 
   Breakdown breakdown;
   constexpr std::size_t kDeepest = 12;
@@ -39,10 +39,10 @@ Breakdown break_down_peak(const Program& program, const Memory& memory, std::siz
     }
   }
   std::ranges::stable_sort(breakdown.scopes, std::greater(), &Breakdown::Scope::bytes);
-  std::ranges::stable_sort(alive, std::greater(), &LiveRange::bytes);
-  alive.resize(std::min(alive.size(), most));
-  for (const LiveRange& life : alive) breakdown.scope_of_largest.emplace_back(scopes[life.born]);
-  breakdown.largest = std::move(alive);
+  std::ranges::stable_sort(live, std::greater(), &LiveRange::bytes);
+  live.resize(std::min(live.size(), most));
+  for (const LiveRange& range : live) breakdown.scope_of_largest.emplace_back(scopes[range.born]);
+  breakdown.largest = std::move(live);
   return breakdown;
 }
 

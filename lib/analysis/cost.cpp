@@ -15,7 +15,7 @@ bool moves_no_data(const Op& op) {
   return op.facts.writes.empty() || op.facts.kind == OpKind::Reshape;
 }
 
-// That of the first matrix that it reads. A bias or a scale may come before it, in another type.
+// The precision of the first matrix that the op reads. A bias or a scale may come before it, in another type.
 Precision precision_of(const Program& program, const Op& op) {
   const Type* matrix = nullptr;
   op.for_each_use([&](Slot /*slot*/, ValueId value) {
@@ -31,38 +31,39 @@ Precision precision_of(const Program& program, const Op& op) {
   return op.facts.uses_tf32 ? Precision::TF32 : Precision::F32;
 }
 
+// Simulates two queues: one for kernels, and one for transfers.
 double seconds_with_overlap(const Program& program, const Device& device) {
   const Storages storages(program);
   std::vector<OpId> last_read(storages.all.size());
   const auto for_each_read = [&](const Op& op, const auto& visit) {
-    op.for_each_use([&](Slot slot, ValueId value) {
-      if (reads_contents(op, slot)) std::ranges::for_each(storages.of_value[value], visit);
+    storages.for_each_use(op, [&](Slot slot, StorageId storage) {
+      if (reads_contents(op, slot)) visit(storage);
     });
   };
   for (OpId id = 0; id < program.op_count(); ++id)
     for_each_read(program.ops[id], [&](StorageId storage) { last_read[storage] = id; });
 
-  std::vector<double> arrives(storages.all.size());
-  std::vector<double> has_left(storages.all.size());
+  std::vector<double> ready_at(storages.all.size());
+  std::vector<double> copied_at(storages.all.size());
   double now = 0;
-  double link_is_free = 0;
+  double link_free_at = 0;
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     const double seconds = cost_of(program, op, device).seconds;
     if (op.facts.is_transfer()) {
-      link_is_free = std::max(now, link_is_free) + seconds;
-      for (const StorageId storage : storages.of_value[op.results[0]]) arrives[storage] = link_is_free;
+      link_free_at = std::max(now, link_free_at) + seconds;
+      for (const StorageId storage : storages.of_value[op.results[0]]) ready_at[storage] = link_free_at;
       if (op.facts.kind == OpKind::ToHost)
-        for_each_read(op, [&](StorageId storage) { has_left[storage] = link_is_free; });
+        for_each_read(op, [&](StorageId storage) { copied_at[storage] = link_free_at; });
     } else {
-      for_each_read(op, [&](StorageId storage) { now = std::max(now, arrives[storage]); });
+      for_each_read(op, [&](StorageId storage) { now = std::max(now, ready_at[storage]); });
       now += seconds;
     }
     for_each_read(op, [&](StorageId storage) {
-      if (last_read[storage] == id) now = std::max(now, has_left[storage]);
+      if (last_read[storage] == id) now = std::max(now, copied_at[storage]);
     });
   }
-  return std::max(now, link_is_free);
+  return std::max(now, link_free_at);
 }
 
 }  // namespace

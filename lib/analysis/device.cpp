@@ -59,7 +59,7 @@ std::optional<Device> find_device(std::string_view name) {
   const std::vector<std::string> words = words_of(name);
   const auto is_named = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
   std::optional<Device> device;
-  if (is_named("laptop")) return device;  // which has a smaller chip than its namesake
+  if (is_named("laptop")) return device;  // its chip is smaller than the desktop card's
   for (const Preset& preset : kPresets) {
     if (!std::ranges::all_of(split(preset.name, '-'), is_named)) continue;
     device = {.bytes_per_second = preset.memory_gigabytes * 1e9,
@@ -74,7 +74,6 @@ std::optional<Device> find_device(std::string_view name) {
 
 std::vector<std::string> device_names() {
   std::vector<std::string> names;
-  names.reserve(kPresets.size());
   for (const Preset& preset : kPresets) names.emplace_back(preset.name);
   return names;
 }

@@ -7,67 +7,34 @@
 namespace graphopt {
 namespace {
 
-/// Follows contents from op to op through storages, so that writes in place count.
-class Flow {
+/// Reaching definitions by storage, so that writes in place count. An op without facts may make its tensors
+/// parts of one buffer, which is how Paddle fuses gradients, so union-find merges their storages.
+class LastWriters {
  public:
-  explicit Flow(const Program& program)
-      : storages_(program), group_(storages_.all.size()), writer_(group_.size(), kNone) {
-    std::iota(group_.begin(), group_.end(), 0);
+  LastWriters(const Program& program, const Storages& storages)
+      : parent_(storages.all.size()), writer_(parent_.size(), kNone) {
+    std::iota(parent_.begin(), parent_.end(), 0);
     for (const Op& op : program.ops) {
-      if (op.facts.effect == Effect::Unknown) merge_storages_of(op);
+      if (op.facts.effect != Effect::Unknown) continue;
+      std::vector<StorageId> fused;
+      storages.for_each_use(op, [&](Slot /*slot*/, StorageId storage) { fused.push_back(storage); });
+      for (const ValueId result : op.results)
+        std::ranges::copy(storages.of_value[result], std::back_inserter(fused));
+      for (const StorageId storage : fused) parent_[root(storage)] = root(fused[0]);
     }
   }
 
-  /// Calls `visit` with the ops that last wrote `value`.
-  template <typename Visit>
-  void for_each_writer(ValueId value, const Visit& visit) {
-    for (const StorageId storage : storages_.of_value[value]) {
-      if (const OpId writer = writer_[group_of(storage)]; writer != kNone) visit(writer);
-    }
-  }
-
-  void note_writes(const Op& op, OpId id) {
-    op.for_each_use([&](Slot slot, ValueId value) {
-      for (const StorageId storage : storages_.of_value[value]) {
-        if (op.facts.may_write(slot)) writer_[group_of(storage)] = id;
-      }
-    });
-    for (const ValueId result : op.results) {
-      for (const StorageId storage : storages_.of_value[result]) {
-        if (storages_.all[storage].born == id) writer_[group_of(storage)] = id;
-      }
-    }
-  }
-
-  [[nodiscard]] bool is_data(const Program& program, ValueId value) const {
-    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) {
-      const Value& owner = program.values[storages_.all[storage].owner];
-      return owner.is_input() && !owner.persistent;
-    });
-  }
+  /// kNone until an op has written it.
+  OpId& operator[](StorageId storage) { return writer_[root(storage)]; }
 
  private:
-  StorageId group_of(StorageId storage) {
-    while (group_[storage] != storage) storage = group_[storage] = group_[group_[storage]];
+  StorageId root(StorageId storage) {
+    while (parent_[storage] != storage) storage = parent_[storage] = parent_[parent_[storage]];
     return storage;
   }
 
-  // An op without facts may make its tensors parts of one buffer, which is how Paddle fuses gradients.
-  void merge_storages_of(const Op& op) {
-    StorageId first = kNone;
-    const auto merge = [&](ValueId value) {
-      for (const StorageId storage : storages_.of_value[value]) {
-        if (first == kNone) first = storage;
-        group_[group_of(storage)] = group_of(first);
-      }
-    };
-    op.for_each_use([&](Slot /*slot*/, ValueId value) { merge(value); });
-    std::ranges::for_each(op.results, merge);
-  }
-
-  Storages storages_;
-  std::vector<StorageId> group_;
-  std::vector<OpId> writer_;  ///< By group.
+  std::vector<StorageId> parent_;
+  std::vector<OpId> writer_;
 };
 
 struct Node {
@@ -79,29 +46,40 @@ struct Node {
   bool reaches_local = false;
 };
 
-std::vector<Node> trace_forward(const Program& program) {
-  Flow flow(program);
+std::vector<Node> build_dataflow_graph(const Program& program) {
+  const Storages storages(program);
+  LastWriters writers(program, storages);
   std::vector<Node> nodes(program.ops.size());
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     Node& node = nodes[id];
     node.reads_local =
         op.facts.effect == Effect::Random || (op.facts.effect == Effect::Collective && op.operands.empty());
-    op.for_each_use([&](Slot slot, ValueId value) {
+    storages.for_each_use(op, [&](Slot slot, StorageId storage) {
       if (!reads_contents(op, slot) || (op.facts.update && slot != op.facts.update->gradient)) return;
-      node.reads_local |= flow.is_data(program, value);
-      flow.for_each_writer(value, [&](OpId writer) {
-        const Facts& facts = program.ops[writer].facts;
-        if (facts.update) return;
-        node.sources.push_back(writer);
-        node.reads_local |= nodes[writer].reads_local && facts.exchange == Exchange::None;
-        node.follows_exchange |= nodes[writer].follows_exchange || facts.exchange != Exchange::None;
-      });
+      const Value& owner = program.values[storages.all[storage].owner];
+      node.reads_local |= owner.is_input() && !owner.persistent;
+      const OpId writer = writers[storage];
+      if (writer == kNone || program.ops[writer].facts.update) return;
+      const bool is_exchanged = program.ops[writer].facts.exchange != Exchange::None;
+      node.sources.push_back(writer);
+      node.reads_local |= nodes[writer].reads_local && !is_exchanged;
+      node.follows_exchange |= nodes[writer].follows_exchange || is_exchanged;
     });
-    flow.note_writes(op, id);
+    storages.for_each_use(op, [&](Slot slot, StorageId storage) {
+      if (op.facts.may_write(slot)) writers[storage] = id;
+    });
+    for (const ValueId result : op.results) {
+      for (const StorageId storage : storages.of_value[result]) {
+        if (storages.all[storage].born == id) writers[storage] = id;
+      }
+    }
   }
-  for (const Output& output : program.outputs)
-    flow.for_each_writer(output.value, [&](OpId writer) { nodes[writer].reaches_output = true; });
+  for (const Output& output : program.outputs) {
+    for (const StorageId storage : storages.of_value[output.value]) {
+      if (writers[storage] != kNone) nodes[writers[storage]].reaches_output = true;
+    }
+  }
   return nodes;
 }
 
@@ -110,7 +88,7 @@ std::vector<Node> trace_forward(const Program& program) {
 GradientExchange find_gradient_exchange(const Program& program) {
   const std::vector<bool> none(program.ops.size());
   GradientExchange found{none, none, none};
-  std::vector<Node> nodes = trace_forward(program);
+  std::vector<Node> nodes = build_dataflow_graph(program);
   for (OpId id = program.op_count(); id-- > 0;) {
     const Facts& facts = program.ops[id].facts;
     const Node& node = nodes[id];

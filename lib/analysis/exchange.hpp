@@ -8,13 +8,13 @@
 
 namespace graphopt {
 
-/// Each is by op.
+/// Each vector is indexed by op.
 struct GradientExchange {
   /// An exchange whose result reaches an optimizer op's gradient, and no output.
   std::vector<bool> feeds_update;
 
-  /// Such an all-reduce of this rank's own values, whose result never meets those again. However gradients
-  /// are fused, scaled or clipped around it, it does nothing but average them.
+  /// Such an all-reduce of rank-local values, whose result is never combined with local values again. However
+  /// gradients are fused, scaled or clipped around it, it only averages them.
   std::vector<bool> averages;
 
   /// An optimizer op whose gradient comes from an exchange, and so is the same on every rank.

@@ -28,7 +28,7 @@ struct Memory {
   [[nodiscard]] std::int64_t resident() const { return data + parameters + state; }
 };
 
-/// As in `Memory`.
+/// The four parts of `Memory::peak`.
 enum class MemoryUse : std::uint8_t { Activation, Recomputed, Gradient, Temporary };
 std::string_view name_of(MemoryUse use);
 
@@ -40,6 +40,8 @@ struct LiveRange {
   std::int64_t bytes = 0;
   MemoryUse use = MemoryUse::Temporary;
 };
+
+/// In the order of allocation.
 std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& phases);
 
 /// For each value, the dying operand that it is built over, or kNone.

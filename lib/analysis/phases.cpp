@@ -17,7 +17,11 @@ OpId first_op(const Program& program, OpId end, const Test& test) {
   return id;
 }
 
-bool is_plainly_backward(const Program& program, const Op& op) {
+bool has_optimizer(const Program& program) {
+  return std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
+}
+
+bool is_marked_backward(const Program& program, const Op& op) {
   if (op.metadata.phase) return *op.metadata.phase == Phase::Backward;
   bool reads_gradient = false;
   op.for_each_use([&](Slot /*slot*/, ValueId value) {
@@ -26,9 +30,9 @@ bool is_plainly_backward(const Program& program, const Op& op) {
   return reads_gradient || op.metadata.recomputed || op.facts.kind == OpKind::Gradient;
 }
 
-// Decomposed gradients are ordinary ops. They start at the ones that seed the gradient of the loss: ones
-// like an output, or like a scalar that the forward pass has finished with.
-OpId find_seed(const Program& program, OpId end) {
+// Decomposed gradients are ordinary ops. They start at the gradient of the loss: `ones_like` of an output,
+// or of a scalar that no other op reads.
+OpId find_gradient_seed(const Program& program, OpId end) {
   std::vector<bool> is_output(program.values.size());
   for (const Output& output : program.outputs) is_output[output.value] = true;
   std::vector<bool> feeds_forward(program.values.size());
@@ -49,9 +53,7 @@ OpId find_seed(const Program& program, OpId end) {
 // With no other sign, a scalar first output is a loss, and whatever is computed after it is its backward.
 OpId find_end_of_loss(const Program& program) {
   const OpId end = program.op_count();
-  const bool updates =
-      std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
-  if (program.outputs.empty() || (program.outputs.size() == 1 && !updates)) return end;
+  if (program.outputs.empty() || (program.outputs.size() == 1 && !has_optimizer(program))) return end;
   const ValueId loss = program.outputs[0].value;
   if (!is_scalar_float(program, loss) || program.values[loss].is_input()) return end;
   OpId id = program.producers()[loss] + 1;
@@ -77,10 +79,10 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
       only_gradients &= source[value] == Gradient;
     });
     const OpKind kind = op.facts.kind;
-    const bool gathers =
+    const bool accumulates =
         only_gradients && (kind == OpKind::Sum || kind == OpKind::Pack || kind == OpKind::Unpack);
     const bool computes_gradient =
-        id >= backward_begin && (kind == OpKind::Gradient || reads_activation || gathers);
+        id >= backward_begin && (kind == OpKind::Gradient || reads_activation || accumulates);
     if (computes_gradient) begin = id + 1;
     for (const ValueId result : op.results) {
       if (computes_gradient) source[result] = Gradient;
@@ -94,14 +96,12 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
 
 Phases infer_phases(const Program& program) {
   const OpId end = program.op_count();
-  OpId backward_begin = find_seed(
-      program, first_op(program, end, [&](const Op& op) { return is_plainly_backward(program, op); }));
+  OpId backward_begin = find_gradient_seed(
+      program, first_op(program, end, [&](const Op& op) { return is_marked_backward(program, op); }));
   if (backward_begin == end) backward_begin = find_end_of_loss(program);
 
-  const bool updates =
-      std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); });
   const OpId update_begin =
-      updates && backward_begin < end ? find_update_begin(program, backward_begin) : end;
+      has_optimizer(program) && backward_begin < end ? find_update_begin(program, backward_begin) : end;
 
   Phases phases{.backward_begin = backward_begin};
   for (OpId id = 0; id < end; ++id) {

@@ -34,23 +34,18 @@ std::string_view matching_prefix(std::string_view scope, const std::string& glob
   return {};
 }
 
-class Calls {
- public:
+struct ModuleCalls {
   /// `previous` is the last op before `op` that has a scope.
   void add(std::string_view path, OpId op, OpId previous) {
-    if (ranges_.empty() || path != last_path_ || ranges_.back().end != previous + 1)
-      ranges_.push_back({op, op});
-    ranges_.back().end = op + 1;
-    last_path_ = path;
-    ++ops_;
+    if (ranges.empty() || path != last_path || ranges.back().end != previous + 1) ranges.push_back({op, op});
+    ranges.back().end = op + 1;
+    last_path = path;
+    ++ops;
   }
-  [[nodiscard]] const std::vector<OpRange>& ranges() const { return ranges_; }
-  [[nodiscard]] std::size_t ops() const { return ops_; }
 
- private:
-  std::vector<OpRange> ranges_;
-  std::string_view last_path_;
-  std::size_t ops_ = 0;
+  std::vector<OpRange> ranges;
+  std::string_view last_path;
+  std::size_t ops = 0;
 };
 
 template <typename Visit>
@@ -63,8 +58,8 @@ void for_each_scoped_op(const Program& program, OpId end, const Visit& visit) {
   }
 }
 
-// The members of a Sequential are numbered like layers, but are different modules.
-bool end_alike(const Program& program, const std::vector<OpRange>& calls) {
+// Tells repeated layers from the members of a Sequential, which are numbered too but differ.
+bool end_with_the_same_op(const Program& program, const std::vector<OpRange>& calls) {
   std::map<std::string_view, std::size_t> counts;
   return std::ranges::any_of(
       calls, [&](OpRange call) { return ++counts[program.ops[call.end - 1].name] * 4 >= calls.size() * 3; });
@@ -98,60 +93,60 @@ bool is_within(std::string_view scope, const std::string& glob) {
 std::vector<std::string_view> inherit_scopes(const Program& program) {
   std::vector<std::string_view> of_op(program.ops.size());
   std::vector<std::string_view> of_value(program.values.size());
-  std::vector<bool> is_own(
-      program.values.size());  // a gradient is better placed by the forward value that it reads
+  std::vector<bool> is_explicit(program.values.size());  // such a scope beats an inherited one
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     of_op[id] = op.metadata.scope;
-    bool is_settled = !of_op[id].empty();
+    bool is_final = !of_op[id].empty();
     op.for_each_use([&](Slot /*slot*/, ValueId value) {
       if (program.values[value].is_input() && program.values[value].persistent && of_value[value].empty()) {
         of_value[value] = of_op[id];
-        is_own[value] = !of_op[id].empty();
+        is_explicit[value] = !of_op[id].empty();
       }
-      const bool is_parameter =
-          program.values[value].origin == Origin::Parameter && is_own[value] && op.metadata.scope.empty();
-      if (of_value[value].empty() || (is_settled && !is_parameter) || (!is_own[value] && !of_op[id].empty()))
+      const bool is_parameter = program.values[value].origin == Origin::Parameter && is_explicit[value] &&
+                                op.metadata.scope.empty();
+      if (of_value[value].empty() || (is_final && !is_parameter) ||
+          (!is_explicit[value] && !of_op[id].empty()))
         return;
       of_op[id] = of_value[value];
-      is_settled = is_own[value];
+      is_final = is_explicit[value];
     });
     for (const ValueId result : op.results) {
       if (op.is_declaration()) continue;
       of_value[result] = of_op[id];
-      is_own[result] = !op.metadata.scope.empty();
+      is_explicit[result] = !op.metadata.scope.empty();
     }
   }
   return of_op;
 }
 
 std::vector<OpRange> find_module_calls(const Program& program, const std::string& glob, OpId end) {
-  Calls calls;
+  ModuleCalls calls;
   std::unordered_map<std::string_view, std::string_view> matches;
   for_each_scoped_op(program, end, [&](std::string_view scope, OpId id, OpId previous) {
     const auto [match, is_new] = matches.try_emplace(scope);
     if (is_new) match->second = matching_prefix(scope, glob);
     if (!match->second.empty()) calls.add(match->second, id, previous);
   });
-  return calls.ranges();
+  return calls.ranges;
 }
 
 std::vector<OpRange> find_layers(const Program& program, OpId end) {
-  std::map<std::string, Calls> by_pattern;
+  std::map<std::string, ModuleCalls> by_pattern;
   for_each_scoped_op(program, end, [&](std::string_view scope, OpId id, OpId previous) {
     for (const std::string_view prefix : prefixes_of(scope))
       by_pattern[without_numbers(prefix)].add(prefix, id, previous);
   });
-  std::erase_if(by_pattern, [](const auto& entry) { return entry.second.ranges().size() < 2; });
+  std::erase_if(by_pattern, [](const auto& entry) { return entry.second.ranges.size() < 2; });
 
   std::size_t most_ops = 0;
-  for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops());
+  for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops);
   std::vector<OpRange> layers;
-  const auto merit = [&](const std::vector<OpRange>& calls) {
-    return std::pair(end_alike(program, calls), calls.size());
+  const auto score = [&](const std::vector<OpRange>& calls) {
+    return std::pair(end_with_the_same_op(program, calls), calls.size());
   };
   for (const auto& [pattern, calls] : by_pattern) {
-    if (calls.ops() * 10 >= most_ops * 9 && merit(calls.ranges()) > merit(layers)) layers = calls.ranges();
+    if (calls.ops * 10 >= most_ops * 9 && score(calls.ranges) > score(layers)) layers = calls.ranges;
   }
   return layers;
 }

@@ -9,32 +9,24 @@
 namespace graphopt {
 namespace {
 
-Selection select_values(const Program& program, const std::vector<bool>& chosen) {
-  Selection selection;
+// A PIR value that has no name goes by its id, `%12`.
+Selection by_name(const Program& program, const std::string& glob, OpId /*end*/) {
+  std::set<ValueId> outputs;
+  for (const Output& output : program.outputs) {
+    if (glob_matches(glob, output.name)) outputs.insert(output.value);
+  }
+  const auto id = parse_integer(std::string_view(glob).substr(glob.starts_with('%') ? 1 : 0));
   const std::vector<OpId> producers = program.producers();
-  for (ValueId value = 0; value < chosen.size(); ++value) {
-    if (!chosen[value]) continue;
+  Selection selection;
+  for (ValueId value = 0; value < producers.size(); ++value) {
+    const Value& entry = program.values[value];
+    const bool is_named = !entry.name.empty() && glob_matches(glob, entry.name);
+    if (!is_named && !outputs.contains(value) && (entry.number <= 0 || id != entry.number)) continue;
     selection.values.push_back(value);
-    if (!program.values[value].is_input() && producers[value] != kNone)
-      selection.ops.push_back(producers[value]);
+    if (!entry.is_input() && producers[value] != kNone) selection.ops.push_back(producers[value]);
   }
   selection.results = selection.values;
   return selection;
-}
-
-// A PIR value that has no name goes by its id, `%12`.
-Selection by_name(const Program& program, const std::string& glob, OpId /*end*/) {
-  std::vector<bool> chosen(program.values.size());
-  const auto id = parse_integer(std::string_view(glob).substr(glob.starts_with('%') ? 1 : 0));
-  for (ValueId value = 0; value < chosen.size(); ++value) {
-    const Value& entry = program.values[value];
-    chosen[value] =
-        (!entry.name.empty() && glob_matches(glob, entry.name)) || (entry.number > 0 && id == entry.number);
-  }
-  for (const Output& output : program.outputs) {
-    if (glob_matches(glob, output.name)) chosen[output.value] = true;
-  }
-  return select_values(program, chosen);
 }
 
 Selection by_op_type(const Program& program, const std::string& glob, OpId end) {
@@ -60,8 +52,8 @@ Selection by_scope(const Program& program, const std::string& glob, OpId end) {
       selection.ops.push_back(id);
       for (const ValueId result : program.ops[id].results) {
         selection.values.push_back(result);
-        const bool ends_the_forward = id + 1 == call.end && result == program.ops[id].results[0];
-        if (last_use[result] >= call.end || ends_the_forward) selection.results.push_back(result);
+        const bool ends_the_call = id + 1 == call.end && result == program.ops[id].results[0];
+        if (last_use[result] >= call.end || ends_the_call) selection.results.push_back(result);
       }
     }
   }

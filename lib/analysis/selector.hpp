@@ -24,7 +24,7 @@ Selection select(const Program& program, const std::string& selector, OpId end);
 /// none.
 std::vector<ValueId> select_inputs(const Program& program, const std::vector<std::string>& selectors);
 
-/// What a mistyped selector may have been meant for.
+/// The candidates for a "did you mean" suggestion.
 std::vector<std::string> selectable_names(const Program& program);
 
 /// Whether `glob` matches the op's name, with or without its dialect and overload.

@@ -13,13 +13,22 @@ using StorageId = std::uint32_t;
 /// One allocation. Views and in-place results share their operand's; a tuple has one for each member.
 struct Storage {
   ValueId owner = kNone;  ///< The value that it was allocated for.
-  OpId born = kNone;      ///< kNone for an input.
+  OpId born = kNone;      ///< The op that allocates it; kNone for an input.
   std::int64_t bytes = 0;
   bool on_host = false;
 };
 
+/// Alias analysis: the storages that each value refers to.
 struct Storages {
   explicit Storages(const Program& program);
+
+  /// Calls `visit(slot, storage)` for the storages of each value that `op` uses.
+  template <typename Visit>
+  void for_each_use(const Op& op, const Visit& visit) const {
+    op.for_each_use([&](Slot slot, ValueId value) {
+      for (const StorageId storage : of_value[value]) visit(slot, storage);
+    });
+  }
 
   std::vector<Storage> all;
   FlatLists of_value;

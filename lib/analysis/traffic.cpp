@@ -23,13 +23,13 @@ double reduce_seconds(std::int64_t bytes, std::int64_t ranks, const Device& devi
 }
 
 void count_gradients(const Program& program, Traffic& traffic) {
-  std::int64_t precise_bytes = 0;
+  std::int64_t float32_bytes = 0;
   for (const Op& op : program.ops) {
     if (op.facts.update) {
       const ValueId gradient = op.operands[op.facts.update->gradient];
       const Type& type = program.sized_type_of(gradient);
       traffic.dense_bytes += program.bytes_of(gradient);
-      precise_bytes += std::max(program.bytes_of(gradient), type.is_tensor() ? 4 * type.elements() : 0);
+      float32_bytes += std::max(program.bytes_of(gradient), type.is_tensor() ? 4 * type.elements() : 0);
     }
     if (op.facts.kind == OpKind::Select && !op.facts.lengths.empty()) {
       traffic.compressed_bytes += program.bytes_of(op.operands[0]);
@@ -38,7 +38,7 @@ void count_gradients(const Program& program, Traffic& traffic) {
     }
   }
   if (traffic.selected_bytes == 0) return;
-  traffic.skipped_bytes = std::max<std::int64_t>(0, precise_bytes - traffic.compressed_bytes);
+  traffic.skipped_bytes = std::max<std::int64_t>(0, float32_bytes - traffic.compressed_bytes);
   const std::int64_t saved = std::max<std::int64_t>(0, traffic.dense_bytes - traffic.skipped_bytes);
   traffic.break_even_ranks = (2 * saved + traffic.selected_bytes - 1) / traffic.selected_bytes;
 }
@@ -70,7 +70,7 @@ std::optional<Traffic> measure_traffic(const Program& program, const Device& dev
       traffic.added_state_bytes += program.bytes_of(input);
   }
   for (std::int64_t ranks = 2; ranks <= kMostRanks; ranks *= 2) {
-    // Positions and entries travel apart.
+    // One all-gather is of positions, and one of values.
     const double gathered =
         2 * gather_seconds(static_cast<double>(traffic.selected_bytes) / 2, ranks, device);
     traffic.scaling.push_back({ranks, reduce_seconds(traffic.dense_bytes, ranks, device),

@@ -13,7 +13,7 @@ inline constexpr std::string_view kDgcPrefix = "graphopt.dgc.";
 inline constexpr std::string_view kDgcCounter = "graphopt.dgc.step";
 
 struct Traffic {
-  std::int64_t ranks = 0;        ///< That the program is for; 0 if it does not say.
+  std::int64_t ranks = 0;        ///< 0 if the program does not say.
   std::int64_t dense_bytes = 0;  ///< Of all its gradients.
   std::int64_t collectives = 0;  ///< A step's exchanges of gradients.
 

@@ -43,4 +43,19 @@ std::size_t count_kept_gradients(const Comparison& comparison, const std::vector
 /// touch the target of a copy to the device, nor write or free the source of a copy to the host.
 std::string find_race(const Program& program);
 
+struct Matching {
+  std::vector<OpId> match_in_a;  ///< By op of B, or kNone; the next is by op of A.
+  std::vector<OpId> match_in_b;
+  std::vector<bool> repeats;        ///< By op of B: it has no match, but does what an op of A does.
+  std::vector<std::string> change;  ///< By op of B: how it differs from its match; empty if it does not.
+};
+
+/// Pairs ops by what they read and compute, whatever their names and order. An op that differs is still
+/// paired if its place is clear, so that one change does not spread to all later ops.
+Matching match_ops(const Comparison& comparison);
+
+/// B with A's names for the inputs that were only renamed: those of the same kind and type, in order.
+/// Nothing if there are none.
+std::optional<Program> with_input_names_of(const Program& a, const Program& b);
+
 }  // namespace graphopt::check

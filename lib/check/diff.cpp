@@ -9,7 +9,7 @@
 #include "analysis/phases.hpp"
 #include "analysis/scopes.hpp"
 #include "analysis/traffic.hpp"
-#include "check/matching.hpp"
+#include "check/comparison.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::check {
@@ -20,7 +20,7 @@ bool is_compressed(const Program& program) {
                              [&](ValueId input) { return program.values[input].name == kDgcCounter; });
 }
 
-bool only_serves(const Program& program, const Op& op) {
+bool is_auxiliary(const Program& program, const Op& op) {
   const OpKind kind = op.facts.kind;
   const bool is_tiny =
       std::ranges::all_of(op.results, [&](ValueId result) { return program.bytes_of(result) <= 64; });
@@ -29,43 +29,44 @@ bool only_serves(const Program& program, const Op& op) {
          (op.operands.empty() && op.facts.effect == Effect::Pure && is_tiny);
 }
 
-/// The meaning of each op of one program that has no twin.
+/// Classifies the unmatched ops of one program. An auxiliary op takes the class of its reader.
 class Classifier {
  public:
   /// `fallback` is Added or Removed.
-  Classifier(const Program& program, const std::vector<OpId>& twins, Meaning fallback,
+  Classifier(const Program& program, const std::vector<OpId>& matches, ChangeKind fallback,
              bool update_is_compressed)
-      : meanings(program.ops.size(), Meaning::Same),
+      : kinds(program.ops.size(), ChangeKind::Same),
         is_helper(program.ops.size()),
         phases(infer_phases(program)) {
     const std::vector<OpId> producers = program.producers();
-    std::vector<Meaning> served(program.ops.size(), Meaning::Same);
+    const bool has_clones =
+        std::ranges::any_of(program.ops, [](const Op& op) { return op.metadata.recomputed; });
+    std::vector<ChangeKind> kind_of_reader(program.ops.size(), ChangeKind::Same);
     for (OpId id = program.op_count(); id-- > 0;) {
       const Op& op = program.ops[id];
-      if (twins[id] != kNone || op.is_declaration()) continue;
-      const bool is_added = fallback == Meaning::Added;
-      Meaning meaning = fallback;
+      if (matches[id] != kNone || op.is_declaration()) continue;
+      const bool is_added = fallback == ChangeKind::Added;
+      ChangeKind kind = fallback;
       if (update_is_compressed && (phases.of_op[id] == Phase::Update || op.facts.exchange != Exchange::None))
-        meaning = Meaning::Compressed;
+        kind = ChangeKind::Compressed;
       if (is_added && (op.metadata.recomputed || op.facts.kind == OpKind::SaveGenerator))
-        meaning = Meaning::Recomputed;
-      if (is_added && (op.facts.is_transfer() || op.facts.kind == OpKind::Wait)) meaning = Meaning::Offloaded;
-      is_helper[id] = is_helper[id] || only_serves(program, op);
-      if (is_helper[id] && served[id] != Meaning::Same) meaning = served[id];
-      if (is_added &&
-          (op.facts.kind == OpKind::Fence ||
-           (op.facts.kind == OpKind::Pack && meaning == fallback && is_repack(program, op, producers))))
-        meaning = plan_meaning(program);
-      meanings[id] = meaning;
+        kind = ChangeKind::Recomputed;
+      if (is_added && (op.facts.is_transfer() || op.facts.kind == OpKind::Wait)) kind = ChangeKind::Offloaded;
+      is_helper[id] = is_helper[id] || is_auxiliary(program, op);
+      if (is_helper[id] && kind_of_reader[id] != ChangeKind::Same) kind = kind_of_reader[id];
+      if (is_added && (op.facts.kind == OpKind::Fence || (op.facts.kind == OpKind::Pack && kind == fallback &&
+                                                          is_repack(program, op, producers))))
+        kind = has_clones ? ChangeKind::Recomputed : ChangeKind::Offloaded;
+      kinds[id] = kind;
       op.for_each_use([&](Slot slot, ValueId value) {
         if (producers[value] == kNone) return;
-        served[producers[value]] = meaning;
+        kind_of_reader[producers[value]] = kind;
         if (op.facts.kind == OpKind::Fence && slot > 0) is_helper[producers[value]] = true;
       });
     }
   }
 
-  std::vector<Meaning> meanings;
+  std::vector<ChangeKind> kinds;
   std::vector<bool> is_helper;
   Phases phases;
 
@@ -77,16 +78,6 @@ class Classifier {
               program.ops[producers[value]].facts.is_transfer());
     });
   }
-
-  Meaning plan_meaning(const Program& program) {
-    if (!plan_meaning_)
-      plan_meaning_ = std::ranges::any_of(program.ops, [](const Op& op) { return op.metadata.recomputed; })
-                          ? Meaning::Recomputed
-                          : Meaning::Offloaded;
-    return *plan_meaning_;
-  }
-
-  std::optional<Meaning> plan_meaning_;
 };
 
 void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
@@ -122,33 +113,33 @@ Diff diff_by_names(const Program& a, const Program& b) {
   Diff result{.proof = prove(a, b)};
   const Matching matching = match_ops(Comparison(a, b, {.assumes_copies = true}));
   const bool compresses = is_compressed(b) && !is_compressed(a);
-  const Classifier removed(a, matching.twin_in_b, Meaning::Removed, compresses);
-  const Classifier added(b, matching.twin_in_a, Meaning::Added, compresses);
+  const Classifier removed(a, matching.match_in_b, ChangeKind::Removed, compresses);
+  const Classifier added(b, matching.match_in_a, ChangeKind::Added, compresses);
   const std::vector<std::string_view> scopes_a = inherit_scopes(a);
   const std::vector<std::string_view> scopes_b = inherit_scopes(b);
 
   OpId next_in_a = 0;
   const auto add_removed_before = [&](OpId end) {
     for (; next_in_a < end; ++next_in_a) {
-      if (removed.meanings[next_in_a] != Meaning::Same)
-        result.ops.push_back({removed.meanings[next_in_a], next_in_a, kNone, removed.is_helper[next_in_a],
+      if (removed.kinds[next_in_a] != ChangeKind::Same)
+        result.ops.push_back({removed.kinds[next_in_a], next_in_a, kNone, removed.is_helper[next_in_a],
                               std::string(scopes_a[next_in_a])});
     }
   };
   for (OpId id = 0; id < b.op_count(); ++id) {
     if (b.ops[id].is_declaration()) continue;
-    OpChange change{added.meanings[id],  matching.twin_in_a[id],    id,
+    OpChange change{added.kinds[id],     matching.match_in_a[id],   id,
                     added.is_helper[id], std::string(scopes_b[id]), matching.change[id]};
-    if (change.in_a != kNone && !only_serves(b, b.ops[id])) {
+    if (change.in_a != kNone && !is_auxiliary(b, b.ops[id])) {
       result.is_reordered |= change.in_a < next_in_a;
       add_removed_before(change.in_a);
     }
-    if (matching.repeats[id] && change.meaning == Meaning::Added && !change.is_helper &&
+    if (matching.repeats[id] && change.kind == ChangeKind::Added && !change.is_helper &&
         b.ops[id].facts.effect == Effect::Pure && b.ops[id].facts.writes.empty())
-      change.meaning = Meaning::Recomputed;
+      change.kind = ChangeKind::Recomputed;
     if (!change.detail.empty())
-      change.meaning =
-          compresses && added.phases.of_op[id] == Phase::Update ? Meaning::Compressed : Meaning::Changed;
+      change.kind = compresses && added.phases.of_op[id] == Phase::Update ? ChangeKind::Compressed
+                                                                          : ChangeKind::Changed;
     result.ops.push_back(std::move(change));
   }
   add_removed_before(a.op_count());
@@ -160,22 +151,20 @@ Diff diff_by_names(const Program& a, const Program& b) {
 
 }  // namespace
 
-std::string_view name_of(Meaning meaning) {
+std::string_view name_of(ChangeKind kind) {
   return std::array{"same", "recomputed", "offloaded", "compressed", "added", "removed", "changed"}.at(
-      static_cast<std::size_t>(meaning));
+      static_cast<std::size_t>(kind));
 }
 
 bool Diff::is_different() const {
   return !others.empty() ||
-         std::ranges::any_of(ops, [](const OpChange& op) { return op.meaning != Meaning::Same; });
+         std::ranges::any_of(ops, [](const OpChange& op) { return op.kind != ChangeKind::Same; });
 }
 
 Diff diff(const Program& a, const Program& b) {
-  if (!has_renamed_inputs(a, b)) return diff_by_names(a, b);
-  const Program renamed = with_input_names_of(a, b);
-  Diff result = diff_by_names(a, renamed);
-  result.pairs_renamed_inputs = std::ranges::any_of(
-      b.inputs, [&](ValueId input) { return renamed.values[input].name != b.values[input].name; });
+  const std::optional<Program> renamed = with_input_names_of(a, b);
+  Diff result = diff_by_names(a, renamed ? *renamed : b);
+  result.pairs_renamed_inputs = renamed.has_value();
   return result;
 }
 
@@ -184,58 +173,56 @@ std::vector<ChangeGroup> group_changes(const Program& a, const Program& b, const
   const auto pattern_of = [&](std::string_view scope) {
     return folds_numbers ? without_numbers(scope) : std::string(scope);
   };
-  std::set<std::pair<Meaning, std::string_view>> places;
+  std::set<std::pair<ChangeKind, std::string_view>> places;
   for (const OpChange& change : diff.ops) {
-    if (change.meaning != Meaning::Same) places.emplace(change.meaning, change.scope);
+    if (change.kind != ChangeKind::Same) places.emplace(change.kind, change.scope);
   }
   constexpr std::size_t kDeepest = 12;
   std::size_t depth = 0;
   for (; depth < kDeepest; ++depth) {
-    std::set<std::pair<Meaning, std::string>> deeper;
-    for (const auto& [meaning, scope] : places)
-      deeper.emplace(meaning, pattern_of(scope_at_depth(scope, depth + 1)));
+    std::set<std::pair<ChangeKind, std::string>> deeper;
+    for (const auto& [kind, scope] : places)
+      deeper.emplace(kind, pattern_of(scope_at_depth(scope, depth + 1)));
     if (deeper.size() > most_groups) break;
   }
 
-  struct Tally {
+  struct Accumulator {
     ChangeGroup group;
     std::set<std::string_view> instances;
     std::map<std::string_view, std::size_t> types;
   };
-  std::map<std::pair<Meaning, std::string>, std::size_t> positions;
-  std::vector<Tally> tallies;
-  std::array<bool, 7> has_more_than_helpers{};
-  for (const OpChange& change : diff.ops)
-    has_more_than_helpers.at(static_cast<std::size_t>(change.meaning)) |= !change.is_helper;
+  std::map<std::pair<ChangeKind, std::string>, std::size_t> positions;
+  std::vector<Accumulator> entries;
+  std::set<ChangeKind> has_main_op;  // helpers are shown only where there is nothing else
   for (const OpChange& change : diff.ops) {
-    if (change.meaning == Meaning::Same ||
-        (change.is_helper && has_more_than_helpers.at(static_cast<std::size_t>(change.meaning))))
-      continue;
+    if (!change.is_helper) has_main_op.insert(change.kind);
+  }
+  for (const OpChange& change : diff.ops) {
+    if (change.kind == ChangeKind::Same || (change.is_helper && has_main_op.contains(change.kind))) continue;
     const std::string_view scope = scope_at_depth(change.scope, depth);
-    const auto [position, is_new] =
-        positions.try_emplace({change.meaning, pattern_of(scope)}, tallies.size());
-    if (is_new) tallies.push_back({{change.meaning, position->first.second}});
-    Tally& tally = tallies[position->second];
+    const auto [position, is_new] = positions.try_emplace({change.kind, pattern_of(scope)}, entries.size());
+    if (is_new) entries.push_back({{change.kind, position->first.second}});
+    Accumulator& entry = entries[position->second];
     const Program& program = change.in_b == kNone ? a : b;
     const Op& op = program.ops[change.in_b == kNone ? change.in_a : change.in_b];
-    tally.instances.insert(scope);
-    ++tally.types[op.name];
-    ++tally.group.ops;
-    if (tally.group.detail.empty() && change.meaning == Meaning::Changed) tally.group.detail = change.detail;
+    entry.instances.insert(scope);
+    ++entry.types[op.name];
+    ++entry.group.ops;
+    if (entry.group.detail.empty() && change.kind == ChangeKind::Changed) entry.group.detail = change.detail;
     for (Slot slot = 0; slot < op.results.size(); ++slot)
-      tally.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.kind != OpKind::ToDevice
+      entry.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.kind != OpKind::ToDevice
                                ? program.bytes_of(op.results[slot])
                                : 0;
   }
   std::vector<ChangeGroup> groups;
-  for (auto& [group, instances, types] : tallies) {
+  for (auto& [group, instances, types] : entries) {
     group.instances = instances.size();
     if (instances.size() == 1) group.scope = *instances.begin();
     group.op_types.assign(types.begin(), types.end());
     std::ranges::stable_sort(group.op_types, std::greater(), &std::pair<std::string, std::size_t>::second);
     groups.push_back(std::move(group));
   }
-  std::ranges::stable_sort(groups, {}, &ChangeGroup::meaning);
+  std::ranges::stable_sort(groups, {}, &ChangeGroup::kind);
   return groups;
 }
 

@@ -2,22 +2,19 @@
 
 // What changed from one program to another, by structure.
 
-#include <string>
-#include <vector>
-
 #include "check/proof.hpp"
 
 namespace graphopt::check {
 
-enum class Meaning : std::uint8_t { Same, Recomputed, Offloaded, Compressed, Added, Removed, Changed };
-std::string_view name_of(Meaning meaning);
+enum class ChangeKind : std::uint8_t { Same, Recomputed, Offloaded, Compressed, Added, Removed, Changed };
+std::string_view name_of(ChangeKind kind);
 
 /// An op of either program, or a pair.
 struct OpChange {
-  Meaning meaning = Meaning::Same;
+  ChangeKind kind = ChangeKind::Same;
   OpId in_a = kNone;
   OpId in_b = kNone;
-  bool is_helper = false;  ///< A constant, a pack or a fence that serves another change.
+  bool is_helper = false;  ///< A constant, a pack or a fence that exists for another change.
   std::string scope;       ///< Its own, or else that of what it reads.
   std::string detail;
 };
@@ -35,9 +32,9 @@ struct Diff {
 /// Renaming values or reordering independent ops is no difference.
 Diff diff(const Program& a, const Program& b);
 
-/// The changes of one meaning in scopes that differ only in their numbers.
+/// The changes of one kind in scopes that differ only in their numbers.
 struct ChangeGroup {
-  Meaning meaning = Meaning::Same;
+  ChangeKind kind = ChangeKind::Same;
   std::string scope;
   std::size_t instances = 0;  ///< Of that scope.
   std::size_t ops = 0;

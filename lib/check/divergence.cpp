@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "check/comparison.hpp"
+#include "support/assert.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -59,6 +60,7 @@ std::size_t first_difference(const Term& in_a, const Term& in_b) {
     const bool is_earlier = first == in_b.children.size() || in_b.children[i] < in_b.children[first];
     if (in_a.children[i] != in_b.children[i] && is_earlier) first = i;
   }
+  GRAPHOPT_ASSERT(first < in_b.children.size());  // equal terms have one id
   return first;
 }
 

@@ -1,5 +1,3 @@
-#include "check/matching.hpp"
-
 #include <array>
 #include <deque>
 #include <map>
@@ -8,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "check/comparison.hpp"
 #include "check/identities.hpp"
 #include "formats/formats.hpp"
 #include "support/text.hpp"
@@ -34,9 +33,9 @@ std::set<std::string> input_names(const Program& program) {
   return names;
 }
 
-/// A program's values as classes, which are the proof's terms until a pairing says better.
-struct Classes {
-  explicit Classes(const Numbering& side)
+/// Equivalence classes of a program's values. They start as the proof's terms, and matched ops merge them.
+struct ValueClasses {
+  explicit ValueClasses(const Numbering& side)
       : program(side.program), of_value(side.of_value), producers(program.producers()) {}
 
   [[nodiscard]] TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
@@ -66,8 +65,7 @@ struct Classes {
       attributes +=
           attribute.annotation ? 0 : mix(hash_of(attribute.name), 0) ^ hash_of(canonical_text(attribute));
     std::uint64_t key = mix(mix(hash_of(op.name), hash_of(op.body)), attributes);
-    for (const ValueId result : op.results)
-      key = mix(key, hash_of(program.types.text(program.values[result].type)));
+    for (const ValueId result : op.results) key = mix(key, hash_of(type_text(program, result)));
     for (const TermId operand : operands_of(op)) key = mix(key, operand);
     return mix(key, op.metadata.recomputed ? 1 : 0);
   }
@@ -83,9 +81,9 @@ class Matcher {
       : comparison_(comparison), a_(comparison.a), b_(comparison.b) {
     result_ = {std::vector(b_.program.ops.size(), kNone), std::vector(a_.program.ops.size(), kNone),
                std::vector<bool>(b_.program.ops.size()), std::vector<std::string>(b_.program.ops.size())};
-    for (const auto& [name, contents] : comparison.b.inputs) {
-      const auto twin = comparison.a.inputs.find(name);
-      if (twin != comparison.a.inputs.end()) b_.of_value[contents.value] = twin->second.before;
+    for (const auto& [name, input] : comparison.b.inputs) {
+      const auto match = comparison.a.inputs.find(name);
+      if (match != comparison.a.inputs.end()) b_.of_value[input.value] = match->second.before;
     }
     for (OpId id = 0; id < a_.program.op_count(); ++id) {
       if (!a_.program.ops[id].is_declaration()) by_key_[a_.key_of(a_.program.ops[id])].ops.push_back(id);
@@ -93,11 +91,11 @@ class Matcher {
   }
 
   Matching match() && {
-    // Those whose whole past is the same go first, so that no guess can take their twins.
+    // Exact matches go first, so that no approximate match can take their ops.
     for (OpId id = 0; id < b_.program.op_count(); ++id) pair_exactly(id, false);
-    index_the_rest();
+    index_unmatched();
     for (OpId id = 0; id < b_.program.op_count(); ++id) {
-      if (!pair_exactly(id, true) && may_have_changed(b_.program.ops[id])) pair_loosely(id);
+      if (!pair_exactly(id, true) && may_have_changed(b_.program.ops[id])) pair_approximately(id);
     }
     return std::move(result_);
   }
@@ -114,21 +112,21 @@ class Matcher {
   }
 
   void skip_paired(Queue& queue) const {
-    while (queue.next < queue.ops.size() && result_.twin_in_b[queue.ops[queue.next]] != kNone) ++queue.next;
+    while (queue.next < queue.ops.size() && result_.match_in_b[queue.ops[queue.next]] != kNone) ++queue.next;
   }
 
   void adopt_results(OpId in_b, OpId in_a) {
     const std::vector<ValueId>& own = b_.program.ops[in_b].results;
-    const std::vector<ValueId>& twins = a_.program.ops[in_a].results;
-    for (std::size_t i = 0; i < std::min(own.size(), twins.size()); ++i) {
-      renamed_[comparison_.b.of_value[own[i]]] = a_.of(twins[i]);
-      b_.of_value[own[i]] = a_.of(twins[i]);
+    const std::vector<ValueId>& matched = a_.program.ops[in_a].results;
+    for (std::size_t i = 0; i < std::min(own.size(), matched.size()); ++i) {
+      renamed_[comparison_.b.of_value[own[i]]] = a_.of(matched[i]);
+      b_.of_value[own[i]] = a_.of(matched[i]);
     }
   }
 
   void pair(OpId in_b, OpId in_a) {
-    result_.twin_in_a[in_b] = in_a;
-    result_.twin_in_b[in_a] = in_b;
+    result_.match_in_a[in_b] = in_a;
+    result_.match_in_b[in_a] = in_b;
   }
 
   bool pair_exactly(OpId id, bool is_last_try) {
@@ -138,7 +136,7 @@ class Matcher {
       if (const auto known = renamed_.find(b_.of(result)); known != renamed_.end())
         b_.of_value[result] = known->second;
     }
-    if (result_.twin_in_a[id] == kNone) {
+    if (result_.match_in_a[id] == kNone) {
       const auto found = by_key_.find(b_.key_of(op));
       if (found == by_key_.end()) return false;
       Queue& queue = found->second;
@@ -150,14 +148,14 @@ class Matcher {
         if (op.facts.effect == Effect::Pure) adopt_results(id, queue.ops.back());
       }
     }
-    if (is_last_try && result_.twin_in_a[id] != kNone) adopt_results(id, result_.twin_in_a[id]);
+    if (is_last_try && result_.match_in_a[id] != kNone) adopt_results(id, result_.match_in_a[id]);
     return true;
   }
 
-  /// Calls `visit` with each key under which a like op may be found: by an operand or what that comes from,
-  /// or by scope.
+  /// Calls `visit` with each key under which a similar op is indexed: an operand, its ancestors, or the
+  /// scope.
   template <typename Visit>
-  static void for_each_loose_key(const Classes& classes, const Op& op, const Visit& visit) {
+  static void for_each_approximate_key(const ValueClasses& classes, const Op& op, const Visit& visit) {
     for (ValueId value : op.operands) {
       for (int hops = 0; hops < kMostHops && !classes.is_constant(value);
            ++hops, value = classes.source_of(value))
@@ -166,16 +164,16 @@ class Matcher {
     if (!op.metadata.scope.empty()) visit(mix(hash_of(op.name), hash_of(op.metadata.scope)));
   }
 
-  void index_the_rest() {
+  void index_unmatched() {
     for (OpId id = 0; id < a_.program.op_count(); ++id) {
-      if (result_.twin_in_b[id] != kNone || !may_have_changed(a_.program.ops[id])) continue;
-      for_each_loose_key(a_, a_.program.ops[id],
-                         [&](std::uint64_t key) { by_loose_key_[key].ops.push_back(id); });
+      if (result_.match_in_b[id] != kNone || !may_have_changed(a_.program.ops[id])) continue;
+      for_each_approximate_key(a_, a_.program.ops[id],
+                               [&](std::uint64_t key) { by_approximate_key_[key].ops.push_back(id); });
     }
   }
 
-  /// How sure it is that the two are one op; 0 if they are not.
-  [[nodiscard]] int likeness(const Op& own, const Op& other) const {
+  /// A score for taking the two as one op; 0 if they are not.
+  [[nodiscard]] int similarity(const Op& own, const Op& other) const {
     if (own.name != other.name) return 0;
     const bool has_scopes = !own.metadata.scope.empty() && !other.metadata.scope.empty();
     int same = 0;
@@ -192,17 +190,17 @@ class Matcher {
     return different <= (has_scopes ? 0 : 1) ? 1 + 2 * same : 0;
   }
 
-  void pair_loosely(OpId id) {
+  void pair_approximately(OpId id) {
     const Op& op = b_.program.ops[id];
     std::pair<int, OpId> best{0, kNone};  // the earliest of the most alike
-    for_each_loose_key(b_, op, [&](std::uint64_t key) {
-      const auto found = by_loose_key_.find(key);
-      if (found == by_loose_key_.end()) return;
+    for_each_approximate_key(b_, op, [&](std::uint64_t key) {
+      const auto found = by_approximate_key_.find(key);
+      if (found == by_approximate_key_.end()) return;
       Queue& queue = found->second;
       skip_paired(queue);
       for (std::size_t i = queue.next; i < std::min(queue.ops.size(), queue.next + kMostCandidates); ++i) {
         const OpId other = queue.ops[i];
-        const int score = result_.twin_in_b[other] == kNone ? likeness(op, a_.program.ops[other]) : 0;
+        const int score = result_.match_in_b[other] == kNone ? similarity(op, a_.program.ops[other]) : 0;
         if (score > 0) best = std::min(best, {-score, other});
       }
     });
@@ -224,8 +222,8 @@ class Matcher {
       }
     }
     for (std::size_t i = 0; i < std::min(own.results.size(), old.results.size()); ++i) {
-      const std::string& before = a_.program.types.text(a_.program.values[old.results[i]].type);
-      const std::string& after = b_.program.types.text(b_.program.values[own.results[i]].type);
+      const std::string& before = type_text(a_.program, old.results[i]);
+      const std::string& after = type_text(b_.program, own.results[i]);
       if (before != after && parts.size() < 2) parts.push_back(fmt::format("{} -> {}", before, after));
     }
     for (std::size_t i = 0; i < std::min(own.operands.size(), old.operands.size()); ++i) {
@@ -236,7 +234,7 @@ class Matcher {
     return parts.empty() ? "its regions, or how many operands or results it has" : join(parts);
   }
 
-  static std::string describe_operand(const Classes& classes, ValueId value) {
+  static std::string describe_operand(const ValueClasses& classes, ValueId value) {
     if (value == kNone || classes.program.values[value].is_input()) return classes.program.label(value);
     const Op& op = classes.program.ops[classes.producers[value]];
     const auto is_value = [](const Attribute& attribute) { return attribute.name.ends_with("value"); };
@@ -245,10 +243,10 @@ class Matcher {
   }
 
   const Comparison& comparison_;
-  Classes a_;
-  Classes b_;
+  ValueClasses a_;
+  ValueClasses b_;
   std::unordered_map<std::uint64_t, Queue> by_key_;
-  std::unordered_map<std::uint64_t, Queue> by_loose_key_;
+  std::unordered_map<std::uint64_t, Queue> by_approximate_key_;
   std::unordered_map<TermId, TermId> renamed_;
   Matching result_;
 };
@@ -257,14 +255,12 @@ class Matcher {
 
 Matching match_ops(const Comparison& comparison) { return Matcher(comparison).match(); }
 
-bool has_renamed_inputs(const Program& a, const Program& b) {
-  return !std::ranges::includes(input_names(b), input_names(a));
-}
-
-Program with_input_names_of(const Program& a, Program b) {
+std::optional<Program> with_input_names_of(const Program& a, const Program& b) {
   const std::set<std::string> in_a = input_names(a);
   const std::set<std::string> in_b = input_names(b);
-  // Its other keys say where the model keeps an input, and so are names too.
+  std::optional<Program> renamed;
+  if (std::ranges::includes(in_b, in_a)) return renamed;
+  // An input's other keys say where the model keeps it, so they may change with its name.
   std::array keys{read_input_keys(a), read_input_keys(b)};
   const auto kind_of = [&](const Program& program, ValueId input) {
     const Value& value = program.values[input];
@@ -279,10 +275,11 @@ Program with_input_names_of(const Program& a, Program b) {
   for (const ValueId input : b.inputs) {
     std::deque<std::string>& names = spare[kind_of(b, input)];
     if (in_a.contains(b.values[input].name) || names.empty()) continue;
-    b.values[input].name = std::move(names.front());
+    if (!renamed) renamed = b;
+    renamed->values[input].name = std::move(names.front());
     names.pop_front();
   }
-  return b;
+  return renamed;
 }
 
 }  // namespace graphopt::check

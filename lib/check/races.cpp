@@ -26,10 +26,10 @@ std::string find_race(const Program& program) {
     const ValueId on_device = op.facts.kind == OpKind::ToHost ? op.operands[0] : op.results[0];
     for (const StorageId storage : storages.of_value[on_device]) transfer_of[storage] = id;
   }
-  const OpId unawaited = transfer_of.empty() ? kNone : std::ranges::min(transfer_of);
-  if (!race.empty() || unawaited == kNone) return race;
+  const OpId pending = transfer_of.empty() ? kNone : std::ranges::min(transfer_of);
+  if (!race.empty() || pending == kNone) return race;
   return fmt::format("nothing waits for {}, so its memory may be reused while it runs",
-                     program.place(unawaited));
+                     program.place(pending));
 }
 
 }  // namespace graphopt::check

@@ -12,7 +12,7 @@ namespace graphopt {
 namespace {
 
 using check::ChangeGroup;
-using check::Meaning;
+using check::ChangeKind;
 using check::OpChange;
 
 constexpr std::size_t kGroupsOnAScreen = 20;
@@ -23,7 +23,7 @@ struct Style {
   std::string_view fill;
 };
 
-Style style_of(Meaning meaning) {
+Style style_of(ChangeKind kind) {
   constexpr std::array<Style, 7> kStyles{{{' ', "", "white"},
                                           {'+', "36", "lightblue"},
                                           {'+', "35", "plum"},
@@ -31,12 +31,12 @@ Style style_of(Meaning meaning) {
                                           {'+', "32", "palegreen"},
                                           {'-', "31", "lightpink"},
                                           {'+', "33", "khaki"}}};
-  return kStyles.at(static_cast<std::size_t>(meaning));
+  return kStyles.at(static_cast<std::size_t>(kind));
 }
 
-std::string painted(const std::string& text, Meaning meaning, bool in_colour) {
-  return in_colour && meaning != Meaning::Same
-             ? fmt::format("\x1b[{}m{}\x1b[0m", style_of(meaning).terminal, text)
+std::string coloured(const std::string& text, ChangeKind kind, bool in_colour) {
+  return in_colour && kind != ChangeKind::Same
+             ? fmt::format("\x1b[{}m{}\x1b[0m", style_of(kind).terminal, text)
              : text;
 }
 
@@ -111,7 +111,7 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
   const std::vector<ChangeGroup> groups = group_changes(report.a, report.b, report.diff, kGroupsOnAScreen);
   for (auto first = groups.begin(); first != groups.end();) {
     const auto end = std::find_if(first, groups.end(),
-                                  [&](const ChangeGroup& group) { return group.meaning != first->meaning; });
+                                  [&](const ChangeGroup& group) { return group.kind != first->kind; });
     std::size_t ops = 0;
     std::int64_t bytes = 0;
     std::string lines;
@@ -120,10 +120,10 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
       bytes += group->bytes;
       lines += line_of("  {}: {}", place_of(*group), contents_of(*group));
     }
-    const bool has_size = first->meaning == Meaning::Recomputed || first->meaning == Meaning::Offloaded;
-    text += painted(fmt::format("{}: {}{}", name_of(first->meaning), count_of(ops, "op"),
-                                has_size ? ", " + format_bytes(bytes) : ""),
-                    first->meaning, in_colour);
+    const bool has_size = first->kind == ChangeKind::Recomputed || first->kind == ChangeKind::Offloaded;
+    text += coloured(fmt::format("{}: {}{}", name_of(first->kind), count_of(ops, "op"),
+                                 has_size ? ", " + format_bytes(bytes) : ""),
+                     first->kind, in_colour);
     text += '\n' + lines;
     first = end;
   }
@@ -135,11 +135,12 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
 std::string diff_unified(const DiffReport& report, bool in_colour) {
   std::string text = "--- A\n+++ B\n";
   for (const OpChange& change : report.diff.ops) {
-    if (change.in_a != kNone && change.meaning != Meaning::Same)
-      text += painted('-' + op_line(report.a, report.a.ops[change.in_a]), Meaning::Removed, in_colour) + '\n';
+    if (change.in_a != kNone && change.kind != ChangeKind::Same)
+      text +=
+          coloured('-' + op_line(report.a, report.a.ops[change.in_a]), ChangeKind::Removed, in_colour) + '\n';
     if (change.in_b != kNone)
-      text += painted(style_of(change.meaning).sign + op_line(report.b, report.b.ops[change.in_b]),
-                      change.meaning, in_colour) +
+      text += coloured(style_of(change.kind).sign + op_line(report.b, report.b.ops[change.in_b]), change.kind,
+                       in_colour) +
               '\n';
   }
   for (const std::string& remark : remarks_of(report)) text += "# " + printable(remark) + '\n';
@@ -152,9 +153,8 @@ std::string diff_markdown(const DiffReport& report) {
   const std::vector<ChangeGroup> groups = group_changes(report.a, report.b, report.diff, kGroupsOnAScreen);
   if (!groups.empty()) text += "\n| Change | Scope | Ops | Size | Which |\n|---|---|--:|--:|---|\n";
   for (const ChangeGroup& group : groups)
-    text +=
-        fmt::format("| {} | {} | {} | {} | {} |\n", name_of(group.meaning), markdown_text(place_of(group)),
-                    group.ops, format_bytes(group.bytes), markdown_text(contents_of(group)));
+    text += fmt::format("| {} | {} | {} | {} | {} |\n", name_of(group.kind), markdown_text(place_of(group)),
+                        group.ops, format_bytes(group.bytes), markdown_text(contents_of(group)));
   for (const std::string& remark : remarks_of(report)) text += "\n- " + markdown_text(remark) + '\n';
   return text;
 }
@@ -174,12 +174,12 @@ std::string diff_dot(const DiffReport& report) {
     const Program& program = change.in_b == kNone ? report.a : report.b;
     const Op& op = program.ops[change.in_b == kNone ? change.in_a : change.in_b];
     const std::string type = op.results.empty() ? "" : program.types.text(program.values[op.results[0]].type);
-    const std::string note = change.meaning == Meaning::Same
+    const std::string note = change.kind == ChangeKind::Same
                                  ? ""
-                                 : fmt::format("\\n{} {}", name_of(change.meaning), dot_text(change.detail));
+                                 : fmt::format("\\n{} {}", name_of(change.kind), dot_text(change.detail));
     text +=
         fmt::format("  n{} [label=\"{}\\n{}{}\", tooltip=\"{}\", fillcolor={}];\n", node, dot_text(op.name),
-                    dot_text(type), note, dot_text(change.scope), style_of(change.meaning).fill);
+                    dot_text(type), note, dot_text(change.scope), style_of(change.kind).fill);
   }
   std::set<std::pair<std::uint32_t, std::uint32_t>> drawn;
   for (const std::size_t side : {1U, 0U}) {

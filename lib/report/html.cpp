@@ -17,23 +17,20 @@ constexpr std::string_view kPage =
 #include "report/page.inc"
     ;
 
-/// Each distinct text is stored once.
-class Texts {
- public:
+/// Interns strings, so that the page holds each once.
+struct Texts {
   std::size_t operator()(std::string_view text) {
-    const auto [entry, is_new] = ids_.try_emplace(std::string(text), all.size());
+    const auto [entry, is_new] = ids.try_emplace(std::string(text), all.size());
     if (is_new) all.push_back(entry->first);
     return entry->second;
   }
   std::vector<std::string> all;
-
- private:
-  std::map<std::string, std::size_t> ids_;
+  std::map<std::string, std::size_t> ids;
 };
 
 Json step_json(const Program& program, const Stats& stats, Texts& texts) {
   const std::vector<std::string_view> scopes = inherit_scopes(program);
-  std::vector<OpId> position;  // among the ops that do something
+  std::vector<OpId> position;  // among the ops that are not declarations
   Json ops = Json::array();
   for (OpId id = 0; id < program.op_count(); ++id) {
     position.push_back(static_cast<OpId>(ops.size()));
@@ -42,12 +39,12 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
   }
   position.push_back(static_cast<OpId>(ops.size()));
   Json lives = Json::array();
-  for (const LiveRange& life : find_live_ranges(program, infer_phases(program))) {
+  for (const LiveRange& range : find_live_ranges(program, infer_phases(program))) {
     const bool ends_on_declaration =
-        life.last < program.op_count() && program.ops[life.last].is_declaration();
-    if (life.bytes > 0)
-      lives.push_back({position[life.born], position[life.last] - (ends_on_declaration ? 1 : 0), life.bytes,
-                       static_cast<int>(life.use), texts(program.label(life.value))});
+        range.last < program.op_count() && program.ops[range.last].is_declaration();
+    if (range.bytes > 0)
+      lives.push_back({position[range.born], position[range.last] - (ends_on_declaration ? 1 : 0),
+                       range.bytes, static_cast<int>(range.use), texts(program.label(range.value))});
   }
   return {{"ops", ops}, {"lives", lives}, {"peak", stats.memory.peak}, {"seconds", stats.cost.seconds}};
 }
@@ -67,7 +64,7 @@ std::string report_html(const DiffReport& report, const std::string& title,
   for (const CurvePoint point : curve) data["curve"].push_back({point.peak, point.seconds});
   for (const check::ChangeGroup& group : group_changes(report.a, report.b, report.diff, kMostRows, false))
     data["layers"].push_back({{"scope", group.scope},
-                              {"change", name_of(group.meaning)},
+                              {"change", name_of(group.kind)},
                               {"ops", group.ops},
                               {"bytes", group.bytes},
                               {"types", group.op_types}});

@@ -5,6 +5,8 @@
 #include "analysis/phases.hpp"
 #include "report/diff_report.hpp"
 #include "report/report.hpp"
+#include "report/run_report.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -15,6 +17,9 @@ using Json = nlohmann::ordered_json;
 std::string dump(const Json& json, int indent = 2) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+Json op_or_null(OpId op) { return op == kNone ? Json() : Json(op); }
 
 Json to_json(const Traffic& traffic) {
   const auto if_compressed = [&](auto figure) { return traffic.selected_bytes > 0 ? Json(figure) : Json(); };
@@ -38,7 +43,7 @@ Json to_json(const Stats& stats) {
   const Memory& memory = stats.memory;
   return {
       {"peak_bytes", memory.peak},
-      {"peak_op", memory.peak_op == kNone ? Json() : Json(memory.peak_op)},
+      {"peak_op", op_or_null(memory.peak_op)},
       {"at_peak",
        {{"activations", memory.activations},
         {"recomputed", memory.recomputed},
@@ -47,7 +52,7 @@ Json to_json(const Stats& stats) {
       {"host_peak_bytes", memory.host_peak},
       {"resident_bytes", {{"parameters", memory.parameters}, {"state", memory.state}, {"data", memory.data}}},
       {"seconds", stats.cost.seconds},
-      {"hardware", stats.hardware.empty() ? Json() : Json(stats.hardware)},
+      {"hardware", text_or_null(stats.hardware)},
       {"flops", stats.cost.flops},
       {"traffic_bytes",
        {{"memory", stats.cost.memory_bytes},
@@ -67,7 +72,7 @@ Json to_json(const Stats& stats) {
 
 Json to_json(const check::Proof& proof) {
   return {{"verdict", name_of(proof.verdict)},
-          {"divergence", proof.divergence.empty() ? Json() : Json(proof.divergence)},
+          {"divergence", text_or_null(proof.divergence)},
           {"outputs", proof.outputs},
           {"states", proof.states},
           {"different_outputs", proof.different_outputs},
@@ -123,6 +128,23 @@ Json op_json(const Program& program, OpId id, Phase phase) {
   return json;
 }
 
+Json to_json(const RunReport& run) {
+  Json scalars = Json::object();
+  for (const auto& [name, values] : run.scalars) scalars[name] = values;
+  return {{"device", run.device},
+          {"predicted_peak_bytes", run.predicted_peak},
+          {"arena_bytes", run.footprint.arena},
+          {"scratch_bytes", run.footprint.scratch},
+          {"resident_bytes", run.footprint.resident},
+          {"device_bytes", run.footprint.on_device()},
+          {"host_bytes", run.footprint.host},
+          {"made_up_inputs", run.made_up_inputs},
+          {"ranks", run.ranks},
+          {"step_seconds", run.step_seconds},
+          {"step_bytes_sent", run.step_bytes_sent},
+          {"scalar_outputs", scalars}};
+}
+
 }  // namespace
 
 std::string stats_json(const Program& program, const Stats& stats, const Breakdown& breakdown) {
@@ -136,14 +158,14 @@ std::string stats_json(const Program& program, const Stats& stats, const Breakdo
       entry[std::string(name_of(static_cast<MemoryUse>(use)))] = by_use.at(use);
   }
   for (std::size_t i = 0; i < breakdown.largest.size(); ++i) {
-    const LiveRange& life = breakdown.largest[i];
-    const Op& op = program.ops[life.born];
+    const LiveRange& range = breakdown.largest[i];
+    const Op& op = program.ops[range.born];
     json["largest_values"]
-        .emplace_back(value_json(program, life.value))
-        .update({{"bytes", life.bytes},
-                 {"kind", name_of(life.use)},
+        .emplace_back(value_json(program, range.value))
+        .update({{"bytes", range.bytes},
+                 {"kind", name_of(range.use)},
                  {"op", op.name},
-                 {"index", life.born},
+                 {"index", range.born},
                  {"scope", breakdown.scope_of_largest[i]},
                  {"source", op.metadata.source}});
   }
@@ -160,7 +182,7 @@ std::string rewrite_json(const RewriteReport& report) {
   Json json = {{"before", to_json(report.before)},
                {"after", to_json(report.after)},
                {"passes", Json::array()},
-               {"order", report.order_advice.empty() ? Json() : Json(report.order_advice)}};
+               {"order", text_or_null(report.order_advice)}};
   for (const PassReport& pass : report.passes) json["passes"].push_back(to_json(pass));
   return dump(json) + '\n';
 }
@@ -168,23 +190,22 @@ std::string rewrite_json(const RewriteReport& report) {
 std::string diff_json(const DiffReport& report) {
   constexpr std::size_t kMostGroups = 200;
   const check::Diff& diff = report.diff;
-  const auto index = [](OpId op) { return op == kNone ? Json() : Json(op); };
   Json json = {{"different", diff.is_different()}, {"reordered", diff.is_reordered},
                {"before", to_json(report.before)}, {"after", to_json(report.after)},
                {"proof", to_json(diff.proof)},     {"others", diff.others},
                {"groups", Json::array()},          {"ops", Json::array()}};
   for (const check::ChangeGroup& group : group_changes(report.a, report.b, diff, kMostGroups))
-    json["groups"].push_back({{"change", name_of(group.meaning)},
+    json["groups"].push_back({{"change", name_of(group.kind)},
                               {"scope", group.scope},
                               {"instances", group.instances},
                               {"ops", group.ops},
                               {"bytes", group.bytes}});
-  for (const auto& [meaning, in_a, in_b, is_helper, scope, detail] : diff.ops) {
-    if (meaning == check::Meaning::Same) continue;
-    json["ops"].push_back({{"change", name_of(meaning)},
+  for (const auto& [kind, in_a, in_b, is_helper, scope, detail] : diff.ops) {
+    if (kind == check::ChangeKind::Same) continue;
+    json["ops"].push_back({{"change", name_of(kind)},
                            {"op", in_b == kNone ? report.a.ops[in_a].name : report.b.ops[in_b].name},
-                           {"a", index(in_a)},
-                           {"b", index(in_b)},
+                           {"a", op_or_null(in_a)},
+                           {"b", op_or_null(in_b)},
                            {"scope", scope},
                            {"helper", is_helper},
                            {"detail", detail}});
@@ -197,10 +218,8 @@ std::string passes_json(const std::vector<PassHelp>& passes) {
   for (const PassHelp& pass : passes) {
     Json options = Json::array();
     for (const auto& [name, value, fallback, help] : pass.options) {
-      options.push_back({{"name", name},
-                         {"value", value},
-                         {"default", fallback.empty() ? Json() : Json(fallback)},
-                         {"help", help}});
+      options.push_back(
+          {{"name", name}, {"value", value}, {"default", text_or_null(fallback)}, {"help", help}});
     }
     json.push_back({{"name", pass.name}, {"summary", pass.summary}, {"options", options}});
   }
@@ -222,6 +241,65 @@ std::string program_json(const Program& program) {
   }
   return "{\"inputs\": " + dump(inputs, -1) + ",\n \"ops\": [" + ops +
          "],\n \"outputs\": " + dump(outputs, -1) + "}\n";
+}
+
+std::string runs_json(const std::vector<RunReport>& runs, const std::optional<RunVerdict>& verdict) {
+  Json json = runs.size() == 1 ? to_json(runs[0]) : Json{{"a", to_json(runs[0])}, {"b", to_json(runs[1])}};
+  if (verdict) {
+    const runtime::Comparison& comparison = verdict->comparison;
+    const bool is_equal = verdict->verdict() == check::Verdict::Proved;
+    json.update({{"verdict", is_equal ? "equal" : name_of(verdict->verdict())},
+                 {"accepted", is_equal},
+                 {"compared", comparison.compared},
+                 {"tolerance", verdict->tolerance},
+                 {"largest_error", comparison.largest_error},
+                 {"divergence", text_or_null(comparison.first_difference)},
+                 {"first_value", text_or_null(verdict->first_value)},
+                 {"different", comparison.different},
+                 {"not_finite", comparison.not_finite}});
+  }
+  return dump(json) + '\n';
+}
+
+std::string profile_json(const Program& program, const std::vector<runtime::OpTime>& times) {
+  std::map<Json, std::vector<double>> by_kind;
+  for (const runtime::OpTime& time : times) {
+    const Op& op = program.ops[time.op];
+    by_kind[{{"op", op.name},
+             {"in", profile_types(program, op.operands)},
+             {"out", profile_types(program, op.results)}}]
+        .push_back(time.seconds);
+  }
+  std::vector<std::string> lines;
+  for (const auto& [kind, seconds] : by_kind) {
+    Json line = kind;
+    line["seconds"] = std::max(0.0, median(seconds));
+    lines.push_back(line.dump());
+  }
+  return fmt::format("{{\"format\": \"graphopt-profile\", \"version\": 1,\n \"ops\": [\n  {}\n ]}}\n",
+                     join(lines, ",\n  "));
+}
+
+std::string trace_json(const Program& program, const std::vector<runtime::OpTime>& times) {
+  Json events = Json::array();
+  for (const int queue : {0, 1})
+    events.push_back({{"name", "thread_name"},
+                      {"ph", "M"},
+                      {"pid", 0},
+                      {"tid", queue},
+                      {"args", {{"name", queue == 0 ? "compute" : "copies"}}}});
+  for (const runtime::OpTime& time : times) {
+    const Op& op = program.ops[time.op];
+    events.push_back(
+        {{"name", op.name},
+         {"ph", "X"},
+         {"pid", 0},
+         {"tid", static_cast<int>(time.queue)},
+         {"ts", time.start * 1e6},
+         {"dur", time.seconds * 1e6},
+         {"args", {{"op", time.op}, {"scope", op.metadata.scope}, {"recomputed", op.metadata.recomputed}}}});
+  }
+  return Json{{"traceEvents", events}}.dump() + '\n';
 }
 
 }  // namespace graphopt

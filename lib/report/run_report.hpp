@@ -13,8 +13,7 @@ struct RunReport {
   int ranks = 1;
   std::vector<double> step_seconds;
   std::vector<std::int64_t> step_bytes_sent;
-  std::vector<std::pair<std::string, std::vector<double>>>
-      scalars;  ///< Outputs of one element, at each step.
+  std::vector<std::pair<std::string, std::vector<double>>> scalars;  ///< Scalar outputs, by step.
 };
 
 /// What `verify --run` or `run --expect` found.
@@ -28,6 +27,11 @@ struct RunVerdict {
     return comparison.not_finite.empty() ? check::Verdict::Proved : check::Verdict::Unknown;
   }
 };
+
+inline double median(std::vector<double> numbers) {
+  std::ranges::sort(numbers);
+  return numbers[(numbers.size() - 1) / 2];
+}
 
 /// There is one run, or those of A and B.
 std::string runs_text(const std::vector<RunReport>& runs, const std::optional<RunVerdict>& verdict);

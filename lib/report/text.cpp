@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "report/report.hpp"
+#include "report/run_report.hpp"
 
 namespace graphopt {
 namespace {
@@ -61,9 +62,9 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
                     instances > 1 ? fmt::format(" x{}", instances) : "", join(uses));
   }
   if (!breakdown.largest.empty()) text += "the largest values\n";
-  for (const LiveRange& life : breakdown.largest) {
-    text += line_of("  {:>11}  {}: {} from {}", format_bytes(life.bytes), program.label(life.value),
-                    program.types.text(program.values[life.value].sized), program.place(life.born));
+  for (const LiveRange& range : breakdown.largest) {
+    text += line_of("  {:>11}  {}: {} from {}", format_bytes(range.bytes), program.label(range.value),
+                    program.types.text(program.values[range.value].sized), program.place(range.born));
   }
   return text;
 }
@@ -108,6 +109,48 @@ std::string pass_text(const PassReport& pass) {
   if (!pass.proof->only_updates_differ) return text + line_of("  {}", proved_line(*pass.proof));
   return text + line_of("  {}; the updates differ for {}", proved_line(*pass.proof),
                         join_some(pass.proof->different_states, 3));
+}
+
+std::string run_text(const RunReport& run) {
+  const runtime::Footprint& memory = run.footprint;
+  std::string text = fmt::format("device         {}\nsteps          {}, of {} at the median\n", run.device,
+                                 run.step_seconds.size(), format_seconds(median(run.step_seconds)));
+  text += fmt::format("arena          {} at its high-water mark; {} predicted\n", format_bytes(memory.arena),
+                      format_bytes(run.predicted_peak));
+  text += fmt::format("beside it      {} scratch, {} resident; {} in all\n", format_bytes(memory.scratch),
+                      format_bytes(memory.resident), format_bytes(memory.on_device()));
+  if (memory.host > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host));
+  if (run.ranks > 1)
+    text += fmt::format("ranks          {}; rank 0 sent {} in the first step and {} in the last\n", run.ranks,
+                        format_bytes(run.step_bytes_sent.front()), format_bytes(run.step_bytes_sent.back()));
+  if (run.made_up_inputs > 0)
+    text += fmt::format("made up        {}\n", count_of(run.made_up_inputs, "input"));
+  for (std::size_t i = 0; i < std::min<std::size_t>(run.scalars.size(), 4); ++i) {
+    const auto& [name, values] = run.scalars[i];
+    text += line_of("{:<14} {:.7g}{}", name, values.front(),
+                    values.size() > 1 ? fmt::format(" -> {:.7g}", values.back()) : "");
+  }
+  return text;
+}
+
+std::string verdict_text(const RunVerdict& verdict) {
+  const runtime::Comparison& comparison = verdict.comparison;
+  if (verdict.verdict() == check::Verdict::Unknown)
+    return line_of(
+        "unknown: the results agree, but a comparison of NaNs proves nothing, and there are NaNs or only "
+        "infinities in {}",
+        join_some(comparison.not_finite));
+  if (verdict.verdict() == check::Verdict::Proved) {
+    return fmt::format("equal: {} {}\n", count_of(comparison.compared, "tensor"),
+                       verdict.tolerance == 0 ? "bit for bit"
+                                              : fmt::format("within {:g}; the largest error is {:.2g}",
+                                                            verdict.tolerance, comparison.largest_error));
+  }
+  return line_of("different: {}", comparison.first_difference) +
+         (verdict.first_value.empty() ? ""
+                                      : line_of("the first value to differ is {}", verdict.first_value)) +
+         line_of("{} of {} differ: {}", comparison.different.size(), count_of(comparison.compared, "tensor"),
+                 join_some(comparison.different));
 }
 
 }  // namespace
@@ -191,6 +234,13 @@ std::string passes_text(const std::vector<PassHelp>& passes) {
     }
   }
   return text;
+}
+
+std::string runs_text(const std::vector<RunReport>& runs, const std::optional<RunVerdict>& verdict) {
+  std::string text;
+  for (std::size_t i = 0; i < runs.size(); ++i)
+    text += (runs.size() == 1 ? "" : fmt::format("{}:\n", "AB"[i])) + run_text(runs[i]);
+  return verdict ? text + verdict_text(*verdict) : text;
 }
 
 }  // namespace graphopt

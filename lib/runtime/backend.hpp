@@ -1,7 +1,6 @@
 #pragma once
 
-// What the executor needs of a device. It decides nothing: which queue waits for what is the executor's
-// business.
+// What the executor needs of a device. The executor decides which queue waits for what.
 
 #include <memory>
 #include <string>
@@ -21,7 +20,7 @@ class Backend {
 
   [[nodiscard]] virtual std::string description() const = 0;
 
-  /// What running `kernel` takes beyond its views. It is called for each kernel before any is launched.
+  /// Returns the bytes of workspace that `kernel` needs. It is called for each kernel before any is launched.
   virtual std::size_t prepare(const kernels::Kernel& kernel) = 0;
 
   /// Lives as long as the backend. Null if there is not that much.
@@ -38,7 +37,7 @@ class Backend {
   /// On the copy queue, between the device and host memory from `allocate`.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t bytes) = 0;
 
-  /// What exchanges this device's memory among `hosts`.
+  /// Collectives on this device's memory, among the ranks of `hosts`.
   virtual Ranks& reach(Ranks& hosts) { return hosts; }
 
   virtual void record(Queue queue, EventId event) = 0;

@@ -13,8 +13,8 @@ struct Comparison {
 };
 
 /// Compares the tensors of `b` that `a` has too: bit for bit if `tolerance` is 0. Otherwise a tensor's error
-/// is the length of its difference over its own length, to which a thousandth of the longest one's is added,
-/// since a gradient that should be zero is all rounding.
+/// is |a - b| / (|a| + m / 1000) in the 2-norm, where m is the largest norm of any tensor. That term is for
+/// gradients that should be zero, and so are all rounding.
 Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance);
 
 bool has_nan(const Tensor& tensor);

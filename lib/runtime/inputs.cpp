@@ -30,7 +30,7 @@ std::pair<double, double> range_for(const Value& value, const kernels::View& vie
   if (value.origin == Origin::State) return {0.5, 1.5};  // it may be a variance
   if (value.origin != Origin::Parameter) return around(0, 1);
   if (view.rank < 2 || view.elements() == 0) return around(0, 0.1);
-  // A weight's inputs are its first axis in Paddle's matrices and its others elsewhere.
+  // Scaled by the fan-in, which is the first axis in Paddle's matrices and the others elsewhere.
   return around(0,
                 1 / std::sqrt(static_cast<double>(std::max(view.dims[0], view.elements() / view.dims[0]))));
 }

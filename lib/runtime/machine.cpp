@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -12,9 +13,10 @@ using kernels::View;
 using Kind = Command::Kind;
 using Region = kernels::Buffer::Region;
 
-/// Calls `move(at in the buffer, at in the row-major tensor, count)`, in bytes, for each piece of `view`.
+/// Calls `move(at in the buffer, at in the row-major tensor, count)`, in bytes, for each contiguous run of
+/// `view`.
 template <typename Move>
-void for_each_piece(const View& view, const Move& move) {
+void for_each_run(const View& view, const Move& move) {
   const auto size = static_cast<std::size_t>(bytes_of(view.element));
   const kernels::Index run = view.is_contiguous() ? view.elements() : 1;
   for (kernels::Index i = 0; i < view.elements(); i += run)
@@ -67,11 +69,12 @@ std::byte* Machine::address_of(kernels::BufferId buffer) const {
 }
 
 void Machine::write(const View& view, const Tensor& tensor) {
+  GRAPHOPT_ASSERT(std::ssize(tensor.bytes) == view.elements() * bytes_of(view.element));
   if (view.is_contiguous())
     return backend_->upload(address_of(view.buffer), tensor.bytes.data(), tensor.bytes.size());
   std::string memory(tensor.bytes.size(), '\0');
-  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) {
-    std::memcpy(&memory[there], &tensor.bytes[here], count);
+  for_each_run(view, [&](std::size_t in_buffer, std::size_t in_tensor, std::size_t count) {
+    std::memcpy(&memory[in_buffer], &tensor.bytes[in_tensor], count);
   });
   backend_->upload(address_of(view.buffer), memory.data(), memory.size());
 }
@@ -81,8 +84,8 @@ Tensor Machine::read(const View& view) const {
   std::string memory(static_cast<std::size_t>(view.extent() * bytes_of(view.element)), '\0');
   backend_->download(memory.data(), address_of(view.buffer), memory.size());
   tensor.bytes.resize(static_cast<std::size_t>(tensor.type.bytes()));
-  for_each_piece(view, [&](std::size_t there, std::size_t here, std::size_t count) {
-    std::memcpy(&tensor.bytes[here], &memory[there], count);
+  for_each_run(view, [&](std::size_t in_buffer, std::size_t in_tensor, std::size_t count) {
+    std::memcpy(&tensor.bytes[in_tensor], &memory[in_buffer], count);
   });
   return tensor;
 }
@@ -127,12 +130,12 @@ std::int64_t Machine::step(const StepOptions& options) {
   for (OpId op = 0; op < program_.op_count(); ++op) {
     bool has_worked = false;
     for (; command != executable_.commands.end() && command->op == op; ++command) {
-      const bool works = command->kind == Kind::Launch || command->kind == Kind::Copy;
-      const bool is_timed = works && options.times != nullptr;
+      const bool is_work = command->kind == Kind::Launch || command->kind == Kind::Copy;
+      const bool is_timed = is_work && options.times != nullptr;
       if (is_timed) backend_->record(timed.emplace_back(&*command)->queue, next_event++);
       issue(*command, options);
       if (is_timed) backend_->record(command->queue, next_event++);
-      has_worked |= works;
+      has_worked |= is_work;
     }
     if (options.after_each_op && has_worked) {
       backend_->finish();

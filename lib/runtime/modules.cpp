@@ -1,13 +1,17 @@
-#include "runtime/modules.hpp"
+// CUDA and MPI are modules, loaded only when asked for, so that the program starts without their libraries.
 
+#include <cstdlib>
 #include <filesystem>
-#include <stdexcept>
-#include <string>
 
 #include <dlfcn.h>
 
-namespace graphopt::runtime {
+#include "runtime/backend.hpp"
+#include "support/error.hpp"
 
+namespace graphopt::runtime {
+namespace {
+
+/// Throws std::runtime_error, which names `tool` if the module was never built.
 void* find_in_module(const char* file, const char* symbol, const char* tool) {
   std::error_code ignored;
   const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
@@ -19,6 +23,31 @@ void* find_in_module(const char* file, const char* symbol, const char* tool) {
     return entry;
   }
   throw std::runtime_error(std::string("this graphopt was built without ") + tool);
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> open_backend(const std::string& name, std::string& choice) {
+  if (name == "cpu") return make_cpu_backend();
+  try {
+    void* entry = find_in_module("libgraphopt_cuda.so", "graphopt_make_cuda_backend", "nvcc");
+    return std::unique_ptr<Backend>(reinterpret_cast<decltype(&graphopt_make_cuda_backend)>(entry)());
+  } catch (const std::runtime_error& error) {
+    if (name == "cuda") cannot_run("CUDA cannot be used: {}", error.what());
+    choice = fmt::format("CUDA cannot be used: {}", error.what());
+  }
+  return make_cpu_backend();
+}
+
+std::unique_ptr<Ranks> join_ranks(double timeout_seconds) {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  if (!is_set("OMPI_COMM_WORLD_SIZE") && !is_set("PMI_SIZE") && !is_set("PMIX_RANK")) return nullptr;
+  try {
+    void* entry = find_in_module("libgraphopt_mpi.so", "graphopt_join_mpi", "MPI");
+    return std::unique_ptr<Ranks>(reinterpret_cast<decltype(&graphopt_join_mpi)>(entry)(timeout_seconds));
+  } catch (const std::runtime_error& error) {
+    cannot_run("MPI cannot be used: {}", error.what());
+  }
 }
 
 }  // namespace graphopt::runtime

@@ -40,9 +40,9 @@ GRAPHOPT_VECTORIZED void run_items(const kernels::Sequence& sequence, const View
 template <typename Parameters>
 void run(const Parameters& parameters, const std::vector<View>& views) {
   const Index count = count_of(parameters, views.data());
-  const Index share = std::max<Index>(1, 16384 * count / std::max<Index>(1, views[0].elements()));
-  for_each_task(divide_up(count, share), [&](Index task) {
-    run_items(parameters, views.data(), task * share, std::min(count, (task + 1) * share));
+  const Index chunk = std::max<Index>(1, 16384 * count / std::max<Index>(1, views[0].elements()));
+  for_each_task(divide_up(count, chunk), [&](Index task) {
+    run_items(parameters, views.data(), task * chunk, std::min(count, (task + 1) * chunk));
   });
 }
 

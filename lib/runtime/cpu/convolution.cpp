@@ -1,4 +1,4 @@
-// Convolution as matrix products on unfolded patches, a cache-sized tile at a time.
+// Convolution by im2col and matrix products, a cache-sized tile at a time.
 
 #include <algorithm>
 
@@ -18,8 +18,7 @@ struct Tile {
   Index rows;
 };
 
-/// A matrix in rows.
-struct Rows {
+struct RowMajor {
   float* data;
   Index stride;
 };
@@ -36,17 +35,17 @@ class Convolver {
         taps_(filter_.dims[2] * filter_.dims[3]),
         width_(features_.dims[3]),
         pixels_(features_.dims[2] * width_) {
-    constexpr Index kFloatsOfATile = 160'000;
-    const Index columns = std::clamp<Index>(kFloatsOfATile / (channels_ * taps_), 384, 2048);
+    constexpr Index kFloatsPerTile = 160'000;
+    const Index columns = std::clamp<Index>(kFloatsPerTile / (channels_ * taps_), 384, 2048);
     const Index count = image_.dims[0];
     const bool is_small = 2 * pixels_ <= columns && !(is_pointwise() && pixels_ >= 128);
     const Index tiles = is_small ? 2 * divide_up(count, 2 * (columns / pixels_)) : count;
-    images_of_a_tile_ = divide_up(count, tiles);
-    rows_of_a_tile_ = divide_up(features_.dims[2], std::max<Index>(1, pixels_ / columns));
+    images_per_tile_ = divide_up(count, tiles);
+    rows_per_tile_ = divide_up(features_.dims[2], std::max<Index>(1, pixels_ / columns));
   }
 
   [[nodiscard]] std::size_t workspace_floats() const {
-    return static_cast<std::size_t>((channels_ * taps_ + outputs_) * images_of_a_tile_ * rows_of_a_tile_ *
+    return static_cast<std::size_t>((channels_ * taps_ + outputs_) * images_per_tile_ * rows_per_tile_ *
                                     width_);
   }
 
@@ -56,14 +55,13 @@ class Convolver {
       const Index part = std::max(divide_up(channels_, channels_ * taps_ >= 2048 ? 4 : 2), Index{1});
       const Index parts = divide_up(channels_, part);
       return for_each_task(settings_.groups * parts, [&](Index task) {
-        find_filter(task / parts, task % parts * part, std::min(part, channels_ - task % parts * part));
+        filter_gradient(task / parts, task % parts * part, std::min(part, channels_ - task % parts * part));
       });
     }
-    for_each_task(settings_.groups * divide_up(image_.dims[0], images_of_a_tile_), [&](Index task) {
+    for_each_task(settings_.groups * divide_up(image_.dims[0], images_per_tile_), [&](Index task) {
       const Index group = task % settings_.groups;
-      for_each_tile(task / settings_.groups * images_of_a_tile_, [&](const Tile& tile) {
-        settings_.finds == Convolution::Finds::Features ? find_features(group, tile)
-                                                        : find_image(group, tile);
+      for_each_tile(task / settings_.groups * images_per_tile_, [&](const Tile& tile) {
+        settings_.finds == Convolution::Finds::Features ? forward(group, tile) : input_gradient(group, tile);
       });
     });
   }
@@ -77,9 +75,9 @@ class Convolver {
 
   template <typename Visit>
   void for_each_tile(Index image, const Visit& visit) const {
-    for (Index row = 0; row < features_.dims[2]; row += rows_of_a_tile_)
-      visit(Tile{image, std::min(images_of_a_tile_, image_.dims[0] - image), row,
-                 std::min(rows_of_a_tile_, features_.dims[2] - row)});
+    for (Index row = 0; row < features_.dims[2]; row += rows_per_tile_)
+      visit(Tile{image, std::min(images_per_tile_, image_.dims[0] - image), row,
+                 std::min(rows_per_tile_, features_.dims[2] - row)});
   }
 
   /// Room for the features of a tile, and after it for the patches.
@@ -94,17 +92,17 @@ class Convolver {
   }
 
   // One image's features, and its patches under a 1 by 1 filter, are matrices as they stand.
-  [[nodiscard]] Rows features_of(Index group, const Tile& tile) const {
+  [[nodiscard]] RowMajor features_of(Index group, const Tile& tile) const {
     if (tile.images > 1) return {workspace(), columns_of(tile)};
     return {plane(features_, tile.image, group * outputs_) + tile.row * width_, pixels_};
   }
   [[nodiscard]] bool needs_unfolding(const Tile& tile) const { return tile.images > 1 || !is_pointwise(); }
-  [[nodiscard]] Rows patches_of(Index channel, const Tile& tile) const {
+  [[nodiscard]] RowMajor patches_of(Index channel, const Tile& tile) const {
     if (needs_unfolding(tile)) return {workspace() + outputs_ * columns_of(tile), columns_of(tile)};
     return {plane(image_, tile.image, channel) + tile.row * width_, pixels_};
   }
 
-  void move_features(Index group, const Tile& tile, Rows matrix, bool to_matrix) const {
+  void move_features(Index group, const Tile& tile, RowMajor matrix, bool to_matrix) const {
     for (Index i = 0; tile.images > 1 && i < tile.images; ++i) {
       for (Index output = 0; output < outputs_; ++output) {
         float* own = plane(features_, tile.image + i, group * outputs_ + output);
@@ -114,9 +112,9 @@ class Convolver {
     }
   }
 
-  /// Copies the image into `patches`, or adds `patches` to the image.
-  GRAPHOPT_VECTORIZED void move_patches(Index first_channel, Index channels, const Tile& tile, Rows patches,
-                                        bool unfolds) const {
+  /// im2col if `unfolds`, which copies the image into `patches`. Otherwise col2im, which adds them to it.
+  GRAPHOPT_VECTORIZED void move_patches(Index first_channel, Index channels, const Tile& tile,
+                                        RowMajor patches, bool unfolds) const {
     const kernels::Window& down = settings_.rows;
     const kernels::Window& across = settings_.columns;
     const Index height = image_.dims[2];
@@ -154,10 +152,10 @@ class Convolver {
     }
   }
 
-  /// c = a b + beta c, for matrices in rows.
-  static void product(Rows c, Rows a, bool transposes_a, Rows b, bool transposes_b, Index m, Index n, Index k,
-                      float beta) {
-    const auto matrix = [](Rows rows, bool is_transposed) {
+  /// c = a b + beta c.
+  static void product(RowMajor c, RowMajor a, bool transposes_a, RowMajor b, bool transposes_b, Index m,
+                      Index n, Index k, float beta) {
+    const auto matrix = [](RowMajor rows, bool is_transposed) {
       return Gemm::Matrix{is_transposed, static_cast<int>(rows.stride)};
     };
     multiply({static_cast<int>(n), static_cast<int>(m), static_cast<int>(k), 1, matrix(c, false),
@@ -165,22 +163,22 @@ class Convolver {
              c.data, b.data, a.data);
   }
 
-  [[nodiscard]] Rows filter_of(Index group) const {
+  [[nodiscard]] RowMajor filter_of(Index group) const {
     return {floats_of(filter_) + group * outputs_ * channels_ * taps_, channels_ * taps_};
   }
 
-  void find_features(Index group, const Tile& tile) const {
-    const Rows patches = patches_of(group * channels_, tile);
-    const Rows features = features_of(group, tile);
+  void forward(Index group, const Tile& tile) const {
+    const RowMajor patches = patches_of(group * channels_, tile);
+    const RowMajor features = features_of(group, tile);
     if (needs_unfolding(tile)) move_patches(group * channels_, channels_, tile, patches, true);
     product(features, filter_of(group), false, patches, false, outputs_, columns_of(tile), channels_ * taps_,
             0);
     move_features(group, tile, features, false);
   }
 
-  void find_image(Index group, const Tile& tile) const {
-    const Rows patches = patches_of(group * channels_, tile);
-    const Rows features = features_of(group, tile);
+  void input_gradient(Index group, const Tile& tile) const {
+    const RowMajor patches = patches_of(group * channels_, tile);
+    const RowMajor features = features_of(group, tile);
     move_features(group, tile, features, true);
     product(patches, filter_of(group), true, features, false, channels_ * taps_, columns_of(tile), outputs_,
             0);
@@ -191,12 +189,12 @@ class Convolver {
     move_patches(group * channels_, channels_, tile, patches, false);
   }
 
-  void find_filter(Index group, Index channel, Index channels) const {
-    const Rows part{filter_of(group).data + channel * taps_, channels_ * taps_};
-    for (Index image = 0; image < image_.dims[0]; image += images_of_a_tile_) {
+  void filter_gradient(Index group, Index channel, Index channels) const {
+    const RowMajor part{filter_of(group).data + channel * taps_, channels_ * taps_};
+    for (Index image = 0; image < image_.dims[0]; image += images_per_tile_) {
       for_each_tile(image, [&](const Tile& tile) {
-        const Rows patches = patches_of(group * channels_ + channel, tile);
-        const Rows features = features_of(group, tile);
+        const RowMajor patches = patches_of(group * channels_ + channel, tile);
+        const RowMajor features = features_of(group, tile);
         move_features(group, tile, features, true);
         if (needs_unfolding(tile)) move_patches(group * channels_ + channel, channels, tile, patches, true);
         product(part, features, false, patches, true, outputs_, channels * taps_, columns_of(tile),
@@ -214,8 +212,8 @@ class Convolver {
   Index taps_;
   Index width_;  ///< Of the features, as are the pixels.
   Index pixels_;
-  Index images_of_a_tile_ = 1;
-  Index rows_of_a_tile_ = 1;
+  Index images_per_tile_ = 1;
+  Index rows_per_tile_ = 1;
 };
 
 }  // namespace

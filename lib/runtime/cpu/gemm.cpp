@@ -72,10 +72,10 @@ void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* 
 
 // Each strip packs the whole of one operand again, so strips are kept wide.
 void run(const kernels::Gemm& gemm, const std::vector<View>& views) {
-  constexpr double kWorthSharing = 1e6;
+  constexpr double kParallelThreshold = 1e6;
   const bool by_rows = gemm.m > gemm.n;
   const Index length = by_rows ? gemm.m : gemm.n;
-  const bool is_large = 1.0 * gemm.m * gemm.n * gemm.k > kWorthSharing && length >= 32;
+  const bool is_large = 1.0 * gemm.m * gemm.n * gemm.k > kParallelThreshold && length >= 32;
   const Index strips = gemm.batch > 1 || !is_large
                            ? 1
                            : static_cast<Index>(std::bit_floor(

@@ -14,10 +14,10 @@ namespace {
 using namespace kernels;
 
 constexpr Index kBlock = 512;
-constexpr Index kElementsOfATask = 32768;
+constexpr Index kElementsPerTask = 32768;
 
 template <typename T>
-bool holds(const View& view) {
+bool has_element(const View& view) {
   return view.element ==
          (std::is_integral_v<T> ? Element::I64 : (sizeof(T) == 4 ? Element::F32 : Element::F64));
 }
@@ -70,7 +70,7 @@ class Evaluator {
   }
 
   void assign(Index column, Index count) {
-    const bool is_direct = map_.outputs == 1 && holds<T>(views_[0]) && views_[0].strides[last_] == 1;
+    const bool is_direct = map_.outputs == 1 && has_element<T>(views_[0]) && views_[0].strides[last_] == 1;
     T* target = is_direct ? static_cast<T*>(views_[0].data) + locate(0, column) : nullptr;
     evaluate(column, count, target);
     for (int output = 0; output < map_.outputs && result(output) != target; ++output) {
@@ -95,7 +95,7 @@ class Evaluator {
     const View& view = views_[map_.code[i].a];
     const Index at = locate(map_.code[i].a, column);
     const Index stride = view.strides[last_];
-    if (stride == 1 && holds<T>(view)) {
+    if (stride == 1 && has_element<T>(view)) {
       values_[i] = static_cast<const T*>(view.data) + at;
     } else if (stride != 0) {
       with_pointer(view,
@@ -134,19 +134,19 @@ Total<T> reduce_block(const T* terms, Index count) {
 }
 
 /// A unit of work is a block of a row of results, or one result if the last axis is reduced.
-struct Division {
-  Division(const Map& map, const View& output)
+struct WorkPartition {
+  WorkPartition(const Map& map, const View& output)
       : length(output.dims[output.rank - 1]),
         reduces_last(map.reduction != Reduction::None && output.strides[output.rank - 1] == 0) {
     rows_reduced =
         map.reduction == Reduction::None ? 1 : count_of_reduction(output, true) / (reduces_last ? length : 1);
-    // Narrower blocks share out a sum down the columns of a matrix.
+    // Narrower blocks let more threads share a sum down the columns of a matrix.
     width = rows_reduced > 1 && !reduces_last && output.elements() == rows_reduced * length
                 ? std::clamp<Index>(divide_up(length, 32) * 16, 64, kBlock)
                 : kBlock;
     blocks = reduces_last ? 1 : divide_up(length, width);
     units = output.elements() / length / rows_reduced * blocks;
-    units_of_a_task = std::max<Index>(1, kElementsOfATask * units / output.elements());
+    units_per_task = std::max<Index>(1, kElementsPerTask * units / output.elements());
   }
 
   Index length;
@@ -155,18 +155,18 @@ struct Division {
   Index width = kBlock;
   Index blocks = 1;
   Index units = 0;
-  Index units_of_a_task = 1;
+  Index units_per_task = 1;
 };
 
 template <typename T>
-void reduce_unit(const Map& map, const std::vector<View>& views, const Division& division,
+void reduce_unit(const Map& map, const std::vector<View>& views, const WorkPartition& partition,
                  Evaluator<T>& evaluator, Index row, Index start) {
-  const Index results = division.reduces_last ? 1 : std::min(division.width, division.length - start);
-  const Index end = division.reduces_last ? division.length : start + results;
+  const Index results = partition.reduces_last ? 1 : std::min(partition.width, partition.length - start);
+  const Index end = partition.reduces_last ? partition.length : start + results;
   std::array<std::array<Total<T>, kBlock>, kMostOutputs> totals;
   for (int output = 0; output < map.outputs; ++output)
     std::fill_n(totals[output].data(), results, identity_of<Total<T>>(map.reduction));
-  for (Index term = 0; term < division.rows_reduced; ++term) {
+  for (Index term = 0; term < partition.rows_reduced; ++term) {
     evaluator.seek(row, term);
     for (Index column = start; column < end; column += kBlock) {
       const Index count = std::min(kBlock, end - column);
@@ -174,7 +174,7 @@ void reduce_unit(const Map& map, const std::vector<View>& views, const Division&
       for (int output = 0; output < map.outputs; ++output) {
         Total<T>* total = totals[output].data();
         const T* terms = evaluator.result(output);
-        if (division.reduces_last) {
+        if (partition.reduces_last) {
           *total = combine(map.reduction, *total,
                            map.reduction == Reduction::Sum ? reduce_block<Reduction::Sum>(terms, count)
                                                            : reduce_block<Reduction::Maximum>(terms, count));
@@ -192,36 +192,36 @@ void reduce_unit(const Map& map, const std::vector<View>& views, const Division&
 }
 
 template <typename T>
-void run_units(const Map& map, const std::vector<View>& views, const Division& division, Index begin) {
+void run_units(const Map& map, const std::vector<View>& views, const WorkPartition& partition, Index begin) {
   Evaluator<T> evaluator(map, views);
-  Index row = begin / division.blocks;
-  Index block = begin % division.blocks;
-  for (Index unit = begin; unit < std::min(begin + division.units_of_a_task, division.units); ++unit) {
-    const Index start = block * division.width;
+  Index row = begin / partition.blocks;
+  Index block = begin % partition.blocks;
+  for (Index unit = begin; unit < std::min(begin + partition.units_per_task, partition.units); ++unit) {
+    const Index start = block * partition.width;
     if (map.reduction != Reduction::None) {
-      reduce_unit(map, views, division, evaluator, row, start);
+      reduce_unit(map, views, partition, evaluator, row, start);
     } else {
       if (block == 0 || unit == begin) evaluator.seek(row, 0);
-      evaluator.assign(start, std::min(kBlock, division.length - start));
+      evaluator.assign(start, std::min(kBlock, partition.length - start));
     }
-    if (++block == division.blocks) std::tie(row, block) = std::pair(row + 1, 0);
+    if (++block == partition.blocks) std::tie(row, block) = std::pair(row + 1, 0);
   }
 }
 
 GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>& views,
-                                         const Division& division, Index begin) {
-  run_units<float>(map, views, division, begin);
+                                         const WorkPartition& partition, Index begin) {
+  run_units<float>(map, views, partition, begin);
 }
 
 }  // namespace
 
 void run(const Map& map, const std::vector<View>& views) {
-  const Division division(map, views[0]);
+  const WorkPartition partition(map, views[0]);
   const auto run_task = map.precision == Element::F32
                             ? run_float_units
                             : (map.precision == Element::F64 ? run_units<double> : run_units<Index>);
-  for_each_task(divide_up(division.units, division.units_of_a_task),
-                [&](Index task) { run_task(map, views, division, task * division.units_of_a_task); });
+  for_each_task(divide_up(partition.units, partition.units_per_task),
+                [&](Index task) { run_task(map, views, partition, task * partition.units_per_task); });
 }
 
 }  // namespace graphopt::runtime::cpu

@@ -34,8 +34,8 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
   if (in_a.name != in_b.name) return "it is another op";
   for (const auto& [one, other] : {std::pair(&in_a, &in_b), std::pair(&in_b, &in_a)}) {
     for (const Attribute& attribute : one->attributes) {
-      const auto match = std::ranges::find(other->attributes, attribute.name, &Attribute::name);
-      const bool differs = match == other->attributes.end() || !same_value(*match, attribute);
+      const Attribute* match = other->attribute(attribute.name);
+      const bool differs = match == nullptr || !same_value(*match, attribute);
       if (differs && !attribute.annotation) return fmt::format("attribute '{}' differs", attribute.name);
     }
   }

@@ -17,10 +17,9 @@ bool is_op(const Op& op, std::string_view dialect, Names names) {
 
 bool is_softmax(const Op& op) { return is_op(op, "aten.", {"_softmax", "_safe_softmax"}); }
 
-std::optional<double> find_number(const Op& op, std::string_view attribute) {
-  if (const auto* whole = op.find<std::int64_t>(attribute)) return static_cast<double>(*whole);
-  if (const auto* real = op.find<double>(attribute)) return *real;
-  return std::nullopt;
+std::optional<double> find_number(const Op& op, std::string_view name) {
+  const Attribute* attribute = op.attribute(name);
+  return attribute == nullptr ? std::nullopt : attribute->value.real();
 }
 
 struct Definition {
@@ -116,8 +115,8 @@ class IntervalAnalysis {
       return is_finite && operand(0).is(0) ? Interval{0, 0} : Interval{};
     }
 
-    const bool has_alpha = std::ranges::count(op.attributes, "alpha", &Attribute::name) > 0;
-    if (has_alpha || !is_in(name, {"abs", "add", "sub", "rsub", "ge", "gt", "le", "lt", "bitwise_and"}))
+    if (op.attribute("alpha") != nullptr ||
+        !is_in(name, {"abs", "add", "sub", "rsub", "ge", "gt", "le", "lt", "bitwise_and"}))
       return {};
     Interval a = operand(0);
     Interval b = operand(1);

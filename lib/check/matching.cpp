@@ -23,8 +23,8 @@ std::uint64_t mix(std::uint64_t hash, std::uint64_t more) {
 std::uint64_t hash_of(std::string_view text) { return std::hash<std::string_view>()(text); }
 
 std::string attribute_text(const Op& op, const std::string& name) {
-  const auto found = std::ranges::find(op.attributes, name, &Attribute::name);
-  return found == op.attributes.end() ? "none" : to_string(*found);
+  const Attribute* found = op.attribute(name);
+  return found == nullptr ? "none" : to_string(*found);
 }
 
 std::set<std::string> input_names(const Program& program) {

@@ -19,8 +19,8 @@ namespace {
 std::map<std::string, std::size_t> output_keys(const Program& program) {
   std::map<std::string, std::size_t> keys;
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
-    std::string key = program.envelope.format == Format::Pir ? fmt::format("'{}'", program.outputs[i].name)
-                                                             : fmt::format("{}", i);
+    std::string key = program.dialect == Dialect::Paddle ? fmt::format("'{}'", program.outputs[i].name)
+                                                         : fmt::format("{}", i);
     while (keys.contains(key)) key += " again";
     keys[key] = i;
   }

@@ -1,7 +1,7 @@
 #include "rewrite/local_gradients.hpp"
 
-#include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "frameworks/tensor_builder.hpp"
 
 namespace graphopt {
 
@@ -14,8 +14,8 @@ Program localize_gradients(const Program& program, const GradientExchange& excha
       continue;
     }
     builder.set_metadata(op.metadata);
-    framework_of(program).arithmetic().scale_in_place_of(
-        builder, op, op.facts.exchange == Exchange::Sum ? static_cast<double>(ranks) : 1);
+    const double factor = op.facts.exchange == Exchange::Sum ? static_cast<double>(ranks) : 1;
+    TensorBuilder(builder).scale_instead_of(op, factor);
   }
   Program result = std::move(builder).finish();
   prepare(result);

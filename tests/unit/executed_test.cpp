@@ -126,12 +126,14 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
     for (int trial = 0; trial < 3; ++trial) {
       Program corrupted = program;
       corrupt(corrupted, random);
-      if (const std::string error = error_of([&] { prepare(corrupted); }); error != "no error") {
+      std::vector<std::string> results;
+      const std::string error = error_of([&] { prepare(corrupted), results = execute(corrupted); });
+      if (error != "no error") {
         INFO(error);
-        REQUIRE((error.ends_with(" before that is defined") || error.ends_with(" is never defined")));
+        REQUIRE((error.ends_with(" before that is defined") || error.ends_with(" is never defined") ||
+                 error.ends_with(": it computes on a tensor that is on the host")));
         continue;
       }
-      const std::vector<std::string> results = execute(corrupted);
       const bool is_proved = check::prove(original, corrupted).verdict == check::Verdict::Proved;
       REQUIRE((results == expected || !is_proved));
       spoilt += results != expected ? 1 : 0;

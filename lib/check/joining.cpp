@@ -31,7 +31,10 @@ Program join_programs(const Program& first, const Program& second, const Program
                          : builder.add_input(value.name, second.type_of(input), value.origin);
   }
   declared = second.outputs.begin();
-  for (Op op : second.ops) {
+  std::vector<Op> ops = second.ops;
+  std::stable_partition(ops.begin(), ops.end(),
+                        [](const Op& op) { return op.facts.effect == Effect::Input; });
+  for (Op& op : ops) {
     if (op.facts.effect == Effect::Input && by_name.contains(second.values[op.results[0]].name)) continue;
     for (auto* values : {&op.operands, &op.captured, &op.results}) {
       for (ValueId& value : *values) {

@@ -36,7 +36,12 @@ std::set<std::string> input_names(const Program& program) {
 /// Equivalence classes of a program's values. They start as the proof's terms, and matched ops merge them.
 struct ValueClasses {
   explicit ValueClasses(const Numbering& side)
-      : program(side.program), of_value(side.of_value), producers(program.producers()) {}
+      : program(side.program), of_value(side.of_value), producers(program.producers()) {
+    for (const Op& op : program.ops) {  // an addition of zeros is in the class of its other operand
+      if (op.operands.size() == 1 && op.operands[0] != kNone)
+        canonicalize(side, op, {&of_value[op.operands[0]], 1});
+    }
+  }
 
   [[nodiscard]] TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
 

@@ -151,6 +151,14 @@ def test_a_softmax_ignores_a_mask_only_if_that_is_shown_to_be_zero(tool, case):
     assert tool.json("verify", a, b, status=0 if is_zero else 1)["assumed"] == []
 
 
+def test_a_removed_mask_does_not_count_as_a_change_to_the_softmax(tool):
+    changes = tool.json("diff", *masked(tool, [ZEROS]), status=1)["ops"]
+    assert [(each["change"], each["op"]) for each in changes] == [
+        ("removed", "aten.zeros.default"),
+        ("removed", "aten.add.Tensor"),
+    ]
+
+
 def test_another_op_could_tell_the_sign_of_a_zero(tool):
     tool("verify", *masked(tool, [ZEROS], "acme.sign"), status=1)
 

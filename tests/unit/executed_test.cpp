@@ -150,7 +150,6 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
 }
 
 TEST_CASE("the backward pass of a random step is its gradient, by central differences") {
-  constexpr double kStep = 1e-3;
   std::set<std::size_t> ranks;
   unsigned sloped = 0;
   for (unsigned seed = 0; seed < scaled(150); ++seed) {
@@ -170,25 +169,29 @@ TEST_CASE("the backward pass of a random step is its gradient, by central differ
     const runtime::NamedTensors outputs = outputs_for(inputs);
 
     // Every parameter moves along a random direction, those that were given no gradient too.
-    std::array moved{inputs, inputs};
+    std::map<std::string, std::vector<double>> direction;
     double expected = 0;
     for (const auto& [name, tensor] : inputs) {
-      if (name[0] != 'w') continue;
       const auto found = std::ranges::find(random.differentiated, name);
-      for (kernels::Index i = 0; i < tensor.type.elements(); ++i) {
-        const double direction = random.below(2001) / 1000.0 - 1;
-        kernels::store(runtime::view_of(moved[0].at(name)), i, element(tensor, i) + kStep * direction);
-        kernels::store(runtime::view_of(moved[1].at(name)), i, element(tensor, i) - kStep * direction);
+      for (kernels::Index i = 0; name[0] == 'w' && i < tensor.type.elements(); ++i) {
+        const double part = direction[name].emplace_back(random.below(2001) / 1000.0 - 1);
         if (found != random.differentiated.end())
-          expected += direction * element(outputs.at(2 + (found - random.differentiated.begin())).second, i);
+          expected += part * element(outputs.at(2 + (found - random.differentiated.begin())).second, i);
       }
     }
-    const double slope =
-        (element(outputs_for(moved[0])[0].second, 0) - element(outputs_for(moved[1])[0].second, 0)) /
-        (2 * kStep);
-    INFO(slope << " against " << expected);
-    REQUIRE(std::abs(slope - expected) <= 0.02 * (1 + std::abs(expected)));
-    sloped += std::abs(slope) > 0.5 ? 1 : 0;
+    const auto loss_at = [&](double distance) {
+      Tensors moved = inputs;
+      for (const auto& [name, parts] : direction) {
+        for (kernels::Index i = 0; i < std::ssize(parts); ++i)
+          kernels::store(runtime::view_of(moved[name]), i, element(inputs[name], i) + distance * parts[i]);
+      }
+      return element(outputs_for(moved)[0].second, 0);
+    };
+    double error = HUGE_VAL;  // in float32, a steep loss needs a short step and a flat one a long step
+    for (const double step : {1e-3, 1e-4, 1e-5})
+      error = std::min(error, std::abs((loss_at(step) - loss_at(-step)) / (2 * step) - expected));
+    REQUIRE(error <= 0.01 * (1 + std::abs(expected)));
+    sloped += std::abs(expected) > 0.5 ? 1 : 0;
   }
   CHECK(sloped >= scaled(100));
   CHECK(ranks == std::set<std::size_t>{0, 1, 2, 3, 4});

@@ -35,7 +35,7 @@ class StepGenerator {
     const Tensor rate = input("rate", {}, "data");
     const Tensor state = input("s", dims, "state");
     pool_ = {state, parameter(dims), input("x", dims, "data")};
-    for (unsigned i = 6 + below(12); i > 0; --i) add_forward_op();
+    for (unsigned i = 5 + below(10); i > 0; --i) add_forward_op();
     const Tensor last = total(unary("sin", pool_.back()));
     const Tensor scaled = recent();
     const Tensor loss = binary("add", last, total(binary("mul", scaled, partner(scaled, false))));

@@ -1,107 +1,7 @@
-// Makes a training program from a forward-only one.
-
-#include "rewrite/backward.hpp"
-
-#include "analysis/phases.hpp"
-#include "analysis/selector.hpp"
-#include "frameworks/framework.hpp"
 #include "pipeline/pass.hpp"
-#include "support/error.hpp"
-#include "support/text.hpp"
+#include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {
-namespace {
-
-ValueId find_loss(const Program& program, const std::string& name) {
-  std::vector<std::string> names;
-  for (const Output& output : program.outputs) names.push_back(output.name);
-  const auto output = std::ranges::find(program.outputs, name, &Output::name);
-  if (output == program.outputs.end())
-    fail("loss: '{}' is none of the outputs, which are {}", name, join_some(names));
-  const Type& type = program.type_of(output->value);
-  if (!type.is_tensor() || !is_float(type.element) || type.is_dynamic() || type.elements() != 1)
-    fail("loss: '{}' is {}, not one real number; without `loss`, its gradient becomes an input", name,
-         to_string(type));
-  return output->value;
-}
-
-// Running statistics are parameters in a file, and an inference export does not say that they are frozen.
-std::vector<ValueId> default_inputs(const Program& program, bool has_loss) {
-  std::vector<bool> has_gradient(program.values.size());
-  for (const Op& op : program.ops) {
-    const auto slots = framework_of(program).calculus()->differentiable_operands(op);
-    op.for_each_use([&](Slot slot, ValueId value) {
-      if (!slots || std::ranges::count(*slots, slot) > 0) has_gradient[value] = true;
-    });
-  }
-  std::vector<ValueId> inputs;
-  for (const ValueId input : program.inputs) {
-    const Value& value = program.values[input];
-    const bool counts = value.origin == Origin::Parameter || (value.origin == Origin::Data && !has_loss);
-    if (counts && has_gradient[input] && !value.stops_gradient && is_float(program.type_of(input).element))
-      inputs.push_back(input);
-  }
-  return inputs;
-}
-
-BackwardRequest read_request(const Program& program, const Options& options) {
-  BackwardRequest request;
-  if (options.given("loss")) request.loss = find_loss(program, options.text("loss"));
-  for (const Value& value : program.values)
-    request.stops_gradient.push_back(value.stops_gradient && (value.is_input() || !options.flag("undetach")));
-  request.inputs =
-      options.given("parameters")
-          ? within("parameters", [&] { return select_inputs(program, options.list("parameters")); })
-          : default_inputs(program, request.loss != kNone);
-  for (const ValueId input : request.inputs)
-    request.stops_gradient[input] = !is_float(program.type_of(input).element);
-  for (const std::string& selector : options.list("no_grad")) {
-    const Selection selection =
-        within("no_grad", [&] { return select(program, selector, program.op_count()); });
-    for (const ValueId value : selection.values) request.stops_gradient[value] = true;
-  }
-  std::erase_if(request.inputs, [&](ValueId input) { return request.stops_gradient[input]; });
-  return request;
-}
-
-PassResult run_backward(const PassInput& input) {
-  if (framework_of(input.program).calculus() == nullptr)
-    fail(
-        "it differentiates only Paddle programs; a PyTorch step comes with its backward pass from "
-        "graphopt.torch.export");
-  if (input.program.outputs.empty())
-    fail("the program fetches nothing, so there is nothing to differentiate");
-  if (std::ranges::any_of(
-          input.program.ops,
-          [](const Op& op) { return op.facts.kind == OpKind::Gradient || op.facts.update; }) ||
-      std::ranges::any_of(input.program.outputs,
-                          [](const Output& output) { return output.name.ends_with(kGradientSuffix); }))
-    fail("the program has a backward pass already");
-  PassResult result;
-  if (input.options.flag("train")) result.baseline = in_mode(input.program, true);
-  const Program& forward = result.baseline ? *result.baseline : input.program;
-  const BackwardRequest request = read_request(forward, input.options);
-  Differentiated made = differentiate(forward, request);
-
-  const std::size_t gradients = request.inputs.size() - made.unreached.size();
-  result.log.counts["gradients"] = static_cast<std::int64_t>(gradients);
-  result.log.notes.push_back(fmt::format(
-      "{}, fetched as NAME{}, from {}", count_of(gradients, "gradient"), kGradientSuffix,
-      request.loss != kNone ? "'" + input.options.text("loss") + "'"
-                            : fmt::format("the outputs' gradients, fed as {}N", kOutputGradientPrefix)));
-  for (const ValueId value : made.unreached)
-    result.log.decisions.push_back({forward.label(value), "skipped", "no gradient reaches it"});
-  const auto in_test_mode =
-      std::ranges::count_if(forward.ops, [](const Op& op) { return op.facts.is_in_test_mode; });
-  if (in_test_mode > 0 && !input.options.given("train"))
-    result.log.warnings.push_back(
-        fmt::format("{} in test mode; backward{{train}} turns dropout and batch norm to training mode",
-                    count_of(static_cast<std::size_t>(in_test_mode), "op")));
-  result.program = std::move(made.program);
-  return result;
-}
-
-}  // namespace
 
 Pass backward_pass() {
   using Kind = OptionSpec::Kind;
@@ -115,7 +15,13 @@ Pass backward_pass() {
            {"no_grad", Kind::List, "", "selectors of values that gradients do not pass"},
            {"undetach", Kind::Flag, "false", "let gradients pass the values that the model detaches"},
            {"train", Kind::Flag, "false", "turn dropout and batch norm to training mode"}},
-          run_backward};
+          [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
+            return run_backward(program, {.loss = options.if_given("loss", &Options::text),
+                                          .parameters = options.list("parameters"),
+                                          .no_grad = options.list("no_grad"),
+                                          .undetach = options.flag("undetach"),
+                                          .train = options.if_given("train", &Options::flag)});
+          }};
 }
 
 }  // namespace graphopt

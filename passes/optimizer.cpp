@@ -1,15 +1,8 @@
-// Appends an update to a program that returns its gradients.
-
 #include <limits>
-#include <map>
-#include <set>
 
-#include "analysis/selector.hpp"
-#include "frameworks/framework.hpp"
-#include "frameworks/prepare.hpp"
 #include "pipeline/pass.hpp"
+#include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
-#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -61,47 +54,6 @@ OptimizerSettings read_settings(const Options& options) {
   return settings;
 }
 
-PassResult run_optimizer(const PassInput& input) {
-  const Program& program = input.program;
-  const GradientRules* calculus = framework_of(program).calculus();
-  if (calculus == nullptr)
-    fail("it works only on Paddle programs; give a PyTorch optimizer to graphopt.torch.export");
-  if (std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); }))
-    fail("the program has an optimizer already");
-  const OptimizerSettings settings = read_settings(input.options);
-  const std::vector<ValueId> spared =
-      within("no_decay", [&] { return select_inputs(program, input.options.list("no_decay")); });
-
-  std::map<std::string, ValueId> parameters;
-  for (const ValueId value : program.inputs) {
-    if (program.values[value].persistent)
-      parameters[program.values[value].name + std::string(kGradientSuffix)] = value;
-  }
-  Builder builder(program);
-  std::vector<Trainable> trainables;
-  auto output = program.outputs.begin();
-  for (const Op& op : program.ops) {
-    const auto found = op.facts.effect == Effect::Output ? parameters.find(output++->name) : parameters.end();
-    if (found == parameters.end()) {
-      builder.append(op);
-    } else {
-      trainables.push_back(
-          {found->second, op.operands[0], !std::ranges::binary_search(spared, found->second)});
-      parameters.erase(found);
-    }
-  }
-  if (trainables.empty())
-    fail("the program fetches no parameter's gradient as NAME{}; run `backward` first", kGradientSuffix);
-  PassResult result{.log = {.notes = {fmt::format("{} updates {}", input.options.text("kind"),
-                                                  count_of(trainables.size(), "parameter"))},
-                            .counts = {{"updated_parameters", std::ssize(trainables)}}}};
-  builder.set_metadata({.phase = Phase::Update});
-  calculus->append_update(builder, settings, std::move(trainables));
-  result.program = std::move(builder).finish();
-  prepare(*result.program);
-  return result;
-}
-
 }  // namespace
 
 Pass optimizer_pass() {
@@ -122,7 +74,9 @@ Pass optimizer_pass() {
            {"clip_value", Kind::Number, "", "clip each entry of a gradient"},
            {"clip_norm", Kind::Number, "", "clip each gradient by its norm"},
            {"clip_global_norm", Kind::Number, "", "clip all gradients by their joint norm"}},
-          run_optimizer};
+          [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
+            return run_optimizer(program, read_settings(options), options.list("no_decay"));
+          }};
 }
 
 }  // namespace graphopt

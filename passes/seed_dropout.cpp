@@ -6,8 +6,9 @@
 namespace graphopt {
 namespace {
 
-PassResult run_seed_dropout(const PassInput& input) {
-  PassResult result{.program = seed_random_ops(input.program)};
+PassResult run_seed_dropout(const Program& input, const Options& /*options*/,
+                            const PassSettings& /*settings*/) {
+  PassResult result{.program = seed_random_ops(input)};
   result.log.notes.emplace_back(
       result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
                      : "no dropout draws from the global generator");

@@ -1,75 +1,15 @@
-// The passes that only remove ops: simplify, cse, dce and remove-asserts.
+// The passes that only remove ops.
 
-#include "rewrite/simplify.hpp"
-
-#include <fmt/format.h>
-
-#include "analysis/memory.hpp"
 #include "pipeline/pass.hpp"
-#include "support/text.hpp"
+#include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {
 namespace {
 
-PassResult report(const Program& before, Simplified simplified, std::string_view if_unchanged) {
-  if (before.outputs.empty()) return {.log = {.notes = {"the program has no outputs to tell what is used"}}};
-  if (simplified.program.op_count() == before.op_count())
-    return {.log = {.notes = {std::string(if_unchanged)}}};
-  PassResult result{.program = std::move(simplified.program)};
-  std::vector<std::string> parts;
-  for (const auto& [key, words, count] : {std::tuple("duplicates", "repeated op", simplified.duplicates),
-                                          {"copies", "copying op", simplified.copies},
-                                          {"asserts", "assertion", simplified.asserts},
-                                          {"unused", "unused op", simplified.unused}}) {
-    result.log.counts[key] = count;
-    if (count > 0) parts.push_back(count_of(static_cast<std::size_t>(count), words));
-  }
-  result.log.notes.push_back("removed " + join(parts));
-  return result;
-}
-
-// A value that stands in for a later one lives longer. That must not undo a plan for memory, nor what a model
-// recomputes by itself, so this takes the first of `choices` that keeps the peak. The last is sure to.
-Simplified simplify_within_peak(const Program& program, const std::vector<SimplifyOptions>& choices) {
-  const auto peak_of = [](const Program& each) { return measure_memory(each, infer_phases(each)).peak; };
-  const bool has_plan = std::ranges::any_of(
-      program.ops, [](const Op& op) { return op.metadata.recomputed || op.facts.is_transfer(); });
-  const std::int64_t peak = peak_of(program);
-  for (auto choice = choices.begin();; ++choice) {
-    Simplified result = simplify(program, *choice);
-    if (choice + 1 == choices.end() || peak_of(result.program) <= peak + (has_plan ? 0 : peak / 1000))
-      return result;
-  }
-}
-
-PassResult run_simplify(const PassInput& input) {
-  std::vector<SimplifyOptions> choices;
-  if (input.program.envelope.format == Format::Pir) {  // whose fences stand on otherwise needless copies
-    choices.push_back({.merging = Merging::WithinPhases, .drops_unused = true});
-  } else {
-    for (const Merging merging : {Merging::Anywhere, Merging::WithinPhases, Merging::WhileAlive})
-      choices.push_back({.merging = merging, .drops_copies = true, .drops_unused = true});
-  }
-  choices.push_back({.merging = Merging::WhileAlive, .drops_unused = true});
-  return report(input.program, simplify_within_peak(input.program, choices),
-                "no op is repeated, a needless copy, or unused");
-}
-
-PassResult run_cse(const PassInput& input) {
-  return report(input.program,
-                simplify_within_peak(input.program,
-                                     {{.merging = Merging::WithinPhases}, {.merging = Merging::WhileAlive}}),
-                "no op repeats an earlier one that could stand in for it");
-}
-
-PassResult run_dce(const PassInput& input) {
-  return report(input.program, simplify(input.program, {.drops_unused = true}),
-                "every op is used, or has an effect");
-}
-
-PassResult run_remove_asserts(const PassInput& input) {
-  return report(input.program, simplify(input.program, {.drops_asserts = true}),
-                "the program asserts nothing");
+template <PassResult (*Run)(const Program&)>
+PassResult without_options(const Program& program, const Options& /*options*/,
+                           const PassSettings& /*settings*/) {
+  return Run(program);
 }
 
 }  // namespace
@@ -79,7 +19,7 @@ Pass simplify_pass() {
           "Remove repeated ops, needless copies and unused ops. Clones stay.",
           Claim::SameResults,
           {},
-          run_simplify};
+          without_options<run_simplify>};
 }
 
 Pass cse_pass() {
@@ -87,11 +27,15 @@ Pass cse_pass() {
           "Merge ops that compute the same, within each phase. Clones stay.",
           Claim::SameResults,
           {},
-          run_cse};
+          without_options<run_cse>};
 }
 
 Pass dce_pass() {
-  return {"dce", "Remove ops whose results and writes nothing uses.", Claim::SameResults, {}, run_dce};
+  return {"dce",
+          "Remove ops whose results and writes nothing uses.",
+          Claim::SameResults,
+          {},
+          without_options<run_dce>};
 }
 
 Pass remove_asserts_pass() {
@@ -99,7 +43,7 @@ Pass remove_asserts_pass() {
           "Remove assertions; a later dce removes their conditions.",
           Claim::SameButForAsserts,
           {},
-          run_remove_asserts};
+          without_options<run_remove_asserts>};
 }
 
 }  // namespace graphopt

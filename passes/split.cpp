@@ -1,50 +1,7 @@
-// Writes a step as a forward and a backward program.
-
-#include "rewrite/split.hpp"
-
-#include <fmt/format.h>
-
-#include "check/joining.hpp"
 #include "pipeline/pass.hpp"
-#include "support/error.hpp"
-#include "support/text.hpp"
+#include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {
-namespace {
-
-PassResult run_split(const PassInput& input) {
-  const bool is_inference = input.options.flag("inference");
-  if (is_inference && input.options.given("backward"))
-    fail("backward: with `inference` there is no backward program");
-  Halves halves = is_inference ? keep_inference(input.program) : split_step(input.program);
-  const Manifest& manifest = halves.manifest;
-  PassResult result{.claim = is_inference ? std::optional(Claim::Nothing) : std::nullopt};
-  result.log.counts = {{"saved", std::ssize(manifest.saved)},
-                       {"shape_only", std::ssize(manifest.shape_only)}};
-  if (is_inference) {
-    result.log.notes.push_back(
-        fmt::format("kept {} of {} ops, in test mode", halves.forward.ops.size(), input.program.ops.size()));
-    const auto draws =
-        std::ranges::find(halves.forward.ops, Effect::Random, [](const Op& op) { return op.facts.effect; });
-    if (draws != halves.forward.ops.end())
-      result.log.warnings.push_back(draws->name + " still draws random numbers");
-  } else if (!halves.backward) {
-    result.log.warnings.emplace_back(
-        "the program has no backward pass, so none is written; `backward` adds one");
-  } else {
-    result.log.notes.push_back(
-        fmt::format("the forward program saves {}, and {} needed for shape alone; the figures are for both "
-                    "programs in turn",
-                    count_of(manifest.saved.size(), "value"), manifest.shape_only.size()));
-    result.whole = check::join_programs(halves.forward, *halves.backward, input.program);
-  }
-  result.companions = Companions{std::move(halves.manifest), std::move(halves.backward),
-                                 input.options.text("backward"), input.options.text("manifest")};
-  result.program = std::move(halves.forward);
-  return result;
-}
-
-}  // namespace
 
 Pass split_pass() {
   using Kind = OptionSpec::Kind;
@@ -56,7 +13,10 @@ Pass split_pass() {
            {"backward", Kind::Text, "",
             "the file of the backward program; by default OUT with .backward.json for its ending"},
            {"manifest", Kind::Text, "", "the file of the manifest; by default OUT with .manifest.json"}},
-          run_split};
+          [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
+            return run_split(program,
+                             {options.flag("inference"), options.text("backward"), options.text("manifest")});
+          }};
 }
 
 }  // namespace graphopt

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,13 @@ class Options {
   [[nodiscard]] std::int64_t bytes(const std::string& name) const;
   [[nodiscard]] std::vector<std::int64_t> counts(const std::string& name) const;
   [[nodiscard]] std::vector<double> numbers(const std::string& name) const;
+
+  /// As in `if_given("every", &Options::count)`.
+  template <typename Value>
+  [[nodiscard]] std::optional<Value> if_given(const std::string& name,
+                                              Value (Options::*get)(const std::string&) const) const {
+    return given(name) ? std::optional((this->*get)(name)) : std::nullopt;
+  }
 
  private:
   [[nodiscard]] const OptionSpec& spec(const std::string& name) const;

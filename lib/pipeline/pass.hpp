@@ -1,70 +1,19 @@
 #pragma once
 
-#include <functional>
-#include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "analysis/cost.hpp"
-#include "ir/manifest.hpp"
-#include "ir/program.hpp"
 #include "pipeline/options.hpp"
-#include "report/pass_report.hpp"
+#include "rewrite/pass_result.hpp"
 
 namespace graphopt {
-
-/// What a pass promises, and so what the proof after it has to show.
-enum class Claim : std::uint8_t { SameResults, SameButForAsserts, SameGradients, SameForward, Nothing };
-
-struct PipelineSettings {
-  Device device;
-  bool prove = true;
-  double budget_share = 1;           ///< The part of a budget in bytes that is this program's.
-  std::vector<std::string> explain;  ///< Selectors.
-  std::function<void(const std::string&)> progress = [](const std::string&) {};
-
-  /// Gets the pass's number from 1, its name and its result.
-  std::function<void(std::size_t, const std::string&, const Program&)> after_each_pass =
-      [](std::size_t, const std::string&, const Program&) {};
-};
-
-/// What is written beside the result. An empty file name stands for one made from the result's.
-struct Companions {
-  Manifest manifest;
-  std::optional<Program> backward;
-  std::string backward_file;
-  std::string manifest_file;
-};
-
-struct PassInput {
-  const Program& program;
-  const Options& options;
-  const Device& device;
-  const PipelineSettings& settings;
-};
-
-struct PassResult {
-  std::optional<Program> program;  ///< Nothing if the pass made no change; a note then says why.
-
-  /// What the claim is about, if not the input: the pass first changed results in a way that the user asked
-  /// for.
-  std::optional<Program> baseline;
-
-  /// What the claim and the figures are about, if the result is only a part of the step.
-  std::optional<Program> whole;
-  std::optional<Companions> companions;
-  std::optional<Claim> claim;  ///< In place of the pass's own.
-
-  PassLog log;
-};
 
 struct Pass {
   std::string name;
   std::string summary;
   Claim claim = Claim::SameResults;
   std::vector<OptionSpec> options;
-  PassResult (*run)(const PassInput&) = nullptr;
+  PassResult (*run)(const Program&, const Options&, const PassSettings&) = nullptr;
 };
 
 /// The registry. It is defined in `passes`, and is all that this library takes from there.

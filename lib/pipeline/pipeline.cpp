@@ -24,16 +24,15 @@ bool holds(Claim claim, const check::Proof& proof) {
 
 }  // namespace
 
-RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
-                           const PipelineSettings& settings, std::optional<Companions>* companions) {
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PassSettings& settings,
+                           std::optional<Companions>* companions) {
   RewriteReport report{.before = gather_stats(program, settings.device)};
   report.after = report.before;
-  for (const auto& [pass, options] : stages) {
-    const PassInput input{program, options, settings.device, settings};
+  for (const Stage& stage : stages) {
+    const Pass* pass = stage.pass;
     const auto start = Clock::now();
-    PassResult result = within(pass->name, [&, run = pass->run] { return run(input); });
-    if (result.companions && &options != &stages.back().options)
-      fail("{}: it must be the last pass", pass->name);
+    PassResult result = within(pass->name, [&] { return pass->run(program, stage.options, settings); });
+    if (result.companions && &stage != &stages.back()) fail("{}: it must be the last pass", pass->name);
     const Claim claim = result.claim.value_or(pass->claim);
     PassReport& entry = report.passes.emplace_back(PassReport{.name = pass->name,
                                                               .log = std::move(result.log),

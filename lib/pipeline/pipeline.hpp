@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "pipeline/pass.hpp"
+#include "report/pass_report.hpp"
 
 namespace graphopt {
 
@@ -20,7 +21,7 @@ const Pass& find_pass(std::string_view name);
 std::vector<Stage> parse_pipeline(std::string_view text);
 
 /// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
-RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages,
-                           const PipelineSettings& settings, std::optional<Companions>* companions = nullptr);
+RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PassSettings& settings,
+                           std::optional<Companions>* companions = nullptr);
 
 }  // namespace graphopt

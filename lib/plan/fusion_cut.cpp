@@ -39,6 +39,10 @@ class FusionRules {
     return fused_away ? 2 * weight : weight;
   }
 
+  [[nodiscard]] bool is_read_by_backward(ValueId id) const {
+    return !readers_[id].empty() && readers_[id].back() >= problem_.backward_begin;
+  }
+
   [[nodiscard]] bool is_banned(ValueId id) const {
     const Tensor& tensor = problem_.tensors[id];
     const Node& node = problem_.nodes[tensor.producer];
@@ -112,7 +116,7 @@ Decisions fusion_cut(const Problem& problem, bool aggressive) {
         network.add_edge(exit(read.tensor), entry(id), Network::kInfinite);
       const bool in_loop = problem.nodes[node].fusion != Fusion::Constant && rules.closes_fusion_loop(id);
       if (in_loop || rules.is_banned(id)) network.add_edge(network.source(), entry(id), Network::kInfinite);
-      if (in_loop || problem.tensors[id].saved)
+      if (in_loop || rules.is_read_by_backward(id))
         network.add_edge(exit(id), network.sink(), Network::kInfinite);
     }
   }

@@ -10,9 +10,9 @@
 namespace graphopt::plan {
 namespace {
 
-using Graph = boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, boost::no_property,
-                                                 boost::no_property, std::uint32_t, std::uint32_t>;
-using Arc = Graph::edge_descriptor;
+using FlowGraph = boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, boost::no_property,
+                                                     boost::no_property, std::uint32_t, std::uint32_t>;
+using Arc = FlowGraph::edge_descriptor;
 
 // Whole-number capacities make the flow exact, and so the cut the same on every machine. The finite ones
 // are scaled to add up to less than the infinite one.
@@ -53,7 +53,7 @@ std::vector<bool> Network::sink_side() const {
                           ? kInfiniteCapacity
                           : std::llround(std::ldexp(edge.capacity, kFiniteBits - exponent));
   }
-  const Graph graph(boost::edges_are_sorted, ends.begin(), ends.end(), vertex_count);
+  const FlowGraph graph(boost::edges_are_sorted, ends.begin(), ends.end(), vertex_count);
 
   std::vector<std::int64_t> residual(ends.size());
   const auto by_arc = [&](auto& items) {

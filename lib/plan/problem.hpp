@@ -12,20 +12,22 @@
 namespace graphopt::plan {
 
 struct Tensor {
-  std::int64_t bytes = 0;  ///< Of the storage that keeping it holds on to.
-  OpId producer = kNone;   ///< kNone for an input.
-  ValueId base = kNone;    ///< The operand whose storage it shares.
-  bool is_view = false;    ///< It shares storage without having written it, so it goes where its base goes.
-  bool resident = false;   ///< Its storage is not device memory of this step's: an input's, or the host's.
+  std::int64_t bytes = 0;   ///< Of its storage.
+  OpId producer = kNone;    ///< kNone for an input.
+  ValueId base = kNone;     ///< The operand whose storage it shares: as a view, or as an in-place result.
+  ValueId owner = kNone;    ///< Itself, or for a view the tensor that its chain of views starts from.
+  OpId last_write = kNone;  ///< The end of its in-place chain, if it is overwritten. Not set if it is pinned.
+  bool is_view = false;
+  bool resident = false;  ///< Its storage is not device memory of this step's: an input's, or the host's.
   bool is_output = false;
-  bool pinned = false;      ///< Every reader must get the original.
-  bool stale = false;       ///< It is overwritten during the forward pass.
-  bool replayable = false;  ///< Replaying its producer yields it.
-  bool tangible = false;    ///< It is certain to be allocated as its type says.
-  bool copyable = false;    ///< It is a plain tensor that can travel to the host and back.
-  bool saved = false;       ///< An op after the forward pass reads it.
+  bool pinned = false;        ///< Every reader must get the original, never a copy.
+  bool replayable = false;    ///< Replaying its producer yields it.
+  bool materialized = false;  ///< It is certain to be allocated as its type says.
+  bool copyable = false;      ///< It is a plain tensor that can travel to the host and back.
+  bool saved = false;         ///< It is made in the forward pass, and it or a view of it is read after it.
 
   [[nodiscard]] bool owns_storage() const { return !is_view && !resident; }
+  [[nodiscard]] bool overwritten() const { return last_write != kNone; }
 };
 
 struct Read {
@@ -34,6 +36,7 @@ struct Read {
 };
 
 struct Node {
+  enum class Role : std::uint8_t { Computes, DeclaresInput, Packs } role = Role::Computes;
   std::vector<Read> reads;  ///< Operands whose contents it needs, with tuples opened.
   std::vector<ValueId> results;
   double seconds = 0;
@@ -51,27 +54,25 @@ struct Node {
   } replay;
 };
 
-/// What a planner that reorders nodes has to know of one, beyond what it reads.
-struct Ties {
-  std::vector<OpId> needs;      ///< The nodes that define its operands, whether it reads those or not.
+/// What orders a node, beyond the tensors whose contents it reads.
+struct Dependencies {
+  std::vector<OpId> producers;  ///< Of all its operands.
   std::vector<ValueId> shapes;  ///< Operands of which it needs only the shape.
-  std::vector<OpId> after;      ///< Nodes that it must follow, because of a write or an effect.
-  enum class Role : std::uint8_t { Computes, DeclaresInput, Packs } role = Role::Computes;
+  std::vector<OpId> after;  ///< Control dependencies: nodes that it follows because of a write or an effect.
 };
+
+/// Whether a planner may move the original nodes.
+enum class Ordering : std::uint8_t { Fixed, Free };
 
 struct Problem {
   std::vector<Tensor> tensors;
   std::vector<Node> nodes;
+  std::vector<Dependencies> dependencies;  ///< By node. Each is empty if the ordering is fixed.
   OpId backward_begin = 0;
-  std::vector<Ties> ties;  ///< By node; only in a problem that is posed for search.
+  Ordering ordering = Ordering::Fixed;
 
   [[nodiscard]] OpId node_count() const { return static_cast<OpId>(nodes.size()); }
-
-  /// The tensor that a chain of views starts from.
-  [[nodiscard]] ValueId owner(ValueId tensor) const {
-    while (tensors[tensor].is_view) tensor = tensors[tensor].base;
-    return tensor;
-  }
+  [[nodiscard]] ValueId owner(ValueId tensor) const { return tensors[tensor].owner; }
 
   /// A few bytes made from nothing, which are not worth a clone.
   [[nodiscard]] bool is_small_constant(ValueId tensor) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -23,14 +24,12 @@ struct Step {
 /// Each read gets the latest copy of its tensor: from the last Run, Replay or Fetch that made one.
 using Schedule = std::vector<Step>;
 
-/// How the backward pass gets hold of a forward tensor.
-enum class Decision : std::uint8_t { Keep, Recompute, Offload };
-using Decisions = std::vector<Decision>;
+inline std::size_t count_steps(const Schedule& schedule, Step::Kind kind) {
+  return static_cast<std::size_t>(std::ranges::count(schedule, kind, &Step::kind));
+}
 
-/// Turns wishes into a schedule that is certain to give the same results. Views follow their bases, a wish
-/// that cannot be granted safely becomes Keep, and each replay or fetch comes just before its first use.
-Schedule make_schedule(const Problem& problem, const Decisions& wishes);
-
-std::size_t count_steps(const Schedule& schedule, Step::Kind kind);
+/// Moves each fetch up to where the `distance`-th earlier group of fetches is needed, or to the start of the
+/// backward pass. A group is the fetches that one op waits for.
+Schedule prefetch(const Problem& problem, const Schedule& schedule, std::size_t distance);
 
 }  // namespace graphopt::plan

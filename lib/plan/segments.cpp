@@ -41,19 +41,45 @@ std::vector<std::int64_t> backward_bytes(const Problem& problem) {
   return bytes;
 }
 
+/// The forward pass's reads, with skip connections set apart.
+struct Skips {
+  explicit Skips(const Problem& problem)
+      : last_near_read(problem.tensors.size()), is_source(problem.tensors.size()), is_target(is_source) {
+    const OpId far = std::max<OpId>(4, problem.backward_begin / 16);
+    for (OpId id = 0; id < problem.backward_begin; ++id) {
+      bool reads_a_skip = false;
+      for (const Read read : problem.nodes[id].reads) {
+        const ValueId owner = problem.owner(read.tensor);
+        const Tensor& tensor = problem.tensors[owner];
+        if (!tensor.owns_storage() || tensor.producer == kNone || problem.is_small_constant(owner)) continue;
+        if (id - std::max(last_near_read[owner], tensor.producer) > far) {
+          is_source[owner] = reads_a_skip = true;
+        } else {
+          last_near_read[owner] = id;
+        }
+      }
+      for (const ValueId result : problem.nodes[id].results) is_target[result] = reads_a_skip;
+    }
+  }
+
+  std::vector<OpId> last_near_read;  ///< By tensor, as are the next two.
+  std::vector<bool> is_source;       ///< It is read across a skip connection.
+  std::vector<bool> is_target;       ///< Its node is the far reader.
+};
+
 /// The forward pass as a line, with running totals of the bytes that the backward pass reads.
 struct Line {
-  explicit Line(const Problem& problem)
-      : crossing(crossing_bytes(problem)), recomputable(problem.backward_begin + 1), fixed(recomputable) {
-    std::vector<bool> counted(problem.tensors.size());
+  /// `is_kept` marks tensors that stay wherever the cuts are. They count once, however many cuts they cross.
+  Line(const Problem& problem, std::vector<OpId> last_read, const std::vector<bool>& is_kept)
+      : recomputable(problem.backward_begin + 1), fixed(recomputable) {
     for (ValueId id = 0; id < problem.tensors.size(); ++id) {
-      if (!problem.tensors[id].saved) continue;
-      const ValueId owner = problem.owner(id);
-      const Tensor& tensor = problem.tensors[owner];
-      if (counted[owner] || !tensor.owns_storage()) continue;
-      counted[owner] = true;
-      (can_be_recomputed(problem, owner) ? recomputable : fixed)[tensor.producer + 1] += tensor.bytes;
+      const Tensor& tensor = problem.tensors[id];
+      if (!tensor.owns_storage() || !(tensor.saved || is_kept[id])) continue;
+      (can_be_recomputed(problem, id) && !is_kept[id] ? recomputable : fixed)[tensor.producer + 1] +=
+          tensor.bytes;
+      if (is_kept[id]) last_read[id] = 0;
     }
+    crossing = crossing_bytes(problem, last_read);
     std::partial_sum(recomputable.begin(), recomputable.end(), recomputable.begin());
     std::partial_sum(fixed.begin(), fixed.end(), fixed.begin());
     std::ranges::transform(fixed, backward_bytes(problem), fixed.begin(), std::plus());
@@ -120,25 +146,18 @@ std::int64_t lowest_limit(const Line& line, bool frees_checkpoint) {
 std::vector<OpId> last_forward_reads(const Problem& problem) {
   std::vector<OpId> last_read(problem.tensors.size(), 0);
   for (OpId id = 0; id < problem.backward_begin; ++id) {
-    for (const Read read : problem.nodes[id].reads) last_read[read.tensor] = id;
-  }
-  for (OpId id = problem.backward_begin; id-- > 0;) {
-    for (const ValueId result : problem.nodes[id].results) {
-      const Tensor& tensor = problem.tensors[result];
-      if (tensor.is_view) last_read[tensor.base] = std::max(last_read[tensor.base], last_read[result]);
-    }
+    for (const Read read : problem.nodes[id].reads) last_read[problem.owner(read.tensor)] = id;
   }
   return last_read;
 }
 
-std::vector<std::int64_t> crossing_bytes(const Problem& problem) {
-  const std::vector<OpId> last_read = last_forward_reads(problem);
+std::vector<std::int64_t> crossing_bytes(const Problem& problem, const std::vector<OpId>& last_read) {
   std::vector<std::int64_t> crossing(problem.backward_begin + 1);
   for (ValueId id = 0; id < problem.tensors.size(); ++id) {
     const Tensor& tensor = problem.tensors[id];
     if (!tensor.owns_storage() || tensor.producer >= last_read[id]) continue;
     // An overwritten tensor cannot be a checkpoint; what it stands on would have to be kept as well.
-    const std::int64_t bytes = tensor.stale ? 4 * tensor.bytes : tensor.bytes;
+    const std::int64_t bytes = tensor.overwritten() ? 4 * tensor.bytes : tensor.bytes;
     crossing[tensor.producer + 1] += bytes;
     crossing[last_read[id] + 1] -= bytes;
   }
@@ -146,14 +165,27 @@ std::vector<std::int64_t> crossing_bytes(const Problem& problem) {
   return crossing;
 }
 
-Decisions recompute_segments(const Problem& problem, const std::vector<Segment>& segments) {
-  const std::vector<OpId> last_read = last_forward_reads(problem);
+std::vector<bool> find_checkpoints(const Problem& problem, const Segments& segments) {
+  const std::optional<Skips> skips = segments.recomputes_skips ? std::optional<Skips>(problem) : std::nullopt;
+  const std::vector<OpId> last_read = skips ? skips->last_near_read : last_forward_reads(problem);
+  std::vector<bool> is_checkpoint(problem.tensors.size());
+  for (const Segment segment : segments.all) {
+    for (OpId id = segment.begin; id < segment.end; ++id) {
+      for (const ValueId result : problem.nodes[id].results)
+        is_checkpoint[result] = last_read[result] >= segment.end || (skips && skips->is_target[result]);
+    }
+  }
+  return is_checkpoint;
+}
+
+Decisions recompute_segments(const Problem& problem, const Segments& segments) {
+  const std::vector<bool> is_checkpoint = find_checkpoints(problem, segments);
   Decisions decisions(problem.tensors.size(), Decision::Keep);
-  for (const Segment segment : segments) {
-    // A segment's last results are its checkpoint, even where no forward node follows.
+  for (const Segment segment : segments.all) {
+    // A segment's last results are kept, even where no forward node follows.
     for (OpId id = segment.begin; id + 1 < segment.end; ++id) {
       for (const ValueId result : problem.nodes[id].results) {
-        if (last_read[result] < segment.end && !problem.is_small_constant(result))
+        if (!is_checkpoint[result] && !problem.is_small_constant(result))
           decisions[result] = Decision::Recompute;
       }
     }
@@ -161,24 +193,37 @@ Decisions recompute_segments(const Problem& problem, const std::vector<Segment>&
   return decisions;
 }
 
-std::vector<Segment> find_segments(const Problem& problem) {
-  // The line leaves out the temporaries of replays, so looser limits are tried too and judged by simulation.
-  const Line line(problem);
-  std::vector<std::pair<std::vector<Segment>, Outcome>> trials;
-  const auto try_out = [&](const std::vector<Segment>& segments) {
-    if (std::ranges::any_of(trials, [&](const auto& trial) { return trial.first == segments; })) return;
-    trials.emplace_back(segments, Candidate(problem, recompute_segments(problem, segments)).outcome);
+Segments find_segments(const Problem& problem, const Graph& graph) {
+  std::vector<std::pair<Segments, Candidate>> trials;
+  const auto try_out = [&](const Segments& segments) {
+    if (std::ranges::none_of(trials, [&](const auto& trial) { return trial.first == segments; }))
+      trials.emplace_back(segments, Candidate(problem, graph, recompute_segments(problem, segments)));
   };
-  try_out({});
-  for (const bool frees_checkpoint : {false, true}) {
-    const std::int64_t lowest = lowest_limit(line, frees_checkpoint);
-    for (const std::int64_t sixteenths : {0, 1, 2, 4, 6, 10, 16}) {
-      if (const auto segments = cut_line(line, lowest + lowest / 16 * sixteenths, frees_checkpoint))
-        try_out(*segments);
+  // The line leaves out the temporaries of replays, so looser limits are tried too, and each plan is
+  // measured.
+  const auto try_limits = [&](const Line& line, bool recomputes_skips) {
+    for (const bool frees_checkpoint : {false, true}) {
+      const std::int64_t lowest = lowest_limit(line, frees_checkpoint);
+      for (const std::int64_t sixteenths : {0, 1, 2, 4, 6, 10, 16}) {
+        if (const auto segments = cut_line(line, lowest + lowest / 16 * sixteenths, frees_checkpoint))
+          try_out({*segments, recomputes_skips});
+      }
     }
-  }
+  };
   const auto peak_of = [](const auto& trial) { return trial.second.peak; };
-  const std::int64_t best_peak = peak_of(*std::ranges::min_element(trials, {}, peak_of));
+  const auto lowest_peak = [&] { return peak_of(*std::ranges::min_element(trials, {}, peak_of)); };
+
+  try_out({});
+  try_limits(Line(problem, last_forward_reads(problem), std::vector<bool>(problem.tensors.size())), false);
+  const Skips skips(problem);
+  std::int64_t skip_bytes = 0;
+  for (ValueId id = 0; id < problem.tensors.size(); ++id)
+    skip_bytes += skips.is_source[id] ? problem.tensors[id].bytes : 0;
+  if (skip_bytes > lowest_peak() / 16) {
+    try_limits(Line(problem, skips.last_near_read, skips.is_source), false);
+    try_limits(Line(problem, skips.last_near_read, skips.is_target), true);
+  }
+  const std::int64_t best_peak = lowest_peak();
   std::erase_if(trials, [&](const auto& trial) { return peak_of(trial) > best_peak + best_peak / 50; });
   return std::ranges::min_element(trials, {}, [](const auto& trial) { return trial.second.seconds; })->first;
 }

@@ -1,28 +1,42 @@
 #pragma once
 
+// Gradient checkpointing: the forward pass is cut into segments, each recomputed from what enters it.
+
 #include <vector>
 
-#include "plan/simulate.hpp"
+#include "plan/legalize.hpp"
 
 namespace graphopt::plan {
 
-/// Forward nodes `begin` up to, not including, `end`, to be recomputed from what enters them.
+/// Forward nodes `begin` up to, not including, `end`.
 struct Segment {
   OpId begin = 0;
   OpId end = 0;
   bool operator==(const Segment&) const = default;
 };
 
+struct Segments {
+  std::vector<Segment> all;
+
+  /// A skip connection is a read that comes long after the tensor's previous use, as in a U-Net. Usually the
+  /// tensor is kept. With this it is recomputed in its own segment, and its far reader's results are kept.
+  bool recomputes_skips = false;
+  bool operator==(const Segments&) const = default;
+};
+
 /// For each tensor that owns storage, the last forward node that reads it or a view of it.
 std::vector<OpId> last_forward_reads(const Problem& problem);
 
-/// For each position in the forward pass, the bytes made before it and read from it on.
-std::vector<std::int64_t> crossing_bytes(const Problem& problem);
+/// For each position in the forward pass, the bytes made before it and, by `last_read`, read from it on.
+std::vector<std::int64_t> crossing_bytes(const Problem& problem, const std::vector<OpId>& last_read);
 
-/// Recomputes what a segment makes, except what later forward nodes read.
-Decisions recompute_segments(const Problem& problem, const std::vector<Segment>& segments);
+/// By tensor: whether a segment makes it and must keep it for the sake of another.
+std::vector<bool> find_checkpoints(const Problem& problem, const Segments& segments);
+
+/// Recomputes what the segments make, except their checkpoints.
+Decisions recompute_segments(const Problem& problem, const Segments& segments);
 
 /// Segments with about the lowest peak that recomputing each node at most once allows, at the least time.
-std::vector<Segment> find_segments(const Problem& problem);
+Segments find_segments(const Problem& problem, const Graph& graph);
 
 }  // namespace graphopt::plan

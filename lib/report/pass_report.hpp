@@ -1,37 +1,14 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "analysis/stats.hpp"
 #include "check/proof.hpp"
+#include "rewrite/pass_result.hpp"
 
 namespace graphopt {
-
-/// What a pass did about one parameter, value or segment.
-struct Remark {
-  std::string subject;
-  std::string action;
-  std::string detail;
-};
-
-/// A plan on the trade-off curve.
-struct CurvePoint {
-  std::int64_t peak = 0;
-  double seconds = 0;
-};
-
-struct PassLog {
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;
-  std::map<std::string, std::int64_t> counts;
-  std::map<std::string, double> figures;
-  std::vector<Remark> decisions;
-  std::vector<Remark> explanations;  ///< Of the values that the user asked about.
-  std::vector<CurvePoint> curve;
-};
 
 struct PassReport {
   std::string name;

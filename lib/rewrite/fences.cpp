@@ -6,7 +6,7 @@ namespace {
 using plan::Step;
 
 bool is_plain_tensor(const Program& program, const plan::Problem& problem, ValueId id) {
-  return program.type_of(id).is_tensor() && problem.tensors[id].tangible;
+  return program.type_of(id).is_tensor() && problem.tensors[id].materialized;
 }
 
 // For each op, the latest value so far that cannot exist before the forward pass is over: one that stands at

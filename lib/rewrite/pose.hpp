@@ -1,22 +1,3 @@
 #pragma once
 
-#include "analysis/cost.hpp"
-#include "analysis/phases.hpp"
-#include "plan/problem.hpp"
-
-namespace graphopt {
-
-/// States a program as a planning problem. This is where facts become what may be replayed, and when.
-plan::Problem pose_problem(const Program& program, const Phases& phases, const Device& device);
-
-/// The same for a planner that reorders: any op may be replayed, and each has its ties.
-plan::Problem pose_for_search(const Program& program, const Phases& phases, const Device& device);
-
-/// What a clone reads in place of the running statistic in `slot`: its next value, if the op returns that.
-/// A framework may refuse a backward pass that holds a buffer which another call has since updated.
-ValueId statistic_for_replay(const Op& op, Slot slot);
-
-/// Why an op can never be run again; empty if it can.
-std::string_view obstacle_to_replay(const Program& program, const Op& op);
-
-}  // namespace graphopt
+#include "rewrite/build_problem.hpp"  // SHIM

@@ -31,7 +31,7 @@ TEST_CASE("the proof needs every wait, and in time") {
 TEST_CASE("a value is not overwritten while it is copied") {
   const auto verdict = [](const std::string& middle) {
     Program program = parse("in x; a = f x; h = graphopt.to_host a; " + middle + "; out x");
-    program.ops[1].attributes.push_back({"overlap", "true", true});
+    program.ops[1].attributes.push_back({"overlap", true});
     prepare(program);
     return check::prove(program, program).verdict;
   };

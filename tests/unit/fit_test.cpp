@@ -1,3 +1,5 @@
+#include "plan/graph.hpp"
+#include "rewrite/build_problem.hpp"
 #include "tests/unit/generator.hpp"
 
 namespace graphopt::testing {
@@ -81,6 +83,42 @@ TEST_CASE("an unknown op is passed by no other") {
   CHECK(peak_of(rewritten(with("unknown"), "fit{budget=min}")) == 1801);
 }
 
+TEST_CASE("an in-place chain is replayed from its head, or offloaded at its end") {
+  std::string text = "in h0:1000;";
+  std::string backward;
+  for (int i = 1; i <= 6; ++i) {
+    text += fmt::format(
+        "a{0}:1000 = mm{0} h{1} @seconds=3; v{0}:1000 = view a{0}&; b{0}:1000 = add_ v{0}!& h0 @seconds=1;"
+        "h{0}:1000 = relu_ b{0}!& @seconds=1;",
+        i, i - 1);
+    backward.insert(0, fmt::format("g{1}:1 = d{0} g{0} h{0} @seconds=1;", i, i - 1));
+  }
+  const Program program = parse(text + "backward; g6:1 = seed h6;" + backward + "out g0");
+  REQUIRE(peak_of(program) == 6002);
+  CHECK(added_seconds(program, "fit{budget=5002}") == 5);
+  CHECK(contains(backward_of(rewritten(program, "fit{budget=5002}")), "' view' add_' relu_'"));
+  CHECK(peak_of(rewritten(program, "fit{budget=min}")) == 2001);
+  CHECK(added_seconds(program, "fit{budget=4002 host_memory=5000}") == 0);
+}
+
+TEST_CASE("the graph of long in-place chains grows linearly") {
+  const auto edges = [](int length) {
+    std::string text = "in x; state s; t0 = f x; u0 = view s&;";
+    std::string backward = "backward; g0 = seed x;";
+    for (int i = 1; i <= length; ++i) {
+      text += fmt::format("p{0} = peek t{1}; t{0} = add_ t{1}!& p{0}; u{0} = add_ u{1}!& x;", i, i - 1);
+      backward += fmt::format("g{0} = d g{1} p{0};", i, i - 1);
+    }
+    plan::Problem problem = build_problem(parse(text + backward + "out g0"), {}, plan::Ordering::Free);
+    const plan::Graph graph = plan::build_graph(problem, true);
+    std::size_t count = 0;
+    for (plan::ActionId id = 0; id < graph.actions.size(); ++id)
+      count += graph.reads[id].size() + graph.after[id].size() + graph.clones[id].size();
+    return count;
+  };
+  CHECK(edges(4000) < 11 * edges(400));
+}
+
 TEST_CASE("pins are obeyed, and a conflict names both rules") {
   const Program program = parse(slow_chain(12));
   const Program pinned = rewritten(program, "fit{budget=7000 keep=h1,h2 recompute=h10 offload=h5}");
@@ -130,7 +168,9 @@ TEST_CASE("the curve falls from the program as it is to the lowest peak") {
   }
 }
 
-TEST_CASE("on random programs the lowest peak is proved, and can be asked for") {
+TEST_CASE(
+    "on random programs the lowest peak is proved, is named in a refusal, and is no faster than a looser "
+    "budget") {
   unsigned lowered = 0;
   for (unsigned seed = 0; seed < scaled(60); ++seed) {
     const std::string text = Generator(seed).program();
@@ -140,7 +180,15 @@ TEST_CASE("on random programs the lowest peak is proved, and can be asked for") 
     const std::int64_t lowest =
         log_of(program, fmt::format("fit{{budget=min {}}}", offloading)).counts.at("budget_bytes");
     REQUIRE(lowest <= peak_of(program));
-    REQUIRE(peak_of(rewritten(program, fmt::format("fit{{budget={} {}}}", lowest, offloading))) <= lowest);
+    const auto fit = [&](std::int64_t budget) {
+      return rewritten(program, fmt::format("fit{{budget={} {}}}", budget, offloading));
+    };
+    const Program tight = fit(lowest);
+    REQUIRE(peak_of(tight) <= lowest);
+    if (seed % 3 == 0) {
+      REQUIRE(contains(error_of([&] { fit(1); }), fmt::format("({} bytes), at", lowest)));
+      REQUIRE(cost_of(fit(lowest + 300), {}).seconds <= cost_of(tight, {}).seconds * (1 + 1e-9));
+    }
     lowered += lowest < peak_of(program) ? 1 : 0;
   }
   CHECK(lowered > scaled(30));

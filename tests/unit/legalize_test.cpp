@@ -1,29 +1,34 @@
 // The planners and the proof are written apart, so on seeded random programs each tests the other.
 
+#include "plan/legalize.hpp"
+
 #include "plan/min_cut.hpp"
-#include "plan/transfers.hpp"
 #include "rewrite/apply.hpp"
-#include "rewrite/pose.hpp"
+#include "rewrite/build_problem.hpp"
 #include "tests/unit/generator.hpp"
 
 namespace graphopt::testing {
 
-TEST_CASE("whatever is wished for, the schedule keeps results") {
+TEST_CASE("whatever is requested, the plan keeps results, and the peak that it predicts") {
   std::size_t replays = 0;
   for (unsigned seed = 0; seed < scaled(3000); ++seed) {
     Generator generator(seed);
     const std::string text = generator.program();
     const Program program = parse(text);
-    const plan::Problem problem = pose_problem(program, infer_phases(program), {});
-    plan::Decisions wishes(program.values.size());
-    for (plan::Decision& wish : wishes)
-      wish = static_cast<plan::Decision>(std::array{0, 1, 1, 1, 2}.at(generator.below(5)));
-    const plan::Schedule schedule =
-        plan::prefetch(problem, plan::make_schedule(problem, wishes), generator.below(3));
+    plan::Problem problem = build_problem(program, {}, plan::Ordering::Fixed);
+    const plan::Graph graph = plan::build_graph(problem, true);
+    plan::Decisions requested(program.values.size());
+    for (plan::Decision& decision : requested)
+      decision = static_cast<plan::Decision>(std::array{0, 1, 1, 1, 2}.at(generator.below(5)));
+    const plan::Order order = plan::legalize(problem, graph, requested);
+    const unsigned distance = generator.below(3);
+    const plan::Schedule schedule = plan::prefetch(problem, plan::expand(problem, graph, order), distance);
     replays += plan::count_steps(schedule, plan::Step::Kind::Replay);
-    const check::Proof proof = check::prove(program, apply_schedule(program, problem, schedule, {}));
+    const Program result = apply_schedule(program, problem, schedule, {});
+    const check::Proof proof = check::prove(program, result);
     INFO("seed " << seed << ": " << proof.divergence << "\n" << text);
     REQUIRE(proof.verdict == check::Verdict::Proved);
+    if (distance == 0) REQUIRE(peak_of(result) <= plan::peak_of(graph, order));
   }
   CHECK(replays > scaled(3000));
 }

@@ -133,6 +133,33 @@ TEST_CASE("an in-place chain is replayed in fresh storage") {
               "p t; out u") == "seed f' relu_' d1 f' peek' d0");
 }
 
+TEST_CASE("the values behind long skip connections are recomputed when that lowers the peak") {
+  // Each skip is live at the bottom of the U, and its gradient at the bottom of the backward pass.
+  constexpr int kDepth = 36;
+  std::string down = "in d0;";
+  std::string up = fmt::format("u{0} = turn d{0};", kDepth);
+  std::string back_up = "backward; g0 = seed u0~;";
+  std::string back_down = fmt::format("e{0} = dturn g{0};", kDepth);
+  for (int i = 1; i <= kDepth; ++i) {
+    const int level = kDepth + 1 - i;
+    down += fmt::format("d{} = down d{} @seconds=1;", i, i - 1);
+    up += fmt::format("j{0} = join u{0} d{0} @seconds=1; u{1} = up j{0} @seconds=1;", level, level - 1);
+    back_up += fmt::format("g{0} = dup g{1} j{0} @seconds=2;", i, i - 1);
+    back_down += fmt::format("e{1} = ddown e{0} g{0} d{1} @seconds=2;", level, level - 1);
+  }
+  const Program program = parse(down + up + back_up + back_down + "out e0");
+  for (const char* pass : {"recompute", "auto-recompute"})
+    CHECK(peak_of(rewritten(program, pass)) <= peak_of(program) * 6 / 10);
+}
+
+TEST_CASE("an unknown op does not stop the views after it from following their base") {
+  CHECK(
+      after(
+          "recompute{checkpoints=y}",
+          "in x; = log x @unknown; a = f x; v = view a&; y = g v; backward; s = seed y; t = d v s; out t") ==
+      "seed f' view' d");
+}
+
 TEST_CASE("the memory policy recomputes the cheap ops and keeps the dear ones") {
   std::string forward = "in h0;";
   std::string backward;

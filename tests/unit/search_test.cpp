@@ -1,10 +1,10 @@
 // The search's own bookkeeping, against the proof and against counting from scratch.
 
+#include "plan/search/initial_plans.hpp"
 #include "plan/search/moves.hpp"
 #include "plan/search/overlap.hpp"
-#include "plan/search/seeds.hpp"
 #include "rewrite/apply.hpp"
-#include "rewrite/pose.hpp"
+#include "rewrite/build_problem.hpp"
 #include "tests/unit/generator.hpp"
 
 namespace graphopt::testing {
@@ -12,23 +12,23 @@ namespace {
 
 bool move_at_random(const plan::Graph& graph, plan::Timeline& timeline, plan::Moves& moves,
                     plan::Random& random) {
-  const auto [place, action] = random.one_of(timeline.steps());
+  const auto [point, action] = random.one_of(timeline.steps());
   const plan::BufferId buffer = random.below(graph.buffers.size());
   switch (random.below(8)) {
     case 0:
     case 1:
     case 2:
-      return graph.buffers[buffer].replay != kNone && moves.is_idle(buffer, place) &&
-             moves.evict(buffer, place, 1, 1);
+      return graph.buffers[buffer].replay != kNone && moves.is_live_through(buffer, point) &&
+             moves.evict(buffer, point, 1, 1);
     case 3:
-      return graph.buffers[buffer].fetch != kNone && moves.is_idle(buffer, place) &&
-             moves.offload(buffer, place);
+      return graph.buffers[buffer].fetch != kNone && moves.is_live_through(buffer, point) &&
+             moves.offload(buffer, point);
     case 4:
-      if (action >= graph.runs) moves.remove(place);
+      if (action >= graph.runs) moves.remove(point);
       return true;
     default: {
-      const plan::Place target = 1 + random.below(timeline.end() - 1);
-      return target != place && moves.shift(place, target, 3);
+      const plan::ProgramPoint target = 1 + random.below(timeline.end() - 1);
+      return target != point && moves.shift(point, target, 3);
     }
   }
 }
@@ -41,9 +41,9 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
     const std::string text = Generator(seed).program();
     INFO("seed " << seed << "\n" << text);
     const Program program = parse(text);
-    plan::Problem problem = pose_for_search(program, infer_phases(program), {});
-    const plan::Graph graph = plan::lower(problem, seed % 2 == 0);
-    const plan::Order first = plan::first_order(graph);
+    plan::Problem problem = build_problem(program, {}, plan::Ordering::Free);
+    const plan::Graph graph = plan::build_graph(problem, seed % 2 == 0);
+    const plan::Order first = plan::hoist_frees(graph);
     plan::Timeline timeline(graph, plan::cut_peaks(graph, first, plan::peak_of(graph, first) * 3 / 4).order,
                             100);
     plan::Random random(seed);
@@ -51,7 +51,7 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
     for (int i = 0; i < 200; ++i) {
       const bool is_made = move_at_random(graph, timeline, moves, random);
       if (is_made) timeline.measure();
-      is_made&& random.percent(80) ? timeline.keep() : timeline.undo();
+      is_made&& random.percent(80) ? timeline.commit() : timeline.rollback();
     }
     plan::Order order = plan::Timeline::order_of(timeline.steps());
     REQUIRE(timeline.peak() == plan::peak_of(graph, order));

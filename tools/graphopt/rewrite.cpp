@@ -90,10 +90,10 @@ void remove_old_dumps(const std::string& folder, const std::vector<FileUse>& use
   }
 }
 
-PipelineSettings settings_for(const Arguments& arguments, const Program& program,
-                              const std::vector<FileUse>& uses) {
-  PipelineSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
-                            arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
+PassSettings settings_for(const Arguments& arguments, const Program& program,
+                          const std::vector<FileUse>& uses) {
+  PassSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
+                        arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
   if (arguments.dump_folder.empty()) return settings;
   remove_old_dumps(arguments.dump_folder, uses);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
@@ -103,8 +103,7 @@ PipelineSettings settings_for(const Arguments& arguments, const Program& program
   return settings;
 }
 
-std::vector<CurvePoint> find_curve(Program input, const RewriteReport& report,
-                                   const PipelineSettings& settings) {
+std::vector<CurvePoint> find_curve(Program input, const RewriteReport& report, const PassSettings& settings) {
   for (const PassReport& pass : report.passes) {
     if (!pass.log.curve.empty()) return pass.log.curve;
   }
@@ -139,7 +138,7 @@ Status rewrite(const Arguments& arguments) {
   std::vector<FileUse> uses = checked_file_uses(arguments, stages);
   Program program = load(arguments, 0);
   const std::optional<Program> input = arguments.report.empty() ? std::nullopt : std::optional(program);
-  const PipelineSettings settings = settings_for(arguments, program, uses);
+  const PassSettings settings = settings_for(arguments, program, uses);
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
   std::optional<Companions> companions;

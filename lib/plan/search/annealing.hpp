@@ -2,12 +2,12 @@
 
 #include <limits>
 
-#include "plan/search/graph.hpp"
+#include "plan/graph.hpp"
 
 namespace graphopt::plan {
 
 /// What fetches are taken to cost while the search runs; their real stalls are simulated afterwards.
-struct Link {
+struct TransferModel {
   double seconds_per_byte = 0;
   double hidden_seconds = 0;  ///< Of transfers, in both directions together, that run beside other work.
   std::int64_t host_bytes = 0;
@@ -21,7 +21,7 @@ struct Link {
 
 struct Goal {
   std::int64_t budget = 0;
-  Link link;
+  TransferModel transfers;
   double least_seconds = 0;  ///< A plan that adds no more than this cannot be bettered.
 };
 
@@ -38,14 +38,14 @@ struct Plan {
   }
 };
 
-struct Cooling {
+struct AnnealingOptions {
   std::uint64_t seed = 0;
   std::uint64_t work = 0;  ///< In edits of events and spans, which take some tens of nanoseconds each.
-  double heat = 1;         ///< The first temperature, in typical buffers.
+  double temperature = 1;  ///< The first temperature, in typical buffers.
 };
 
 /// Simulated annealing. The result is never worse than `start`.
-Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, const Cooling& cooling);
+Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, const AnnealingOptions& options);
 
 /// Drops needless replays, and moves steps back towards the program's order as far as the budget allows.
 Order tidy(const Graph& graph, const Order& order, std::int64_t budget);

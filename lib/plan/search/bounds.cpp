@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/search/crossing.hpp"
+#include "plan/priced_cut.hpp"
 #include "support/parallel.hpp"
 
 namespace graphopt::plan {
@@ -23,53 +23,47 @@ void for_each_predecessor(const Graph& graph, ActionId run, const Visit& visit) 
 }
 
 // In any plan, when `pivot` runs its ancestors have run and its descendants have not.
-Crossing crossing_at(const Graph& graph, ActionId pivot) {
-  Crossing crossing(graph);
-  crossing.has_run[pivot] = true;
+CutProblem cut_problem_at(const Graph& graph, ActionId pivot) {
+  CutProblem problem(graph);
+  problem.has_run[pivot] = true;
   for (ActionId run = pivot + 1; run-- > 0;) {
-    if (crossing.has_run[run])
-      for_each_predecessor(graph, run, [&](ActionId other) { crossing.has_run[other] = true; });
+    if (problem.has_run[run])
+      for_each_predecessor(graph, run, [&](ActionId other) { problem.has_run[other] = true; });
   }
-  crossing.may_replay = crossing.has_run;
+  problem.may_replay = problem.has_run;
   std::vector<bool> is_later(graph.runs);
   is_later[pivot] = true;
   for (ActionId run = pivot + 1; run < graph.runs; ++run) {
     for_each_predecessor(graph, run,
                          [&](ActionId other) { is_later[run] = is_later[run] || is_later[other]; });
     if (!is_later[run]) continue;
-    for (const BufferId operand : graph.reads[run]) crossing.is_needed[operand] = true;
+    for (const BufferId operand : graph.reads[run]) problem.is_needed[operand] = true;
   }
   for (BufferId id = 0; id < graph.buffers.size(); ++id) {
-    if (graph.buffers[id].is_output) crossing.is_needed[id] = true;
+    if (graph.buffers[id].is_output) problem.is_needed[id] = true;
   }
   for (const FlatLists* list : {&graph.reads, &graph.makes}) {
-    for (const BufferId buffer : (*list)[pivot]) crossing.is_free[buffer] = true;
+    for (const BufferId buffer : (*list)[pivot]) problem.is_free[buffer] = true;
   }
-  return crossing;
+  return problem;
 }
 
-// At any price, the cheapest cut less the worth of the room is a bound. Each cut is a line over the prices,
-// and the best price is where the lowest rising and falling lines meet.
+// Lagrangian relaxation: at any price, the cheapest cut's cost less the price of the room is a lower bound.
+// That is concave in the price, and each cut is a tangent, so the best price is where two tangents meet.
 double least_seconds_at(const Graph& graph, std::int64_t budget, ActionId pivot) {
-  const Crossing crossing = crossing_at(graph, pivot);
+  const CutProblem problem = cut_problem_at(graph, pivot);
   const std::int64_t room = budget - working_bytes(graph, pivot);
   const auto value = [&](const Cut& cut, double price) {
     return cut.seconds + price * static_cast<double>(cut.kept_bytes - room);
   };
-  Cut roomy;
-  for (BufferId id = 0; id < graph.buffers.size(); ++id) {
-    const bool is_kept =
-        crossing.is_needed[id] && !crossing.is_free[id] && crossing.has_run[graph.buffers[id].run];
-    roomy.kept_bytes += is_kept ? graph.buffers[id].bytes : 0;
-  }
+  Cut roomy = keep_everything(graph, problem);
   if (roomy.kept_bytes <= room) return 0;
-  Cut tight = cheapest_cut(graph, crossing, 1e4 * break_even_price(graph, crossing));
+  Cut tight = cheapest_cut(graph, problem, 1e4 * break_even_price(graph, problem));
   if (tight.kept_bytes > room) return tight.seconds;
   double best = 0;
   for (int round = 0; round < 10; ++round) {
-    const double price =
-        (tight.seconds - roomy.seconds) / static_cast<double>(roomy.kept_bytes - tight.kept_bytes);
-    Cut cut = cheapest_cut(graph, crossing, price);
+    const double price = price_between(roomy, tight);
+    Cut cut = cheapest_cut(graph, problem, price);
     best = std::max(best, value(cut, price));
     if (best >= 0.999 * value(roomy, price)) break;
     (cut.kept_bytes > room ? roomy : tight) = std::move(cut);

@@ -2,7 +2,7 @@
 
 // What no plan can beat, whatever its order and however often it replays, so long as it offloads nothing.
 
-#include "plan/search/graph.hpp"
+#include "plan/graph.hpp"
 
 namespace graphopt::plan {
 

@@ -1,7 +1,9 @@
+// List scheduling: the program's order, except that a ready run which frees memory goes first.
+
 #include <algorithm>
 #include <numeric>
 
-#include "plan/search/seeds.hpp"
+#include "plan/search/initial_plans.hpp"
 
 namespace graphopt::plan {
 namespace {
@@ -20,11 +22,11 @@ class Hoister {
 
   Order run() && {
     for (ActionId next = 0; next < graph_.runs; ++next) {
-      if (!is_placed_[next]) place(next);
+      if (!is_placed_[next]) point(next);
       while (!candidates_.empty()) {
         const ActionId run = candidates_.back();
         candidates_.pop_back();
-        if (!is_placed_[run] && unmet_[run] == 0 && frees_memory(run)) place(run);
+        if (!is_placed_[run] && unmet_[run] == 0 && frees_memory(run)) point(run);
       }
     }
     return std::move(order_);
@@ -41,7 +43,7 @@ class Hoister {
     return freed > 0 && freed >= graph_.actions[run].allocates;
   }
 
-  void place(ActionId run) {
+  void point(ActionId run) {
     is_placed_[run] = true;
     order_.push_back(run);
     const auto meet = [&](ActionId other) {
@@ -71,14 +73,13 @@ double mean_memory(const Graph& graph, const Order& order) {
 
 }  // namespace
 
-Order first_order(const Graph& graph) {
-  Order own(graph.runs);
-  std::iota(own.begin(), own.end(), 0);
+Order hoist_frees(const Graph& graph) {
+  const Order own = graph.program_order();
   const Order hoisted = Hoister(graph).run();
-  const auto burden = [&](const Order& order) {
+  const auto cost = [&](const Order& order) {
     return std::pair(peak_of(graph, order), mean_memory(graph, order));
   };
-  return burden(hoisted) < burden(own) ? hoisted : own;
+  return cost(hoisted) < cost(own) ? hoisted : own;
 }
 
 }  // namespace graphopt::plan

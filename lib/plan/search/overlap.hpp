@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/search/graph.hpp"
+#include "plan/graph.hpp"
 
 namespace graphopt::plan {
 

@@ -12,7 +12,8 @@ class Search {
  public:
   explicit Search(const Graph& graph);
 
-  [[nodiscard]] const Order& unchanged() const { return first_; }
+  /// The runs alone, with those that free memory hoisted.
+  [[nodiscard]] const Order& first_order() const { return first_; }
 
   /// A plan to improve on. It may be over the budget.
   [[nodiscard]] Plan start(std::int64_t budget) const;
@@ -22,7 +23,7 @@ class Search {
   [[nodiscard]] Plan improve(const Goal& goal, const Plan& plan, std::uint64_t round, double share = 1) const;
 
   /// Plans for ever smaller budgets, down to the lowest peak that it can find.
-  [[nodiscard]] std::vector<Plan> descend(const Link& link,
+  [[nodiscard]] std::vector<Plan> descend(const TransferModel& link,
                                           const std::function<void(std::int64_t)>& report_peak) const;
 
  private:

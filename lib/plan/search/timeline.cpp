@@ -10,7 +10,7 @@ Timeline::Timeline(const Graph& graph, const Order& order, double softness)
     : graph_(graph),
       softness_(softness),
       sharpness_(1 / softness),
-      places_(graph.actions.size()),
+      points_(graph.actions.size()),
       events_(graph.buffers.size()) {
   reset(order);
 }
@@ -22,55 +22,55 @@ void Timeline::reset(const Order& order) {
   used_.assign(leaves, 0);
   tree_.assign(std::size_t{2} * leaves_, {});
   steps_.clear();
-  for (std::vector<Place>& places : places_) places.clear();
+  for (std::vector<ProgramPoint>& points : points_) points.clear();
   for (std::vector<Event>& events : events_) events.clear();
   totals_ = {};
 
   is_recording_ = false;
-  for (Place at = 0; at < order.size(); ++at) edit({(at + 1) * kSpacing, order[at]}, true);
+  for (ProgramPoint at = 0; at < order.size(); ++at) edit({(at + 1) * kSpacing, order[at]}, true);
   is_recording_ = true;
   for (std::uint32_t leaf = 0; leaf < leaves; ++leaf) tree_[leaves_ + leaf] = span_of_leaf(leaf);
   for (std::size_t i = leaves_; i-- > 1;) tree_[i] = joined(tree_[2 * i], tree_[2 * i + 1]);
-  keep();
+  commit();
 }
 
 Order Timeline::order_of(std::vector<Entry> steps) {
-  std::ranges::sort(steps, {}, &Entry::place);
+  std::ranges::sort(steps, {}, &Entry::point);
   Order order;
   order.reserve(steps.size());
   for (const Entry step : steps) order.push_back(step.action);
   return order;
 }
 
-void Timeline::insert(Place place, ActionId action) { edit({place, action}, true); }
-void Timeline::erase(Place place) { edit({place, cells_[place].action}, false); }
+void Timeline::insert(ProgramPoint point, ActionId action) { edit({point, action}, true); }
+void Timeline::erase(ProgramPoint point) { edit({point, cells_[point].action}, false); }
 
 void Timeline::edit(Entry entry, bool inserts) {
-  const auto [place, id] = entry;
+  const auto [point, id] = entry;
   const Action& action = graph_.actions[id];
-  Cell& cell = cells_[place];
-  std::vector<Place>& places = places_[id];
+  Cell& cell = cells_[point];
+  std::vector<ProgramPoint>& points = points_[id];
   if (inserts) {
     cell = {action.scratch, id, static_cast<std::uint32_t>(steps_.size())};
     steps_.push_back(entry);
-    places.push_back(place);
+    points.push_back(point);
   } else {
-    cells_[steps_.back().place].index = cell.index;
+    cells_[steps_.back().point].index = cell.index;
     steps_[cell.index] = steps_.back();
     steps_.pop_back();
-    *std::ranges::find(places, place) = places.back();
-    places.pop_back();
+    *std::ranges::find(points, point) = points.back();
+    points.pop_back();
   }
-  used_[place / kLeaf] ^= std::uint64_t{1} << place % kLeaf;
+  used_[point / kLeaf] ^= std::uint64_t{1} << point % kLeaf;
   if (is_recording_) edits_.emplace_back(entry, inserts);
-  touch(place);
-  for (const BufferId buffer : graph_.reads[id]) note(buffer, {place, 0}, inserts);
-  for (const BufferId buffer : graph_.makes[id]) note(buffer, {place, 1}, inserts);
+  touch(point);
+  for (const BufferId buffer : graph_.reads[id]) note(buffer, {point, 0}, inserts);
+  for (const BufferId buffer : graph_.makes[id]) note(buffer, {point, 1}, inserts);
 
   if (action.is_fetch()) {
     const std::int64_t bytes = inserts ? action.allocates : -action.allocates;
     totals_.fetched_bytes += bytes;
-    if (places.size() == (inserts ? 1U : 0U)) totals_.host_bytes += bytes;
+    if (points.size() == (inserts ? 1U : 0U)) totals_.host_bytes += bytes;
   } else if (!action.is_run()) {
     totals_.replay_seconds += inserts ? action.seconds : -action.seconds;
   }
@@ -79,14 +79,14 @@ void Timeline::edit(Entry entry, bool inserts) {
 // A copy is freed at each event after which the buffer is made again, or never read.
 void Timeline::note(BufferId buffer, Event event, bool inserts) {
   std::vector<Event>& events = events_[buffer];
-  const std::size_t at = event_from(buffer, event.place);
+  const std::size_t at = event_from(buffer, event.point);
   const auto position = events.begin() + static_cast<std::ptrdiff_t>(at);
   const std::size_t next = inserts ? at : at + 1;
   const bool is_last = next == events.size() || events[next].makes != 0;
   const std::int64_t bytes = graph_.buffers[buffer].is_output ? 0 : graph_.buffers[buffer].bytes;
-  if (is_last && inserts) cells_[event.place].freed += bytes;
+  if (is_last && inserts) cells_[event.point].freed += bytes;
   if (at > 0 && bytes > 0 && is_last != (event.makes != 0))
-    free_at(events[at - 1].place, is_last == inserts ? -bytes : bytes);
+    free_at(events[at - 1].point, is_last == inserts ? -bytes : bytes);
   if (inserts) {
     events.insert(position, event);
   } else {
@@ -95,13 +95,13 @@ void Timeline::note(BufferId buffer, Event event, bool inserts) {
   ++work_;
 }
 
-void Timeline::free_at(Place place, std::int64_t bytes) {
-  cells_[place].freed += bytes;
-  touch(place);
+void Timeline::free_at(ProgramPoint point, std::int64_t bytes) {
+  cells_[point].freed += bytes;
+  touch(point);
 }
 
-void Timeline::touch(Place place) {
-  if (is_recording_) touched_.push_back(leaves_ + place / kLeaf);
+void Timeline::touch(ProgramPoint point) {
+  if (is_recording_) touched_.push_back(leaves_ + point / kLeaf);
 }
 
 double Timeline::weight(std::int64_t below_peak) const {
@@ -112,13 +112,13 @@ Timeline::Span Timeline::joined(const Span& first, const Span& second) const {
   const std::int64_t lead = first.peak - (first.change + second.peak);
   const double share = weight(std::abs(lead));
   return {first.change + second.change, lead >= 0 ? first.peak : first.peak - lead,
-          lead >= 0 ? first.crowd + share * second.crowd : share * first.crowd + second.crowd};
+          lead >= 0 ? first.sum_exp + share * second.sum_exp : share * first.sum_exp + second.sum_exp};
 }
 
 Timeline::Span Timeline::span_of_leaf(std::uint32_t leaf) const {
   Span span;
   for (std::uint64_t bits = used_[leaf]; bits != 0; bits &= bits - 1) {
-    const Cell& cell = cells_[leaf * kLeaf + static_cast<Place>(std::countr_zero(bits))];
+    const Cell& cell = cells_[leaf * kLeaf + static_cast<ProgramPoint>(std::countr_zero(bits))];
     const std::int64_t allocates = graph_.actions[cell.action].allocates;
     span = joined(span, {allocates - cell.freed, allocates, 1});
   }
@@ -142,42 +142,42 @@ void Timeline::measure() {
   }
 }
 
-void Timeline::keep() {
+void Timeline::commit() {
   edits_.clear();
   touched_.clear();
   old_spans_.clear();
   old_totals_ = totals_;
 }
 
-void Timeline::undo() {
+void Timeline::rollback() {
   is_recording_ = false;
   std::for_each(edits_.rbegin(), edits_.rend(), [&](const auto& done) { edit(done.first, !done.second); });
   is_recording_ = true;
   std::for_each(old_spans_.rbegin(), old_spans_.rend(),
                 [&](const auto& old) { tree_[old.first] = old.second; });
   totals_ = old_totals_;
-  keep();
+  commit();
 }
 
 double Timeline::soft_peak() const {
-  return static_cast<double>(peak()) + softness_ * log_two(tree_[1].crowd);
+  return static_cast<double>(peak()) + softness_ * log_two(tree_[1].sum_exp);
 }
 
-Place Timeline::crowded_place(double fraction) const {
+ProgramPoint Timeline::sample_near_peak(double fraction) const {
   std::size_t i = 1;
   while (i < leaves_) {
     const Span& first = tree_[2 * i];
-    const double share = first.crowd * weight(tree_[i].peak - first.peak) / tree_[i].crowd;
-    const bool goes_first = fraction < share || tree_[2 * i + 1].crowd == 0;
+    const double share = first.sum_exp * weight(tree_[i].peak - first.peak) / tree_[i].sum_exp;
+    const bool goes_first = fraction < share || tree_[2 * i + 1].sum_exp == 0;
     fraction = goes_first ? fraction / share : (fraction - share) / (1 - share);
     i = goes_first ? 2 * i : 2 * i + 1;
   }
-  const auto leaf = static_cast<Place>(i - leaves_);
-  Place chosen = 0;
+  const auto leaf = static_cast<ProgramPoint>(i - leaves_);
+  ProgramPoint chosen = 0;
   std::int64_t live = 0;
-  fraction *= tree_[i].crowd;
+  fraction *= tree_[i].sum_exp;
   for (std::uint64_t bits = used_[leaf]; bits != 0 && fraction >= 0; bits &= bits - 1) {
-    chosen = leaf * kLeaf + static_cast<Place>(std::countr_zero(bits));
+    chosen = leaf * kLeaf + static_cast<ProgramPoint>(std::countr_zero(bits));
     live += graph_.actions[cells_[chosen].action].allocates;
     fraction -= weight(tree_[i].peak - live);
     live -= cells_[chosen].freed;
@@ -185,20 +185,22 @@ Place Timeline::crowded_place(double fraction) const {
   return chosen;
 }
 
-Place Timeline::step_after(Place place) const {
-  std::size_t leaf = place / kLeaf;
-  std::uint64_t bits = used_[leaf] & ~std::uint64_t{1} << place % kLeaf;
+ProgramPoint Timeline::step_after(ProgramPoint point) const {
+  std::size_t leaf = point / kLeaf;
+  std::uint64_t bits = used_[leaf] & ~std::uint64_t{1} << point % kLeaf;
   while (bits == 0 && ++leaf < used_.size()) bits = used_[leaf];
-  return bits == 0 ? end() : static_cast<Place>(leaf * kLeaf) + static_cast<Place>(std::countr_zero(bits));
+  return bits == 0
+             ? end()
+             : static_cast<ProgramPoint>(leaf * kLeaf) + static_cast<ProgramPoint>(std::countr_zero(bits));
 }
 
-Place Timeline::step_before(Place place) const {
-  std::size_t leaf = place / kLeaf;
-  std::uint64_t bits = used_[leaf] & ((std::uint64_t{1} << place % kLeaf) - 1);
+ProgramPoint Timeline::step_before(ProgramPoint point) const {
+  std::size_t leaf = point / kLeaf;
+  std::uint64_t bits = used_[leaf] & ((std::uint64_t{1} << point % kLeaf) - 1);
   while (bits == 0 && leaf > 0) bits = used_[--leaf];
-  return bits == 0
-             ? 0
-             : static_cast<Place>(leaf * kLeaf + kLeaf - 1) - static_cast<Place>(std::countl_zero(bits));
+  return bits == 0 ? 0
+                   : static_cast<ProgramPoint>(leaf * kLeaf + kLeaf - 1) -
+                         static_cast<ProgramPoint>(std::countl_zero(bits));
 }
 
 }  // namespace graphopt::plan

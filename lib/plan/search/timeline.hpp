@@ -1,20 +1,21 @@
 #pragma once
 
-// A plan that can be edited a step at a time, with its peak known after each edit in logarithmic time.
+// The incremental form of `memory_of`: a plan that is edited a step at a time, with a segment tree over time
+// that gives its peak after each edit in logarithmic time.
 
 #include <algorithm>
 
-#include "plan/search/graph.hpp"
+#include "plan/graph.hpp"
 
 namespace graphopt::plan {
 
-/// A point in time. Steps are spread out over the places, so that there is room between them.
-using Place = std::uint32_t;
+/// A point in time. Steps are spread out over the points, so that there is room between them.
+using ProgramPoint = std::uint32_t;
 
 class Timeline {
  public:
-  /// The places between two steps, when they are evenly spread.
-  static constexpr Place kSpacing = 16;
+  /// The points between two steps, when they are evenly spread.
+  static constexpr ProgramPoint kSpacing = 16;
 
   /// In the soft peak, a step that is `softness` bytes below the peak counts half.
   Timeline(const Graph& graph, const Order& order, double softness);
@@ -23,64 +24,66 @@ class Timeline {
   void reset(const Order& order);
 
   struct Entry {
-    Place place;
+    ProgramPoint point;
     ActionId action;
   };
   [[nodiscard]] const std::vector<Entry>& steps() const { return steps_; }  ///< In no order.
   static Order order_of(std::vector<Entry> steps);
 
-  void insert(Place place, ActionId action);
-  void erase(Place place);
+  void insert(ProgramPoint point, ActionId action);
+  void erase(ProgramPoint point);
 
-  /// Brings the peaks up to date with the edits, which must then be kept or undone.
+  /// Brings the peaks up to date with the edits, which must then be committed or rolled back.
   void measure();
-  void keep();
-  void undo();
+  void commit();
+  void rollback();
 
   [[nodiscard]] std::int64_t peak() const { return tree_[1].peak; }
 
-  /// A little above the peak, and the more so the more steps come close to it.
+  /// Log-sum-exp of memory: a smooth upper bound on the peak.
   [[nodiscard]] double soft_peak() const;
 
-  /// A place near the peak, by the weights of the soft peak. `fraction` is a random number below 1.
-  [[nodiscard]] Place crowded_place(double fraction) const;
+  /// Samples a step with the softmax weights of its memory. `fraction` is a random number below 1.
+  [[nodiscard]] ProgramPoint sample_near_peak(double fraction) const;
 
   [[nodiscard]] double replay_seconds() const { return totals_.replay_seconds; }
   [[nodiscard]] std::int64_t fetched_bytes() const { return totals_.fetched_bytes; }
   [[nodiscard]] std::int64_t host_bytes() const { return totals_.host_bytes; }
   [[nodiscard]] std::uint64_t work() const { return work_; }
 
-  /// Places 0 and `end()` are never used.
-  [[nodiscard]] Place end() const { return static_cast<Place>(cells_.size() - 1); }
-  [[nodiscard]] bool is_free(Place place) const { return (used_[place / kLeaf] >> place % kLeaf & 1) == 0; }
-  [[nodiscard]] ActionId action_at(Place place) const { return cells_[place].action; }
-  [[nodiscard]] const std::vector<Place>& places_of(ActionId action) const { return places_[action]; }
+  /// Points 0 and `end()` are never used.
+  [[nodiscard]] ProgramPoint end() const { return static_cast<ProgramPoint>(cells_.size() - 1); }
+  [[nodiscard]] bool is_free(ProgramPoint point) const {
+    return (used_[point / kLeaf] >> point % kLeaf & 1) == 0;
+  }
+  [[nodiscard]] ActionId action_at(ProgramPoint point) const { return cells_[point].action; }
+  [[nodiscard]] const std::vector<ProgramPoint>& points_of(ActionId action) const { return points_[action]; }
 
-  /// The nearest step after or before `place`; `end()` or 0 if there is none.
-  [[nodiscard]] Place step_after(Place place) const;
-  [[nodiscard]] Place step_before(Place place) const;
+  /// The nearest step after or before `point`; `end()` or 0 if there is none.
+  [[nodiscard]] ProgramPoint step_after(ProgramPoint point) const;
+  [[nodiscard]] ProgramPoint step_before(ProgramPoint point) const;
 
   /// A step that makes or reads a buffer.
   struct Event {
-    Place place : 31;
-    Place makes : 1;
+    ProgramPoint point : 31;
+    ProgramPoint makes : 1;
   };
   [[nodiscard]] const std::vector<Event>& events(BufferId buffer) const { return events_[buffer]; }
 
-  /// The position in `events` of the first one at or after `place`.
-  [[nodiscard]] std::size_t event_from(BufferId buffer, Place place) const {
+  /// The position in `events` of the first one at or after `point`.
+  [[nodiscard]] std::size_t event_from(BufferId buffer, ProgramPoint point) const {
     const std::vector<Event>& list = events_[buffer];
     if (list.size() > 8)
       return static_cast<std::size_t>(
-          std::partition_point(list.begin(), list.end(), [&](Event event) { return event.place < place; }) -
+          std::partition_point(list.begin(), list.end(), [&](Event event) { return event.point < point; }) -
           list.begin());
     std::size_t at = 0;
-    for (const Event event : list) at += event.place < place ? 1 : 0;
+    for (const Event event : list) at += event.point < point ? 1 : 0;
     return at;
   }
 
  private:
-  static constexpr Place kLeaf = 64;
+  static constexpr ProgramPoint kLeaf = 64;
 
   struct Cell {
     std::int64_t freed = 0;  ///< After this step.
@@ -88,11 +91,11 @@ class Timeline {
     std::uint32_t index = 0;  ///< In `steps_`.
   };
 
-  /// A stretch of time, with bytes counted from its start.
+  /// A node of the segment tree: a stretch of time, with bytes counted from its start.
   struct Span {
     std::int64_t change = 0;
     std::int64_t peak = -(std::int64_t{1} << 60);
-    double crowd = 0;  ///< Its steps, each weighted by how close it comes to `peak`.
+    double sum_exp = 0;  ///< Over its steps, of 2^((memory - peak) / softness).
   };
 
   struct Totals {
@@ -103,8 +106,8 @@ class Timeline {
 
   void edit(Entry entry, bool inserts);
   void note(BufferId buffer, Event event, bool inserts);
-  void free_at(Place place, std::int64_t bytes);
-  void touch(Place place);
+  void free_at(ProgramPoint point, std::int64_t bytes);
+  void touch(ProgramPoint point);
   [[nodiscard]] double weight(std::int64_t below_peak) const;
   [[nodiscard]] Span joined(const Span& first, const Span& second) const;
   [[nodiscard]] Span span_of_leaf(std::uint32_t leaf) const;
@@ -113,16 +116,16 @@ class Timeline {
   double softness_;
   double sharpness_;
   std::vector<Cell> cells_;
-  std::vector<std::uint64_t> used_;  ///< A bit for each place.
+  std::vector<std::uint64_t> used_;  ///< A bit for each point.
   std::vector<Span> tree_;  ///< Span i is made of spans 2i and 2i + 1; the leaves start at `leaves_`.
   std::uint32_t leaves_ = 0;
   std::vector<Entry> steps_;
-  std::vector<std::vector<Place>> places_;
+  std::vector<std::vector<ProgramPoint>> points_;
   std::vector<std::vector<Event>> events_;
   Totals totals_;
   std::uint64_t work_ = 0;
 
-  // Since the last `keep` or `undo`.
+  // Since the last `commit` or `rollback`.
   std::vector<std::pair<Entry, bool>> edits_;
   std::vector<std::uint32_t> touched_;
   std::vector<std::pair<std::uint32_t, Span>> old_spans_;

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "remat/explanations.hpp"
+#include "remat/remat.hpp"
+
+namespace graphopt {
+
+inline constexpr const char* kSeededDropoutWarning =
+    "dropout now draws from inserted seeds, so its masks differ from the input's; the proof is against the "
+    "input after the seed-dropout pass";
+
+/// Throws if a dimension is unbound. For choices that would be wrong if it counted as 1.
+void require_sizes(const Program& program);
+
+/// The shared state of a pass that keeps the program's order, and only decides what to keep, recompute or
+/// offload: its problem, its graph, and the result so far.
+class RematContext {
+ public:
+  RematContext(const Program& program, const RematOptions& options, const PassSettings& settings);
+
+  [[nodiscard]] const Program& program() const { return result_.baseline ? *result_.baseline : input_; }
+  [[nodiscard]] bool has_backward() const { return problem_.backward_begin < problem_.node_count(); }
+  [[nodiscard]] const plan::Problem& problem() const { return problem_; }
+  const plan::Graph& graph();
+  PassLog& log() { return result_.log; }
+
+  /// Keeps an op's results instead of recomputing them.
+  void exclude(OpId op);
+
+  plan::Schedule legalize(const plan::Decisions& requested);
+  [[nodiscard]] Program apply(const plan::Schedule& schedule) const;
+
+  // Each of these ends the pass.
+  PassResult finish(const plan::Schedule& schedule, Program rewritten, const PlanningRule& rule = {});
+  PassResult unchanged(const std::string& reason);
+  PassResult unchanged_for_lack_of_backward();
+
+  /// The forward ops that can never be run again, by name and reason; empty if there are none.
+  [[nodiscard]] std::string describe_obstacles() const;
+
+ private:
+  const Program& input_;
+  ApplyOptions apply_;
+  const PassSettings& settings_;
+  PassResult result_;
+  plan::Problem problem_;
+  std::optional<plan::Graph> graph_;
+};
+
+}  // namespace graphopt

@@ -1,0 +1,168 @@
+#include "remat/explanations.hpp"
+
+#include <set>
+
+#include "analysis/selector.hpp"
+#include "rewrite/build_problem.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
+
+namespace graphopt {
+namespace {
+
+using plan::Decision;
+using plan::Step;
+
+class Explainer {
+ public:
+  Explainer(const Program& program, const plan::Problem& problem, const plan::Schedule& schedule,
+            const Device& device, const PlanningRule& rule)
+      : program_(program),
+        problem_(problem),
+        device_(device),
+        rule_(rule),
+        decisions_(problem.tensors.size(), Decision::Keep),
+        replays_(problem.nodes.size()),
+        is_held_(problem.tensors.size()) {
+    std::vector<Decision> latest = decisions_;  // how the copy that a read would get was made
+    bool is_late = false;
+    for (const Step step : schedule) {
+      if (step.kind == Step::Kind::Fetch) latest[step.id] = Decision::Offload;
+      if (step.kind != Step::Kind::Run && step.kind != Step::Kind::Replay) continue;
+      const plan::Node& node = problem.nodes[step.id];
+      const bool replays = step.kind == Step::Kind::Replay;
+      is_late = replays || step.id >= problem.backward_begin;
+      for (const plan::Read read : replays ? node.replay.reads : node.reads) {
+        const ValueId owner = problem.owner(read.tensor);
+        if (latest[owner] != Decision::Keep) decisions_[owner] = latest[owner];
+        if (latest[owner] == Decision::Keep && is_late) is_held_[owner] = true;
+      }
+      replays_[step.id] += replays ? 1 : 0;
+      for (const ValueId result : node.results) {
+        if (replays && problem.tensors[result].replayable) latest[result] = Decision::Recompute;
+      }
+      if (replays) replay_seconds_ += node.replay.seconds;
+    }
+    for (ValueId value = 0; value < decisions_.size(); ++value)
+      recomputed_bytes_ += decisions_[value] == Decision::Recompute ? problem.tensors[value].bytes : 0;
+  }
+
+  [[nodiscard]] Remark explain(ValueId value) const {
+    const plan::Tensor& tensor = problem_.tensors[value];
+    const std::string subject =
+        fmt::format("{} ({}{})", program_.label(value), format_bytes(program_.bytes_of(value)),
+                    tensor.producer == kNone ? "" : " from " + program_.place(tensor.producer));
+    if (tensor.resident || program_.values[value].is_input())
+      return {subject, "resident", "it is in memory before the step starts"};
+    if (tensor.producer == kNone) return {subject, "view", "it only refers to other values"};
+    if (tensor.is_view)
+      return {subject, "view",
+              fmt::format("it shares the storage of {}, and goes where that goes",
+                          program_.label(problem_.owner(value)))};
+    if (decisions_[value] == Decision::Offload) {
+      const double seconds = static_cast<double>(tensor.bytes) / device_.link_bytes_per_second;
+      return {subject, "offloaded",
+              with_rule(value, Decision::Offload,
+                        fmt::format("it takes {} each way on the link", format_seconds(seconds)))};
+    }
+    if (decisions_[value] == Decision::Recompute)
+      return {subject, "recomputed",
+              with_rule(value, Decision::Recompute,
+                        fmt::format("its op runs {} more, {}", count_of(replays_[tensor.producer], "time"),
+                                    price_of(problem_.nodes[tensor.producer].replay.seconds, tensor.bytes)))};
+    if (tensor.is_output) return {subject, "kept", "it is an output"};
+    if (tensor.producer >= problem_.backward_begin)
+      return {subject, "kept", "it is made after the forward pass, and freed after its last reader"};
+    if (!is_held_[value]) return {subject, "freed", "nothing reads it after the forward pass"};
+    return {subject, "kept", why_kept(value)};
+  }
+
+ private:
+  static std::string price_of(double seconds, std::int64_t bytes) {
+    constexpr double kGibibyte = 1 << 30;
+    return fmt::format(
+        "at {}, or {} a GiB", format_seconds(seconds),
+        format_seconds(seconds * kGibibyte / static_cast<double>(std::max<std::int64_t>(bytes, 1))));
+  }
+
+  [[nodiscard]] std::string with_rule(ValueId value, Decision decision, const std::string& cost) const {
+    const std::string rule = rule_ ? rule_(value, decision) : "";
+    if (!rule.empty()) return rule + "; " + cost;
+    if (recomputed_bytes_ == 0) return cost;
+    return fmt::format("{}; all that the plan recomputes comes {}", cost,
+                       price_of(replay_seconds_, recomputed_bytes_));
+  }
+
+  [[nodiscard]] std::string why_kept(ValueId value) const {
+    const plan::Tensor& tensor = problem_.tensors[value];
+    const Op& op = program_.ops[tensor.producer];
+    if (const std::string_view obstacle = obstacle_to_replay(program_, op); !obstacle.empty())
+      return fmt::format("its op never runs twice, as {}", obstacle);
+    std::string rule = rule_ ? rule_(value, Decision::Keep) : "";
+    if (!rule.empty() && (tensor.pinned || (!tensor.replayable && !tensor.copyable))) return rule;
+    if (tensor.pinned) return "its storage is written in place or returned, so no copy can stand in for it";
+    if (!problem_.nodes[tensor.producer].replay.possible)
+      return "an option excludes its op, or an operand of that is overwritten before a replay could read it";
+    if (!tensor.replayable) return "it is what its op's other results are rebuilt from";
+    if (problem_.is_small_constant(value)) return "it is a small constant";
+    const auto [ops, seconds] = cost_to_remake(value);
+    return with_rule(value, Decision::Keep,
+                     fmt::format("recomputing it would take {}, {}", count_of(ops, "op"),
+                                 price_of(seconds, tensor.bytes)));
+  }
+
+  /// With those of its ancestors that the plan neither holds nor recomputes anyway.
+  [[nodiscard]] std::pair<std::size_t, double> cost_to_remake(ValueId value) const {
+    constexpr std::size_t kMostOps = 1000;
+    std::set<OpId> ops;
+    double seconds = 0;
+    for (std::vector open{value}; !open.empty() && ops.size() < kMostOps;) {
+      const plan::Node& node = problem_.nodes[problem_.tensors[open.back()].producer];
+      const bool is_new = ops.insert(problem_.tensors[open.back()].producer).second;
+      open.pop_back();
+      if (!is_new) continue;
+      seconds += node.replay.seconds;
+      for (const plan::Read read : node.replay.reads) {
+        const ValueId owner = problem_.owner(read.tensor);
+        const plan::Tensor& tensor = problem_.tensors[owner];
+        if (tensor.producer != kNone && !tensor.resident && !is_held_[owner] &&
+            decisions_[owner] == Decision::Keep)
+          open.push_back(owner);
+      }
+    }
+    return {ops.size(), seconds};
+  }
+
+  const Program& program_;
+  const plan::Problem& problem_;
+  const Device& device_;
+  const PlanningRule& rule_;
+  std::vector<Decision> decisions_;
+  std::vector<std::size_t> replays_;  ///< By node.
+  std::vector<bool> is_held_;         ///< Its first copy is read after the forward pass.
+  double replay_seconds_ = 0;
+  std::int64_t recomputed_bytes_ = 0;
+};
+
+}  // namespace
+
+std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
+                                 const plan::Schedule& schedule, const PassSettings& settings,
+                                 const PlanningRule& rule) {
+  if (settings.explain.empty()) return {};
+  const Explainer explainer(program, problem, schedule, settings.device, rule);
+  std::vector<Remark> decisions;
+  for (const std::string& selector : settings.explain) {
+    const Selection selection = within(
+        "--explain", [&] { return select(program, selector, std::max<OpId>(problem.backward_begin, 1)); });
+    std::vector<Remark> all;
+    for (const ValueId value : selection.values) {
+      if (program.bytes_of(value) > 64 || selection.values.size() == 1)
+        all.push_back(explainer.explain(value));
+    }
+    decisions.insert(decisions.end(), all.begin(), all.end());
+  }
+  return decisions;
+}
+
+}  // namespace graphopt

@@ -1,0 +1,168 @@
+// Meets a memory budget at the least added time that it can find.
+
+#include <cmath>
+
+#include "analysis/stats.hpp"
+#include "remat/card.hpp"
+#include "remat/context.hpp"
+#include "rewrite/rng_seeds.hpp"
+#include "support/error.hpp"
+#include "support/text.hpp"
+
+namespace graphopt {
+namespace {
+
+using BudgetKind = FitOptions::Budget::Kind;
+
+std::int64_t share_of(std::int64_t bytes, double share) {
+  if (share == 1) return bytes;
+  return static_cast<std::int64_t>(
+      std::min(static_cast<double>(bytes) * share, static_cast<double>(kMostBytes)));
+}
+
+/// In bytes. Nothing for the lowest peak, which only the search can tell.
+std::optional<std::int64_t> resolve_budget(const FitOptions& options, const PassSettings& settings,
+                                           std::int64_t peak) {
+  const FitOptions::Budget& budget = options.budget;
+  if (budget.kind == BudgetKind::Lowest) return std::nullopt;
+  if (budget.kind == BudgetKind::Bytes) return share_of(budget.bytes, settings.budget_share);
+  return budget.kind == BudgetKind::Default && options.curve ? peak : share_of(peak, budget.share);
+}
+
+/// What the search may offload, beside what `program` does already.
+std::int64_t spare_host_bytes(const Program& program, const FitOptions& options) {
+  if (!options.host_bytes || options.remat.apply.host_to_host) return 0;
+  const std::int64_t bytes = *options.host_bytes - measure_memory(program, infer_phases(program)).host_peak;
+  if (bytes < 0) fail("what is offloaded already, or by the option offload, takes more than host_memory");
+  return bytes;
+}
+
+[[noreturn]] void fail_to_fit(std::int64_t budget, const AppliedPlan& smallest) {
+  const Memory& memory = smallest.memory;
+  const Op& op = smallest.program.ops[memory.peak_op];
+  std::int64_t results = 0;
+  for (Slot slot = 0; slot < op.results.size(); ++slot)
+    results += op.facts.viewed_by(slot) == kNone ? smallest.program.device_bytes_of(op.results[slot]) : 0;
+  throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
+                          "at {}{}, which allocates {}; {} of that peak are gradients",
+                          format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
+                          op.metadata.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op),
+                          format_bytes(results), format_bytes(memory.gradients)),
+              Error::Cause::BudgetNotMet);
+}
+
+/// The points that no other beats in both peak and time, from the highest peak down.
+std::vector<CurvePoint> frontier(std::vector<CurvePoint> points) {
+  std::ranges::sort(points, {}, [](CurvePoint point) { return std::pair(point.peak, point.seconds); });
+  std::vector<CurvePoint> kept;
+  for (const CurvePoint point : points) {
+    if (kept.empty() || point.seconds < kept.back().seconds * (1 - 1e-12)) kept.push_back(point);
+  }
+  std::reverse(kept.begin(), kept.end());
+  return kept;
+}
+
+std::size_t count_ops(const Program& program, bool (*counts)(const Op&)) {
+  return static_cast<std::size_t>(std::ranges::count_if(program.ops, counts));
+}
+
+void summarize(const Program& before, const Program& after, double seconds, double added, double least,
+               PassLog& log) {
+  const auto more = [&](bool (*counts)(const Op&)) {
+    return count_ops(after, counts) - count_ops(before, counts);
+  };
+  const std::size_t clones = more([](const Op& op) { return op.metadata.recomputed; });
+  const std::size_t copies = more([](const Op& op) { return op.facts.kind == OpKind::ToHost; });
+  log.counts["recomputed_ops"] = static_cast<std::int64_t>(clones);
+  log.counts["offloaded_values"] = static_cast<std::int64_t>(copies);
+  log.figures["added_seconds"] = added;
+  // A plan that offloads, or works in place, can beat the bound, which then says nothing about it.
+  const bool is_bounded = least <= added * (1 + 1e-9);
+  log.figures["least_added_seconds"] = is_bounded ? std::min(least, added) : 0;
+  const auto percent = [&](double part) { return seconds > 0 ? 100 * part / seconds : 0; };
+  log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
+                                  format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
+                                  count_of(copies, "value")));
+  log.notes.push_back(
+      !is_bounded
+          ? fmt::format(
+                "adds {:.2f}% time, which is less than reordering and repeating these ops alone can reach",
+                percent(added))
+          : fmt::format(
+                "adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
+                "reorder and repeat these ops, with no offloading and nothing in place",
+                percent(added), percent(least)));
+}
+
+}  // namespace
+
+PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings) {
+  require_sizes(input);
+  if (options.effort == 0) fail("effort: it must be at least 1");
+  const Stats before = gather_stats(input, settings.device);
+  std::optional<Card> card;
+  if (options.budget.kind == BudgetKind::DeviceMemory) {
+    if (settings.budget_share < 1)
+      fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
+    card.emplace(input, before.memory, options.budget);
+  }
+  std::optional<std::int64_t> budget =
+      card ? card->budget() : resolve_budget(options, settings, before.memory.peak);
+
+  PassResult result;
+  if (options.remat.seeds_dropout) result.baseline = seed_random_ops(input);
+  const Pinned pinned = apply_pins(result.baseline ? *result.baseline : input, options, settings, result.log);
+  const bool fits_already = budget && before.memory.peak <= *budget && !pinned.program;
+  if (fits_already) {
+    result.baseline.reset();
+    result.log.counts["budget_bytes"] = *budget;
+    result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
+    if (card) card->report(result.log);
+    if (!options.curve) return result;
+  }
+
+  const Program& source = result.baseline ? *result.baseline : input;
+  const Program& program = pinned.program ? *pinned.program : source;
+  FitDriver driver(program, pinned, settings, options, spare_host_bytes(program, options));
+  std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
+  if (!fits_already) {
+    FitDriver::Result found = card ? card->fit(driver) : (budget ? driver.fit(*budget) : driver.lowest());
+    if (!budget) budget = found.best.memory.peak;
+    if (card) {
+      budget = card->budget();
+      card->report(result.log);
+    }
+    if (found.best.memory.peak > *budget) {
+      if (options.budget.kind != BudgetKind::Default) fail_to_fit(*budget, found.best);
+      result.log.warnings.emplace_back(
+          "no plan was found within the default budget of 50%, so this one has the lowest peak found");
+      budget = found.best.memory.peak;
+      found.least_seconds = 0;
+    }
+    result.log.counts["budget_bytes"] = *budget;
+    const double pinned_seconds = cost_of(program, settings.device).seconds - before.cost.seconds;
+    const double added =
+        found.best.seconds - before.cost.seconds;  // in another order, a sum rounds differently
+    summarize(source, found.best.program, before.cost.seconds,
+              added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + found.least_seconds,
+              result.log);
+    curve.push_back({found.best.memory.peak, found.best.seconds});
+    const auto pin_of = [&](ValueId value, plan::Decision /*decision*/) {
+      return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
+    };
+    if (pinned.program && !settings.explain.empty())
+      result.log.notes.emplace_back(
+          "the values that the options recompute and offload select count as freed below, since their pins "
+          "are applied first");
+    result.log.explanations = explain_plan(program, driver.problem(), found.best.schedule, settings, pin_of);
+    if (result.baseline) result.log.warnings.emplace_back(kSeededDropoutWarning);
+    result.program = std::move(found.best.program);
+  }
+  if (options.curve) {
+    std::ranges::copy(driver.curve(), std::back_inserter(curve));
+    result.log.curve = frontier(std::move(curve));
+  }
+  return result;
+}
+
+}  // namespace graphopt

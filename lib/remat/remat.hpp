@@ -1,0 +1,73 @@
+#pragma once
+
+// The passes that lower the peak: rematerialization and offloading. docs/passes.md and docs/fit.md describe
+// their options. Lists of strings are selectors unless a comment says otherwise.
+
+#include "rewrite/apply.hpp"
+#include "rewrite/pass_result.hpp"
+
+namespace graphopt {
+
+/// What all of them take.
+struct RematOptions {
+  ApplyOptions apply;
+  bool seeds_dropout = false;
+  std::vector<std::string> exclude;
+};
+
+struct RecomputeOptions {
+  RematOptions remat;
+  std::vector<std::string> checkpoints;
+  std::vector<std::string> segments;  ///< Scope globs, or `marked`.
+  std::optional<std::int64_t> every;
+  std::optional<std::string> layers;  ///< A scope glob.
+
+  // Paddle's ways of excluding parts of the segments.
+  std::int64_t excluded_chunks = 0;
+  std::vector<std::string> excluded_patterns;
+  bool patterns_are_chains = false;
+  std::vector<std::int64_t> excluded_segments;
+};
+
+struct AutoRecomputeOptions {
+  RematOptions remat;
+  bool follows_fusion_rules = false;
+  bool aggressive = false;
+  std::optional<double> max_overhead;
+  std::vector<std::string> recomputable_ops;  ///< Op types.
+};
+
+struct OffloadOptions {
+  RematOptions remat;
+  std::vector<std::string> values;
+  std::size_t prefetch = 1;
+  std::int64_t min_bytes = 0;
+};
+
+struct FitOptions {
+  struct Budget {
+    enum class Kind : std::uint8_t { Default, Bytes, Share, Lowest, DeviceMemory } kind = Kind::Default;
+    std::int64_t bytes = 0;
+    double share = 0.5;                     ///< Of the program's peak.
+    std::optional<std::int64_t> allowance;  ///< Of the device's memory, in place of the estimate.
+  };
+
+  RematOptions remat;
+  Budget budget;
+  std::optional<std::int64_t> host_bytes;
+  std::vector<std::string> keep;
+  std::vector<std::string> recompute;
+  std::vector<std::string> offload;
+  std::int64_t effort = 1;
+  bool curve = false;
+};
+
+PassResult recompute(const Program& program, const RecomputeOptions& options, const PassSettings& settings);
+PassResult auto_recompute(const Program& program, const AutoRecomputeOptions& options,
+                          const PassSettings& settings);
+PassResult apply_checkpoints(const Program& program, const RematOptions& options,
+                             const PassSettings& settings);
+PassResult offload(const Program& program, const OffloadOptions& options, const PassSettings& settings);
+PassResult fit(const Program& program, const FitOptions& options, const PassSettings& settings);
+
+}  // namespace graphopt

@@ -1,0 +1,133 @@
+#include "rewrite/dependencies.hpp"
+
+#include <map>
+#include <utility>
+
+#include "analysis/storages.hpp"
+
+namespace graphopt {
+namespace {
+
+using plan::Dependencies;
+
+void follow(Dependencies& node, OpId earlier) {
+  if (earlier != kNone) node.after.push_back(earlier);
+}
+
+bool computes(const Op& op) { return op.facts.effect != Effect::Input && op.facts.kind != OpKind::Pack; }
+
+void order_operands(const Program& program, std::vector<Dependencies>& all) {
+  const std::vector<OpId> producers = program.producers();
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    Dependencies& node = all[id];
+    op.for_each_use([&](Slot slot, ValueId value) {
+      if (producers[value] == kNone) return;
+      node.producers.push_back(producers[value]);
+      if (op.facts.reads_contents(slot)) return;
+      const Op& producer = program.ops[producers[value]];
+      if (producer.facts.kind != OpKind::Pack) return node.shapes.push_back(value);
+      producer.for_each_use([&](Slot /*slot*/, ValueId member) { node.shapes.push_back(member); });
+    });
+  }
+}
+
+// Orders each read after the write before it, and each write after the reads before it.
+void order_writes(const Program& program, std::vector<Dependencies>& all) {
+  const std::vector<OpId> producers = program.producers();
+  const Storages storages(program);
+  std::vector<OpId> writer(storages.all.size(), kNone);
+  std::vector<std::vector<OpId>> users(storages.all.size());  // since the last write
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    op.for_each_use([&](Slot slot, ValueId value) {
+      for (const StorageId storage : storages.of_value[value]) {
+        if (writer[storage] == id) continue;
+        const OpId producer = producers[value];
+        const bool is_implied =
+            producer != kNone && producer >= writer[storage] && computes(program.ops[producer]);
+        if (!is_implied) follow(all[id], writer[storage]);
+        if (!op.facts.may_write(slot)) {
+          users[storage].push_back(id);
+          continue;
+        }
+        for (const OpId user : std::exchange(users[storage], {})) follow(all[id], user == id ? kNone : user);
+        writer[storage] = id;
+      }
+    });
+  }
+}
+
+void order_effects(const Program& program, std::vector<Dependencies>& all) {
+  OpId last_draw = kNone;
+  OpId last_act = kNone;
+  OpId last_output = kNone;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Facts& facts = program.ops[id].facts;
+    if (facts.effect == Effect::Output) follow(all[id], std::exchange(last_output, id));
+    if (facts.effect == Effect::Pure || program.ops[id].is_declaration()) continue;
+    if (facts.effect != Effect::Collective && facts.generator == kNone)
+      follow(all[id], std::exchange(last_draw, id));
+    if (facts.effect != Effect::Random) follow(all[id], std::exchange(last_act, id));
+  }
+}
+
+// A framework saves the generator's state as a part of the draw that follows, so a clone that uses the state
+// cannot come before that draw.
+void order_replayed_draws(const Program& program, std::vector<Dependencies>& all) {
+  std::map<ValueId, OpId> draw_of;  // by saved state
+  std::vector<ValueId> states;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.facts.kind == OpKind::SaveGenerator) {
+      std::ranges::copy(op.results, std::back_inserter(states));
+    } else if (op.facts.generator != kNone) {
+      if (const auto draw = draw_of.find(op.operands[op.facts.generator]); draw != draw_of.end())
+        follow(all[id], draw->second);
+    } else if (op.facts.effect == Effect::Random) {
+      for (const ValueId state : std::exchange(states, {})) draw_of[state] = id;
+    }
+  }
+}
+
+// An op of which nothing is known stays where it is: no other op passes it.
+void order_unknown_ops(const Program& program, std::vector<Dependencies>& all) {
+  OpId last = kNone;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    if (!computes(program.ops[id])) continue;
+    follow(all[id], last);
+    if (program.ops[id].facts.effect != Effect::Unknown) continue;
+    for (OpId other = last == kNone ? 0 : last + 1; other < id; ++other) follow(all[id], other);
+    last = id;
+  }
+}
+
+// Clones and fetches that are in the program already were put in the backward pass on purpose.
+void order_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
+  const auto is_added = [](const Op& op) {
+    return op.metadata.recomputed || op.facts.kind == OpKind::ToDevice;
+  };
+  OpId first_own = kNone;
+  for (OpId id = backward_begin; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (is_added(op)) {
+      if (op.facts.views.empty()) follow(all[id], first_own);
+    } else if (first_own == kNone && op.facts.views.empty() && !op.operands.empty() && computes(op)) {
+      first_own = id;
+    }
+  }
+}
+
+}  // namespace
+
+void add_dependencies(const Program& program, plan::Problem& problem) {
+  std::vector<Dependencies>& all = problem.dependencies;
+  order_operands(program, all);
+  order_writes(program, all);
+  order_effects(program, all);
+  order_replayed_draws(program, all);
+  order_unknown_ops(program, all);
+  order_earlier_rewrites(program, problem.backward_begin, all);
+}
+
+}  // namespace graphopt

@@ -39,40 +39,13 @@ void check_depth(std::string_view text) {
   }
 }
 
-/// Reads JSON only to find its first syntax error.
-class SyntaxChecker : public nlohmann::json::json_sax_t {
- public:
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool start_object(std::size_t /*size*/) override { return true; }
-  bool key(string_t& /*value*/) override { return true; }
-  bool end_object() override { return true; }
-  bool start_array(std::size_t /*size*/) override { return true; }
-  bool end_array() override { return true; }
-
-  bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
-                   const nlohmann::json::exception& error) override {
-    std::string_view message = error.what();
-    message.remove_prefix(message.find("] ") + 2);  // the library's own error code
-    const bool is_cut = message.find("unexpected end of input") != std::string_view::npos ||
-                        message.find("missing closing quote") != std::string_view::npos;
-    fail("not valid JSON: {:.300}{}", message.substr(0, message.find("; last read")),
-         is_cut ? "; the file seems to be cut short, so save or copy it again" : "");
-  }
-};
-
 // Falls back to nlohmann/json, which locates errors and accepts byte-order marks and very long integers.
 std::string normalize_or_fail(std::string_view text) {
   require_json(text);
   return nlohmann::json::parse(text).dump();
 }
 
-// Searching for the node only when there is an error keeps paths out of the ordinary reading.
+// Depth-first search for `target`. It runs only for an error, so that nodes need not carry their paths.
 bool find_path(dom::element from, Node::Handle target, std::string& path) {
   if (handle_of(from) == target) return true;
   const auto leads_there = [&](dom::element child, const std::string& step) {
@@ -173,7 +146,7 @@ class Printer {
   Node::Handle root_;
   bool spaced_;
   Node::Handle emptied_;
-  // Kept from one call to the next, as most texts are small and would otherwise grow anew each time.
+  // Buffers are reused between calls, to avoid growing a new string for each op.
   static inline thread_local std::string text_;
   static inline thread_local std::vector<Entry> entries_;  ///< Of all the objects that are open.
 };
@@ -182,8 +155,17 @@ class Printer {
 
 void require_json(std::string_view text) {
   check_depth(text);
-  SyntaxChecker checker;
-  nlohmann::json::sax_parse(text, &checker);
+  try {
+    static_cast<void>(
+        nlohmann::json::parse(text, [](auto&&... /*event*/) { return false; }));  // keeps nothing
+  } catch (const nlohmann::json::exception& error) {
+    std::string_view message = error.what();
+    message.remove_prefix(message.find("] ") + 2);  // the library's own error code
+    const bool is_cut = message.find("unexpected end of input") != std::string_view::npos ||
+                        message.find("missing closing quote") != std::string_view::npos;
+    fail("not valid JSON: {:.300}{}", message.substr(0, message.find("; last read")),
+         is_cut ? "; the file seems to be cut short, so save or copy it again" : "");
+  }
 }
 
 struct Document::Parser : dom::parser {};

@@ -3,6 +3,7 @@
 
 #include "formats/fingerprint.hpp"
 #include "formats/graphopt_json.hpp"
+#include "formats/json_object.hpp"
 #include "support/id_set.hpp"
 #include "support/text.hpp"
 
@@ -112,12 +113,14 @@ std::string unknown_keys(Node op) {
                                                     "segment", "keep",  "recomputed", "source"};
   std::string text;
   for (const auto& [key, value] : op.members()) {
-    if (std::ranges::find(kKnown, key) == kKnown.end()) text += fmt::format("{}={} ", key, value.compact());
+    if (std::ranges::find(kKnown, key) == kKnown.end())
+      text += fmt::format("{}={} ", json_string(key), value.compact());
   }
   const std::vector<Node> results = op.items("out");
   for (std::size_t i = 0; i < results.size(); ++i) {
     for (const auto& [key, value] : results[i].members()) {
-      if (key != "name" && key != "type") text += fmt::format("{}.{}={} ", i, key, value.compact());
+      const bool is_known = key == "name" || key == "type" || (key == "on_host" && value.compact() == "true");
+      if (!is_known) text += fmt::format("{}.{}={} ", i, json_string(key), value.compact());
     }
   }
   return text;

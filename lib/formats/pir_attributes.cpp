@@ -11,18 +11,6 @@ namespace {
 
 constexpr std::string_view kListSuffix = "[]";
 
-Attribute make(std::string name, AttributeValue value, std::string type) {
-  constexpr std::array<std::string_view, 10> kAnnotations{
-      "struct_name",      "op_role",          "op_namescope",    "op_callstack",       "chunk_id",
-      "fwd_recompute_id", "bwd_recompute_id", "is_recompute_op", "is_recompute_bw_op", "scheduling_priority"};
-  const bool annotation = std::ranges::count(kAnnotations, name) > 0;
-  return {std::move(name), std::move(value), std::move(type), annotation};
-}
-
-Attribute place(std::int64_t device) {
-  return make("place", AttributeList{device, std::int64_t{0}, std::string()}, "1.a_place");
-}
-
 /// Nothing unless `tagged` has only a type and a value, and the items of a list have one type.
 std::optional<AttributeValue> untag(Node tagged, std::string& type) {
   const auto tag = tagged.is_object() && tagged.size() == 2 ? tagged.find("#") : std::nullopt;
@@ -57,23 +45,13 @@ void read_segment(std::string_view scope, Metadata& metadata) {
 
 }  // namespace
 
-Attribute boolean(std::string name, bool value) { return make(std::move(name), value, "0.a_bool"); }
-Attribute int32(std::string name, std::int64_t value) { return make(std::move(name), value, "0.a_i32"); }
-Attribute int64(std::string name, std::int64_t value) { return make(std::move(name), value, "0.a_i64"); }
-Attribute float32(std::string name, double value) {
-  return make(std::move(name), double{static_cast<float>(value)}, "0.a_f32");
+Attribute make(std::string name, AttributeValue value, std::string type) {
+  constexpr std::array<std::string_view, 10> kAnnotations{
+      "struct_name",      "op_role",          "op_namescope",    "op_callstack",       "chunk_id",
+      "fwd_recompute_id", "bwd_recompute_id", "is_recompute_op", "is_recompute_bw_op", "scheduling_priority"};
+  const bool annotation = std::ranges::count(kAnnotations, name) > 0;
+  return {std::move(name), std::move(value), std::move(type), annotation};
 }
-Attribute float64(std::string name, double value) { return make(std::move(name), value, "0.a_f64"); }
-Attribute string(std::string name, std::string value) {
-  return make(std::move(name), std::move(value), "0.a_str");
-}
-Attribute int64_list(std::string name, const Integers& values) {
-  return make(std::move(name), values, values.empty() ? "[]" : "0.a_i64[]");
-}
-Attribute shape(const Integers& dims) { return make("shape", dims, "1.a_intarray"); }
-Attribute dtype(Element element) { return make("dtype", std::string(dtype_name(element)), "1.a_dtype"); }
-Attribute cpu_place() { return place(1); }
-Attribute default_place() { return place(0); }
 
 Attribute read_attribute(Node entry) {
   const Node tagged = entry["AT"];

@@ -10,20 +10,26 @@ class Node;
 
 namespace pir {
 
+Attribute make(std::string name, AttributeValue value, std::string type);
+
 // Attributes for new ops. Paddle loads an op only if each has the type that its definition asks for.
-Attribute boolean(std::string name, bool value);
-Attribute int32(std::string name, std::int64_t value);
-Attribute int64(std::string name, std::int64_t value);
-Attribute float32(std::string name, double value);
-Attribute float64(std::string name, double value);
-Attribute string(std::string name, std::string value);
-Attribute int64_list(std::string name, const Integers& values);
-Attribute shape(const Integers& dims);
-Attribute dtype(Element element);
-Attribute cpu_place();
+inline Attribute boolean(const char* name, bool value) { return make(name, value, "0.a_bool"); }
+inline Attribute int32(const char* name, std::int64_t value) { return make(name, value, "0.a_i32"); }
+inline Attribute int64(const char* name, std::int64_t value) { return make(name, value, "0.a_i64"); }
+inline Attribute float32(const char* name, double value) {
+  return make(name, double{static_cast<float>(value)}, "0.a_f32");
+}
+inline Attribute float64(const char* name, double value) { return make(name, value, "0.a_f64"); }
+inline Attribute string(const char* name, const std::string& value) { return make(name, value, "0.a_str"); }
+inline Attribute int64_list(const char* name, const Integers& values) {
+  return make(name, values, values.empty() ? "[]" : "0.a_i64[]");
+}
+inline Attribute shape(const Integers& dims) { return make("shape", dims, "1.a_intarray"); }
+inline Attribute dtype(Element type) { return make("dtype", std::string(dtype_name(type)), "1.a_dtype"); }
+inline Attribute cpu_place() { return make("place", AttributeList{1, 0, ""}, "1.a_place"); }
 
 /// Wherever the executor runs the program.
-Attribute default_place();
+inline Attribute default_place() { return make("place", AttributeList{0, 0, ""}, "1.a_place"); }
 
 /// Reads `{"N": name, "AT": {"#": type, "D": value}}`. Any other form of "AT" is kept as a dictionary.
 Attribute read_attribute(Node entry);

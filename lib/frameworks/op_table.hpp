@@ -51,7 +51,8 @@ enum class LengthRole : std::uint8_t { None, Table, Lookup, TopK, Prefix, Concat
 struct Signature {
   std::vector<std::string_view> operands;
   std::vector<std::string_view> results;
-  std::vector<Alias> shaped_like;  ///< Results that have an operand's shape.
+  std::vector<Alias> shaped_like;             ///< Results that have an operand's shape.
+  const char* gradient_attributes = nullptr;  ///< Those that its gradient op takes; null if it has none.
 
   /// kNone if there is no such name.
   [[nodiscard]] Slot operand(std::string_view name) const;

@@ -66,7 +66,10 @@ class TensorBuilder {
   ValueId full_like(ValueId like, double value) {
     return emit({Kind::FullLike, {like}, type_of(like), value});
   }
-  ValueId table(const Integers& values);
+  ValueId table(const Integers& values) {
+    return emit(
+        {.kind = Kind::Table, .type = Type::tensor(Element::I64, {std::ssize(values)}), .integers = values});
+  }
 
   // Either operand may have one element, which is broadcast.
   ValueId add(ValueId a, ValueId b) { return binary(Kind::Add, a, b); }
@@ -75,26 +78,50 @@ class TensorBuilder {
   ValueId greater_equal(ValueId a, ValueId b) { return binary(Kind::GreaterEqual, a, b); }
 
   ValueId abs(ValueId value) { return emit({Kind::Abs, {value}, type_of(value)}); }
-  ValueId cast(ValueId value, Element element);
-  ValueId reshape(ValueId value, const Integers& dims);
+  ValueId cast(ValueId value, Element element) {
+    if (type_of(value).element == element) return value;
+    return emit({Kind::Cast, {value}, Type::tensor(element, type_of(value).dims)});
+  }
+  ValueId reshape(ValueId value, const Integers& dims) {
+    if (type_of(value).dims == dims) return value;
+    return emit({Kind::Reshape, {value}, Type::tensor(type_of(value).element, dims)});
+  }
 
   /// limit / max(norm, limit), by which clipping multiplies.
-  ValueId clipping_factor(ValueId norm, ValueId limit);
+  ValueId clipping_factor(ValueId norm, ValueId limit) {
+    return binary(Kind::Divide, limit, binary(Kind::Maximum, norm, limit));
+  }
   ValueId clip_by_norm(ValueId value, double limit);
 
   // These work on vectors; `count` is a tensor of one element. `top_k` gives positions.
-  ValueId top_k(ValueId vector, ValueId count);
-  ValueId gather(ValueId vector, ValueId positions);
-  ValueId scatter(ValueId vector, ValueId positions, ValueId items);
+  ValueId top_k(ValueId vector, ValueId count) {
+    return emit({Kind::TopK, {vector, count}, Type::tensor(Element::I64, {kDynamic})});
+  }
+  ValueId gather(ValueId vector, ValueId positions) {
+    return emit(
+        {Kind::Gather, {vector, positions}, Type::tensor(type_of(vector).element, type_of(positions).dims)});
+  }
+  ValueId scatter(ValueId vector, ValueId positions, ValueId items) {
+    return emit({Kind::Scatter, {vector, positions, items}, type_of(vector)});
+  }
   ValueId concatenate(const std::vector<ValueId>& vectors);
-  ValueId slice(ValueId vector, std::int64_t start, std::int64_t length);
-  ValueId prefix(ValueId vector, ValueId count);
+  ValueId slice(ValueId vector, std::int64_t start, std::int64_t length) {
+    return emit({Kind::Slice, {vector}, vector_like(vector, length), 0, {start, start + length}});
+  }
+  ValueId prefix(ValueId vector, ValueId count) {
+    return emit({Kind::Prefix, {vector, count}, vector_like(vector, kDynamic)});
+  }
 
   /// `length` zeros with `items` added at `positions`, which are `parts` equal runs without a repeat in any.
-  ValueId add_up(std::int64_t length, ValueId positions, ValueId items, std::int64_t parts);
+  ValueId add_up(std::int64_t length, ValueId positions, ValueId items, std::int64_t parts) {
+    return emit({Kind::AddUp, {positions, items}, vector_like(items, length), 0, {parts}});
+  }
 
-  ValueId all_reduce(ValueId vector, const RankGroup& group);  ///< The sum of the ranks' vectors.
-  ValueId all_gather(ValueId vector, const RankGroup& group);  ///< Their concatenation.
+  // The sum of the ranks' vectors, and their concatenation.
+  ValueId all_reduce(ValueId vector, const RankGroup& group) {
+    return emit({.kind = Kind::AllReduce, .operands = {vector}, .type = type_of(vector), .group = group});
+  }
+  ValueId all_gather(ValueId vector, const RankGroup& group);
 
   /// Defines the results of `op` as its operands times `factor`, in place where it works in place.
   void scale_instead_of(const Op& op, double factor);
@@ -103,8 +130,15 @@ class TensorBuilder {
   using Kind = Primitive::Kind;
 
   ValueId emit(const Primitive& primitive);
-  ValueId binary(Kind kind, ValueId a, ValueId b);
-  [[nodiscard]] Type vector_like(ValueId value, std::int64_t length) const;
+  ValueId binary(Kind kind, ValueId a, ValueId b) {
+    const Type& larger = type_of(type_of(b).elements() > type_of(a).elements() ? b : a);
+    return emit({kind,
+                 {a, b},
+                 Type::tensor(kind == Kind::GreaterEqual ? Element::Bool : larger.element, larger.dims)});
+  }
+  [[nodiscard]] Type vector_like(ValueId value, std::int64_t length) const {
+    return Type::tensor(type_of(value).element, {length});
+  }
 
   Builder& builder_;
   const Framework& framework_;

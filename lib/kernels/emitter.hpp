@@ -1,6 +1,6 @@
 #pragma once
 
-// Gathers the kernels and the buffers of a program, one op after another.
+// Collects the kernels and the buffers of a program, one op after another.
 
 #include <string>
 #include <utility>
@@ -20,7 +20,7 @@ struct Buffer {
   Index bytes = 0;
   std::string contents;  ///< Of a constant.
 
-  // What a made-up input has to be like.
+  // Constraints on generated inputs, so that indices are in range and optimizer state is sensible.
   std::vector<BufferId> sources;  ///< The inputs from which these whole numbers come.
   Index limit = 0;                ///< If not 0, they index something of this size.
   enum class Start : std::uint8_t { Any, Exactly, Near } start = Start::Any;
@@ -50,7 +50,7 @@ class Emitter {
   /// `view` if it is contiguous and of that type, and otherwise a copy that is.
   View contiguous(const View& view, Element element);
 
-  /// As a view if the strides allow, and otherwise from a copy; so it is for reading only.
+  /// A view if the strides allow, and otherwise a copy, so the result must not be written.
   View reshape(const View& view, const Dims& dims);
 
   /// Each lookup moves through `source` along one axis, at whose start `source` must be. The views
@@ -63,10 +63,10 @@ class Emitter {
   void gather(const View& output, const View& source, const std::vector<Lookup>& lookups, bool wraps = false);
   void scatter(const View& target, Index axis, const View& index, const View& source, bool adds);
 
-  /// Draws from `stream`, or if that is absent from the generator, which then moves on.
+  /// Draws from `stream`, or if that is absent from the generator, which then advances.
   void draw(const View& output, Sequence sequence, const View& stream);
 
-  /// Says what a made-up value of `view` should be, if it is an input.
+  /// Sets how `view` is generated, if it is an input that the user does not give.
   void suggest(const View& view, Buffer::Start start, double value);
 
   [[nodiscard]] const View& generator() const { return generator_; }

@@ -49,7 +49,7 @@ class Assembler {
   std::map<const Formula::Node*, std::uint8_t> registers_;
 };
 
-// Whole numbers stay exact: alone they are computed as such, and beside floats in double precision.
+// Type promotion that keeps integers exact: int64 if there are no floats, and float64 if the two are mixed.
 Element precision_of(const Map& map, const std::vector<View>& views) {
   const auto has = [&](auto test) { return std::ranges::any_of(views, test, &View::element); };
   const bool has_fractions = std::any_of(map.code, map.code + map.size, [](const Instruction& step) {
@@ -63,8 +63,8 @@ Element precision_of(const Map& map, const std::vector<View>& views) {
              : Element::F32;
 }
 
-// Orders the axes as the largest view has them in memory, and merges those that every view runs through
-// evenly.
+// Dimension coalescing: sorts axes by the largest view's strides, and merges neighbours that are contiguous
+// in every view.
 void simplify_axes(std::vector<View>& views) {
   const View& guide = *std::ranges::max_element(views, {}, [](const View& view) {
     Index distinct = 1;

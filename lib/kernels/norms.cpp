@@ -18,7 +18,7 @@ Formula exp_of(const Formula& x) { return call(Function::Exp, x); }
 Formula gelu_tanh(const Formula& x) {
   return call(Function::Tanh, x * (x * x * (kRootOfTwoOverPi * kCubicWeight) + kRootOfTwoOverPi));
 }
-Formula normal_share(const Formula& x) {
+Formula normal_cdf(const Formula& x) {
   return call(Function::Erf, x * (1 / std::numbers::sqrt2)) * 0.5 + 0.5;
 }
 
@@ -26,7 +26,7 @@ View statistic_for(Emitter& emit, const View& input, const Dims& shape) {
   return emit.scratch(shape, input.element == Element::F64 ? Element::F64 : Element::F32);
 }
 
-/// The largest of each row, or 0 if that is -inf.
+/// The shift for a stable softmax: each row's maximum, or 0 if that is -inf.
 View row_offsets(Emitter& emit, const View& input, Index axis) {
   const View largest = statistic_for(emit, input, reduced_shape(input, {axis}));
   emit.find_maximum(largest, input);
@@ -34,7 +34,7 @@ View row_offsets(Emitter& emit, const View& input, Index axis) {
   return largest;
 }
 
-/// Attention takes one item of the batch at a time, so that the scores of the others need no room.
+/// Computes attention scores for one item of the batch at a time, to bound scratch memory.
 class Scorer {
  public:
   Scorer(Emitter& emit, const Attention& attention) : emit_(emit), attention_(attention) {
@@ -76,11 +76,11 @@ class Scorer {
 
 Formula sigmoid(const Formula& x) { return 1 / (1 + exp_of(x * -1)); }
 Formula gelu(const Formula& x, bool by_tanh) {
-  return x * (by_tanh ? gelu_tanh(x) * 0.5 + 0.5 : normal_share(x));
+  return x * (by_tanh ? gelu_tanh(x) * 0.5 + 0.5 : normal_cdf(x));
 }
 
 Formula gelu_slope(const Formula& x, bool by_tanh) {
-  if (!by_tanh) return normal_share(x) + x * exp_of(x * x * -0.5) * (kRootOfTwoOverPi / 2);
+  if (!by_tanh) return normal_cdf(x) + x * exp_of(x * x * -0.5) * (kRootOfTwoOverPi / 2);
   const Formula t = gelu_tanh(x);
   return (1 + t + x * (1 - t * t) * (x * x * (3 * kRootOfTwoOverPi * kCubicWeight) + kRootOfTwoOverPi)) * 0.5;
 }
@@ -192,7 +192,7 @@ void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const 
   const double scale = static_cast<double>(norm.mean.elements()) / static_cast<double>(norm.input.elements());
   const View shift = statistic_for(emit, norm.input, norm.mean.shape());
   const View stretch = statistic_for(emit, norm.input, norm.mean.shape());
-  // A batch norm's weight is the same all over what it normalises, so the sums above serve here too.
+  // A batch norm's weight is constant over the reduced axes, so the sums above can be reused.
   if (sums.size() == 2 && norm.weight && of_weight.shape() == norm.mean.shape() &&
       of_weight.element == shift.element) {
     emit.assign({{shift, of_bias * norm.weight * scale}, {stretch, of_weight * norm.weight * scale}});

@@ -5,17 +5,17 @@
 namespace graphopt::kernels {
 namespace {
 
-View count_up(Emitter& emit, const View& vector) {
+View iota(Emitter& emit, const View& vector) {
   if (vector.rank != 1) fail("it needs a vector");
   const View positions = emit.scratch(vector.shape(), Element::I64);
   emit.emit({Sequence{}, {positions}});
   return positions;
 }
 
-// A kernel of its own, so that positions are compared as whole numbers.
-View mark_counted(Emitter& emit, const Padded& padded) {
+// A separate kernel, so that positions are compared as integers and not as floats.
+View valid_mask(Emitter& emit, const Padded& padded) {
   const View counts = emit.scratch(padded.vector.shape(), Element::Bool);
-  emit.assign(counts, less(count_up(emit, padded.vector), padded.count));
+  emit.assign(counts, less(iota(emit, padded.vector), padded.count));
   return counts;
 }
 
@@ -31,7 +31,7 @@ void pad(Emitter& emit, const Padded& padded) {
   if (!padded.count || padded.vector.elements() == 0) return;
   const View first = emit.scratch({}, padded.vector.element);
   emit.assign(first, padded.vector.selected(0, 0));
-  emit.assign(padded.vector, choose(mark_counted(emit, padded), padded.vector, first));
+  emit.assign(padded.vector, choose(valid_mask(emit, padded), padded.vector, first));
 }
 
 View take_prefix(Emitter& emit, const View& output, const View& vector, const View& count) {
@@ -45,7 +45,7 @@ View concatenate_padded(Emitter& emit, const View& output, const std::vector<Pad
   const View end = make_count(emit, 0);
   for (const auto& [vector, count] : parts) {
     const Formula length = count ? Formula(count) : Formula(static_cast<double>(vector.elements()));
-    const View positions = count_up(emit, vector);
+    const View positions = iota(emit, vector);
     emit.assign(positions, end + choose(less(positions, length), positions, 0));
     emit.scatter(output, 0, positions, vector, false);
     emit.assign(end, end + length);
@@ -56,7 +56,7 @@ View concatenate_padded(Emitter& emit, const View& output, const std::vector<Pad
 
 void add_at(Emitter& emit, const View& target, const View& positions, const Padded& items) {
   const View terms = items.count ? emit.scratch(items.vector.shape(), items.vector.element) : items.vector;
-  if (items.count) emit.assign(terms, choose(mark_counted(emit, items), items.vector, 0));
+  if (items.count) emit.assign(terms, choose(valid_mask(emit, items), items.vector, 0));
   emit.scatter(target, 0, positions, terms, true);
 }
 

@@ -118,7 +118,7 @@ View View::reshaped(const Dims& to) const {
   View result = with_dims(*this, to);
   if (result.elements() != elements()) fail("the shape {} cannot become {}", shape(), to);
   if (elements() == 0) return result;
-  // Each new axis takes its elements from a run of old ones, which must be evenly spaced.
+  // As NumPy's reshape without a copy: each new axis must cover old axes that are contiguous with each other.
   int old = rank;
   Index left = 1;
   Index stride = 1;

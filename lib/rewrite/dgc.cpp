@@ -15,7 +15,7 @@ namespace {
 using Rule = OptimizerStep::Rule;
 
 /// An update that waits for its bucket's exchange.
-struct Pending {
+struct PendingUpdate {
   Op op;
   const DgcTarget* target = nullptr;
   SparseGradient selection;
@@ -69,7 +69,7 @@ class Compressor {
   [[nodiscard]] bool rounds(const OptimizerStep& step) const {
     return program_.type_of(step.gradient).element != working_precision(step);
   }
-  [[nodiscard]] bool is_alone() const { return settings_.group.ranks == 1; }
+  [[nodiscard]] bool is_single_rank() const { return settings_.group.ranks == 1; }
 
   // The paper clips a rank's share of the mean at C / sqrt(N), and a gradient here is N such shares.
   [[nodiscard]] double root_of_ranks() const { return std::sqrt(static_cast<double>(settings_.group.ranks)); }
@@ -80,7 +80,7 @@ class Compressor {
     const Type type = Type::tensor(working_precision(step), {program_.type_of(step.parameter).elements()});
     residuals_[target.op] = math_.state(name, type);
     if (settings_.clip_norm) clipped_.emplace(step.before_decay.op, step.before_decay.slot);
-    if (step.clipping != kNone && !is_alone()) loosened_[step.clipping] = &step;
+    if (step.clipping != kNone && !is_single_rank()) loosened_[step.clipping] = &step;
   }
 
   void clip(Op& op, Slot slot) {
@@ -109,11 +109,12 @@ class Compressor {
     });
     const Element element = working_precision(target.step);
     const ValueId gradient = math_.flatten(op.operands[op.facts.update->gradient], element);
-    Pending& pending = bucket_[{target.is_compressed, element}].emplace_back(Pending{std::move(op), &target});
+    PendingUpdate& pending =
+        bucket_[{target.is_compressed, element}].emplace_back(PendingUpdate{std::move(op), &target});
     pending.selection = {.elements = math_.type_of(gradient).elements(), .spread = gradient};
     if (target.is_compressed) select(pending, gradient);
     bucket_bytes_ += math_.type_of(gradient).bytes();
-    if (is_alone() || bucket_bytes_ >= settings_.bucket_bytes) exchange();
+    if (is_single_rank() || bucket_bytes_ >= settings_.bucket_bytes) exchange();
   }
 
   /// The new velocity, and what it adds to the residual.
@@ -137,7 +138,7 @@ class Compressor {
   }
 
   /// Accumulates the gradient, and takes the k entries of largest magnitude out.
-  void select(Pending& pending, ValueId increment) {
+  void select(PendingUpdate& pending, ValueId increment) {
     const OptimizerStep& step = pending.target->step;
     SparseGradient& selection = pending.selection;
     if (step.rule == Rule::Momentum)
@@ -159,7 +160,7 @@ class Compressor {
       selection.spread = math_.subtract(residual, pending.left);
     if (!rounds(step)) math_.store(state, pending.left);
     if (pending.velocity == kNone) return;
-    const bool keeps_own = is_alone() && math_.starts_dense();
+    const bool keeps_own = is_single_rank() && math_.starts_dense();
     pending.velocity = math_.multiply(
         pending.velocity,
         keeps_own ? math_.add(held_back, math_.switched(working_precision(step), 1, 0)) : held_back);
@@ -169,11 +170,11 @@ class Compressor {
     for (auto& [kind, members] : bucket_) {
       std::vector<SparseGradient> selections;
       std::vector<ValueId> means;
-      for (const Pending& member : members) {
+      for (const PendingUpdate& member : members) {
         selections.push_back(member.selection);
         means.push_back(member.selection.spread);
       }
-      if (!is_alone())
+      if (!is_single_rank())
         means = kind.first ? average_selected(math_, settings_, selections)
                            : average_dense(math_, settings_.group, means);
       for (std::size_t i = 0; i < members.size(); ++i) apply(members[i], means[i]);
@@ -183,16 +184,16 @@ class Compressor {
     bucket_bytes_ = 0;
   }
 
-  // Before the ramp, every rank has the velocity that the mean gradient gives.
-  ValueId with_shared_velocity(const Pending& pending, ValueId mean) {
-    if (is_alone() || !math_.starts_dense()) return pending.velocity;
+  // In the dense steps before the ramp, velocity follows the mean gradient, so that all ranks agree on it.
+  ValueId with_shared_velocity(const PendingUpdate& pending, ValueId mean) {
+    if (is_single_rank() || !math_.starts_dense()) return pending.velocity;
     const OptimizerStep& step = pending.target->step;
     if (!step.nesterov) return math_.add(pending.velocity, math_.times(mean, 1, 0));
     const ValueId carried = math_.times(math_.flatten(step.velocity, working_precision(step)), step.momentum);
     return math_.add(pending.velocity, math_.times(math_.add(mean, carried), 1 / (1 + step.momentum), 0));
   }
 
-  void apply(Pending& pending, ValueId mean) {
+  void apply(PendingUpdate& pending, ValueId mean) {
     const auto& [id, step, is_compressed] = *pending.target;
     const ValueId direction = math_.shape_like(mean, step.gradient);
     if (is_compressed && rounds(step)) {  // what rounding takes off an entry stays in the residual
@@ -218,8 +219,8 @@ class Compressor {
   std::multimap<OpId, Slot> clipped_;
   std::map<OpId, const OptimizerStep*> loosened_;  ///< By clipping op.
 
-  std::map<std::pair<bool, Element>, std::vector<Pending>> bucket_;  ///< By whether it is compressed.
-  std::map<StorageId, bool> is_written_by_bucket_;                   ///< For each that its updates use.
+  std::map<std::pair<bool, Element>, std::vector<PendingUpdate>> bucket_;  ///< By whether it is compressed.
+  std::map<StorageId, bool> is_written_by_bucket_;                         ///< For each that its updates use.
   std::int64_t bucket_bytes_ = 0;
 };
 

@@ -13,9 +13,7 @@ namespace {
 
 constexpr std::int64_t kTinyBytes = 64;
 
-bool holds_back_others(const Op& op) {
-  return op.facts.kind == OpKind::Wait || op.facts.kind == OpKind::Fence;
-}
+bool is_barrier(const Op& op) { return op.facts.kind == OpKind::Wait || op.facts.kind == OpKind::Fence; }
 
 class Simplifier {
  public:
@@ -26,11 +24,11 @@ class Simplifier {
         phases_(infer_phases(program)),
         written_(storages_.all.size()),
         writes_so_far_(storages_.all.size()),
-        is_exposed_(storages_.all.size()),
+        escapes_(storages_.all.size()),
         last_read_(storages_.all.size()),
-        stand_in_(program.values.size()),
+        replacement_(program.values.size()),
         removed_(program.ops.size()) {
-    std::iota(stand_in_.begin(), stand_in_.end(), 0);
+    std::iota(replacement_.begin(), replacement_.end(), 0);
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
       op.for_each_use([&](Slot slot, ValueId value) {
@@ -38,15 +36,15 @@ class Simplifier {
           // A fence is a write to Paddle's executor, and a region's uses cannot be renamed.
           written_[storage] =
               written_[storage] || op.facts.may_write(slot) || (slot == 0 && op.facts.kind == OpKind::Fence);
-          is_exposed_[storage] = is_exposed_[storage] || slot >= op.operands.size();
+          escapes_[storage] = escapes_[storage] || slot >= op.operands.size();
           if (reads_contents(op, slot)) last_read_[storage] = id;
         }
       });
       for (const ValueId result : op.results) {
-        if (program.values[result].persistent && op.facts.effect != Effect::Input) expose(result);
+        if (program.values[result].persistent && op.facts.effect != Effect::Input) mark_escaping(result);
       }
     }
-    for (const Output& output : program.outputs) expose(output.value);
+    for (const Output& output : program.outputs) mark_escaping(output.value);
   }
 
   Simplified run() && {
@@ -67,8 +65,8 @@ class Simplifier {
   }
 
  private:
-  void expose(ValueId value) {
-    for (const StorageId storage : storages_.of_value[value]) is_exposed_[storage] = true;
+  void mark_escaping(ValueId value) {
+    for (const StorageId storage : storages_.of_value[value]) escapes_[storage] = true;
   }
 
   template <typename Visit>
@@ -82,14 +80,14 @@ class Simplifier {
     return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
   }
 
-  // Results may come to share storage only if nobody could tell: by writing one, or by getting one back.
+  // Replacing a result makes two values alias, which is safe only if it is neither written nor returned.
   [[nodiscard]] bool is_replaceable(const Op& op) const {
-    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || holds_back_others(op) ||
+    if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || is_barrier(op) ||
         op.metadata.recomputed || op.results.empty())
       return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      if (touches(result, is_exposed_) || (op.facts.viewed_by(slot) == kNone && touches(result, written_)))
+      if (touches(result, escapes_) || (op.facts.viewed_by(slot) == kNone && touches(result, written_)))
         return false;
     }
     return true;
@@ -97,7 +95,7 @@ class Simplifier {
 
   [[nodiscard]] std::vector<ValueId> operands_of(const Op& op) const {
     std::vector<ValueId> operands = op.operands;
-    for (ValueId& operand : operands) operand = operand == kNone ? kNone : stand_in_[operand];
+    for (ValueId& operand : operands) operand = operand == kNone ? kNone : replacement_[operand];
     return operands;
   }
 
@@ -107,7 +105,7 @@ class Simplifier {
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
     if (!is_same_type || (op.facts.viewed_by(0) == kNone && touches(operand, written_))) return false;
-    stand_in_[op.results[0]] = stand_in_[operand];
+    replacement_[op.results[0]] = replacement_[operand];
     ++result_.copies;
     return true;
   }
@@ -130,6 +128,7 @@ class Simplifier {
     for (const ValueId result : op.results) {
       key +=
           (program_.values[result].stops_gradient ? '|' : '>') + std::to_string(program_.values[result].type);
+      if (!program_.is_on_device(result)) key += 'h';
       is_tiny_constant &= program_.bytes_of(result) <= kTinyBytes;
     }
     if (options_.merging != Merging::Anywhere && !is_tiny_constant) key += name_of(phases_.of_op[id]);
@@ -155,7 +154,7 @@ class Simplifier {
       first->second = id;
       return false;
     }
-    for (Slot slot = 0; slot < op.results.size(); ++slot) stand_in_[op.results[slot]] = twin.results[slot];
+    for (Slot slot = 0; slot < op.results.size(); ++slot) replacement_[op.results[slot]] = twin.results[slot];
     ++result_.duplicates;
     return true;
   }
@@ -168,7 +167,7 @@ class Simplifier {
                          (op.facts.effect == Effect::Random || op.facts.kind == OpKind::SaveGenerator));
     bool needed = !may_go || std::ranges::any_of(op.results, [&](ValueId result) { return used[result]; });
     for_each_write(op, [&](StorageId storage) { needed |= is_read[storage]; });
-    return needed || (holds_back_others(op) && !options_.keeps_only_outputs);
+    return needed || (is_barrier(op) && !options_.keeps_only_outputs);
   }
 
   void drop_unused() {
@@ -195,7 +194,7 @@ class Simplifier {
         removed_[id] = true;
         ++result_.unused;
       } else {
-        op.for_each_use([&](Slot /*slot*/, ValueId value) { use(stand_in_[value]); });
+        op.for_each_use([&](Slot /*slot*/, ValueId value) { use(replacement_[value]); });
       }
     }
   }
@@ -206,9 +205,9 @@ class Simplifier {
   Phases phases_;
   std::vector<bool> written_;  ///< By storage, as are the next three.
   std::vector<std::uint32_t> writes_so_far_;
-  std::vector<bool> is_exposed_;
+  std::vector<bool> escapes_;
   std::vector<OpId> last_read_;
-  std::vector<ValueId> stand_in_;
+  std::vector<ValueId> replacement_;
   std::vector<bool> removed_;
   std::unordered_map<std::string, OpId> first_;
   Simplified result_;

@@ -28,7 +28,7 @@ struct Simplified {
   std::int64_t asserts = 0;
 };
 
-/// Removes pure ops that repeat an earlier one, only copy their operand, or make nothing that is used.
+/// Common-subexpression elimination, copy propagation and dead-code elimination, on pure ops.
 /// It leaves clones alone, and never makes two values share storage that is written or returned.
 Simplified simplify(const Program& program, const SimplifyOptions& options);
 

@@ -23,7 +23,7 @@ struct Partition {
   std::vector<bool> outputs;
 };
 
-// A plan may put clones early and forward ops late, so position alone does not tell.
+// Partitions by data flow, not by position, since a plan may put clones early and forward ops late.
 Partition partition_ops(const Program& program) {
   const Phases phases = infer_phases(program);
   std::vector<bool> is_backward(program.values.size());  // it depends on a gradient
@@ -196,7 +196,7 @@ class Splitter {
     backward_.add(op);
   }
 
-  // Views and constants are made again, so that what is saved is whole storage that has to be kept anyway.
+  // Views and constants are rematerialized in the backward program, so that only whole storages are saved.
   [[nodiscard]] bool is_free_to_repeat(const Op& op) const {
     if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || op.facts.kind == OpKind::Fence)
       return false;

@@ -1,8 +1,8 @@
-"""Write op_table.inc and gradient_table.inc from the op definitions in the installed Paddle.
+"""Write op_table.inc from the op definitions in the installed Paddle.
 
     .venv/bin/python scripts/generate/paddle_op_table.py lib/frameworks/paddle
 
-op_table.hpp beside them explains the notation.
+generated_ops.cpp beside it explains the notation.
 """
 
 import ctypes
@@ -104,7 +104,7 @@ def effect(op: Definition) -> str:
     return "Ordered" if ORDERED.fullmatch(op.stem) or (op.side_effect and not op.in_place) else "Pure"
 
 
-def purpose(op: Definition) -> str:
+def kind(op: Definition) -> str:
     if op.is_gradient:
         return "Gradient"
     selects = op.name in ("argmax", "argmin") or any(re.fullmatch(r"indices|index", r) for r in op.results)
@@ -121,7 +121,7 @@ def fusion(op: Definition) -> str:
     return "Heavy" if name in recompute.COMPUTE_INTENSIVE_OPS or op.stem == "batch_norm" else "Other"
 
 
-def row(op: Definition, twin: Definition | None) -> str:
+def row(op: Definition, twin: Definition | None, gradient: Definition | None) -> str:
     """`twin` is the in-place form, which the executor uses when it can."""
     shared = dict(op.views) | dict(op.in_place)
     reused = dict(twin.in_place) if twin and op.name not in NEVER_MADE_IN_PLACE else {}
@@ -143,13 +143,17 @@ def row(op: Definition, twin: Definition | None) -> str:
         return name + ("?" if name in op.auxiliary or PRIVATE_RESULT.search(name) else "")
 
     operands, results = " ".join(map(operand, op.operands)), " ".join(map(result, op.results))
-    facts = f"Effect::{effect(op)}, Purpose::{purpose(op)}, Fusion::{fusion(op)}"
-    return f'{{"{op.name}", {facts}, "{operands}", "{results}"}},'
+    facts = f"Effect::{effect(op)}, OpKind::{kind(op)}, Fusion::{fusion(op)}"
+    attributes = gradient_attributes(op, gradient)
+    last = "" if attributes is None else f', "{attributes}"'
+    return f'{{"{op.name}", {facts}, "{operands}", "{results}"{last}}},'
 
 
-def gradient_row(op: Definition, gradient: Definition | None) -> str | None:
-    """For an op whose gradient op takes and gives only what the op's own names explain."""
+def gradient_attributes(op: Definition, gradient: Definition | None) -> str | None:
+    """None unless the gradient op takes and gives only what the op's own names explain."""
     if gradient is None or not op.is_differentiable or op.is_gradient or not gradient.has_kernel:
+        return None
+    if op.name.endswith("_"):  # it takes the rule of the op that does not work in place
         return None
     known = {*op.operands, *op.results, *(f"{result}_grad" for result in op.results)}
     is_explained = (
@@ -162,20 +166,18 @@ def gradient_row(op: Definition, gradient: Definition | None) -> str | None:
         name + (":wide" if re.search("Int64|Double", gradient.types[name]) else "")
         for name in gradient.attributes
     ]
-    return f'{{"{op.name}", "{" ".join(attributes)}"}},' if is_explained else None
+    return " ".join(attributes) if is_explained else None
 
 
 def main(folder: Path) -> None:
     definitions = read_definitions()
     script = "scripts/generate/paddle_op_table.py"
     header = f"// Made by {script} from the op definitions of Paddle {paddle.__version__}."
-    ops = [definitions[name] for name in sorted(definitions)]
-    tables: dict[str, list[str | None]] = {
-        "op_table.inc": [row(op, definitions.get(op.name + "_")) for op in ops],
-        "gradient_table.inc": [gradient_row(op, definitions.get(op.name + "_grad")) for op in ops],
-    }
-    for name, rows in tables.items():
-        (folder / name).write_text("\n".join([header, *filter(None, rows)]) + "\n")
+    rows = [
+        row(definitions[name], definitions.get(name + "_"), definitions.get(name + "_grad"))
+        for name in sorted(definitions)
+    ]
+    (folder / "op_table.inc").write_text("\n".join([header, *rows]) + "\n")
 
 
 if __name__ == "__main__":

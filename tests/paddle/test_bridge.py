@@ -220,8 +220,9 @@ def test_a_rewrite_that_paddle_saves_again_is_still_proved(tmp_path, testdata):
     assert graphopt.verify(original, tmp_path / "again.json")["verdict"] == "proved"
 
 
-def test_the_op_tables_are_what_this_paddle_defines(testdata, tmp_path):
+def test_the_op_table_is_what_this_paddle_defines(testdata, tmp_path):
     root = testdata.parent
     subprocess.run([sys.executable, root / "scripts/generate/paddle_op_table.py", tmp_path], check=True)
-    for name in ("op_table.inc", "gradient_table.inc"):
-        assert (tmp_path / name).read_text() == (root / "lib" / "frameworks" / "paddle" / name).read_text()
+    assert (tmp_path / "op_table.inc").read_text() == (
+        root / "lib/frameworks/paddle/op_table.inc"
+    ).read_text()

@@ -1,7 +1,5 @@
 // TensorBuilder's primitives as ATen ops.
 
-#include <fmt/format.h>
-
 #include "frameworks/aten/aten.hpp"
 #include "support/assert.hpp"
 
@@ -41,7 +39,7 @@ Attribute dtype(Element element) {
 ValueId emit_primitive(Builder& builder, const Primitive& primitive) {
   using Kind = Primitive::Kind;
   const Type& type = primitive.type;
-  const Attribute axis{"dim", std::int64_t{0}};
+  const Attribute axis{"dim", 0};
   const AttributeValue next_operand = AttributeDict();
   std::vector<ValueId> operands = primitive.operands;
   const auto op = [&](const char* name, std::vector<Attribute> attributes = {}) {
@@ -84,8 +82,7 @@ ValueId emit_primitive(Builder& builder, const Primitive& primitive) {
     case Kind::Slice:
       return op("aten.slice.Tensor",
                 {axis, {"start", primitive.integers[0]}, {"end", primitive.integers[1]}});
-    case Kind::Prefix:
-      return op("aten.slice.Tensor", {axis, {"start", std::int64_t{0}}, {"end", next_operand}});
+    case Kind::Prefix: return op("aten.slice.Tensor", {axis, {"start", 0}, {"end", next_operand}});
     case Kind::AddUp:
       return op("graphopt.add_up.default", {{"length", type.dims[0]}, {"parts", primitive.integers[0]}});
     case Kind::AllReduce: return op("graphopt.all_reduce.default", group_attributes(primitive.group));

@@ -100,6 +100,12 @@ void add_view_ops(OpTable& ops) {
       "to.dtype_layout to.other unflatten.int unfold unsafe_chunk unsafe_split.Tensor "
       "unsafe_split_with_sizes view.dtype view_as view_as_complex view_as_real vsplit.array vsplit.int",
       {view});
+  // Views of sparse, nested and dual tensors, and conversions that may return their operand.
+  ops.add(
+      "_autocast_to_full_precision _autocast_to_reduced_precision _fw_primal _indices _make_dual "
+      "_nested_get_values _nested_view_from_buffer _nested_view_from_jagged _sparse_broadcast_to _values "
+      "ccol_indices coalesce col_indices crow_indices indices pin_memory row_indices values",
+      {view});
   ops.add("_c10d_functional::wait_tensor", {.lower = reshape});
 
   ops.add("sym_size.int", {.lower = size_of_axis});

@@ -1,4 +1,4 @@
-// Default records from the generated tables. op_table.inc marks operands and results with a sign:
+// Default records from the generated table. op_table.inc marks operands and results with a sign:
 //
 //     x~     only its shape is needed        out=0   shares the storage of operand 0
 //     x!     written in place                out<0   is built over operand 0 if that dies here
@@ -6,8 +6,6 @@
 //
 // A gradient op names its operands after the forward op's: `x` and `out` are that op's, and `out_grad` is the
 // gradient of `out`.
-
-#include <fmt/format.h>
 
 #include "frameworks/paddle/paddle.hpp"
 #include "support/assert.hpp"
@@ -23,33 +21,20 @@ struct OpRow {
   Fusion fusion;
   std::string_view operands;
   std::string_view results;
+  const char* gradient_attributes = nullptr;  ///< One that ends in `:wide` has 64 bits in the gradient op.
 };
 
-struct GradientRow {
-  std::string_view op;
-  std::string_view attributes;  ///< Of its gradient op. One with `:wide` has 64 bits there.
-};
-
-// NOLINTBEGIN(modernize-avoid-c-arrays): the generated files decide the lengths
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): the generated file decides the length
 constexpr OpRow kOpRows[] = {
 #include "frameworks/paddle/op_table.inc"
 };
-constexpr GradientRow kGradientRows[] = {
-#include "frameworks/paddle/gradient_table.inc"
-};
-// NOLINTEND(modernize-avoid-c-arrays)
 
 std::string_view without(std::string_view name, std::string_view suffix) {
   return name.substr(0, name.size() - (name.ends_with(suffix) ? suffix.size() : 0));
 }
 
-const GradientRow* find_gradient_row(std::string_view stem) {
-  const auto* row = std::ranges::lower_bound(kGradientRows, stem, {}, &GradientRow::op);
-  return row != std::end(kGradientRows) && row->op == stem ? row : nullptr;
-}
-
 void add_definition(const OpRow& row, OpRecord& record) {
-  Signature& signature = record.signature.emplace();
+  Signature& signature = record.signature.emplace(Signature{.gradient_attributes = row.gradient_attributes});
   Facts& facts = record.facts;
   if (facts.effect == Effect::Unknown) facts.effect = row.effect;
   if (facts.kind == OpKind::Other) facts.kind = row.kind;
@@ -97,6 +82,7 @@ void inherit_rules(OpTable& ops, std::string_view name) {
     if (record.shape == nullptr) record.shape = plain->shape;
     if (!record.flops) record.flops = plain->flops;
     if (!record.gradient) record.gradient = plain->gradient;
+    if (plain->signature) record.signature->gradient_attributes = plain->signature->gradient_attributes;
   }
   const OpRecord* forward =
       stem.ends_with("_grad") ? find(without(without(stem, "_grad"), "_double")) : nullptr;
@@ -107,7 +93,7 @@ void inherit_rules(OpTable& ops, std::string_view name) {
 
   if (stem.ends_with("_like")) {
     record.differentiable.emplace();
-  } else if (find_gradient_row(stem) != nullptr) {
+  } else if (record.signature->gradient_attributes != nullptr) {
     if (!record.gradient) record.gradient = call_gradient_op;
     record.differentiable.emplace();
     for (const std::string_view result : find(std::string(stem) + "_grad")->signature->results)
@@ -117,16 +103,16 @@ void inherit_rules(OpTable& ops, std::string_view name) {
   }
 }
 
-std::vector<Attribute> gradient_attributes(const Op& op, const GradientRow& row) {
+std::vector<Attribute> gradient_attributes(const Op& op, std::string_view names) {
   std::vector<Attribute> attributes;
-  for (const std::string_view word : split(row.attributes, ' ')) {
+  for (const std::string_view word : split(names, ' ')) {
     const std::string name(without(word, ":wide"));
     if (const Attribute* own = op.attribute(name)) {
       std::string& type = attributes.emplace_back(*own).type;
       if (const std::size_t bits = type.find("32"); word != name && bits != std::string::npos)
         type.replace(bits, 2, "64");
     } else if (name == "axis" || name == "reduce_all") {
-      attributes.push_back(name == "axis" ? pir::int32(name, -1) : pir::boolean(name, false));
+      attributes.push_back(name == "axis" ? pir::int32("axis", -1) : pir::boolean("reduce_all", false));
     }
   }
   return attributes;
@@ -141,10 +127,9 @@ void add_generated_defaults(OpTable& ops) {
 
 std::vector<ValueId> call_gradient_op(const GradientCall& call) {
   const auto& [builder, op, wanted, of_result] = call;
-  const GradientRow* row = find_gradient_row(without(brief_op_name(op.name), "_"));
-  GRAPHOPT_ASSERT(row != nullptr);
-  const std::string name = fmt::format("{}_grad", row->op);
+  const std::string name = std::string(without(brief_op_name(op.name), "_")) + "_grad";
   const Signature& forward = *framework().ops.find(op.name)->signature;
+  GRAPHOPT_ASSERT(forward.gradient_attributes != nullptr);
   const Signature& backward = *framework().ops.find("pd_op." + name)->signature;
   std::vector<ValueId> operands;
   for (const std::string_view operand : backward.operands) {
@@ -165,7 +150,7 @@ std::vector<ValueId> call_gradient_op(const GradientCall& call) {
     types.push_back(wanted[slots.back()] ? builder.program().type_of(op.operands[slots.back()]) : Type());
   }
   const std::vector<ValueId> results =
-      emit_all(builder, name, operands, gradient_attributes(op, *row), types);
+      emit_all(builder, name, operands, gradient_attributes(op, forward.gradient_attributes), types);
   std::vector<ValueId> gradients(op.operands.size(), kNone);
   for (std::size_t i = 0; i < slots.size(); ++i) gradients[slots[i]] = wanted[slots[i]] ? results[i] : kNone;
   return gradients;

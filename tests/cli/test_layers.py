@@ -1,0 +1,47 @@
+"""The source keeps to the layers of docs/architecture.md."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+LAYERS = re.findall(r"^add_layer\((?:lib/)?(\w+)", (ROOT / "CMakeLists.txt").read_text(), re.M)
+
+
+def sources(layer):
+    folder = ROOT / layer if layer == "passes" else ROOT / "lib" / layer
+    return [path for path in folder.rglob("*") if path.suffix in (".cpp", ".hpp", ".cu")]
+
+
+def includes(path):
+    return re.findall(r'^#include ["<](.*)[">]', path.read_text(), re.M)
+
+
+def test_a_folder_includes_only_earlier_ones():
+    assert sorted(LAYERS) == sorted([*(path.name for path in (ROOT / "lib").iterdir()), "passes"])
+    assert (
+        re.findall(r"^\| `(?:lib/)?(\w+)` \| [A-Z]", (ROOT / "docs/architecture.md").read_text(), re.M)
+        == LAYERS
+    )
+    for position, layer in enumerate(LAYERS):
+        for path in sources(layer):
+            assert not {name.split("/")[0] for name in includes(path)} & set(LAYERS[position + 1 :]), path
+
+
+def test_the_checker_and_the_planner_cannot_reach_the_dialects_builders():
+    for path in sources("check"):
+        assert "frameworks/framework.hpp" not in includes(path), path
+    for path in sources("plan"):
+        assert {name.split("/")[0] for name in includes(path)} & set(LAYERS) <= {"support", "ir", "plan"}, (
+            path
+        )
+
+
+def test_only_the_dialects_and_the_checkers_identities_name_ops():
+    naming = {
+        path.relative_to(ROOT).as_posix()
+        for layer in LAYERS
+        if layer not in ("formats", "frameworks")
+        for path in sources(layer)
+        if re.search(r'"(aten|pd_op)\.', path.read_text())
+    }
+    assert naming == {"lib/check/identities.cpp"}

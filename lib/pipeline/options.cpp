@@ -27,29 +27,15 @@ double to_number(std::string_view text) {
   return percent ? *number / 100 : *number;
 }
 
-// The number may be written as in Python: 2e7, 20_000.
-std::int64_t to_bytes(std::string_view text) {
-  const std::size_t digits = text.find_last_of("0123456789.") + 1;
-  std::string numeral(text.substr(0, digits));
-  std::erase(numeral, '_');
-  const double scale = bytes_in_unit(trim(text.substr(digits)));
-  const auto number = parse_real(numeral);
-  if (!number || *number < 0 || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
-    fail("'{}' is not a size such as 4096 or 64KiB", text);
-  if (scale == 1 && *number != std::floor(*number))
-    fail("'{}' is not a whole number of bytes; it lacks a unit such as GiB, or for a share a % sign", text);
-  return std::llround(*number * scale);
-}
-
 void check_value(const OptionSpec& spec, const std::string& item) {
   if (item.empty()) fail("a value is missing; write {}={}", spec.name, value_hint(spec));
   if (spec.kind == Kind::Count || spec.kind == Kind::Counts) to_count(item);
   if (spec.kind == Kind::Number || spec.kind == Kind::Numbers) to_number(item);
-  if (spec.kind == Kind::Bytes) to_bytes(item);
+  if (spec.kind == Kind::Bytes) parse_bytes(item);
   if (spec.kind == Kind::Budget && item.ends_with('%')) {
     to_number(item);
   } else if (spec.kind == Kind::Budget && item != "min") {
-    to_bytes(item);
+    parse_bytes(item);
   }
   const bool bad_flag = spec.kind == Kind::Flag && item != "true" && item != "false";
   const bool bad_choice = spec.kind == Kind::Choice && std::ranges::count(spec.choices, item) == 0;
@@ -96,7 +82,7 @@ std::vector<std::string> Options::list(const std::string& name) const {
 
 std::string Options::text(const std::string& name) const { return join(list(name), ","); }
 
-std::int64_t Options::bytes(const std::string& name) const { return to_bytes(text(name)); }
+std::int64_t Options::bytes(const std::string& name) const { return parse_bytes(text(name)); }
 
 std::vector<std::int64_t> Options::counts(const std::string& name) const {
   std::vector<std::int64_t> values;
@@ -125,7 +111,19 @@ double bytes_in_unit(std::string_view text) {
   return unit.empty() || unit == "b" ? 1 : 0;
 }
 
-std::int64_t parse_bytes(std::string_view text) { return to_bytes(text); }
+// The number may be written as in Python: 2e7, 20_000.
+std::int64_t parse_bytes(std::string_view text) {
+  const std::size_t digits = text.find_last_of("0123456789.") + 1;
+  std::string numeral(text.substr(0, digits));
+  std::erase(numeral, '_');
+  const double scale = bytes_in_unit(trim(text.substr(digits)));
+  const auto number = parse_real(numeral);
+  if (!number || *number < 0 || scale == 0 || *number * scale > static_cast<double>(kMostBytes))
+    fail("'{}' is not a size such as 4096 or 64KiB", text);
+  if (scale == 1 && *number != std::floor(*number))
+    fail("'{}' is not a whole number of bytes; it lacks a unit such as GiB, or for a share a % sign", text);
+  return std::llround(*number * scale);
+}
 
 double parse_share(std::string_view text) {
   const double share = to_number(text);

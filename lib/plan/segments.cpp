@@ -15,28 +15,22 @@ bool can_be_recomputed(const Problem& problem, ValueId id) {
 
 // For each position in the forward pass, what the backward pass holds of its own making, gradients above all,
 // when it lets go of the tensors made just before that position.
-std::vector<std::int64_t> backward_bytes(const Problem& problem) {
-  std::vector<OpId> last_read(problem.tensors.size(), 0);
-  for (OpId id = problem.backward_begin; id < problem.node_count(); ++id) {
-    for (const Read read : problem.nodes[id].reads) last_read[problem.owner(read.tensor)] = id;
-  }
-  std::vector<std::int64_t> live(problem.nodes.size() + 1);
-  for (ValueId id = 0; id < problem.tensors.size(); ++id) {
-    const Tensor& tensor = problem.tensors[id];
-    if (tensor.is_output) last_read[problem.owner(id)] = problem.node_count() - 1;
-  }
-  for (ValueId id = 0; id < problem.tensors.size(); ++id) {
-    const Tensor& tensor = problem.tensors[id];
-    if (!tensor.owns_storage() || tensor.producer == kNone || tensor.producer < problem.backward_begin)
-      continue;
-    live[tensor.producer] += tensor.bytes;
-    live[std::max(last_read[id], tensor.producer) + 1] -= tensor.bytes;
+std::vector<std::int64_t> backward_bytes(const Problem& problem, const Graph& graph) {
+  std::vector<ActionId> last_read(graph.buffers.size());
+  std::vector<std::int64_t> live(graph.runs + 1);
+  for (BufferId id = 0; id < graph.buffers.size(); ++id) {
+    const Buffer& buffer = graph.buffers[id];
+    for (const ActionId reader : graph.readers[id])
+      last_read[id] = reader < graph.runs ? reader : last_read[id];
+    if (buffer.is_output) last_read[id] = graph.runs - 1;
+    if (buffer.run < problem.backward_begin) continue;
+    live[buffer.run] += buffer.bytes;
+    live[std::max(last_read[id], buffer.run) + 1] -= buffer.bytes;
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
   std::vector<std::int64_t> bytes(problem.backward_begin + 1);
-  for (OpId id = 0; id < problem.backward_begin; ++id) {
-    for (const ValueId result : problem.nodes[id].results)
-      bytes[id + 1] = std::max(bytes[id + 1], live[last_read[result]]);
+  for (ActionId run = 0; run < problem.backward_begin; ++run) {
+    for (const BufferId id : graph.makes[run]) bytes[run + 1] = std::max(bytes[run + 1], live[last_read[id]]);
   }
   return bytes;
 }
@@ -70,7 +64,8 @@ struct Skips {
 /// The forward pass as a line, with running totals of the bytes that the backward pass reads.
 struct Line {
   /// `is_kept` marks tensors that stay wherever the cuts are. They count once, however many cuts they cross.
-  Line(const Problem& problem, std::vector<OpId> last_read, const std::vector<bool>& is_kept)
+  Line(const Problem& problem, const Graph& graph, std::vector<OpId> last_read,
+       const std::vector<bool>& is_kept)
       : recomputable(problem.backward_begin + 1), fixed(recomputable) {
     for (ValueId id = 0; id < problem.tensors.size(); ++id) {
       const Tensor& tensor = problem.tensors[id];
@@ -82,7 +77,7 @@ struct Line {
     crossing = crossing_bytes(problem, last_read);
     std::partial_sum(recomputable.begin(), recomputable.end(), recomputable.begin());
     std::partial_sum(fixed.begin(), fixed.end(), fixed.begin());
-    std::ranges::transform(fixed, backward_bytes(problem), fixed.begin(), std::plus());
+    std::ranges::transform(fixed, backward_bytes(problem, graph), fixed.begin(), std::plus());
   }
 
   std::vector<std::int64_t> crossing;
@@ -214,14 +209,15 @@ Segments find_segments(const Problem& problem, const Graph& graph) {
   const auto lowest_peak = [&] { return peak_of(*std::ranges::min_element(trials, {}, peak_of)); };
 
   try_out({});
-  try_limits(Line(problem, last_forward_reads(problem), std::vector<bool>(problem.tensors.size())), false);
+  try_limits(Line(problem, graph, last_forward_reads(problem), std::vector<bool>(problem.tensors.size())),
+             false);
   const Skips skips(problem);
   std::int64_t skip_bytes = 0;
   for (ValueId id = 0; id < problem.tensors.size(); ++id)
     skip_bytes += skips.is_source[id] ? problem.tensors[id].bytes : 0;
   if (skip_bytes > lowest_peak() / 16) {
-    try_limits(Line(problem, skips.last_near_read, skips.is_source), false);
-    try_limits(Line(problem, skips.last_near_read, skips.is_target), true);
+    try_limits(Line(problem, graph, skips.last_near_read, skips.is_source), false);
+    try_limits(Line(problem, graph, skips.last_near_read, skips.is_target), true);
   }
   const std::int64_t best_peak = lowest_peak();
   std::erase_if(trials, [&](const auto& trial) { return peak_of(trial) > best_peak + best_peak / 50; });

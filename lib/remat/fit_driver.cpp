@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 
 #include "frameworks/framework.hpp"
-#include "plan/search/bounds.hpp"
-#include "plan/search/overlap.hpp"
 #include "rewrite/build_problem.hpp"
 #include "support/assert.hpp"
 #include "support/text.hpp"
@@ -37,26 +35,25 @@ FitDriver::FitDriver(const Program& program, const Pinned& pinned, const PassSet
       overlaps_transfers_(framework_of(program).overlaps_transfers()),
       problem_(build_pinned_problem(program, pinned, settings.device)),
       graph_(plan::build_graph(problem_, host_bytes > 0)),
-      search_(graph_) {}
+      first_(plan::hoist_frees(graph_)) {}
 
 // Copies out can hide only behind the work before the peak, and fetches only behind that after it.
 plan::TransferModel FitDriver::transfers(double hidden_share) const {
   plan::TransferModel model{1 / settings_.device.link_bytes_per_second, 0, host_bytes_};
   if (!overlaps_transfers_) return model;
-  const plan::Order& order = search_.first_order();
-  const std::vector<std::int64_t> memory = plan::memory_of(graph_, order);
+  const std::vector<std::int64_t> memory = plan::memory_of(graph_, first_);
   const auto top = static_cast<std::size_t>(std::ranges::max_element(memory) - memory.begin());
   double before = 0;
   double after = 0;
-  for (std::size_t at = 0; at < order.size(); ++at)
-    (at < top ? before : after) += graph_.actions[order[at]].seconds;
+  for (std::size_t at = 0; at < first_.size(); ++at)
+    (at < top ? before : after) += graph_.actions[first_[at]].seconds;
   model.hidden_seconds = hidden_share * 2 * std::min(before, after);
   return model;
 }
 
 std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget) const {
   const std::int64_t room = budget - graph_.reserved;
-  const plan::Plan start = search_.start(room);
+  const plan::Plan start = plan::cut_peaks(graph_, first_, room);
   std::vector<Strategy> strategies{{{room}, 0, start}};
   if (host_bytes_ == 0) return strategies;
   if (!overlaps_transfers_) {
@@ -86,7 +83,7 @@ AppliedPlan FitDriver::apply_plan(const plan::Plan& plan, std::int64_t budget, s
 AppliedPlan FitDriver::improve(Strategy& strategy, std::int64_t budget, std::uint64_t round) const {
   constexpr int kMostCorrections = 4;
   for (int corrections = 0;; ++corrections) {
-    strategy.plan = search_.improve(strategy.goal, strategy.plan, round, corrections == 0 ? 1 : 0.25);
+    strategy.plan = plan::anneal(graph_, strategy.goal, strategy.plan, round, corrections == 0 ? 1 : 0.25);
     AppliedPlan applied = apply_plan(strategy.plan, strategy.goal.budget, strategy.headroom);
     const std::int64_t excess = applied.memory.peak - budget;
     if (excess <= 0 || strategy.plan.peak > strategy.goal.budget || corrections == kMostCorrections)
@@ -97,8 +94,7 @@ AppliedPlan FitDriver::improve(Strategy& strategy, std::int64_t budget, std::uin
 
 FitDriver::Result FitDriver::search(std::int64_t budget, bool is_for_lowest) {
   std::vector<Strategy> strategies = make_strategies(budget);
-  const double least =
-      plan::least_seconds(graph_, budget, {&search_.first_order(), &strategies[0].plan.order});
+  const double least = plan::least_seconds(graph_, budget, {&first_, &strategies[0].plan.order});
   strategies[0].goal.least_seconds = least * (1 + 1e-6);
   const bool starts_within_budget = strategies[0].plan.peak <= strategies[0].goal.budget;
   std::optional<AppliedPlan> best;
@@ -135,7 +131,7 @@ FitDriver::Result FitDriver::search(std::int64_t budget, bool is_for_lowest) {
 
 const std::vector<plan::Plan>& FitDriver::descent() {
   if (descent_.empty()) {
-    descent_ = search_.descend(transfers(0.9), [&](std::int64_t peak) {
+    descent_ = plan::descend(graph_, first_, transfers(0.9), [&](std::int64_t peak) {
       settings_.progress(fmt::format("fit: looking for a peak below {}", format_bytes(peak)));
     });
   }

@@ -60,7 +60,7 @@ class FitDriver {
   bool overlaps_transfers_;
   plan::Problem problem_;
   plan::Graph graph_;
-  plan::Search search_;
+  plan::Order first_;  ///< The runs alone.
   std::vector<plan::Plan> descent_;
   std::optional<Result> lowest_;
 };

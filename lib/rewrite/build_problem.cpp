@@ -2,7 +2,6 @@
 
 #include "analysis/storages.hpp"
 #include "frameworks/prepare.hpp"
-#include "rewrite/dependencies.hpp"
 
 namespace graphopt {
 namespace {

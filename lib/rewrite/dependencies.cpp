@@ -1,9 +1,8 @@
-#include "rewrite/dependencies.hpp"
-
 #include <map>
 #include <utility>
 
 #include "analysis/storages.hpp"
+#include "rewrite/build_problem.hpp"
 
 namespace graphopt {
 namespace {

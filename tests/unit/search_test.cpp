@@ -1,8 +1,8 @@
 // The search's own bookkeeping, against the proof and against counting from scratch.
 
-#include "plan/search/initial_plans.hpp"
+#include "plan/search/search.hpp"
+
 #include "plan/search/moves.hpp"
-#include "plan/search/overlap.hpp"
 #include "rewrite/apply.hpp"
 #include "rewrite/build_problem.hpp"
 #include "tests/unit/generator.hpp"

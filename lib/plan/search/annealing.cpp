@@ -1,6 +1,8 @@
-#include "plan/search/annealing.hpp"
+#include <array>
 
 #include "plan/search/moves.hpp"
+#include "plan/search/search.hpp"
+#include "support/parallel.hpp"
 
 namespace graphopt::plan {
 namespace {
@@ -45,12 +47,11 @@ std::vector<bool> choose_offloadable(const Graph& graph, const TransferModel& li
 
 class Annealer {
  public:
-  Annealer(const Graph& graph, const Goal& goal, const Plan& start, const AnnealingOptions& options)
+  Annealer(const Graph& graph, const Goal& goal, const Plan& start, std::uint64_t seed)
       : graph_(graph),
         goal_(goal),
-        options_(options),
         unit_(typical_bytes(graph)),
-        random_(options.seed),
+        random_(seed),
         timeline_(graph, start.order, unit_ / 2),
         moves_(graph, timeline_, random_),
         offloadable_(choose_offloadable(graph, goal.transfers)),
@@ -69,14 +70,16 @@ class Annealer {
     if (price_ <= 0) price_ = even_price / 8;
   }
 
-  Plan run() && {
+  /// `work` counts edits of the timeline, which take some tens of nanoseconds each. The temperature is in
+  /// typical buffers.
+  Plan run(std::uint64_t work, double first_temperature) && {
     best_.seconds = seconds();
     for (std::uint64_t epoch = 0; epoch < kEpochs && !is_optimal(); ++epoch) {
       const double progress = static_cast<double>(epoch) / kEpochs;
-      const double first = log_two(options_.temperature);
+      const double first = log_two(first_temperature);
       temperature_ = unit_ * power_of_two(first + (kLastTemperatureExponent - first) * progress);
       soft_peak_weight_ = 1 - 0.7 * progress;
-      const double within_budget = run_epoch(options_.work * (epoch + 1) / kEpochs);
+      const double within_budget = run_epoch(work * (epoch + 1) / kEpochs);
       // The price is a Lagrange multiplier, adapted until the plan is within its budget half of the time.
       price_ = std::clamp(price_ * power_of_two(0.4 * (0.5 - within_budget)), least_price_, most_price_);
       if (kept_ > timeline_.steps().size() / 2) {
@@ -235,7 +238,6 @@ class Annealer {
 
   const Graph& graph_;
   const Goal& goal_;
-  const AnnealingOptions& options_;
   double unit_;
   Random random_;
   Timeline timeline_;
@@ -256,8 +258,19 @@ class Annealer {
 
 }  // namespace
 
-Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, const AnnealingOptions& options) {
-  return Annealer(graph, goal, start, options).run();
+Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, std::uint64_t round, double share) {
+  if (graph.runs == 0) return start;
+  // About a second's worth. Small graphs need less, and in large ones each edit misses the cache.
+  const double runs = graph.runs;
+  const double full_work = std::min(runs * (2e4 + 1e3 * runs), 2.5e7 / (1 + runs / 10'000));
+  const bool is_near_bound = start.peak <= goal.budget && start.seconds <= 1.01 * goal.least_seconds;
+  const auto work = static_cast<std::uint64_t>(share * full_work / (is_near_bound ? 4 : 1));
+  constexpr std::array kTemperatures{0.4, 0.03};  // a hot chain explores, and a cool one refines the start
+  std::array<Plan, 2> plans;
+  for_each_in_parallel(plans.size(), [&](std::size_t i) {
+    plans.at(i) = Annealer(graph, goal, start, 2 * round + i).run(work, kTemperatures.at(i));
+  });
+  return std::move(plans.at(plans[1].is_better(plans[0], goal.budget) ? 1 : 0));
 }
 
 }  // namespace graphopt::plan

@@ -1,8 +1,7 @@
-#include "plan/search/bounds.hpp"
-
 #include <algorithm>
 
 #include "plan/priced_cut.hpp"
+#include "plan/search/search.hpp"
 #include "support/parallel.hpp"
 
 namespace graphopt::plan {

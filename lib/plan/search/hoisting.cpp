@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/search/initial_plans.hpp"
+#include "plan/search/search.hpp"
 
 namespace graphopt::plan {
 namespace {

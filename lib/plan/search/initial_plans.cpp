@@ -1,5 +1,3 @@
-#include "plan/search/initial_plans.hpp"
-
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -7,6 +5,7 @@
 #include "plan/legalize.hpp"
 #include "plan/priced_cut.hpp"
 #include "plan/search/numerics.hpp"
+#include "plan/search/search.hpp"
 #include "support/parallel.hpp"
 
 namespace graphopt::plan {

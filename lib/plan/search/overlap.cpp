@@ -1,8 +1,8 @@
-#include "plan/search/overlap.hpp"
-
 #include <algorithm>
 #include <limits>
 #include <numeric>
+
+#include "plan/search/search.hpp"
 
 namespace graphopt::plan {
 namespace {

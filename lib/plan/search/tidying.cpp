@@ -1,5 +1,5 @@
-#include "plan/search/annealing.hpp"
 #include "plan/search/moves.hpp"
+#include "plan/search/search.hpp"
 
 namespace graphopt::plan {
 namespace {

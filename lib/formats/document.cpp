@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <tuple>
 
 #include <boost/algorithm/string/predicate.hpp>
 #include <nlohmann/json.hpp>
@@ -66,12 +67,6 @@ bool find_path(dom::element from, Node::Handle target, std::string& path) {
   return false;
 }
 
-std::size_t rank_of(std::string_view key) {
-  constexpr std::array<std::string_view, 10> kLeadingKeys{"op",   "in",    "out",   "name",  "type",
-                                                          "kind", "attrs", "scope", "phase", "facts"};
-  return static_cast<std::size_t>(std::ranges::find(kLeadingKeys, key) - kLeadingKeys.begin());
-}
-
 class Printer {
  public:
   Printer(Node::Handle root, bool spaced, Node::Handle emptied)
@@ -124,7 +119,7 @@ class Printer {
   void append_object(dom::element object) {
     const std::size_t begin = entries_.size();
     for (const auto [key, value] : object_of(object))
-      entries_.push_back({spaced_ ? rank_of(key) : 0, key, value});
+      entries_.push_back({spaced_ ? key_rank(key) : 0, key, value});
     const std::size_t end = entries_.size();
     std::sort(
         entries_.begin() + static_cast<std::ptrdiff_t>(begin), entries_.end(),
@@ -156,8 +151,7 @@ class Printer {
 void require_json(std::string_view text) {
   check_depth(text);
   try {
-    static_cast<void>(
-        nlohmann::json::parse(text, [](auto&&... /*event*/) { return false; }));  // keeps nothing
+    std::ignore = nlohmann::json::parse(text, [](auto&&... /*event*/) { return false; });  // keeps nothing
   } catch (const nlohmann::json::exception& error) {
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);  // the library's own error code
@@ -252,6 +246,12 @@ std::int64_t Node::integer() const {
   return element_of(self_).get_int64().value_unsafe();
 }
 
+Integers Node::integers() const {
+  Integers numbers;
+  for (const Node item : items()) numbers.push_back(item.integer());
+  return numbers;
+}
+
 double Node::number() const {
   expect(element_of(self_).is_number(), "a number");
   return element_of(self_).get_double().value_unsafe();
@@ -316,19 +316,23 @@ std::optional<double> parse_non_finite(std::string_view text) {
   return boost::iequals(text, "-inf") ? std::optional(-HUGE_VAL) : std::nullopt;
 }
 
-bool comes_before(std::string_view key, std::string_view other) {
-  return std::pair(rank_of(key), key) < std::pair(rank_of(other), other);
+std::size_t key_rank(std::string_view key) {
+  static constexpr std::array<std::string_view, 10> kLeadingKeys{"op",   "in",    "out",   "name",  "type",
+                                                                 "kind", "attrs", "scope", "phase", "facts"};
+  // Comparing the first letter first saves most calls of memcmp.
+  const auto is_key = [&](std::string_view leading) { return key.starts_with(leading[0]) && key == leading; };
+  return static_cast<std::size_t>(std::ranges::find_if(kLeadingKeys, is_key) - kLeadingKeys.begin());
 }
 
 void append_quoted(std::string_view string, std::string& text) {
-  const auto is_plain = [](unsigned char c) { return c >= ' ' && c != '"' && c != '\\'; };
-  if (!std::ranges::all_of(string, is_plain)) {
+  const auto needs_escape = [](unsigned char c) { return c <= '"' ? c < ' ' || c == '"' : c == '\\'; };
+  if (std::any_of(string.begin(), string.end(), needs_escape)) {
     text += nlohmann::json(string).dump();
     return;
   }
-  text += '"';
-  text += string;
-  text += '"';
+  const std::size_t start = text.size();
+  text.resize(start + string.size() + 2, '"');
+  string.copy(&text[start + 1], string.size());
 }
 
 }  // namespace graphopt

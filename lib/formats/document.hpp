@@ -19,7 +19,7 @@ struct Member;
 
 enum class JsonStyle : std::uint8_t {
   Compact,  ///< What nlohmann/json would dump: no spaces, and sorted keys.
-  OneLine,  ///< A space after each comma and colon, and keys in the order of `comes_before`.
+  OneLine,  ///< A space after each comma and colon, and keys ordered by `key_rank`.
 };
 
 /// An Error at a place in a document. The path is kept apart so that a caller can put its own in front.
@@ -60,6 +60,7 @@ class Node {
 
   [[nodiscard]] std::string_view string() const;
   [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] Integers integers() const;
   [[nodiscard]] double number() const;
   [[nodiscard]] bool boolean() const;
 
@@ -125,8 +126,8 @@ void require_json(std::string_view text);
 /// `inf`, `-inf` or `nan`, in any case.
 std::optional<double> parse_non_finite(std::string_view text);
 
-/// The order of keys in graphopt JSON: its own in their usual order, then the others alphabetically.
-bool comes_before(std::string_view key, std::string_view other);
+/// graphopt JSON orders keys by this rank, which puts its own first, and then alphabetically.
+std::size_t key_rank(std::string_view key);
 
 /// Appends `string` as a JSON string.
 void append_quoted(std::string_view string, std::string& text);

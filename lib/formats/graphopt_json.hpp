@@ -18,7 +18,8 @@ inline constexpr std::array<std::string_view, 21> kFactKeys{
 /// kind counts as absent.
 template <typename Content>
 Content read_newer_key(Node node, std::string_view key) {
-  const AttributeValue value = node.find(key) ? node[key].value() : AttributeValue();
+  const auto found = node.find(key);
+  const AttributeValue value = found ? found->value() : AttributeValue();
   return std::holds_alternative<Content>(value) ? std::get<Content>(value) : Content();
 }
 

@@ -20,110 +20,85 @@ Enum read_choice(Node node, std::initializer_list<std::pair<std::string_view, En
   node.fail("'{}' is not one of {}", node.string(), join(names));
 }
 
-bool read_flag(Node node, std::string_view key) {
-  const auto flag = node.find(key);
-  return flag && flag->boolean();
-}
-
 Slot read_slot(Node node) {
   if (node.integer() < 0 || node.integer() >= kNone) node.fail("{} is not a position", node.integer());
   return static_cast<Slot>(node.integer());
 }
 
-std::vector<Slot> read_slots(Node node, std::string_view key) {
+std::vector<Slot> read_slots(Node list) {
   std::vector<Slot> slots;
-  for (const Node slot : node.items(key)) slots.push_back(read_slot(slot));
+  for (const Node slot : list.items()) slots.push_back(read_slot(slot));
   return slots;
 }
 
-Effect read_effect(Node facts) {
-  const bool random = read_flag(facts, "random");
-  const bool collective = read_flag(facts, "collective");
-  const auto pure = facts.find("pure");
-  if ((random || collective) && pure && pure->boolean()) pure->fail("a random or collective op is not pure");
-  if (random && collective) return Effect::Ordered;  // which keeps its order against both
-  if (random) return Effect::Random;
-  if (collective) return Effect::Collective;
-  if (!pure) return Effect::Unknown;
-  return pure->boolean() ? Effect::Pure : Effect::Ordered;
+void read_effect(Node node, Facts& facts) {
+  const auto is = [&](std::string_view key) {
+    const auto flag = node.find(key);
+    return flag && flag->boolean();
+  };
+  const bool random = is("random");
+  const bool collective = is("collective");
+  const auto pure = node.find("pure");
+  if (pure) facts.effect = pure->boolean() ? Effect::Pure : Effect::Ordered;
+  if (!random && !collective) return;
+  if (facts.effect == Effect::Pure) pure->fail("a random or collective op is not pure");
+  // An op that is both keeps its order against each kind.
+  facts.effect = random && collective ? Effect::Ordered : (random ? Effect::Random : Effect::Collective);
 }
 
-// A fact that went unread, such as a write, would let a wrong rewrite be proved.
-void reject_misspelt_facts(Node facts) {
-  // Files that are older than `tf32` may have keys like it, so it is not suggested.
-  static const std::vector<std::string> kKnown(kFactKeys.begin(), kFactKeys.end() - 1);
-  for (const auto& [key, value] : facts.members()) {
-    if (std::ranges::count(kFactKeys, key) == 0 && !suggestion(key, kKnown).empty())
-      value.fail("there is no such fact{}", suggestion(key, kKnown));
-  }
+// A fact that went unread, such as a write, would let a wrong rewrite be proved. Files that are older than
+// `tf32` may have keys like it, so that one is not suggested.
+void reject_if_misspelt(std::string_view key, Node value) {
+  const std::string hint = suggestion(key, {kFactKeys.begin(), kFactKeys.end() - 1});
+  if (!hint.empty()) value.fail("there is no such fact{}", hint);
 }
 
+// Members come in the order of their keys, so `selects` overrides `gradient`, and that overrides `copy`.
 Facts read_facts(Node node) {
-  reject_misspelt_facts(node);
-  Facts facts{.effect = read_effect(node),
-              .writes = read_slots(node, "writes"),
-              .statistics = read_slots(node, "statistics"),
-              .next_statistics = read_slots(node, "next_statistics"),
-              .shape_only = read_slots(node, "shape_only")};
+  Facts facts;
+  read_effect(node, facts);
+  for (const auto& [key, value] : node.members()) {
+    if (std::ranges::count(kFactKeys, key) == 0) reject_if_misspelt(key, value);
+    if (key == "writes") facts.writes = read_slots(value);
+    if (key == "statistics") facts.statistics = read_slots(value);
+    if (key == "next_statistics") facts.next_statistics = read_slots(value);
+    if (key == "shape_only") facts.shape_only = read_slots(value);
+    if (key == "update") facts.update = Update{read_slot(value["parameter"]), read_slot(value["gradient"])};
+    if (key == "replayable") facts.replayable = facts.effect == Effect::Random && value.boolean();
+    if (key == "generator_bytes") facts.generator_bytes = read_slot(value);
+    if (key == "generator") facts.generator = read_slot(value);
+    if (key == "copy" && value.boolean() && facts.effect == Effect::Pure) facts.kind = OpKind::Copy;
+    if (key == "gradient" && value.boolean()) facts.kind = OpKind::Gradient;
+    if (key == "selects" && value.boolean()) facts.kind = OpKind::Select;
+    if (key == "tf32") facts.uses_tf32 = read_newer_key<bool>(node, key);
+    if (key == "flops") facts.flops = value.amount();
+    if (key == "bytes") facts.bytes = value.amount();
+    if (key == "seconds") facts.seconds = value.amount();
+    if (key == "fusion")
+      facts.fusion = read_choice<Fusion>(
+          value, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
+  }
+  if (facts.kind == OpKind::Copy && !facts.writes.empty()) facts.kind = OpKind::Other;
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
-  for (const Node order : node.items("dim_orders")) {
-    std::vector<std::int64_t> axes;
-    for (const Node axis : order.items()) axes.push_back(axis.integer());
-    facts.dim_orders.push_back(std::move(axes));
-  }
-  if (const auto update = node.find("update")) {
-    facts.update = Update{read_slot((*update)["parameter"]), read_slot((*update)["gradient"])};
-  }
-  facts.replayable = facts.effect == Effect::Random && read_flag(node, "replayable");
-  if (const auto bytes = node.find("generator_bytes")) facts.generator_bytes = read_slot(*bytes);
-  if (const auto generator = node.find("generator")) facts.generator = read_slot(*generator);
-  if (read_flag(node, "copy") && facts.effect == Effect::Pure && facts.writes.empty())
-    facts.kind = OpKind::Copy;
-  if (read_flag(node, "gradient")) facts.kind = OpKind::Gradient;
-  if (read_flag(node, "selects")) facts.kind = OpKind::Select;
-  if (const auto fusion = node.find("fusion")) {
-    facts.fusion = read_choice<Fusion>(
-        *fusion, {{"fusible", Fusion::Fusible}, {"constant", Fusion::Constant}, {"heavy", Fusion::Heavy}});
-  }
-  facts.uses_tf32 = read_newer_key<bool>(node, "tf32");
-  if (const auto flops = node.find("flops")) facts.flops = flops->amount();
-  if (const auto bytes = node.find("bytes")) facts.bytes = bytes->amount();
-  if (const auto seconds = node.find("seconds")) facts.seconds = seconds->amount();
+  for (const Node order : node.items("dim_orders")) facts.dim_orders.push_back(order.integers());
   return facts;
 }
 
-Metadata read_metadata(Node op) {
-  Metadata metadata{.keep = read_flag(op, "keep"), .recomputed = read_flag(op, "recomputed")};
-  if (const auto scope = op.find("scope")) metadata.scope = scope->string();
-  if (const auto source = op.find("source")) metadata.source = source->string();
-  if (const auto mesh = op.find("mesh")) metadata.mesh = mesh->string();
-  if (const auto segment = op.find("segment")) metadata.segment = segment->integer();
-  if (const auto phase = op.find("phase")) {
+/// False if `key` is no metadata.
+bool read_metadata(std::string_view key, Node value, Metadata& metadata) {
+  constexpr std::array<std::string_view, 7> kKeys{"scope", "source",     "mesh", "segment",
+                                                  "keep",  "recomputed", "phase"};
+  if (key == "scope") metadata.scope = value.string();
+  if (key == "source") metadata.source = value.string();
+  if (key == "mesh") metadata.mesh = value.string();
+  if (key == "segment") metadata.segment = value.integer();
+  if (key == "keep") metadata.keep = value.boolean();
+  if (key == "recomputed") metadata.recomputed = value.boolean();
+  if (key == "phase")
     metadata.phase = read_choice<Phase>(
-        *phase, {{"forward", Phase::Forward}, {"backward", Phase::Backward}, {"update", Phase::Update}});
-  }
-  return metadata;
-}
-
-// A key that graphopt does not know might change what the op computes, so the proof compares it.
-std::string unknown_keys(Node op) {
-  constexpr std::array<std::string_view, 12> kKnown{"op",      "in",    "out",        "attrs",
-                                                    "facts",   "scope", "phase",      "mesh",
-                                                    "segment", "keep",  "recomputed", "source"};
-  std::string text;
-  for (const auto& [key, value] : op.members()) {
-    if (std::ranges::find(kKnown, key) == kKnown.end())
-      text += fmt::format("{}={} ", json_string(key), value.compact());
-  }
-  const std::vector<Node> results = op.items("out");
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    for (const auto& [key, value] : results[i].members()) {
-      const bool is_known = key == "name" || key == "type" || (key == "on_host" && value.compact() == "true");
-      if (!is_known) text += fmt::format("{}.{}={} ", i, json_string(key), value.compact());
-    }
-  }
-  return text;
+        value, {{"forward", Phase::Forward}, {"backward", Phase::Backward}, {"update", Phase::Update}});
+  return std::ranges::count(kKeys, key) > 0;
 }
 
 class GraphoptReader {
@@ -163,14 +138,24 @@ class GraphoptReader {
   }
 
   Op read_op(Node node) {
-    Op op{.name = std::string(node["op"].string()),
-          .metadata = read_metadata(node),
-          .body = unknown_keys(node),
-          .source = {file_.keep(node.text(JsonStyle::OneLine))}};
+    Op op{.name = std::string(node["op"].string()), .source = {file_.keep(node.text(JsonStyle::OneLine))}};
+    // A key that graphopt does not know might change what the op computes, so it goes to `body` for the
+    // proof.
+    for (const auto& [key, value] : node.members()) {
+      const bool is_known = key == "op" || key == "in" || key == "out" || key == "attrs" || key == "facts";
+      if (!is_known && !read_metadata(key, value, op.metadata))
+        op.body += fmt::format("{}={} ", json_string(key), value.compact());
+    }
     const std::vector<Node> operands = node.items("in");
     op.operands.reserve(operands.size());
     for (const Node operand : operands) op.operands.push_back(operand.is_null() ? kNone : use(operand));
-    for (const Node result : node.items("out")) op.results.push_back(define(result));
+    for (const Node result : node.items("out")) {
+      for (const auto& [key, value] : result.size() > 2 ? result.members() : std::vector<Member>()) {
+        if (key != "name" && key != "type" && (key != "on_host" || value.compact() != "true"))
+          op.body += fmt::format("{}.{}={} ", op.results.size(), json_string(key), value.compact());
+      }
+      op.results.push_back(define(result));
+    }
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
       op.attributes.reserve(attributes->size());

@@ -10,27 +10,24 @@ class JsonObject {
  public:
   JsonObject(JsonStyle style, std::optional<Node> old) : style_(style) {
     if (!old) return;
-    for (const auto& [key, value] : old->members()) entries_.emplace_back(key, value.text(style));
+    for (const auto& [key, value] : old->members()) add(key, value.text(style));
   }
 
   void erase(std::string_view key) {
-    std::erase_if(entries_, [&](const Entry& entry) { return entry.first == key; });
+    std::erase_if(entries_, [&](const Entry& entry) { return std::get<1>(entry) == key; });
   }
 
   /// Erases the key instead unless `is_present`.
   void set(std::string_view key, std::string json, bool is_present = true) {
     erase(key);
-    if (is_present) entries_.emplace_back(key, std::move(json));
+    if (is_present) add(key, std::move(json));
   }
 
   std::string text() {
     const bool is_spaced = style_ == JsonStyle::OneLine;
-    std::ranges::sort(
-        entries_,
-        [&](std::string_view a, std::string_view b) { return is_spaced ? comes_before(a, b) : a < b; },
-        &Entry::first);
+    std::ranges::sort(entries_);
     std::string text = "{";
-    for (const auto& [key, json] : entries_) {
+    for (const auto& [rank, key, json] : entries_) {
       if (text.size() > 1) text += is_spaced ? ", " : ",";
       append_quoted(key, text);
       (text += is_spaced ? ": " : ":") += json;
@@ -39,7 +36,12 @@ class JsonObject {
   }
 
  private:
-  using Entry = std::pair<std::string_view, std::string>;
+  using Entry = std::tuple<std::size_t, std::string_view, std::string>;  ///< Rank, key and value.
+
+  void add(std::string_view key, std::string json) {
+    entries_.emplace_back(style_ == JsonStyle::OneLine ? key_rank(key) : 0, key, std::move(json));
+  }
+
   JsonStyle style_;
   std::vector<Entry> entries_;
 };

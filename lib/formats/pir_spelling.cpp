@@ -24,8 +24,8 @@ std::optional<Element> read_element(std::string_view tag) {
 }
 
 std::vector<std::int64_t> read_dims(Node node) {
-  std::vector<std::int64_t> dims;
-  for (const Node dim : node.items()) dims.push_back(std::max(dim.integer(), kDynamic));
+  Integers dims = node.integers();
+  for (std::int64_t& dim : dims) dim = std::max(dim, kDynamic);
   return dims;
 }
 

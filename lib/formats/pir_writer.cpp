@@ -66,7 +66,7 @@ class PirOpWriter {
   }
 
   void store_flag(const Op& op, const char* name, bool Value::*flag, Op& flags) const {
-    const AttributeList old = flags.get<AttributeList>(name, {});
+    const AttributeList old = flags.get(name, AttributeList());
     AttributeList items;
     bool differs = !old.empty() && old.size() != op.results.size();
     for (std::size_t i = 0; i < op.results.size(); ++i) {

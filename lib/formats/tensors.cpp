@@ -73,12 +73,6 @@ Tensor read_npy(std::string_view file) {
   return make_tensor(element_spelt(field("'descr'", '\'', '\''), &Spelling::numpy), dims, file);
 }
 
-std::vector<std::int64_t> read_integers(const std::vector<Node>& nodes) {
-  std::vector<std::int64_t> integers;
-  for (const Node node : nodes) integers.push_back(node.integer());
-  return integers;
-}
-
 std::string decode_base64(Node node) {
   constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
@@ -107,7 +101,7 @@ Tensors read_tensors(std::string_view file, const std::string& name) {
     const std::int64_t end = entry["data_offsets"].item(1).integer();
     if (begin < 0 || end < begin || end > std::ssize(file)) entry.fail("its data are not within the file");
     const std::string_view dtype = entry["dtype"].string();
-    const std::vector<std::int64_t> dims = read_integers(entry["shape"].items());
+    const std::vector<std::int64_t> dims = entry["shape"].integers();
     tensors[std::string(member.key)] = entry.locate([&] {
       return make_tensor(element_spelt(dtype, &Spelling::safetensors), dims,
                          file.substr(static_cast<std::size_t>(begin), static_cast<std::size_t>(end - begin)));
@@ -142,7 +136,7 @@ std::vector<InputDetails> read_input_details(const Program& program) {
     Document document;
     for (const Node input : document.parse(program.envelope.json).items("inputs")) {
       const auto constant = input.find("constant");
-      details.push_back({read_integers(input.items("dim_order")),
+      details.push_back({input.find("dim_order") ? input["dim_order"].integers() : Integers(),
                          constant ? std::optional(decode_base64(*constant)) : std::nullopt});
     }
   }

@@ -25,9 +25,4 @@ OptimizerStep read_optimizer_step(const Program& program, const std::vector<OpId
   return step;
 }
 
-// SHIM
-std::optional<std::vector<Slot>> TrainingOps::differentiable_operands(const Op& op) const {
-  return paddle::framework().differentiable_operands(op);
-}
-
 }  // namespace graphopt

@@ -57,11 +57,7 @@ struct TrainingOps {
   ValueId (*pack)(Builder&, const std::vector<ValueId>& members);
   std::vector<ValueId> (*unpack)(Builder&, ValueId tuple);
   void (*append_update)(Builder&, const OptimizerSettings&, std::vector<Trainable>);
-
-  // SHIM: use `framework_of(program).differentiable_operands(op)`.
-  [[nodiscard]] std::optional<std::vector<Slot>> differentiable_operands(const Op& op) const;
 };
-using GradientRules = TrainingOps;  // SHIM
 
 struct Framework {
   const OpTable& ops;
@@ -94,18 +90,6 @@ struct Framework {
     if (interface) interface->declare_output(builder, value, name);
     builder.add_output(name, value);
   }
-
-  // SHIM: use `training`.
-  [[nodiscard]] const TrainingOps* calculus() const { return training ? &*training : nullptr; }
-
-  // SHIM: use `read_optimizer_step` and `TensorBuilder(builder).scale_instead_of(op, factor)`.
-  struct Arithmetic {
-    decltype(&read_optimizer_step) read_step = read_optimizer_step;
-    static void scale_in_place_of(Builder& builder, const Op& op, double factor) {
-      TensorBuilder(builder).scale_instead_of(op, factor);
-    }
-  };
-  [[nodiscard]] Arithmetic arithmetic() const { return {}; }
 };
 
 const Framework& framework_of(const Program& program);

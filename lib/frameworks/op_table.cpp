@@ -50,6 +50,11 @@ const OpRecord* OpTable::find(std::string_view name) const {
   return found == records_.end() ? nullptr : &found->second;
 }
 
+const OpRecord& OpTable::at(std::string_view name) const {
+  if (const OpRecord* record = find(name)) return *record;
+  throw InternalError(std::string(name) + " has no record");
+}
+
 const OpRecord* OpTable::match(const Op& op) const {
   const OpRecord* record = find(op.name);
   if (record == nullptr || !record->signature) return record;

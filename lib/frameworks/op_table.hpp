@@ -114,6 +114,9 @@ class OpTable {
   /// By an op's full name; null if there is none.
   [[nodiscard]] const OpRecord* find(std::string_view name) const;
 
+  /// For an op that must have a record, such as one that a pass adds.
+  [[nodiscard]] const OpRecord& at(std::string_view name) const;
+
   /// Also null if the op does not match the signature, as when another release defines it otherwise.
   [[nodiscard]] const OpRecord* match(const Op& op) const;
 

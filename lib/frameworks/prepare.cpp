@@ -67,7 +67,7 @@ Program mask_replay(const Program& program, const Op& op) {
     renumber(alone.results[slot], slot == op.facts.mask);
 
   Builder builder(frame);
-  const ValueId result = framework_of(program).ops.find(op.name)->apply_mask(builder, alone);
+  const ValueId result = framework_of(program).ops.at(op.name).apply_mask(builder, alone);
   Program replay = std::move(builder).finish();
   framework_of(program).describe(replay, replay.producers());
   infer_sizes(replay);

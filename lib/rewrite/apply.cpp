@@ -5,8 +5,8 @@
 
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "rewrite/build_problem.hpp"
 #include "rewrite/fences.hpp"
-#include "rewrite/pose.hpp"
 #include "rewrite/waits.hpp"
 #include "support/assert.hpp"
 
@@ -118,7 +118,7 @@ class Rewriter {
     if (op.facts.mask != kNone) {
       const ValueId result = op.results[0];
       op.results[op.facts.mask] = latest_[op.results[op.facts.mask]];
-      latest_[result] = framework_of(program_).ops.find(op.name)->apply_mask(builder_, op);
+      latest_[result] = framework_of(program_).ops.at(op.name).apply_mask(builder_, op);
     } else {
       // The clone updates a scratch copy, so the running statistics advance only once.
       for (const Slot slot : op.facts.statistics) {

@@ -6,7 +6,6 @@
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
-#include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -204,15 +203,13 @@ class Differentiator {
     std::vector<bool> wanted(op.operands.size());
     static_cast<void>(active_operands(op, &wanted));
     const OpId first = builder_.program().op_count();
-    const std::vector<ValueId> gradients = framework_.ops.find(op.name)->gradient(
+    const std::vector<ValueId> gradients = framework_.ops.at(op.name).gradient(
         {builder_, op, wanted, [&](Slot slot) { return whole_gradient(op.results[slot]); }});
     for (OpId added = first; added < builder_.program().op_count(); ++added) {
       const Op& reader = builder_.program().ops[added];
-      const OpRecord* record = framework_.ops.find(reader.name);
-      GRAPHOPT_ASSERT(record != nullptr);
+      const Facts& facts = framework_.ops.at(reader.name).facts;
       reader.for_each_use([&](Slot slot, ValueId value) {
-        if (value < program_.values.size())
-          require_unchanged(value, kNone, id, !record->facts.reads_contents(slot));
+        if (value < program_.values.size()) require_unchanged(value, kNone, id, !facts.reads_contents(slot));
       });
     }
     for (Slot slot = 0; slot < gradients.size(); ++slot) {

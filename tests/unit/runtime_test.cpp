@@ -5,7 +5,7 @@
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
 #include "kernels/bodies.hpp"
-#include "runtime/arena.hpp"
+#include "runtime/buffer_assignment.hpp"
 #include "runtime/comparison.hpp"
 #include "support/text.hpp"
 #include "testing.hpp"
@@ -80,22 +80,22 @@ TEST_CASE("compute goes on while a copy runs") {
   CHECK(position(Command::Kind::Wait, 1) == executable.commands.end());
 }
 
-TEST_CASE("tenants that are alive together never overlap") {
+TEST_CASE("buffers that are live together never overlap") {
   std::mt19937 random(1);
   for (int trial = 0; trial < 20; ++trial) {
-    std::vector<Tenant> tenants;
+    std::vector<BufferInterval> intervals;
     for (int i = 0; i < 40; ++i) {
       const std::uint32_t first = random() % 30;
-      tenants.push_back({static_cast<std::int64_t>(1 + random() % 100), first,
-                         static_cast<std::uint32_t>(first + random() % 10)});
+      intervals.push_back({static_cast<std::int64_t>(1 + random() % 100), first,
+                           static_cast<std::uint32_t>(first + random() % 10)});
     }
-    const std::int64_t top = lay_out_arena(tenants);
-    for (const Tenant& a : tenants) {
-      const auto meets = [&](const Tenant& b) {
+    const std::int64_t top = lay_out_arena(intervals);
+    for (const BufferInterval& a : intervals) {
+      const auto meets = [&](const BufferInterval& b) {
         return a.first <= b.last && b.first <= a.last && a.offset < b.offset + b.bytes &&
                b.offset < a.offset + a.bytes;
       };
-      REQUIRE(std::ranges::count_if(tenants, meets) == 1);
+      REQUIRE(std::ranges::count_if(intervals, meets) == 1);
       REQUIRE(a.offset + a.bytes <= top);
     }
   }

@@ -4,7 +4,6 @@
 #include "frameworks/aten/aten.hpp"
 
 #include "formats/fingerprint.hpp"
-#include "support/assert.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::aten {
@@ -115,12 +114,11 @@ ValueId emit_copy(Builder& builder, ValueId value, Copy kind) {
 }  // namespace
 
 void append(Builder& builder, Op op) {
-  const OpRecord* record = framework().ops.find(op.name);
-  GRAPHOPT_ASSERT(record != nullptr);
-  op.facts.effect = record->facts.effect == Effect::Unknown ? Effect::Pure : record->facts.effect;
-  op.facts.kind = record->facts.kind;
-  op.facts.update = record->facts.update;
-  complete_facts(op, record);
+  const OpRecord& record = framework().ops.at(op.name);
+  op.facts.effect = record.facts.effect == Effect::Unknown ? Effect::Pure : record.facts.effect;
+  op.facts.kind = record.facts.kind;
+  op.facts.update = record.facts.update;
+  complete_facts(op, &record);
   builder.create(std::move(op));
 }
 

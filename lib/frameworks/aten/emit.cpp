@@ -14,7 +14,7 @@ std::vector<ValueId> emit_op(Builder& builder, const char* name, const std::vect
                              std::vector<Attribute> attributes, const std::vector<Type>& types) {
   const bool on_host =
       operands.empty()
-          ? framework().ops.find(name)->length_role == LengthRole::Table
+          ? framework().ops.at(name).length_role == LengthRole::Table
           : std::ranges::all_of(operands, [&](ValueId value) { return is_on_host(builder, value); });
   std::vector<ValueId> results = builder.add_values(types);
   for (const ValueId result : results)

@@ -8,7 +8,6 @@
 // gradient of `out`.
 
 #include "frameworks/paddle/paddle.hpp"
-#include "support/assert.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::paddle {
@@ -128,9 +127,8 @@ void add_generated_defaults(OpTable& ops) {
 std::vector<ValueId> call_gradient_op(const GradientCall& call) {
   const auto& [builder, op, wanted, of_result] = call;
   const std::string name = std::string(without(brief_op_name(op.name), "_")) + "_grad";
-  const Signature& forward = *framework().ops.find(op.name)->signature;
-  GRAPHOPT_ASSERT(forward.gradient_attributes != nullptr);
-  const Signature& backward = *framework().ops.find("pd_op." + name)->signature;
+  const Signature& forward = *framework().ops.at(op.name).signature;
+  const Signature& backward = *framework().ops.at("pd_op." + name).signature;
   std::vector<ValueId> operands;
   for (const std::string_view operand : backward.operands) {
     if (const Slot slot = forward.operand(operand); slot != kNone) {

@@ -197,7 +197,7 @@ bool is_stored_norm(const Lowering& call) {
 
 // The kernels of these norms compute the gradients of both scale and bias, or of neither.
 std::vector<ValueId> scale_and_bias_gradient(GradientCall call) {
-  const Slot scale = framework().ops.find(call.op.name)->signature->operand("scale");
+  const Slot scale = framework().ops.at(call.op.name).signature->operand("scale");
   const bool has_both = call.op.operands[scale] != kNone && call.op.operands[scale + 1] != kNone;
   call.wanted[scale] = call.wanted[scale + 1] = has_both && (call.wanted[scale] || call.wanted[scale + 1]);
   return call_gradient_op(call);

@@ -14,41 +14,48 @@ namespace {
 
 using Kind = Term::Kind;
 
+/// Appends in binary, with lengths, so that unequal things never give equal text. JSON would be slower.
+struct Encoder {
+  template <typename Item>
+  void operator()(const Item& item) {
+    if constexpr (std::is_arithmetic_v<Item>) {
+      text.append(std::bit_cast<std::array<char, sizeof item>>(item).data(), sizeof item);
+    } else if constexpr (!std::is_empty_v<Item>) {
+      (*this)(static_cast<std::uint32_t>(item.size()));
+      for (const auto& each : item) (*this)(each);
+    }
+  }
+  void operator()(const std::string& item) {
+    (*this)(static_cast<std::uint32_t>(item.size()));
+    text += item;
+  }
+  void operator()(const AttributeValue& value) {
+    text += static_cast<char>(value.index());
+    std::visit(*this, value);
+  }
+  void operator()(const Attribute& attribute) { add(attribute.name, attribute.type, attribute.value); }
+  void operator()(const Attribute* attribute) { (*this)(*attribute); }
+  void operator()(Alias view) { add(view.result, view.operand); }
+  void add(const auto&... items) { ((*this)(items), ...); }
+
+  std::string& text;
+};
+
 // Everything that decides what an op computes from its operands. Its facts are included, because in
 // graphopt JSON they are declared, and a rewrite must not pass by declaring others.
 void write_signature(const Program& program, const Op& op, std::string& text) {
   std::vector<const Attribute*> attributes;
+  attributes.reserve(op.attributes.size());
   for (const Attribute& attribute : op.attributes) {
     if (!attribute.annotation) attributes.push_back(&attribute);
   }
   std::ranges::sort(attributes, {}, &Attribute::name);
-
   text.clear();
-  const auto add_number = [&](char tag, std::size_t number) {
-    const auto bytes = std::bit_cast<std::array<char, 4>>(static_cast<std::uint32_t>(number));
-    (text += tag).append(bytes.data(), bytes.size());
-  };
-  const auto add = [&](std::string_view part) {
-    add_number('s', part.size());
-    text += part;
-  };
-  add(op.name);
-  add(op.body);
-  for (const Attribute* attribute : attributes) {
-    add(attribute->name);
-    add(canonical_text(*attribute));
-  }
-  add_number('e', static_cast<std::size_t>(op.facts.effect));
-  for (const ValueId result : op.results) add(type_text(program, result));
-  for (const Slot slot : op.facts.writes) add_number('w', slot);
-  for (const std::vector<std::int64_t>& order : op.facts.dim_orders) {
-    for (const std::int64_t axis : order) add_number('d', static_cast<std::size_t>(axis));
-  }
-  add_number('g', op.facts.replayable ? 1 : 0);
-  for (const Alias view : op.facts.views) {
-    add_number('r', view.result);
-    add_number('o', view.operand);
-  }
+  Encoder encoder{text};
+  const Facts& facts = op.facts;
+  encoder.add(op.name, op.body, attributes, static_cast<char>(facts.effect), facts.replayable, facts.writes,
+              facts.views, facts.dim_orders);
+  for (const ValueId result : op.results) encoder(type_text(program, result));
 }
 
 class Numberer {

@@ -23,9 +23,6 @@ struct GradientExchange {
 
 GradientExchange find_gradient_exchange(const Program& program);
 
-// SHIM: include rewrite/local_gradients.hpp for this.
-Program localize_gradients(const Program& program, const GradientExchange& exchange, std::int64_t ranks);
-
 /// How many ranks a program is for, or 0 if it does not say.
 std::int64_t declared_ranks(const Program& program);
 

@@ -39,9 +39,11 @@ Program join_programs(const Program& first, const Program& second, const Program
     for (auto* values : {&op.operands, &op.captured, &op.results}) {
       for (ValueId& value : *values) {
         if (value == kNone) continue;
-        if (renamed[value] == kNone)
+        if (renamed[value] == kNone) {
           renamed[value] =
               builder.add_value(builder.intern(second.type_of(value)), "second." + second.label(value));
+          builder.value(renamed[value]).placement = second.values[value].placement;
+        }
         value = renamed[value];
       }
     }

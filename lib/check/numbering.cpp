@@ -55,7 +55,8 @@ void write_signature(const Program& program, const Op& op, std::string& text) {
   const Facts& facts = op.facts;
   encoder.add(op.name, op.body, attributes, static_cast<char>(facts.effect), facts.replayable, facts.writes,
               facts.views, facts.dim_orders);
-  for (const ValueId result : op.results) encoder(type_text(program, result));
+  for (const ValueId result : op.results)
+    encoder.add(type_text(program, result), program.is_on_device(result));
 }
 
 class Numberer {

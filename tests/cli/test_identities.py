@@ -76,6 +76,23 @@ def test_only_some_operands_commute(tool, name, attributes, status):
     tool("verify", a, b, status=status)
 
 
+def on_host(each):
+    return each | {"out": [result | {"on_host": True} for result in each["out"]]}
+
+
+def test_a_result_on_the_host_is_another_result(tool):
+    ones = op("aten.ones.default", "", "z", size=[4, 4])
+    tool("verify", write(tool, "a.json", ones), write(tool, "b.json", on_host(ones)), status=1)
+
+
+def test_a_split_is_proved_with_a_backward_result_on_the_host(tool):
+    backward = [on_host(op("acme.count", "h", "n", "i64[]")), op("acme.gradient", "h n", "z")]
+    source = write(
+        tool, "a.json", op("acme.layer", "x w", "h"), *(each | {"phase": "backward"} for each in backward)
+    )
+    assert tool.rewrite("split", source)["proof"]["verdict"] == "proved"
+
+
 def mask_where(*condition):
     """0 where `visible` holds, and minus infinity elsewhere."""
     return [

@@ -194,7 +194,7 @@ class Numberer {
   }
 
   // If every rank held this rank's values, an all-reduce would scale them. Ops that scale get the same terms.
-  std::optional<double> local_scaling(const Op& op) const {
+  [[nodiscard]] std::optional<double> local_scaling(const Op& op) const {
     if (!exchange_) return std::nullopt;
     if (!exchange_->averages[now_]) return match_scaling(numbering_, op, arguments_);
     return op.facts.exchange == Exchange::Sum ? static_cast<double>(options_.local_ranks) : 1;

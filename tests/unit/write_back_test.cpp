@@ -330,7 +330,7 @@ TEST_CASE("PIR JSON is written with every edit") {
   check_edits(
       kPaddleStep, "builtin.parameter",
       {change_result_type, [](Program&, Op& op) { value_of(op, "parameter_name") = std::string("renamed"); },
-       [](Program& program, Op& op) { program.values[op.results[0]].stops_gradient ^= true; }});
+       [](Program& program, Op& op) { program.values[op.results[0]].stops_gradient = true; }});
 }
 
 TEST_CASE("the proof sees a change of placement, in memory as in the written file") {

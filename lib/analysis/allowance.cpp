@@ -85,7 +85,7 @@ std::int64_t simulate_reserved_bytes(const Program& program) {
         allocator.free(by_last_use.extract(by_last_use.begin()).mapped());
     };
     for (const LiveRange& range : ranges) {
-      free_before(range.born);
+      free_before(range.defined_at);
       if (range.bytes > 0) by_last_use.emplace(range.last, allocator.allocate(range.bytes));
     }
     free_before(kNone);

@@ -10,12 +10,12 @@ namespace graphopt {
 Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most) {
   std::vector<LiveRange> live = find_live_ranges(program, infer_phases(program));
   std::erase_if(live, [&](const LiveRange& range) {
-    return range.bytes == 0 || range.born > memory.peak_op || range.last < memory.peak_op;
+    return range.bytes == 0 || range.defined_at > memory.peak_op || range.last < memory.peak_op;
   });
   const std::vector<std::string_view> scopes = inherit_scopes(program);
   std::map<std::string_view, std::array<std::int64_t, 4>> by_scope;
   for (const LiveRange& range : live)
-    by_scope[scopes[range.born]].at(static_cast<std::size_t>(range.use)) += range.bytes;
+    by_scope[scopes[range.defined_at]].at(static_cast<std::size_t>(range.use)) += range.bytes;
 
   Breakdown breakdown;
   constexpr std::size_t kDeepest = 12;
@@ -41,7 +41,7 @@ Breakdown break_down_peak(const Program& program, const Memory& memory, std::siz
   std::ranges::stable_sort(breakdown.scopes, std::greater(), &Breakdown::Scope::bytes);
   std::ranges::stable_sort(live, std::greater(), &LiveRange::bytes);
   live.resize(std::min(live.size(), most));
-  for (const LiveRange& range : live) breakdown.scope_of_largest.emplace_back(scopes[range.born]);
+  for (const LiveRange& range : live) breakdown.scope_of_largest.emplace_back(scopes[range.defined_at]);
   breakdown.largest = std::move(live);
   return breakdown;
 }

@@ -71,7 +71,7 @@ std::vector<Node> build_dataflow_graph(const Program& program) {
     });
     for (const ValueId result : op.results) {
       for (const StorageId storage : storages.of_value[result]) {
-        if (storages.all[storage].born == id) writers[storage] = id;
+        if (storages.all[storage].defined_at == id) writers[storage] = id;
       }
     }
   }

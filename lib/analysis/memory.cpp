@@ -10,7 +10,7 @@ namespace {
 
 struct Liveness {
   explicit Liveness(const Program& program) : storages(program), reused(program.values.size(), kNone) {
-    for (const Storage& storage : storages.all) last_read.push_back(storage.born);
+    for (const Storage& storage : storages.all) last_read.push_back(storage.defined_at);
     std::vector<OpId> last_use = last_read;  // counts uses for shape alone too
     for (OpId id = 0; id < program.op_count(); ++id) {
       storages.for_each_use(program.ops[id], [&](Slot slot, StorageId storage) {
@@ -35,7 +35,8 @@ struct Liveness {
         const StorageId old = storages.of_value[operand][0];
         const bool fits = program.bytes_of(result) == storages.all[old].bytes &&
                           program.type_of(result).element == program.type_of(operand).element;
-        if (!fits || last_use[old] != id || last_read[old] != id || storages.all[old].born == kNone) continue;
+        if (!fits || last_use[old] != id || last_read[old] != id || storages.all[old].defined_at == kNone)
+          continue;
         last_read[old] = id - 1;
         reused[result] = operand;
       }
@@ -51,8 +52,8 @@ std::pair<std::int64_t, OpId> find_peak(const Program& program, const Liveness& 
   std::vector<std::int64_t> live(program.ops.size() + 2);
   for (StorageId id = 0; id < liveness.last_read.size(); ++id) {
     const Storage& storage = liveness.storages.all[id];
-    if (storage.born == kNone || storage.on_host != on_host) continue;
-    live[storage.born] += storage.bytes;
+    if (storage.defined_at == kNone || storage.on_host != on_host) continue;
+    live[storage.defined_at] += storage.bytes;
     live[liveness.last_read[id] + 1] -= storage.bytes;
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
@@ -60,12 +61,12 @@ std::pair<std::int64_t, OpId> find_peak(const Program& program, const Liveness& 
   return {*peak, *peak == 0 ? kNone : static_cast<OpId>(peak - live.begin())};
 }
 
-MemoryUse use_of(const Program& program, const Phases& phases, OpId born, OpId last_read) {
-  if (program.ops[born].metadata.recomputed) return MemoryUse::Recomputed;
-  if (phases.of_op[born] == Phase::Forward) return MemoryUse::Activation;
+MemoryUse use_of(const Program& program, const Phases& phases, OpId defined_at, OpId last_read) {
+  if (program.ops[defined_at].metadata.recomputed) return MemoryUse::Recomputed;
+  if (phases.of_op[defined_at] == Phase::Forward) return MemoryUse::Activation;
   const bool outlives_backward = last_read == program.op_count() || phases.of_op[last_read] == Phase::Update;
-  return phases.of_op[born] == Phase::Backward && outlives_backward ? MemoryUse::Gradient
-                                                                    : MemoryUse::Temporary;
+  return phases.of_op[defined_at] == Phase::Backward && outlives_backward ? MemoryUse::Gradient
+                                                                          : MemoryUse::Temporary;
 }
 
 }  // namespace
@@ -79,10 +80,10 @@ std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& ph
   const Liveness liveness(program);
   std::vector<LiveRange> ranges;
   for (StorageId id = 0; id < liveness.last_read.size(); ++id) {
-    const auto& [owner, born, bytes, on_host] = liveness.storages.all[id];
+    const auto& [owner, defined_at, bytes, on_host] = liveness.storages.all[id];
     const OpId last = liveness.last_read[id];
-    if (born != kNone && !on_host)
-      ranges.push_back({owner, born, last, bytes, use_of(program, phases, born, last)});
+    if (defined_at != kNone && !on_host)
+      ranges.push_back({owner, defined_at, last, bytes, use_of(program, phases, defined_at, last)});
   }
   return ranges;
 }
@@ -95,15 +96,15 @@ Memory measure_memory(const Program& program, const Phases& phases) {
   std::tie(memory.peak, memory.peak_op) = find_peak(program, liveness, false);
   const std::array by_use{&memory.activations, &memory.recomputed, &memory.gradients, &memory.temporaries};
   for (StorageId id = 0; id < liveness.last_read.size(); ++id) {
-    const auto& [owner, born, bytes, on_host] = liveness.storages.all[id];
+    const auto& [owner, defined_at, bytes, on_host] = liveness.storages.all[id];
     const OpId last = liveness.last_read[id];
     const Origin origin = program.values[owner].origin;
-    if (born == kNone) {
+    if (defined_at == kNone) {
       (origin == Origin::Parameter ? memory.parameters
        : origin == Origin::State   ? memory.state
                                    : memory.data) += bytes;
-    } else if (!on_host && born <= memory.peak_op && memory.peak_op <= last) {
-      *by_use.at(static_cast<std::size_t>(use_of(program, phases, born, last))) += bytes;
+    } else if (!on_host && defined_at <= memory.peak_op && memory.peak_op <= last) {
+      *by_use.at(static_cast<std::size_t>(use_of(program, phases, defined_at, last))) += bytes;
     }
   }
   return memory;

@@ -35,7 +35,7 @@ std::string_view name_of(MemoryUse use);
 /// A storage that the step allocates on the device, from one op up to and including another.
 struct LiveRange {
   ValueId value = kNone;
-  OpId born = 0;
+  OpId defined_at = 0;
   OpId last = 0;
   std::int64_t bytes = 0;
   MemoryUse use = MemoryUse::Temporary;

@@ -4,10 +4,10 @@ namespace graphopt {
 
 Storages::Storages(const Program& program) : of_value(program.values.size()) {
   std::vector<StorageId> list;
-  const auto allocate = [&](ValueId value, OpId born, bool on_host) {
+  const auto allocate = [&](ValueId value, OpId defined_at, bool on_host) {
     const auto add = [&](std::int64_t bytes) {
       list.push_back(static_cast<StorageId>(all.size()));
-      all.push_back({value, born, bytes, on_host});
+      all.push_back({value, defined_at, bytes, on_host});
     };
     const Type& type = program.sized_type_of(value);
     if (type.kind != Type::Kind::Tuple) add(program.device_bytes_of(value));

@@ -12,8 +12,8 @@ using StorageId = std::uint32_t;
 
 /// One allocation. Views and in-place results share their operand's; a tuple has one for each member.
 struct Storage {
-  ValueId owner = kNone;  ///< The value that it was allocated for.
-  OpId born = kNone;      ///< The op that allocates it; kNone for an input.
+  ValueId owner = kNone;    ///< The value that it was allocated for.
+  OpId defined_at = kNone;  ///< The op that allocates it; kNone for an input.
   std::int64_t bytes = 0;
   bool on_host = false;
 };

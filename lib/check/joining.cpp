@@ -54,9 +54,7 @@ Program join_programs(const Program& first, const Program& second, const Program
     if (by_name.contains(output.name)) builder.add_output(output.name, by_name.at(output.name));
     if (auto op = output_ops.extract(output.name)) builder.append(std::move(op.mapped()));
   }
-  Program joined = std::move(builder).finish();
-  prepare(joined);
-  return joined;
+  return finish_rewrite(std::move(builder));
 }
 
 }  // namespace graphopt::check

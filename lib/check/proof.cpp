@@ -31,7 +31,7 @@ std::map<std::string, std::size_t> output_keys(const Program& program) {
 std::string compare_gradient_owners(const Comparison& comparison) {
   const Program& a = comparison.a.program;
   const Program& b = comparison.b.program;
-  if (a.envelope.format != Format::Graphopt || a.envelope.json == b.envelope.json) return {};
+  if (a.dialect != Dialect::Aten || a.envelope.json == b.envelope.json) return {};
   const std::vector<std::string> in_a = gradient_owners(a);
   const std::vector<std::string> in_b = gradient_owners(b);
   for (std::size_t i = 0; i < std::min(in_a.size(), in_b.size()); ++i) {

@@ -4,6 +4,8 @@
 #include "frameworks/lengths.hpp"
 #include "ir/sizing.hpp"
 #include "ir/verifier.hpp"
+#include "support/assert.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 namespace {
@@ -29,17 +31,17 @@ void apply_shape_rules(const OpContext& call, Slot result, Type& type) {
   }
 }
 
-}  // namespace
+void derive_structure(Program& program, const std::vector<OpId>& producers) {
+  framework_of(program).describe(program, producers);
+  infer_lengths(program, producers);
+  verify_structure(program);
+}
 
-void prepare(Program& program) {
+void derive_sizes(Program& program, const std::vector<OpId>& producers) {
   const Framework& framework = framework_of(program);
-  const std::vector<OpId> producers = program.producers();
   const auto record_of = [&](const Op& op) {
     return op.facts.effect == Effect::Unknown || op.results.empty() ? nullptr : framework.ops.match(op);
   };
-  framework.describe(program, producers);
-  infer_lengths(program, producers);
-  verify_structure(program);
   bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
     if (const OpRecord* record = record_of(op))
       apply_shape_rules({program, producers, op, *record}, slot, type);
@@ -48,6 +50,26 @@ void prepare(Program& program) {
     const OpRecord* record = record_of(op);
     if (record != nullptr && record->flops) op.facts.flops = record->flops({program, producers, op, *record});
   }
+}
+
+}  // namespace
+
+void prepare(Program& program) {
+  const std::vector<OpId> producers = program.producers();
+  derive_structure(program, producers);
+  derive_sizes(program, producers);
+}
+
+Program finish_rewrite(Builder&& builder) {
+  Program program = std::move(builder).finish();
+  const std::vector<OpId> producers = program.producers();
+  try {
+    derive_structure(program, producers);
+  } catch (const Error& error) {
+    throw InternalError(fmt::format("a rewrite made a malformed program: {}", error.what()));
+  }
+  derive_sizes(program, producers);
+  return program;
 }
 
 Program mask_replay(const Program& program, const Op& op) {

@@ -1,12 +1,15 @@
 #pragma once
 
-#include "ir/program.hpp"
+#include "ir/builder.hpp"
 
 namespace graphopt {
 
 /// Readies a program that was just read or built: derives its facts, checks its structure, and sizes its
 /// values by `program.bindings`. Facts of Paddle ops are derived afresh; those of ATen ops are completed.
 void prepare(Program& program);
+
+/// The prepared result of a rewrite. If it is malformed that is an internal error, not the input's fault.
+Program finish_rewrite(Builder&& builder);
 
 /// The ops that rebuild result 0 of `op` from its mask, as a sized program of their own, for the planner to
 /// price. Its inputs stand for the op's present operands and then the mask.

@@ -45,8 +45,8 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
         if (task == 1) {
           report.after = gather_stats(after, settings.device);
         } else if (settings.prove && claim != Claim::Nothing) {
-          entry.proof =
-              check::prove(result.baseline ? *result.baseline : program, after, claim == Claim::SameForward);
+          entry.proof = check::prove(result.baseline ? *result.baseline : program, after,
+                                     claim == Claim::SameForward, true);
         }
       });
       entry.check_seconds = seconds_since(start) - entry.pass_seconds;

@@ -43,7 +43,7 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
     const bool ends_on_declaration =
         range.last < program.op_count() && program.ops[range.last].is_declaration();
     if (range.bytes > 0)
-      lives.push_back({position[range.born], position[range.last] - (ends_on_declaration ? 1 : 0),
+      lives.push_back({position[range.defined_at], position[range.last] - (ends_on_declaration ? 1 : 0),
                        range.bytes, static_cast<int>(range.use), texts(program.label(range.value))});
   }
   return {{"ops", ops}, {"lives", lives}, {"peak", stats.memory.peak}, {"seconds", stats.cost.seconds}};

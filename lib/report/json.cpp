@@ -159,13 +159,13 @@ std::string stats_json(const Program& program, const Stats& stats, const Breakdo
   }
   for (std::size_t i = 0; i < breakdown.largest.size(); ++i) {
     const LiveRange& range = breakdown.largest[i];
-    const Op& op = program.ops[range.born];
+    const Op& op = program.ops[range.defined_at];
     json["largest_values"]
         .emplace_back(value_json(program, range.value))
         .update({{"bytes", range.bytes},
                  {"kind", name_of(range.use)},
                  {"op", op.name},
-                 {"index", range.born},
+                 {"index", range.defined_at},
                  {"scope", breakdown.scope_of_largest[i]},
                  {"source", op.metadata.source}});
   }

@@ -97,8 +97,8 @@ function line(plot, points, colour) {
 
 function addUp(step) {
   step.byUse = USES.map(() => new Float64Array(step.ops.length + 2));
-  for (const [born, last, size, use] of step.lives) {
-    step.byUse[use][born] += size;
+  for (const [defined_at, last, size, use] of step.lives) {
+    step.byUse[use][defined_at] += size;
     step.byUse[use][last + 1] -= size;
   }
   for (const sums of step.byUse) for (let at = 1; at < sums.length; at++) sums[at] += sums[at - 1];
@@ -143,13 +143,13 @@ function drawStep(step) {
 
 function showAlive(step, at) {
   if (!step.ops[at]) return;
-  const alive = step.lives.filter(([born, last]) => born <= at && at <= last).sort((a, b) => b[2] - a[2]);
+  const alive = step.lives.filter(([defined_at, last]) => defined_at <= at && at <= last).sort((a, b) => b[2] - a[2]);
   const [name, scope, number] = step.ops[at];
   byId("moment").textContent = `Alive ${at === step.peakAt ? "at the peak" : "under the pointer"}, ${step.name}: ` +
       `${bytes(step.total[at])} in ${alive.length} values`;
   byId("place").textContent = `op ${number}, ${data.texts[name]} ${data.texts[scope]}`;
-  fill("alive", ["Size", "Value", "Kind", "Made by", "Scope"], alive.slice(0, 8).map(([born, , size, use, label]) =>
-      [bytes(size), data.texts[label], USES[use], ...step.ops[born].slice(0, 2).map(id => data.texts[id])]));
+  fill("alive", ["Size", "Value", "Kind", "Made by", "Scope"], alive.slice(0, 8).map(([defined_at, , size, use, label]) =>
+      [bytes(size), data.texts[label], USES[use], ...step.ops[defined_at].slice(0, 2).map(id => data.texts[id])]));
 }
 
 function drawCurve([before, after]) {

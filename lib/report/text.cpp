@@ -64,7 +64,7 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
   if (!breakdown.largest.empty()) text += "the largest values\n";
   for (const LiveRange& range : breakdown.largest) {
     text += line_of("  {:>11}  {}: {} from {}", format_bytes(range.bytes), program.label(range.value),
-                    program.types.text(program.values[range.value].sized), program.place(range.born));
+                    program.types.text(program.values[range.value].sized), program.place(range.defined_at));
   }
   return text;
 }

@@ -50,8 +50,7 @@ class Rewriter {
       if (fence != fences.end() && fence->step == at) add_fence(*fence++);
       add_step(schedule[at]);
     }
-    Program result = std::move(builder_).finish();
-    prepare(result);
+    Program result = finish_rewrite(std::move(builder_));
     place_waits(result);
     return result;
   }

@@ -50,8 +50,7 @@ class Differentiator {
     }
     if (result.unreached.size() == request_.inputs.size())
       fail("no gradient reaches a parameter: every way there stops gradients, or none is trainable");
-    result.program = std::move(builder_).finish();
-    prepare(result.program);
+    result.program = finish_rewrite(std::move(builder_));
     return result;
   }
 
@@ -256,9 +255,7 @@ Program in_mode(const Program& program, bool trains) {
     }
     builder.append(std::move(op));
   }
-  Program result = std::move(builder).finish();
-  prepare(result);
-  return result;
+  return finish_rewrite(std::move(builder));
 }
 
 }  // namespace graphopt

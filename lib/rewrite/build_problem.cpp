@@ -176,7 +176,7 @@ class ProblemBuilder {
     plan::Tensor tensor{.producer = id, .owner = value, .is_output = program_.values[value].persistent};
     for (const StorageId storage : storages_.of_value[value]) {
       tensor.bytes += storages_.all[storage].bytes;
-      tensor.resident |= storages_.all[storage].born == kNone || storages_.all[storage].on_host;
+      tensor.resident |= storages_.all[storage].defined_at == kNone || storages_.all[storage].on_host;
       tensor.pinned |= is_pinned_[storage];
     }
     tensor.pinned |= tensor.resident || op.facts.kind == OpKind::SaveGenerator;

@@ -56,9 +56,7 @@ class Compressor {
       }
     }
     exchange();
-    Program result = std::move(builder_).finish();
-    prepare(result);
-    return result;
+    return finish_rewrite(std::move(builder_));
   }
 
  private:

@@ -17,9 +17,7 @@ Program localize_gradients(const Program& program, const GradientExchange& excha
     const double factor = op.facts.exchange == Exchange::Sum ? static_cast<double>(ranks) : 1;
     TensorBuilder(builder).scale_instead_of(op, factor);
   }
-  Program result = std::move(builder).finish();
-  prepare(result);
-  return result;
+  return finish_rewrite(std::move(builder));
 }
 
 }  // namespace graphopt

@@ -14,9 +14,7 @@ std::optional<Program> seed_random_ops(const Program& program) {
     builder.append(std::move(op));
   }
   if (builder.program().op_count() == program.op_count()) return std::nullopt;
-  Program seeded = std::move(builder).finish();
-  prepare(seeded);
-  return seeded;
+  return finish_rewrite(std::move(builder));
 }
 
 }  // namespace graphopt

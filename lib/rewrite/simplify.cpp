@@ -5,6 +5,7 @@
 
 #include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
+#include "check/identities.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/builder.hpp"
 
@@ -28,6 +29,7 @@ class Simplifier {
         last_read_(storages_.all.size()),
         replacement_(program.values.size()),
         removed_(program.ops.size()) {
+    if (options.drops_copies) is_removable_copy_ = check::find_removable_copies(program);
     std::iota(replacement_.begin(), replacement_.end(), 0);
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
@@ -50,7 +52,7 @@ class Simplifier {
   Simplified run() && {
     for (OpId id = 0; id < program_.op_count(); ++id) {
       const Op& op = program_.ops[id];
-      if (is_replaceable(op)) removed_[id] = drop_copy(op) || drop_duplicate(id);
+      if (is_replaceable(op)) removed_[id] = drop_copy(id) || drop_duplicate(id);
       for_each_write(op, [&](StorageId storage) { ++writes_so_far_[storage]; });
     }
     drop_unused();
@@ -59,8 +61,7 @@ class Simplifier {
     for (OpId id = 0; id < program_.op_count(); ++id) {
       if (!removed_[id]) builder.append(program_.ops[id], operands_of(program_.ops[id]));
     }
-    result_.program = std::move(builder).finish();
-    prepare(result_.program);
+    result_.program = finish_rewrite(std::move(builder));
     return std::move(result_);
   }
 
@@ -99,9 +100,9 @@ class Simplifier {
     return operands;
   }
 
-  bool drop_copy(const Op& op) {
-    if (!options_.drops_copies || op.facts.kind != OpKind::Copy || op.results.size() != 1 || op.metadata.keep)
-      return false;
+  bool drop_copy(OpId id) {
+    const Op& op = program_.ops[id];
+    if (!options_.drops_copies || !is_removable_copy_[id] || op.metadata.keep) return false;
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
     if (!is_same_type || (op.facts.viewed_by(0) == kNone && touches(operand, written_))) return false;
@@ -209,6 +210,7 @@ class Simplifier {
   std::vector<OpId> last_read_;
   std::vector<ValueId> replacement_;
   std::vector<bool> removed_;
+  std::vector<bool> is_removable_copy_;
   std::unordered_map<std::string, OpId> first_;
   Simplified result_;
 };

@@ -94,8 +94,7 @@ class Half {
   void define(ValueId value) { has_[value] = true; }
 
   Program finish() && {
-    Program program = std::move(builder).finish();
-    prepare(program);
+    Program program = finish_rewrite(std::move(builder));
     place_waits(program);
     return program;
   }

@@ -104,7 +104,7 @@ void delay_waits(Program& program, const Device& device) {
   std::vector<std::int64_t> memory(program.ops.size() + 2);  // in use during each op
   std::map<ValueId, LiveRange> lives;
   for (const LiveRange& life : find_live_ranges(program, phases)) {
-    memory[life.born] += life.bytes;
+    memory[life.defined_at] += life.bytes;
     memory[life.last + 1] -= life.bytes;
     lives[life.value] = life;
   }

@@ -88,7 +88,7 @@ Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance) {
   return result;
 }
 
-std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Machine& machine) {
+std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Executor& machine) {
   std::vector<std::pair<ValueId, std::size_t>> hashes;
   machine.step({.after_each_op = [&](OpId op) {
     for (const ValueId result : program.ops[op].results) {

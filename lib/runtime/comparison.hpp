@@ -20,6 +20,6 @@ Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance);
 bool has_nan(const Tensor& tensor);
 
 /// A hash of the bytes of each value that `machine`'s program computes in one more step, in order.
-std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Machine& machine);
+std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Executor& machine);
 
 }  // namespace graphopt::runtime

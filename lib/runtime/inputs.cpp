@@ -46,7 +46,7 @@ Tensor make_up(const Value& value, const kernels::View& view, const Buffer& buff
   return tensor;
 }
 
-void load(const std::string& name, const Tensor& tensor, const kernels::View& view, Machine& machine) {
+void load(const std::string& name, const Tensor& tensor, const kernels::View& view, Executor& machine) {
   const Type wanted = Type::tensor(view.element, view.shape());
   const Element given = tensor.type.element;
   const bool is_as_wanted =
@@ -92,7 +92,7 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
   return names;
 }
 
-void load_inputs(const Program& program, const Tensors& tensors, Machine& machine) {
+void load_inputs(const Program& program, const Tensors& tensors, Executor& machine) {
   const auto load_named = [&](const std::string& name, const kernels::View& view) {
     if (const auto found = tensors.find(name); view && found != tensors.end())
       load(name, found->second, view, machine);
@@ -102,7 +102,7 @@ void load_inputs(const Program& program, const Tensors& tensors, Machine& machin
   load_named(std::string(kGeneratorName), machine.executable().generator);
 }
 
-NamedTensors read_results(const Program& program, const Machine& machine) {
+NamedTensors read_results(const Program& program, const Executor& machine) {
   const Executable& executable = machine.executable();
   NamedTensors results;
   const auto add = [&](std::string name, const kernels::View& view) {

@@ -2,7 +2,7 @@
 
 // A step's tensors by name: what goes in, what is made up, and what comes out.
 
-#include "runtime/machine.hpp"
+#include "runtime/executor.hpp"
 
 namespace graphopt::runtime {
 
@@ -16,12 +16,12 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
                                         std::uint64_t seed, Tensors& tensors, int rank = 0);
 
 /// Throws if a tensor has the wrong shape, or is of floats where whole numbers are wanted or the reverse.
-void load_inputs(const Program& program, const Tensors& tensors, Machine& machine);
+void load_inputs(const Program& program, const Tensors& tensors, Executor& machine);
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 
 /// The outputs, with `kOutputPrefix`; then the parameters, the state and the generator.
-NamedTensors read_results(const Program& program, const Machine& machine);
+NamedTensors read_results(const Program& program, const Executor& machine);
 
 /// A view of a tensor's bytes, for `kernels::load` and `kernels::store`.
 kernels::View view_of(const Tensor& tensor);

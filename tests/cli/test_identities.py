@@ -196,3 +196,16 @@ def test_dgc_must_scale_as_the_all_reduce_did(tool, reduction, right, facts):
         scaling["attrs"]["other"] = factor
         (tool.folder / "b.json").write_text(json.dumps(program))
         tool("verify", "--updates-may-differ", "a.json", "b.json", status=0 if factor == right else 1)
+
+
+def test_simplify_keeps_a_false_copy(tool):
+    tool("--passes=simplify", "--no-verify", with_and_without(tool, "aten.neg.default")[0], "out.json")
+    assert [each["op"] for each in tool.ops()] == ["aten.neg.default", "aten.add.Tensor"]
+
+
+@pytest.mark.parametrize("case", MASKS)
+@pytest.mark.parametrize("reader", ["aten._softmax.default", "acme.sign"])
+def test_simplify_drops_a_mask_only_where_the_proof_follows(tool, case, reader):
+    is_zero, mask = MASKS[case]
+    tool.rewrite("simplify", masked(tool, mask, reader)[0])
+    assert (len(tool.ops()) == 1) == (is_zero and reader != "acme.sign")

@@ -30,7 +30,7 @@ double element(const Tensor& tensor, kernels::Index i) {
 
 /// The outputs and state after two steps.
 std::vector<std::string> execute(const Program& program) {
-  runtime::Machine machine(program, runtime::compile(program), runtime::make_cpu_backend());
+  runtime::Executor machine(program, runtime::compile(program), runtime::make_cpu_backend());
   Tensors inputs;
   runtime::make_up_inputs(program, machine.executable(), 0, inputs);
   runtime::load_inputs(program, inputs, machine);
@@ -158,7 +158,7 @@ TEST_CASE("the backward pass of a random step is its gradient, by central differ
     INFO("seed " << seed << "\n" << text);
     const Program program = load(text);
     for (const Output& output : program.outputs) ranks.insert(program.type_of(output.value).dims.size());
-    runtime::Machine machine(program, runtime::compile(program), runtime::make_cpu_backend());
+    runtime::Executor machine(program, runtime::compile(program), runtime::make_cpu_backend());
     Tensors inputs;
     runtime::make_up_inputs(program, machine.executable(), 0, inputs);
     const auto outputs_for = [&](const Tensors& tensors) {

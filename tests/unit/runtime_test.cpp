@@ -40,7 +40,7 @@ Program round_trip() {
 }
 
 std::string result_of(const Program& program, const Executable& executable, Delays delays) {
-  Machine machine(program, executable, make_cpu_backend(delays));
+  Executor machine(program, executable, make_cpu_backend(delays));
   Tensors inputs;
   make_up_inputs(program, executable, 0, inputs);
   load_inputs(program, inputs, machine);
@@ -182,7 +182,7 @@ TEST_CASE("a GPU thread's way through a map gives what the CPU's does") {
       join(ops, ",")));
   prepare(program);
   const auto results_on = [&](std::unique_ptr<Backend> backend) {
-    Machine machine(program, compile(program), std::move(backend));
+    Executor machine(program, compile(program), std::move(backend));
     Tensors inputs;
     make_up_inputs(program, machine.executable(), 0, inputs);
     load_inputs(program, inputs, machine);

@@ -354,4 +354,11 @@ TEST_CASE("an edited op keeps the keys that graphopt does not know") {
 }
 
 }  // namespace
+TEST_CASE("a malformed rewrite is an internal error, not bad input") {
+  const Program program = parse("in x; a = f x; b = g a; out b");
+  Builder builder(program);
+  builder.append(program.ops[1]);
+  CHECK_THROWS_AS(finish_rewrite(std::move(builder)), InternalError);
+}
+
 }  // namespace graphopt::testing

@@ -8,6 +8,7 @@
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
+#include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 #include "tools/graphopt/commands.hpp"
@@ -171,6 +172,9 @@ int main(int argc, char** argv) {
     std::cerr << graphopt::line_of("graphopt: error: {}", error.what());
     for (const std::string& item : error.items()) std::cerr << graphopt::line_of("  {}", item);
     return static_cast<int>(graphopt::cli::status_for(error.cause()));
+  } catch (const graphopt::InternalError& error) {
+    std::cerr << graphopt::line_of(
+        "graphopt: {}; this is a bug in graphopt, and nothing is wrong with the input", error.what());
   } catch (const std::bad_alloc&) {
     std::cerr
         << "graphopt: error: this machine, or this process's limit, has too little memory for the program\n";

@@ -28,7 +28,7 @@ int rank_count(const Arguments& arguments) {
 
 // Ranks that start apart would stay apart, and ranks at different stages of a ramp would send different
 // sizes.
-void require_same_start(runtime::Ranks& ranks, const Program& program, const runtime::Machine& machine) {
+void require_same_start(runtime::Ranks& ranks, const Program& program, const runtime::Executor& machine) {
   const std::hash<std::string> hash;
   runtime::require_agreement(ranks, "the kind of device", hash(machine.device().substr(0, 3)));
   std::uint64_t parameters = 0;
@@ -73,8 +73,8 @@ Run::Run(const Arguments& arguments, std::size_t position, const Program& progra
       program_(program),
       name_(display_name(arguments.files[position])),
       machine_(within(name_, [&] {
-        return runtime::Machine(program, std::move(executable), open_device(arguments, position),
-                                arguments.run.memory_limit);
+        return runtime::Executor(program, std::move(executable), open_device(arguments, position),
+                                 arguments.run.memory_limit);
       })) {
   const std::vector<std::string> made_up =
       runtime::make_up_inputs(program, machine_.executable(), arguments.run.seed, inputs, rank_of(arguments));

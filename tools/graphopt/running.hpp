@@ -16,13 +16,13 @@ class Run {
 
   /// Runs all the steps. `times` gets those of each but the first, which is cold, unless it is the only one.
   RunReport take_steps(std::vector<std::vector<runtime::OpTime>>* times = nullptr);
-  runtime::Machine& machine() { return machine_; }
+  runtime::Executor& machine() { return machine_; }
 
  private:
   const Arguments& arguments_;
   const Program& program_;
   std::string name_;
-  runtime::Machine machine_;
+  runtime::Executor machine_;
   std::size_t made_up_ = 0;
 };
 

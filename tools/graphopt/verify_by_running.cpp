@@ -7,7 +7,7 @@ namespace {
 // graphopt JSON returns outputs by position, so B's go by A's names.
 Tensors under_names_of(const Program& a, const Program& b, runtime::NamedTensors results) {
   Tensors tensors(std::move_iterator(results.begin()), std::move_iterator(results.end()));
-  if (a.outputs.size() != b.outputs.size() || b.envelope.format == Format::Pir) return tensors;
+  if (a.outputs.size() != b.outputs.size() || b.dialect == Dialect::Paddle) return tensors;
   Tensors outputs;
   for (std::size_t i = 0; i < b.outputs.size(); ++i) {
     const auto found = tensors.find(std::string(runtime::kOutputPrefix) + b.outputs[i].name);

@@ -89,11 +89,6 @@ void describe(Program& program, const std::vector<OpId>& producers) {
   for (Op& op : program.ops) {
     const OpRecord* record = ops.find(op.name);
     complete_facts(op, record);
-    // SHIM: the proof sees placement only in `body`. Delete these lines once its signatures have placement.
-    op.body.resize(std::min(op.body.size(), op.body.find('\n')));
-    for (Slot slot = 0; slot < op.results.size(); ++slot) {
-      if (!program.is_on_device(op.results[slot])) op.body += "\nhost " + std::to_string(slot);
-    }
     if (record != nullptr && record->refine != nullptr)
       derive_facts(op, [&](Facts& facts) { record->refine({program, producers, op, *record}, facts); });
   }

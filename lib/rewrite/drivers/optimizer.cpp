@@ -48,8 +48,7 @@ PassResult run_optimizer(const Program& program, const OptimizerSettings& settin
                             .counts = {{"updated_parameters", std::ssize(trainables)}}}};
   builder.set_metadata({.phase = Phase::Update});
   training->append_update(builder, settings, std::move(trainables));
-  result.program = std::move(builder).finish();
-  prepare(*result.program);
+  result.program = finish_rewrite(std::move(builder));
   return result;
 }
 

@@ -1,4 +1,4 @@
-#include "runtime/machine.hpp"
+#include "runtime/executor.hpp"
 
 #include <cstring>
 
@@ -26,8 +26,8 @@ void for_each_run(const View& view, const Move& move) {
 
 }  // namespace
 
-Machine::Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
-                 std::optional<std::int64_t> memory_limit)
+Executor::Executor(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
+                   std::optional<std::int64_t> memory_limit)
     : program_(program), executable_(std::move(executable)), backend_(std::move(backend)) {
   std::size_t workspace = 0;
   for (const kernels::Kernel& kernel : executable_.kernels)
@@ -61,14 +61,14 @@ Machine::Machine(const Program& program, Executable executable, std::unique_ptr<
 }
 
 // The backend goes first, as its queues may still refer to the kernels.
-Machine::~Machine() { backend_.reset(); }
+Executor::~Executor() { backend_.reset(); }
 
-std::byte* Machine::address_of(kernels::BufferId buffer) const {
+std::byte* Executor::address_of(kernels::BufferId buffer) const {
   return regions_.at(static_cast<std::size_t>(executable_.buffers[buffer].region)) +
          executable_.offsets[buffer];
 }
 
-void Machine::write(const View& view, const Tensor& tensor) {
+void Executor::write(const View& view, const Tensor& tensor) {
   GRAPHOPT_ASSERT(std::ssize(tensor.bytes) == view.elements() * bytes_of(view.element));
   if (view.is_contiguous())
     return backend_->upload(address_of(view.buffer), tensor.bytes.data(), tensor.bytes.size());
@@ -79,7 +79,7 @@ void Machine::write(const View& view, const Tensor& tensor) {
   backend_->upload(address_of(view.buffer), memory.data(), memory.size());
 }
 
-Tensor Machine::read(const View& view) const {
+Tensor Executor::read(const View& view) const {
   Tensor tensor{Type::tensor(view.element, view.shape())};
   std::string memory(static_cast<std::size_t>(view.extent() * bytes_of(view.element)), '\0');
   backend_->download(memory.data(), address_of(view.buffer), memory.size());
@@ -90,7 +90,7 @@ Tensor Machine::read(const View& view) const {
   return tensor;
 }
 
-void Machine::exchange(const kernels::Collective& collective, const std::vector<View>& views) {
+void Executor::exchange(const kernels::Collective& collective, const std::vector<View>& views) {
   if (ranks_ == nullptr) fail("it needs other ranks");
   backend_->finish();
   kernels::Index wanted = 0;
@@ -104,7 +104,7 @@ void Machine::exchange(const kernels::Collective& collective, const std::vector<
   bytes_sent_ += static_cast<std::int64_t>(bytes);
 }
 
-void Machine::issue(const Command& command, const StepOptions& options) {
+void Executor::issue(const Command& command, const StepOptions& options) {
   switch (command.kind) {
     case Kind::Launch: {
       const kernels::Kernel& kernel = executable_.kernels[command.id];
@@ -120,7 +120,7 @@ void Machine::issue(const Command& command, const StepOptions& options) {
   }
 }
 
-std::int64_t Machine::step(const StepOptions& options) {
+std::int64_t Executor::step(const StepOptions& options) {
   bytes_sent_ = 0;
   const EventId start = executable_.events;
   EventId next_event = start + 1;

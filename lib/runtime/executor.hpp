@@ -31,14 +31,14 @@ struct StepOptions {
   std::function<void(OpId)> after_each_op;  ///< May read the op's results. It makes the step slow.
 };
 
-class Machine {
+class Executor {
  public:
   /// Throws, before it allocates anything, if it would need more than `memory_limit`.
-  Machine(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
-          std::optional<std::int64_t> memory_limit = std::nullopt);
-  Machine(const Machine&) = delete;
-  Machine& operator=(const Machine&) = delete;
-  ~Machine();
+  Executor(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
+           std::optional<std::int64_t> memory_limit = std::nullopt);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
 
   [[nodiscard]] const Executable& executable() const { return executable_; }
   [[nodiscard]] const Footprint& footprint() const { return footprint_; }

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "rewrite/build_problem.hpp"  // SHIM

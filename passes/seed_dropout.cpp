@@ -1,7 +1,7 @@
 // The first half of recompute{dropout=seed} on its own, so that `verify` has a program to compare with.
 
 #include "pipeline/pass.hpp"
-#include "rewrite/rng_seeds.hpp"
+#include "rewrite/apply.hpp"
 
 namespace graphopt {
 namespace {

@@ -34,14 +34,12 @@ Precision precision_of(const Program& program, const Op& op) {
 // Simulates two queues: one for kernels, and one for transfers.
 double seconds_with_overlap(const Program& program, const Device& device) {
   const Storages storages(program);
-  std::vector<OpId> last_read(storages.all.size());
+
   const auto for_each_read = [&](const Op& op, const auto& visit) {
     storages.for_each_use(op, [&](Slot slot, StorageId storage) {
       if (reads_contents(op, slot)) visit(storage);
     });
   };
-  for (OpId id = 0; id < program.op_count(); ++id)
-    for_each_read(program.ops[id], [&](StorageId storage) { last_read[storage] = id; });
 
   std::vector<double> ready_at(storages.all.size());
   std::vector<double> copied_at(storages.all.size());
@@ -60,7 +58,7 @@ double seconds_with_overlap(const Program& program, const Device& device) {
       now += seconds;
     }
     for_each_read(op, [&](StorageId storage) {
-      if (last_read[storage] == id) now = std::max(now, copied_at[storage]);
+      if (storages.last_read[storage] == id) now = std::max(now, copied_at[storage]);
     });
   }
   return std::max(now, link_free_at);

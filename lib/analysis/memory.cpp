@@ -10,14 +10,10 @@ namespace {
 
 struct Liveness {
   explicit Liveness(const Program& program) : storages(program), reused(program.values.size(), kNone) {
-    for (const Storage& storage : storages.all) last_read.push_back(storage.defined_at);
     std::vector<OpId> last_use = last_read;  // counts uses for shape alone too
-    for (OpId id = 0; id < program.op_count(); ++id) {
-      storages.for_each_use(program.ops[id], [&](Slot slot, StorageId storage) {
-        last_use[storage] = id;
-        if (reads_contents(program.ops[id], slot)) last_read[storage] = id;
-      });
-    }
+    for (OpId id = 0; id < program.op_count(); ++id)
+      storages.for_each_use(program.ops[id],
+                            [&](Slot /*slot*/, StorageId storage) { last_use[storage] = id; });
     const auto keep_to_end = [&](ValueId value) {
       for (const StorageId storage : storages.of_value[value]) last_read[storage] = program.op_count();
     };
@@ -44,7 +40,7 @@ struct Liveness {
   }
 
   Storages storages;
-  std::vector<OpId> last_read;  ///< By storage; the op count for one that outlives the step.
+  std::vector<OpId> last_read = storages.last_read;  ///< The op count for one that outlives the step.
   std::vector<ValueId> reused;
 };
 

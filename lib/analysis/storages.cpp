@@ -8,6 +8,7 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
     const auto add = [&](std::int64_t bytes) {
       list.push_back(static_cast<StorageId>(all.size()));
       all.push_back({value, defined_at, bytes, on_host});
+      last_read.push_back(defined_at);
     };
     const Type& type = program.sized_type_of(value);
     if (type.kind != Type::Kind::Tuple) add(program.device_bytes_of(value));
@@ -25,6 +26,9 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     if (op.facts.effect == Effect::Input) continue;
+    for_each_use(op, [&](Slot slot, StorageId storage) {
+      if (reads_contents(op, slot)) last_read[storage] = id;
+    });
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       list.clear();
       const Slot viewed = op.facts.effect == Effect::Output ? 0 : op.facts.viewed_by(slot);
@@ -41,6 +45,16 @@ Storages::Storages(const Program& program) : of_value(program.values.size()) {
       of_value.set(op.results[slot], list);
     }
   }
+}
+
+std::vector<std::vector<OpId>> find_writers(const Program& program, const Storages& storages) {
+  std::vector<std::vector<OpId>> writers(storages.all.size());
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    storages.for_each_use(program.ops[id], [&](Slot slot, StorageId storage) {
+      if (program.ops[id].facts.may_write(slot)) writers[storage].push_back(id);
+    });
+  }
+  return writers;
 }
 
 }  // namespace graphopt

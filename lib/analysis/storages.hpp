@@ -30,9 +30,18 @@ struct Storages {
     });
   }
 
+  /// Whether any storage of `value` is `marked`.
+  [[nodiscard]] bool any_of(ValueId value, const std::vector<bool>& marked) const {
+    return std::ranges::any_of(of_value[value], [&](StorageId storage) { return marked[storage]; });
+  }
+
   std::vector<Storage> all;
+  std::vector<OpId> last_read;  ///< By storage: the last op that reads its contents, or else `defined_at`.
   FlatLists of_value;
 };
+
+/// By storage: the ops that may write it, in order.
+std::vector<std::vector<OpId>> find_writers(const Program& program, const Storages& storages);
 
 /// Whether running `op` looks at the contents of the operand in `slot`. Packing only passes references on.
 inline bool reads_contents(const Op& op, Slot slot) {

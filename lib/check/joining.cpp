@@ -1,7 +1,6 @@
-#include "check/joining.hpp"
-
 #include <map>
 
+#include "check/proof.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/builder.hpp"
 

@@ -10,7 +10,6 @@
 #include "check/comparison.hpp"
 #include "check/identities.hpp"
 #include "formats/formats.hpp"
-#include "formats/manifest.hpp"
 
 namespace graphopt::check {
 namespace {

@@ -30,4 +30,8 @@ struct Proof {
 /// each averaging all-reduce that it drops, even within the update, which may otherwise differ freely.
 Proof prove(const Program& a, const Program& b, bool b_extends_a = false, bool b_is_rewrite = false);
 
+/// One program that runs `first` and then `second`, whose inputs are found by name among the outputs of
+/// `first` and then among its inputs. It returns the outputs that `like` has. The result is prepared.
+Program join_programs(const Program& first, const Program& second, const Program& like);
+
 }  // namespace graphopt::check

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <tuple>
 
 #include <boost/algorithm/string/predicate.hpp>
 #include <nlohmann/json.hpp>

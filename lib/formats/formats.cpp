@@ -2,7 +2,6 @@
 
 #include "formats/graphopt_json.hpp"
 #include "formats/pir.hpp"
-#include "formats/sniffing.hpp"
 
 namespace graphopt {
 

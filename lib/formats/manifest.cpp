@@ -1,8 +1,7 @@
-#include "formats/manifest.hpp"
-
 #include <nlohmann/json.hpp>
 
 #include "formats/document.hpp"
+#include "formats/formats.hpp"
 
 namespace graphopt {
 

@@ -1,6 +1,5 @@
-#include "formats/profile.hpp"
-
 #include "formats/document.hpp"
+#include "formats/formats.hpp"
 
 namespace graphopt {
 namespace {

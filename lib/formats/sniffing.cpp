@@ -1,7 +1,6 @@
-#include "formats/sniffing.hpp"
-
 #include <boost/locale/encoding_utf.hpp>
 
+#include "formats/formats.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

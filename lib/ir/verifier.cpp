@@ -3,7 +3,6 @@
 #include <unordered_set>
 
 #include "support/error.hpp"
-#include "support/text.hpp"
 
 namespace graphopt {
 namespace {

@@ -1,6 +1,7 @@
 #include "pipeline/options.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cmath>
 
@@ -133,19 +134,10 @@ double parse_share(std::string_view text) {
 }
 
 std::string value_hint(const OptionSpec& spec) {
-  switch (spec.kind) {
-    case Kind::Flag: return "true|false";
-    case Kind::Count: return "N";
-    case Kind::Number: return "X";
-    case Kind::Bytes: return "SIZE";
-    case Kind::Budget: return "SIZE|X%|min";
-    case Kind::Choice: return join(spec.choices, "|");
-    case Kind::Text: return "TEXT";
-    case Kind::List: return "A,B,...";
-    case Kind::Counts: return "N,N,...";
-    case Kind::Numbers: break;
-  }
-  return "X,X,...";
+  // In the order of the kinds.
+  constexpr std::array kHints{"true|false", "N",    "X",       "SIZE",    "SIZE|X%|min",
+                              "",           "TEXT", "A,B,...", "N,N,...", "X,X,..."};
+  return spec.kind == Kind::Choice ? join(spec.choices, "|") : kHints.at(static_cast<std::size_t>(spec.kind));
 }
 
 }  // namespace graphopt

@@ -1,6 +1,5 @@
 #include "plan/min_cut.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 

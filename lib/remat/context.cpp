@@ -3,8 +3,8 @@
 #include <set>
 
 #include "analysis/selector.hpp"
+#include "rewrite/apply.hpp"
 #include "rewrite/build_problem.hpp"
-#include "rewrite/rng_seeds.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

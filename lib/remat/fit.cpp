@@ -5,7 +5,7 @@
 #include "analysis/stats.hpp"
 #include "remat/card.hpp"
 #include "remat/context.hpp"
-#include "rewrite/rng_seeds.hpp"
+#include "rewrite/apply.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

@@ -2,7 +2,7 @@
 
 #include "analysis/selector.hpp"
 #include "remat/context.hpp"
-#include "rewrite/waits.hpp"
+#include "rewrite/synchronization.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

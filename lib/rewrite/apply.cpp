@@ -6,8 +6,7 @@
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
 #include "rewrite/build_problem.hpp"
-#include "rewrite/fences.hpp"
-#include "rewrite/waits.hpp"
+#include "rewrite/synchronization.hpp"
 #include "support/assert.hpp"
 
 namespace graphopt {
@@ -23,9 +22,6 @@ class Rewriter {
       : program_(program),
         problem_(problem),
         options_(options),
-        remat_(framework_of(program).remat),
-        builder_(program),
-        producers_(program.producers()),
         latest_(program.values.size()),
         on_host_(program.values.size(), kNone),
         read_by_clone_(program.values.size()),
@@ -182,9 +178,9 @@ class Rewriter {
   const Program& program_;
   const plan::Problem& problem_;
   const ApplyOptions& options_;
-  const RematOps& remat_;
-  Builder builder_;
-  std::vector<OpId> producers_;
+  const RematOps& remat_ = framework_of(program_).remat;
+  Builder builder_{program_};
+  std::vector<OpId> producers_ = program_.producers();
   std::vector<ValueId> latest_;
   std::vector<ValueId> on_host_;
   std::vector<bool> read_by_clone_;

@@ -1,7 +1,7 @@
-#include "rewrite/averaging.hpp"
-
 #include <limits>
 #include <numeric>
+
+#include "rewrite/staged_math.hpp"
 
 namespace graphopt {
 namespace {

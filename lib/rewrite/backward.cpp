@@ -1,13 +1,11 @@
 #include "rewrite/backward.hpp"
 
 #include <map>
-#include <set>
 
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
 #include "support/error.hpp"
-#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
@@ -23,11 +21,6 @@ class Differentiator {
   Differentiator(const Program& program, const BackwardRequest& request)
       : program_(program),
         request_(request),
-        framework_(framework_of(program)),
-        training_(framework_.training.value()),
-        storages_(program),
-        producers_(program.producers()),
-        builder_(program),
         is_active_(program.values.size()),
         gradients_(program.values.size()),
         writers_(storages_.all.size()) {}
@@ -222,11 +215,11 @@ class Differentiator {
 
   const Program& program_;
   const BackwardRequest& request_;
-  const Framework& framework_;
-  const TrainingOps& training_;
-  Storages storages_;
-  std::vector<OpId> producers_;
-  Builder builder_;
+  const Framework& framework_ = framework_of(program_);
+  const TrainingOps& training_ = framework_.training.value();
+  Storages storages_{program_};
+  std::vector<OpId> producers_ = program_.producers();
+  Builder builder_{program_};
   std::vector<bool> is_active_;                  ///< By value.
   std::vector<std::vector<ValueId>> gradients_;  ///< By value: none, its sum so far, or one for each member.
   std::vector<std::vector<OpId>> writers_;       ///< By storage.

@@ -11,9 +11,7 @@ class ProblemBuilder {
   ProblemBuilder(const Program& program, OpId backward_begin, plan::Ordering ordering, const Device& device)
       : program_(program),
         device_(device),
-        storages_(program),
-        producers_(program.producers()),
-        writers_(storages_.all.size()),
+
         uses_(program.values.size()),
         is_pinned_(storages_.all.size()) {
     problem_.tensors.resize(program.values.size());
@@ -24,7 +22,7 @@ class ProblemBuilder {
   }
 
   plan::Problem build() && {
-    find_writers();
+    for (const Op& op : program_.ops) op.for_each_use([&](Slot /*slot*/, ValueId value) { ++uses_[value]; });
     find_pinned_storages();
     for (ValueId value = 0; value < program_.values.size(); ++value) problem_.tensors[value].owner = value;
     for (const ValueId input : program_.inputs) {
@@ -60,17 +58,6 @@ class ProblemBuilder {
   void for_each_member(ValueId value, const Visit& visit) const {
     if (!is_pack(value)) return visit(value);
     program_.ops[producers_[value]].for_each_use([&](Slot /*slot*/, ValueId member) { visit(member); });
-  }
-
-  void find_writers() {
-    for (OpId id = 0; id < program_.op_count(); ++id) {
-      const Op& op = program_.ops[id];
-      op.for_each_use([&](Slot slot, ValueId value) {
-        ++uses_[value];
-        if (!op.facts.may_write(slot)) return;
-        for (const StorageId storage : storages_.of_value[value]) writers_[storage].push_back(id);
-      });
-    }
   }
 
   /// The first op from `from` on that writes the value's storage, or kNone.
@@ -211,11 +198,11 @@ class ProblemBuilder {
 
   const Program& program_;
   const Device& device_;
-  Storages storages_;
-  std::vector<OpId> producers_;
-  std::vector<std::vector<OpId>> writers_;  ///< By storage, in order.
-  std::vector<std::uint32_t> uses_;         ///< By value.
-  std::vector<bool> is_pinned_;             ///< By storage.
+  Storages storages_{program_};
+  std::vector<OpId> producers_ = program_.producers();
+  std::vector<std::vector<OpId>> writers_ = find_writers(program_, storages_);
+  std::vector<std::uint32_t> uses_;  ///< By value.
+  std::vector<bool> is_pinned_;      ///< By storage.
   plan::Problem problem_;
 };
 

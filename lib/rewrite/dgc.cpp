@@ -7,7 +7,7 @@
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "frameworks/prepare.hpp"
-#include "rewrite/averaging.hpp"
+#include "rewrite/staged_math.hpp"
 
 namespace graphopt {
 namespace {
@@ -26,11 +26,7 @@ struct PendingUpdate {
 class Compressor {
  public:
   Compressor(const Program& program, const DgcSettings& settings)
-      : program_(program),
-        settings_(settings),
-        storages_(program),
-        builder_(program),
-        math_(builder_, settings.stages) {
+      : program_(program), settings_(settings), math_(builder_, settings.stages) {
     builder_.set_metadata({.phase = Phase::Update});
   }
 
@@ -90,11 +86,9 @@ class Compressor {
 
   [[nodiscard]] bool must_follow_bucket(const Op& op) const {
     bool must = false;
-    op.for_each_use([&](Slot slot, ValueId value) {
-      for (const StorageId storage : storages_.of_value[value]) {
-        const auto use = is_written_by_bucket_.find(storage);
-        must |= use != is_written_by_bucket_.end() && (use->second || op.facts.may_write(slot));
-      }
+    storages_.for_each_use(op, [&](Slot slot, StorageId storage) {
+      const auto use = is_written_by_bucket_.find(storage);
+      must |= use != is_written_by_bucket_.end() && (use->second || op.facts.may_write(slot));
     });
     return must;
   }
@@ -210,8 +204,8 @@ class Compressor {
 
   const Program& program_;
   const DgcSettings& settings_;
-  Storages storages_;
-  Builder builder_;
+  Storages storages_{program_};
+  Builder builder_{program_};
   StagedMath math_;
   std::map<OpId, ValueId> residuals_;
   std::multimap<OpId, Slot> clipped_;

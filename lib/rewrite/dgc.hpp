@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "analysis/exchange.hpp"
 #include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
 
@@ -37,5 +38,9 @@ struct DgcTarget {
 /// result is prepared.
 Program compress_gradients(const Program& program, const std::vector<DgcTarget>& targets,
                            const DgcSettings& settings);
+
+/// Replaces each averaging all-reduce by what it would give if all `ranks` held this rank's values. Each
+/// gradient is then the rank's own, and their mean is what the optimizer got before. The result is prepared.
+Program localize_gradients(const Program& program, const GradientExchange& exchange, std::int64_t ranks);
 
 }  // namespace graphopt

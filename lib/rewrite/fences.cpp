@@ -1,4 +1,4 @@
-#include "rewrite/fences.hpp"
+#include "rewrite/synchronization.hpp"
 
 namespace graphopt {
 namespace {

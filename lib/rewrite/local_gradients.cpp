@@ -1,7 +1,6 @@
-#include "rewrite/local_gradients.hpp"
-
 #include "frameworks/prepare.hpp"
 #include "frameworks/tensor_builder.hpp"
+#include "rewrite/dgc.hpp"
 
 namespace graphopt {
 

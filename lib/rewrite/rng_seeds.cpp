@@ -1,7 +1,6 @@
-#include "rewrite/rng_seeds.hpp"
-
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "rewrite/apply.hpp"
 
 namespace graphopt {
 

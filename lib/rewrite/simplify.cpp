@@ -21,26 +21,21 @@ class Simplifier {
   Simplifier(const Program& program, const SimplifyOptions& options)
       : program_(program),
         options_(options),
-        storages_(program),
-        phases_(infer_phases(program)),
         written_(storages_.all.size()),
         writes_so_far_(storages_.all.size()),
         escapes_(storages_.all.size()),
-        last_read_(storages_.all.size()),
+
         replacement_(program.values.size()),
         removed_(program.ops.size()) {
     if (options.drops_copies) is_removable_copy_ = check::find_removable_copies(program);
     std::iota(replacement_.begin(), replacement_.end(), 0);
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
-      op.for_each_use([&](Slot slot, ValueId value) {
-        for (const StorageId storage : storages_.of_value[value]) {
-          // A fence is a write to Paddle's executor, and a region's uses cannot be renamed.
-          written_[storage] =
-              written_[storage] || op.facts.may_write(slot) || (slot == 0 && op.facts.kind == OpKind::Fence);
-          escapes_[storage] = escapes_[storage] || slot >= op.operands.size();
-          if (reads_contents(op, slot)) last_read_[storage] = id;
-        }
+      storages_.for_each_use(op, [&](Slot slot, StorageId storage) {
+        // A fence is a write to Paddle's executor, and a region's uses cannot be renamed.
+        if (op.facts.may_write(slot) || (slot == 0 && op.facts.kind == OpKind::Fence))
+          written_[storage] = true;
+        if (slot >= op.operands.size()) escapes_[storage] = true;
       });
       for (const ValueId result : op.results) {
         if (program.values[result].persistent && op.facts.effect != Effect::Input) mark_escaping(result);
@@ -77,10 +72,6 @@ class Simplifier {
     });
   }
 
-  [[nodiscard]] bool touches(ValueId value, const std::vector<bool>& marked) const {
-    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
-  }
-
   // Replacing a result makes two values alias, which is safe only if it is neither written nor returned.
   [[nodiscard]] bool is_replaceable(const Op& op) const {
     if (op.facts.effect != Effect::Pure || !op.facts.writes.empty() || is_barrier(op) ||
@@ -88,7 +79,8 @@ class Simplifier {
       return false;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      if (touches(result, escapes_) || (op.facts.viewed_by(slot) == kNone && touches(result, written_)))
+      if (storages_.any_of(result, escapes_) ||
+          (op.facts.viewed_by(slot) == kNone && storages_.any_of(result, written_)))
         return false;
     }
     return true;
@@ -105,7 +97,8 @@ class Simplifier {
     if (!options_.drops_copies || !is_removable_copy_[id] || op.metadata.keep) return false;
     const ValueId operand = op.operands[0];
     const bool is_same_type = program_.values[operand].type == program_.values[op.results[0]].type;
-    if (!is_same_type || (op.facts.viewed_by(0) == kNone && touches(operand, written_))) return false;
+    if (!is_same_type || (op.facts.viewed_by(0) == kNone && storages_.any_of(operand, written_)))
+      return false;
     replacement_[op.results[0]] = replacement_[operand];
     ++result_.copies;
     return true;
@@ -139,7 +132,7 @@ class Simplifier {
   [[nodiscard]] bool is_alive_at(const Op& op, OpId now) const {
     return std::ranges::all_of(op.results, [&](ValueId result) {
       return std::ranges::all_of(storages_.of_value[result],
-                                 [&](StorageId storage) { return last_read_[storage] > now; });
+                                 [&](StorageId storage) { return storages_.last_read[storage] > now; });
     });
   }
 
@@ -202,12 +195,12 @@ class Simplifier {
 
   const Program& program_;
   const SimplifyOptions& options_;
-  Storages storages_;
-  Phases phases_;
-  std::vector<bool> written_;  ///< By storage, as are the next three.
+  Storages storages_{program_};
+  Phases phases_ = infer_phases(program_);
+  std::vector<bool> written_;  ///< By storage, as are the next two.
   std::vector<std::uint32_t> writes_so_far_;
   std::vector<bool> escapes_;
-  std::vector<OpId> last_read_;
+
   std::vector<ValueId> replacement_;
   std::vector<bool> removed_;
   std::vector<bool> is_removable_copy_;

@@ -5,12 +5,12 @@
 
 #include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
-#include "formats/manifest.hpp"
+#include "formats/formats.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
 #include "rewrite/backward.hpp"
 #include "rewrite/simplify.hpp"
-#include "rewrite/waits.hpp"
+#include "rewrite/synchronization.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -115,10 +115,7 @@ class Splitter {
  public:
   Splitter(const Program& program, Partition partition)
       : program_(program),
-        framework_(framework_of(program)),
         partition_(std::move(partition)),
-        storages_(program),
-        producers_(program.producers()),
         is_written_(storages_.all.size()),
         is_read_in_backward_(storages_.all.size()),
         last_write_(storages_.all.size()),
@@ -126,12 +123,10 @@ class Splitter {
         backward_(program, "backward") {
     for (OpId id = 0; id < program.op_count(); ++id) {
       const Op& op = program.ops[id];
-      op.for_each_use([&](Slot slot, ValueId value) {
-        for (const StorageId storage : storages_.of_value[value]) {
-          if (op.facts.may_write(slot)) is_written_[storage] = true;
-          if (!partition_.ops[id] && reads_contents(op, slot) && !op.is_declaration())
-            is_read_in_backward_[storage] = true;
-        }
+      storages_.for_each_use(op, [&](Slot slot, StorageId storage) {
+        if (op.facts.may_write(slot)) is_written_[storage] = true;
+        if (!partition_.ops[id] && reads_contents(op, slot) && !op.is_declaration())
+          is_read_in_backward_[storage] = true;
       });
     }
     for (const ValueId input : program.inputs) names_.insert(program.values[input].name);
@@ -164,10 +159,8 @@ class Splitter {
 
  private:
   void note_writes(OpId id) {
-    program_.ops[id].for_each_use([&](Slot slot, ValueId value) {
-      if (!program_.ops[id].facts.may_write(slot)) return;
-      for (const StorageId storage : storages_.of_value[value])
-        last_write_[storage] = std::max(last_write_[storage], id);
+    storages_.for_each_use(program_.ops[id], [&](Slot slot, StorageId storage) {
+      if (program_.ops[id].facts.may_write(slot)) last_write_[storage] = std::max(last_write_[storage], id);
     });
   }
 
@@ -204,7 +197,7 @@ class Splitter {
       return program_.ops[producers_[op.operands[0]]].facts.kind == OpKind::Pack;
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      const bool is_constant = op.operands.empty() && !touches(result, is_written_);
+      const bool is_constant = op.operands.empty() && !storages_.any_of(result, is_written_);
       if (!is_constant && op.facts.viewed_by(slot) == kNone &&
           program_.type_of(result).kind != Type::Kind::Opaque)
         return false;
@@ -214,10 +207,6 @@ class Splitter {
       }
     }
     return true;
-  }
-
-  [[nodiscard]] bool touches(ValueId value, const std::vector<bool>& marked) const {
-    return std::ranges::any_of(storages_.of_value[value], [&](StorageId storage) { return marked[storage]; });
   }
 
   /// Makes `value` available in the backward program: as an input, by repeating its op, or by saving it.
@@ -240,10 +229,11 @@ class Splitter {
       fail("{}: the backward pass reads its result {}, which is no tensor and cannot be saved",
            program_.place(producers_[value]), program_.label(value));
     const bool is_shape_only =
-        !needs_contents && !touches(value, is_read_in_backward_) && !returned_as_.contains(value);
+        !needs_contents && !storages_.any_of(value, is_read_in_backward_) && !returned_as_.contains(value);
     const std::string name = name_for(value);
     if (is_shape_only) manifest_.shape_only.push_back(entry_for(program_, value, name));
-    if (is_shape_only && !touches(value, is_written_) && define_placeholder(value, name)) return value;
+    if (is_shape_only && !storages_.any_of(value, is_written_) && define_placeholder(value, name))
+      return value;
     if (!returned_as_.contains(value)) save(value, name);
     backward_.receive(value, name);
     const auto slot = static_cast<std::size_t>(std::ranges::find(op.results, value) - op.results.begin());
@@ -305,10 +295,10 @@ class Splitter {
   }
 
   const Program& program_;
-  const Framework& framework_;
+  const Framework& framework_ = framework_of(program_);
   Partition partition_;
-  Storages storages_;
-  std::vector<OpId> producers_;
+  Storages storages_{program_};
+  std::vector<OpId> producers_ = program_.producers();
   std::vector<bool> is_written_;  ///< By storage, as are the next two.
   std::vector<bool> is_read_in_backward_;
   std::vector<OpId> last_write_;  ///< Among the ops that have been placed.

@@ -1,5 +1,3 @@
-#include "rewrite/waits.hpp"
-
 #include <deque>
 #include <map>
 #include <numeric>
@@ -9,20 +7,14 @@
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "rewrite/synchronization.hpp"
 
 namespace graphopt {
 namespace {
 
 class WaitPlacer {
  public:
-  explicit WaitPlacer(const Program& program)
-      : program_(program), storages_(program), builder_(program), last_use_(storages_.all.size()) {
-    for (OpId id = 0; id < program.op_count(); ++id) {
-      const Op& op = program.ops[id];
-      for_each_read(op, [&](Slot /*slot*/, StorageId storage) { last_use_[storage] = id; });
-      if (op.facts.kind == OpKind::ToDevice) last_use_[storage_of(op.results[0])] = id;
-    }
-  }
+  explicit WaitPlacer(const Program& program) : program_(program) {}
 
   std::vector<Op> place() && {
     for (OpId id = 0; id < program_.op_count(); ++id) {
@@ -37,9 +29,8 @@ class WaitPlacer {
 
   template <typename Visit>
   void for_each_read(const Op& op, const Visit& visit) const {
-    op.for_each_use([&](Slot slot, ValueId value) {
-      if (!reads_contents(op, slot)) return;
-      for (const StorageId storage : storages_.of_value[value]) visit(slot, storage);
+    storages_.for_each_use(op, [&](Slot slot, StorageId storage) {
+      if (reads_contents(op, slot)) visit(slot, storage);
     });
   }
 
@@ -75,17 +66,17 @@ class WaitPlacer {
     if (facts.kind == OpKind::ToDevice) {
       const StorageId target = storage_of(op.results[0]);
       fetches_[target] = op.results[0];
-      if (last_use_[target] == id) wait(fetches_, target);
+      if (storages_.last_read[target] == id) wait(fetches_, target);
     }
     for_each_read(op, [&](Slot /*slot*/, StorageId storage) {
-      if (last_use_[storage] == id) wait(offloads_, storage);
+      if (storages_.last_read[storage] == id) wait(offloads_, storage);
     });
   }
 
   const Program& program_;
-  Storages storages_;
-  Builder builder_;
-  std::vector<OpId> last_use_;  ///< By storage.
+  Storages storages_{program_};
+  Builder builder_{program_};
+
   InFlight offloads_;
   InFlight fetches_;
 };

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <tuple>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 namespace graphopt {
@@ -56,18 +56,13 @@ std::string_view trim(std::string_view text, std::string_view characters) {
 }
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string text;
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (i > 0) text += separator;
-    text += parts[i];
-  }
-  return text;
+  return fmt::to_string(fmt::join(parts, separator));
 }
 
 std::string join_some(const std::vector<std::string>& parts, std::size_t most) {
   if (parts.size() <= most) return join(parts);
-  const std::vector<std::string> shown(parts.begin(), parts.begin() + static_cast<std::ptrdiff_t>(most));
-  return fmt::format("{} and {} more", join(shown), parts.size() - most);
+  return fmt::format("{} and {} more", fmt::join(parts.data(), parts.data() + most, ", "),
+                     parts.size() - most);
 }
 
 std::optional<std::int64_t> parse_integer(std::string_view text) { return parse_number<std::int64_t>(text); }

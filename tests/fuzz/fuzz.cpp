@@ -7,7 +7,6 @@
 #include "analysis/selector.hpp"
 #include "check/diff.hpp"
 #include "formats/formats.hpp"
-#include "formats/profile.hpp"
 #include "frameworks/prepare.hpp"
 #include "pipeline/pipeline.hpp"
 #include "report/report.hpp"

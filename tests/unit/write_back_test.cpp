@@ -8,6 +8,7 @@
 #include "formats/pir_attributes.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/builder.hpp"
+#include "support/assert.hpp"
 #include "testing.hpp"
 
 namespace graphopt::testing {

@@ -2,8 +2,6 @@
 
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
-#include "formats/profile.hpp"
-#include "formats/sniffing.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/sizing.hpp"
 #include "support/error.hpp"

@@ -6,7 +6,6 @@
 #include "analysis/selector.hpp"
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
-#include "formats/manifest.hpp"
 #include "pipeline/pipeline.hpp"
 #include "report/diff_report.hpp"
 #include "report/report.hpp"

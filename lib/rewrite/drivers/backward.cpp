@@ -2,7 +2,6 @@
 
 #include "rewrite/backward.hpp"
 
-#include "analysis/phases.hpp"
 #include "analysis/selector.hpp"
 #include "frameworks/framework.hpp"
 #include "rewrite/drivers/drivers.hpp"

@@ -7,7 +7,6 @@
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "rewrite/drivers/drivers.hpp"
-#include "rewrite/local_gradients.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -80,26 +79,16 @@ std::string reason_to_leave(const Program& program, const OptimizerStep& step) {
   return step.obstacle;
 }
 
-/// How many ops write each storage, apart from those that follow the update: a constraint on weights, say.
-std::vector<std::size_t> count_writers(const Program& program, const Storages& storages) {
-  const Phases phases = infer_phases(program);
-  std::vector<std::size_t> writers(storages.all.size());
-  for (OpId id = 0; id < program.op_count(); ++id) {
-    const Facts& facts = program.ops[id].facts;
-    if (!facts.update && phases.of_op[id] == Phase::Update) continue;
-    program.ops[id].for_each_use([&](Slot slot, ValueId value) {
-      for (const StorageId storage : storages.of_value[value])
-        writers[storage] += facts.may_write(slot) ? 1 : 0;
-    });
-  }
-  return writers;
-}
-
 std::vector<DgcTarget> choose_targets(const Program& program, const DgcSettings& settings,
                                       std::int64_t least_elements, PassLog& log) {
   const Storages storages(program);
   const std::vector<OpId> producers = program.producers();
-  const std::vector<std::size_t> writers = count_writers(program, storages);
+  const std::vector<std::vector<OpId>> writers = find_writers(program, storages);
+  // Ops that follow the update, such as a constraint on weights, do not matter.
+  const Phases phases = infer_phases(program);
+  const auto matters = [&](OpId id) {
+    return program.ops[id].facts.update || phases.of_op[id] != Phase::Update;
+  };
   const std::vector<bool> is_shared = find_gradient_exchange(program).is_shared;
   std::vector<DgcTarget> targets;
   for (OpId id = 0; id < program.op_count(); ++id) {
@@ -116,7 +105,9 @@ std::vector<DgcTarget> choose_targets(const Program& program, const DgcSettings&
         continue;
       }
       const std::int64_t elements = program.type_of(step.parameter).elements();
-      std::string reason = writers[storage] > 1 ? "another op may write it during the step" : "";
+      std::string reason = std::ranges::count_if(writers[storage], matters) > 1
+                               ? "another op may write it during the step"
+                               : "";
       if (elements < std::max<std::int64_t>(least_elements, 1))
         reason = fmt::format("it has fewer than min_elements={} elements", least_elements);
       if (reason.empty() || (settings.group.ranks > 1 && elements > 0))

@@ -2,8 +2,6 @@
 
 #include "rewrite/simplify.hpp"
 
-#include <fmt/format.h>
-
 #include "analysis/memory.hpp"
 #include "frameworks/framework.hpp"
 #include "rewrite/drivers/drivers.hpp"

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "check/joining.hpp"
+#include "check/proof.hpp"
 #include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"

@@ -34,10 +34,10 @@ inline OptionSpec target_option() {
 
 /// Reads those of the four that the pass has.
 inline RematOptions read_remat_options(const Options& options) {
-  return {
-      {.fences = options.flag("fences"), .host_to_host = options.if_given("target", &Options::text) == "cpu"},
-      options.if_given("dropout", &Options::text) == "seed",
-      options.given("exclude") ? options.list("exclude") : std::vector<std::string>()};
+  return {{.fences = options.if_given("fences", &Options::flag).value_or(true),
+           .host_to_host = options.if_given("target", &Options::text) == "cpu"},
+          options.if_given("dropout", &Options::text) == "seed",
+          options.given("exclude") ? options.list("exclude") : std::vector<std::string>()};
 }
 
 }  // namespace graphopt

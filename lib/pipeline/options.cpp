@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "ir/type.hpp"
+#include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -77,6 +78,7 @@ const OptionSpec& Options::spec(const std::string& name) const {
 
 std::vector<std::string> Options::list(const std::string& name) const {
   if (given(name)) return given_.at(name);
+  GRAPHOPT_ASSERT(std::ranges::count(*specs_, name, &OptionSpec::name) == 1);  // the pass declares it
   const std::vector<std::string_view> items = split(spec(name).fallback, ',');
   return {items.begin(), items.end()};
 }

@@ -83,12 +83,16 @@ class GraphBuilder {
   }
 
   /// Whether the node only makes views, and can make them again whenever their base has been remade.
+  /// Its other operands, such as a shape, then stay live with the views, so they must be small.
   [[nodiscard]] bool follows_base(const Node& node) const {
     return node.replay.possible && !node.is_random && std::ranges::all_of(node.results, [&](ValueId result) {
              const Tensor& view = problem_.tensors[result];
              return view.is_view && (view.replayable || problem_.tensors[view.base].pinned) &&
                     std::ranges::all_of(node.reads, [&](Read read) {
-                      return read.intact_until == kNone || read.tensor == view.base;
+                      const Tensor& operand = problem_.tensors[read.tensor];
+                      const bool is_free_to_hold =
+                          operand.resident || operand.bytes <= kSmallBytes || operand.owner == view.owner;
+                      return read.tensor == view.base || (read.intact_until == kNone && is_free_to_hold);
                     });
            });
   }
@@ -160,7 +164,8 @@ class GraphBuilder {
   /// stands for all earlier ones, which keeps the lists of a long chain short.
   Ids alias(const Node& node, Tensor& tensor, const Ids& reads) {
     const bool follows = follows_base(node);
-    const bool is_of_a_pack = problem_.tensors[tensor.base].producer == kNone && !tensor.resident;
+    const bool is_of_a_pack =
+        problem_.tensors[tensor.base].producer == kNone && !tensor.resident;  // a pack is no node
     Ids buffers;
     std::ranges::copy_if(follows || is_of_a_pack ? std::span(reads) : graph_.buffers_of[tensor.base],
                          std::back_inserter(buffers),
@@ -220,8 +225,9 @@ class GraphBuilder {
   void add_replay(ActionId run) {
     // A node may rebuild this many nodes besides its own chain, which keeps the graph linear in size.
     constexpr std::size_t kMostForeignClones = 32;
-    std::size_t most_clones = kMostForeignClones;
+    std::size_t most_clones = 1 + kMostForeignClones;
     Action action{{Step::Kind::Replay, graph_.actions[run].step.id}, run};
+    // Its scratch is all that the clones allocate, less the buffers that it makes.
     Ids makes;
     for (const BufferId buffer : makes_[run]) {
       const ValueId id = graph_.buffers[buffer].tensor;

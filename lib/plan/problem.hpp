@@ -11,6 +11,8 @@
 
 namespace graphopt::plan {
 
+inline constexpr std::int64_t kSmallBytes = 256;
+
 struct Tensor {
   std::int64_t bytes = 0;   ///< Of its storage.
   OpId producer = kNone;    ///< kNone for an input.
@@ -76,9 +78,8 @@ struct Problem {
 
   /// A few bytes made from nothing, which are not worth a clone.
   [[nodiscard]] bool is_small_constant(ValueId tensor) const {
-    constexpr std::int64_t kSmall = 256;
     const Tensor& entry = tensors[tensor];
-    return entry.bytes <= kSmall && entry.producer != kNone && nodes[entry.producer].reads.empty();
+    return entry.bytes <= kSmallBytes && entry.producer != kNone && nodes[entry.producer].reads.empty();
   }
 };
 

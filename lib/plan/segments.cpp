@@ -39,7 +39,8 @@ std::vector<std::int64_t> backward_bytes(const Problem& problem, const Graph& gr
 struct Skips {
   explicit Skips(const Problem& problem)
       : last_near_read(problem.tensors.size()), is_source(problem.tensors.size()), is_target(is_source) {
-    const OpId far = std::max<OpId>(4, problem.backward_begin / 16);
+    const OpId far =
+        std::max<OpId>(4, problem.backward_begin / 16);  // longer than a residual block, in a deep model
     for (OpId id = 0; id < problem.backward_begin; ++id) {
       bool reads_a_skip = false;
       for (const Read read : problem.nodes[id].reads) {
@@ -151,7 +152,7 @@ std::vector<std::int64_t> crossing_bytes(const Problem& problem, const std::vect
   for (ValueId id = 0; id < problem.tensors.size(); ++id) {
     const Tensor& tensor = problem.tensors[id];
     if (!tensor.owns_storage() || tensor.producer >= last_read[id]) continue;
-    // An overwritten tensor cannot be a checkpoint; what it stands on would have to be kept as well.
+    // A penalty: an overwritten tensor cannot be a checkpoint, so its operands would have to be kept instead.
     const std::int64_t bytes = tensor.overwritten() ? 4 * tensor.bytes : tensor.bytes;
     crossing[tensor.producer + 1] += bytes;
     crossing[last_read[id] + 1] -= bytes;
@@ -215,7 +216,7 @@ Segments find_segments(const Problem& problem, const Graph& graph) {
   std::int64_t skip_bytes = 0;
   for (ValueId id = 0; id < problem.tensors.size(); ++id)
     skip_bytes += skips.is_source[id] ? problem.tensors[id].bytes : 0;
-  if (skip_bytes > lowest_peak() / 16) {
+  if (skip_bytes > lowest_peak() / 16) {  // smaller skips, such as a shared mask, are not worth the trials
     try_limits(Line(problem, graph, skips.last_near_read, skips.is_source), false);
     try_limits(Line(problem, graph, skips.last_near_read, skips.is_target), true);
   }

@@ -38,6 +38,11 @@ void RematContext::exclude(OpId op) {
   graph_.reset();
 }
 
+void RematContext::never_replace(ValueId value) {
+  problem_.tensors[value].replayable = false;
+  graph_.reset();
+}
+
 plan::Schedule RematContext::legalize(const plan::Decisions& requested) {
   return plan::expand(problem_, graph(), plan::legalize(problem_, graph(), requested));
 }

@@ -27,6 +27,9 @@ class RematContext {
   /// Keeps an op's results instead of recomputing them.
   void exclude(OpId op);
 
+  /// Keeps a value, even if its op is replayed for another result.
+  void never_replace(ValueId value);
+
   plan::Schedule legalize(const plan::Decisions& requested);
   [[nodiscard]] Program apply(const plan::Schedule& schedule) const;
 

@@ -90,7 +90,7 @@ void summarize(const Program& before, const Program& after, double seconds, doub
                 percent(added))
           : fmt::format(
                 "adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
-                "reorder and repeat these ops, with no offloading and nothing in place",
+                "reorder and repeat these ops, with no other offloading and nothing in place",
                 percent(added), percent(least)));
 }
 
@@ -113,17 +113,18 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   if (options.remat.seeds_dropout) result.baseline = seed_random_ops(input);
   const Pinned pinned = apply_pins(result.baseline ? *result.baseline : input, options, settings, result.log);
   const bool fits_already = budget && before.memory.peak <= *budget && !pinned.program;
+  if (fits_already) result.baseline.reset();
+  const Program& source = result.baseline ? *result.baseline : input;
+  const Program& program = pinned.program ? *pinned.program : source;
+  const std::int64_t host_bytes = spare_host_bytes(program, options);
   if (fits_already) {
-    result.baseline.reset();
     result.log.counts["budget_bytes"] = *budget;
     result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
     if (card) card->report(result.log);
     if (!options.curve) return result;
   }
 
-  const Program& source = result.baseline ? *result.baseline : input;
-  const Program& program = pinned.program ? *pinned.program : source;
-  FitDriver driver(program, pinned, settings, options, spare_host_bytes(program, options));
+  FitDriver driver(program, pinned, settings, options, host_bytes);
   std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
   if (!fits_already) {
     FitDriver::Result found = card ? card->fit(driver) : (budget ? driver.fit(*budget) : driver.lowest());

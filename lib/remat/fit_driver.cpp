@@ -60,9 +60,11 @@ std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget)
     strategies.push_back({{room, transfers(0)}, 0, start});
     return strategies;
   }
+  // Each pairs the share of the time behind which transfers are assumed to hide with the memory left for
+  // that.
   for (const auto& [share, headroom] : {std::pair(0.9, std::int64_t{0}), {0.6, room / 64}, {0.9, room / 16}})
     strategies.push_back({{room - headroom, transfers(share)}, headroom, start});
-  strategies[1].goal.transfers.only_long_waits = true;  // it has no headroom memory in which to fetch early
+  strategies[1].goal.transfers.only_long_waits = true;  // it has no headroom in which to fetch early
   return strategies;
 }
 
@@ -102,9 +104,9 @@ FitDriver::Result FitDriver::search(std::int64_t budget, bool is_for_lowest) {
 
   // Near the lowest peak, annealing spends its work on getting within the budget at all, and may end slower
   // than a plan for a tighter one. So it also starts from the fastest plan of the descent that fits.
-  const double seconds = plan::seconds_of_runs(graph_);
-  if (is_for_lowest || best->memory.peak > budget ||
-      (!starts_within_budget && strategies[0].plan.seconds > seconds / 10)) {
+  const bool is_hard =
+      !starts_within_budget && strategies[0].plan.seconds > plan::seconds_of_runs(graph_) / 10;
+  if (is_for_lowest || best->memory.peak > budget || is_hard) {
     if (!is_for_lowest && lowest().best.memory.peak <= budget) keep_better(best, lowest().best, budget);
     const std::int64_t room = std::max(descent().back().peak, budget - graph_.reserved);
     const plan::Plan& start = *std::ranges::min_element(
@@ -139,7 +141,15 @@ const std::vector<plan::Plan>& FitDriver::descent() {
 }
 
 const FitDriver::Result& FitDriver::lowest() {
-  if (!lowest_) lowest_ = search(apply_plan(descent().back(), descent().back().peak, 0).memory.peak, true);
+  if (lowest_) return *lowest_;
+  lowest_ = search(apply_plan(descent().back(), descent().back().peak, 0).memory.peak, true);
+  // The graph is only a model of the program, and must not make it worse than it is.
+  const Memory memory = measure_memory(program_, infer_phases(program_));
+  if (memory.peak <= lowest_->best.memory.peak) {
+    lowest_ = Result{{program_, {}, memory, cost_of(program_, settings_.device).seconds}};
+    for (OpId id = 0; id < program_.op_count(); ++id)
+      lowest_->best.schedule.push_back({plan::Step::Kind::Run, id});
+  }
   return *lowest_;
 }
 

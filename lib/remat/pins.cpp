@@ -30,6 +30,7 @@ class Pinner {
       if (problem_.tensors[value].saved) require_possible(rule, value, decision);
       rules_[value] = rule;
       decisions_[value] = decision;
+      if (decision != Decision::Recompute) context_.never_replace(value);
     }
   }
 
@@ -47,7 +48,9 @@ class Pinner {
         pinned.offloaded.push_back(step.id);
         has_effect[rules_[step.id]] = true;
       } else if (step.kind == Step::Kind::Replay) {
-        for (const ValueId result : problem_.nodes[step.id].results) has_effect[rules_[result]] = true;
+        for (const ValueId result : problem_.nodes[step.id].results) {
+          if (decisions_[result] == Decision::Recompute) has_effect[rules_[result]] = true;
+        }
       }
     }
     for (const auto& [rule, is_effective] : has_effect) {

@@ -1,3 +1,5 @@
+// `add_dependencies` of build_problem.hpp: the control dependencies of writes and effects.
+
 #include <map>
 #include <utility>
 

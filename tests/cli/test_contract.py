@@ -155,5 +155,7 @@ def test_the_docs_name_every_option(tool, testdata):
         r"^#+ ", "".join((testdata.parent / "docs" / name).read_text() for name in pages), flags=re.M
     )
     for entry in tool.json("--list-passes"):
-        (section,) = [text for text in sections if entry["name"] in text.partition("\n")[0].split(", ")]
-        assert [option["name"] for option in entry["options"] if f"`{option['name']}`" not in section] == []
+        own = [text for text in sections if entry["name"] in text.partition("\n")[0].split(", ")]
+        assert len(own) == 1, f"the docs need one heading for {entry['name']}"
+        missing = [option["name"] for option in entry["options"] if f"`{option['name']}`" not in own[0]]
+        assert missing == [], f"name these in backticks under the heading {entry['name']}"

@@ -135,6 +135,26 @@ TEST_CASE("pins are obeyed, and a conflict names both rules") {
       "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as it communicates"));
 }
 
+TEST_CASE("pins on the results of one op hold for each result") {
+  const Program program =
+      parse("in x; u v = two x; c = f u v; l:4 = f c; backward; h:4 = d1 l u; i:4 = d0 h v; out i");
+  const Program kept = rewritten(program, "fit{budget=1000 recompute=u keep=v}");
+  CHECK(is_cloned(kept, "two"));
+  CHECK(kept.label(kept.ops.back().operands[1]) == "v");
+  CHECK(cost_of(rewritten(program, "fit{budget=1000 recompute=u offload=v}"), {}).link_bytes == 200);
+  CHECK(contains(error_of([&] { rewritten(program, "offload{values=v},fit{budget=100% host_memory=10}"); }),
+                 "more than host_memory"));
+}
+
+TEST_CASE("a view holds its base, and not its other operands") {
+  const Program program =
+      parse("in x; b:8000 = f x; v = view x& b; k:1000 = g x; c:8000 = h v; d:1 = last c k; out d");
+  CHECK(peak_of(rewritten(program, "fit{budget=min}")) <= peak_of(program));
+  CHECK(peak_of(rewritten(
+            parse("in x; b:8000 = f x; v = view x& b; k:1000 = g x; c:8000 = h v; e:1 = small k; out c e"),
+            "fit{budget=8001}")) == 8001);
+}
+
 TEST_CASE("transfers hide behind other work, queue on the link, and stay within the host's memory") {
   const Program program = parse(slow_chain(24));
   const auto fitted = [&](double link, std::int64_t host_bytes) {

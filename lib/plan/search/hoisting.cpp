@@ -22,11 +22,11 @@ class Hoister {
 
   Order run() && {
     for (ActionId next = 0; next < graph_.runs; ++next) {
-      if (!is_placed_[next]) point(next);
+      if (!is_placed_[next]) place(next);
       while (!candidates_.empty()) {
         const ActionId run = candidates_.back();
         candidates_.pop_back();
-        if (!is_placed_[run] && unmet_[run] == 0 && frees_memory(run)) point(run);
+        if (!is_placed_[run] && unmet_[run] == 0 && frees_memory(run)) place(run);
       }
     }
     return std::move(order_);
@@ -43,7 +43,7 @@ class Hoister {
     return freed > 0 && freed >= graph_.actions[run].allocates;
   }
 
-  void point(ActionId run) {
+  void place(ActionId run) {
     is_placed_[run] = true;
     order_.push_back(run);
     const auto meet = [&](ActionId other) {

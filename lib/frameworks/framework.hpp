@@ -34,13 +34,6 @@ struct RematOps {
   std::string order_advice;  ///< How to make such an executor keep the file's order.
 };
 
-/// For TensorBuilder.
-struct TensorOps {
-  ValueId (*emit)(Builder&, const Primitive&);
-  Integers norm_dims;           ///< Of the result of a norm.
-  bool counts_on_host = false;  ///< Integer state lives on the host.
-};
-
 /// For changing a program's inputs and outputs, in a dialect that declares them by ops.
 struct InterfaceOps {
   void (*declare_input)(Builder&, ValueId input);
@@ -65,8 +58,12 @@ struct Framework {
   /// Derives the ops' facts, and the program's inputs and outputs where ops declare them.
   void (*describe)(Program&, const std::vector<OpId>& producers);
 
+  // For TensorBuilder.
+  ValueId (*emit)(Builder&, const Primitive&);
+  Integers norm_dims;           ///< Of the result of a norm.
+  bool counts_on_host = false;  ///< Integer state lives on the host.
+
   RematOps remat;
-  TensorOps tensors;
   std::optional<InterfaceOps> interface;
   std::optional<TrainingOps> training;
 

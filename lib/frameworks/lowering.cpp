@@ -2,13 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "support/error.hpp"
-
 namespace graphopt {
 
-using kernels::Dims;
-using kernels::Index;
-using kernels::View;
+using namespace kernels;
 
 const Lowered& Lowering::operand(Slot slot) const {
   if (slot >= op.operands.size() || op.operands[slot] == kNone) fail("it has no operand {}", slot);
@@ -45,17 +41,14 @@ ValueId Lowering::result_id(Slot slot) const {
   return op.results[slot];
 }
 
-Lowered& Lowering::result(Slot slot) { return values_[result_id(slot)]; }
-Dims Lowering::result_shape(Slot slot) const { return program_.sized_type_of(result_id(slot)).dims; }
-
 View Lowering::out(Slot slot) {
   if (slot >= op.results.size() || !program_.type_of(op.results[slot]).is_tensor()) return {};
   View& view = result(slot).view;
   const Type& type = program_.sized_type_of(op.results[slot]);
-  require(kernels::is_supported(type.element), name_of(type.element));
+  require(is_supported(type.element), name_of(type.element));
   require(!type.is_dynamic(), "a result whose size is not known beforehand");
   const Dims order = slot < op.facts.dim_orders.size() ? op.facts.dim_orders[slot] : Dims{};
-  if (!view) view = emit.allocate(kernels::Buffer::Region::Arena, type.element, type.dims, order);
+  if (!view) view = emit.allocate(Buffer::Region::Arena, type.element, type.dims, order);
   return view;
 }
 
@@ -73,8 +66,8 @@ View Lowering::out_in_place(Slot slot) {
 std::vector<View> Lowering::out_members() {
   std::vector<View> views;
   for (const Type& type : program_.sized_type_of(result_id(0)).members) {
-    require(type.is_tensor() && kernels::is_supported(type.element) && !type.is_dynamic(), "such a tuple");
-    views.push_back(emit.allocate(kernels::Buffer::Region::Arena, type.element, type.dims));
+    require(type.is_tensor() && is_supported(type.element) && !type.is_dynamic(), "such a tuple");
+    views.push_back(emit.allocate(Buffer::Region::Arena, type.element, type.dims));
     result().members.push_back({views.back()});
   }
   return views;
@@ -104,13 +97,13 @@ void Lowering::set_numbers(const std::vector<double>& numbers) {
   if (!view || numbers.empty()) return;
   if (numbers.size() == 1) return emit.assign(view, numbers[0]);
   std::vector<Index> whole;
-  for (const double number : numbers) whole.push_back(kernels::convert<Index>(number));
+  for (const double number : numbers) whole.push_back(convert<Index>(number));
   emit.assign(view, emit.constant(whole));
 }
 
 View Lowering::stream() const {
   if (op.facts.generator == kNone) return {};
-  return kernels::dense_view(operand(op.facts.generator).view.buffer, Element::I64, {});
+  return dense_view(operand(op.facts.generator).view.buffer, Element::I64, {});
 }
 
 const AttributeValue* Lowering::attribute(std::string_view name) const {
@@ -135,28 +128,26 @@ Index Lowering::integer(std::string_view name, std::optional<Index> fallback) co
   return *fallback;
 }
 
-void Lowering::require(bool holds, std::string_view form) {
-  if (!holds) cannot_run("it has no kernel for {}", form);
-}
-
 View Lowering::inverse_deviation(const View& variance, std::string_view epsilon) {
-  const View result = emit.scratch(variance.shape());
-  emit.assign(result, 1 / kernels::call(kernels::Function::Sqrt, variance + real(epsilon)));
-  return result;
+  return emit.computed(1 / sqrt_of(variance + real(epsilon)), variance.shape());
 }
 
-LoweringRule elementwise(std::function<kernels::Formula(Lowering&)> formula) {
-  return [formula = std::move(formula)](Lowering& call) {
-    call.emit.assign(call.out_in_place(), formula(call));
-  };
+LoweringRule elementwise(const std::function<Formula(Lowering&)>& formula) {
+  return [=](Lowering& call) { call.emit.assign(call.out_in_place(), formula(call)); };
 }
 
-LoweringRule unary(kernels::Formula (*formula)(F)) {
+LoweringRule unary(Formula (*formula)(F)) {
   return elementwise([=](Lowering& call) { return formula(call.in(0)); });
 }
 
-LoweringRule unary(kernels::Function function) {
+LoweringRule unary(Function function) {
   return elementwise([=](Lowering& call) { return kernels::call(function, call.in(0)); });
+}
+
+void lower_top_k(Lowering& call, const View& count) {
+  require(call.flag("largest", true), "the smallest entries");
+  top_k(call.emit, call.out(0), call.out(1), call.in(0), count);
+  if (call.pads()) call.result(0).count = call.result(1).count = make_count(call.emit, count.reshaped({}));
 }
 
 void lower_op(const OpRecord& record, Lowering& call) {
@@ -170,8 +161,8 @@ void lower_op(const OpRecord& record, Lowering& call) {
 void lower_exchange(Lowering& call, Index ranks) {
   const Facts& facts = call.op.facts;
   const bool gathers = facts.exchange == Exchange::Gather;
-  Lowering::require(facts.group.empty(), "a group that is not all the ranks");
-  kernels::Emitter& emit = call.emit;
+  require(facts.group.empty(), "a group that is not all the ranks");
+  Emitter& emit = call.emit;
   call.takes_padding = true;
   for (Slot slot = 0; slot < call.op.operands.size(); ++slot) {
     const auto [source, count] = call.padded(slot);
@@ -181,9 +172,9 @@ void lower_exchange(Lowering& call, Index ranks) {
     const View own = emit.contiguous(source, element).reshaped({source.elements()});
     const View all = ranks == 1 ? own : emit.scratch({own.elements() * parts}, element);
     const View sent = count ? count : emit.constant({own.elements()});
-    if (ranks > 1) emit.emit({kernels::Collective{gathers}, {all, own, sent}});
-    if (count) call.result(slot).count = kernels::make_count(emit, count * static_cast<double>(parts));
-    kernels::pad(emit, {all, call.result(slot).count});
+    if (ranks > 1) emit.emit({Collective{gathers}, {all, own, sent}});
+    if (count) call.result(slot).count = make_count(emit, count * static_cast<double>(parts));
+    pad(emit, {all, call.result(slot).count});
     const View result = call.out_in_place(slot);
     if (!result || result.elements() != all.elements()) fail("its result does not fit {} ranks", ranks);
     const View shaped = all.reshaped(result.shape());

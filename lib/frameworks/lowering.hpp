@@ -34,8 +34,6 @@ class Lowering {
   /// Whether result 0 is a padded vector.
   [[nodiscard]] bool pads() const { return !op.facts.lengths.empty(); }
 
-  /// The shape of an operand whose contents may be gone.
-  [[nodiscard]] kernels::Dims shape_of(Slot slot) const { return operand(slot).view.shape(); }
   [[nodiscard]] const std::vector<double>& numbers(Slot slot) const;
   [[nodiscard]] double number(Slot slot) const;
 
@@ -50,8 +48,10 @@ class Lowering {
 
   /// Makes a result a view of something that exists.
   void set(Slot slot, const kernels::View& view);
-  Lowered& result(Slot slot = 0);
-  [[nodiscard]] kernels::Dims result_shape(Slot slot = 0) const;
+  Lowered& result(Slot slot = 0) { return values_[result_id(slot)]; }
+  [[nodiscard]] kernels::Dims result_shape(Slot slot = 0) const {
+    return program_.sized_type_of(result_id(slot)).dims;
+  }
 
   /// Result 0 is a vector or a scalar that is known beforehand.
   void set_numbers(const std::vector<double>& numbers);
@@ -66,9 +66,7 @@ class Lowering {
   [[nodiscard]] double real(std::string_view name, std::optional<double> fallback = std::nullopt) const;
   [[nodiscard]] kernels::Index integer(std::string_view name,
                                        std::optional<kernels::Index> fallback = std::nullopt) const;
-  [[nodiscard]] kernels::Dims integers(std::string_view name, kernels::Dims fallback = {}) const {
-    return op.get(name, std::move(fallback));
-  }
+  [[nodiscard]] kernels::Dims integers(std::string_view name) const { return op.get(name, Integers()); }
   [[nodiscard]] bool flag(std::string_view name, bool fallback = false) const {
     return op.get(name, fallback);
   }
@@ -78,9 +76,6 @@ class Lowering {
 
   /// 1 / sqrt(variance + the attribute `epsilon`), in scratch memory.
   kernels::View inverse_deviation(const kernels::View& variance, std::string_view epsilon);
-
-  /// Refuses a form of the op that has no kernel.
-  static void require(bool holds, std::string_view form);
 
   const Op& op;
   kernels::Emitter& emit;
@@ -96,12 +91,15 @@ class Lowering {
 
 // Short parameter types, for rules that fit on a line.
 using C = Lowering&;
-using F = const kernels::Formula&;
+using kernels::F;
 
 /// Rules for ops that compute each element of result 0 by a formula: of the call, or of operand 0.
-LoweringRule elementwise(std::function<kernels::Formula(Lowering&)> formula);
+LoweringRule elementwise(const std::function<kernels::Formula(Lowering&)>& formula);
 LoweringRule unary(kernels::Formula (*formula)(F));
 LoweringRule unary(kernels::Function function);
+
+/// Both dialects spell top-k alike, but for its count.
+void lower_top_k(Lowering& call, const kernels::View& count);
 
 /// Runs `record.lower`. Unless that sets the count of a padded result, it is that of the first padded
 /// operand.

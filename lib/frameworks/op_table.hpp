@@ -101,8 +101,11 @@ struct OpRecord {
 
 class OpTable {
  public:
-  /// `prefix` is the dialect's usual namespace, such as `aten.`.
-  explicit OpTable(std::string prefix) : prefix_(std::move(prefix)) {}
+  /// `prefix` is the dialect's usual namespace, such as `aten.`. The families add their records in turn.
+  OpTable(std::string prefix, std::initializer_list<void (*)(OpTable&)> families)
+      : prefix_(std::move(prefix)) {
+    for (const auto add_family : families) add_family(*this);
+  }
 
   /// Gives `record` to each of `names`, which are separated by spaces and leave out the prefix and the
   /// overload `.default`. `sym::add` is `sym.add`, in another namespace. No op may be added twice.

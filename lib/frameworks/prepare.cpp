@@ -1,7 +1,6 @@
 #include "frameworks/prepare.hpp"
 
 #include "frameworks/framework.hpp"
-#include "frameworks/lengths.hpp"
 #include "ir/sizing.hpp"
 #include "ir/verifier.hpp"
 #include "support/assert.hpp"

@@ -11,6 +11,11 @@ void prepare(Program& program);
 /// The prepared result of a rewrite. If it is malformed that is an internal error, not the input's fault.
 Program finish_rewrite(Builder&& builder);
 
+/// A step of `prepare`. Sets the `lengths` fact of ops on dynamic vectors whose length is looked up in a
+/// constant table, as `dgc` does for the stages of its ramp. It is forward propagation, guided by each
+/// record's `length_role`.
+void infer_lengths(Program& program, const std::vector<OpId>& producers);
+
 /// The ops that rebuild result 0 of `op` from its mask, as a sized program of their own, for the planner to
 /// price. Its inputs stand for the op's present operands and then the mask.
 Program mask_replay(const Program& program, const Op& op);

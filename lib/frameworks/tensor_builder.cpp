@@ -4,24 +4,21 @@
 
 namespace graphopt {
 
-TensorBuilder::TensorBuilder(Builder& builder)
-    : builder_(builder), framework_(framework_of(builder.program())) {}
-
 ValueId TensorBuilder::emit(const Primitive& primitive) {
-  return framework_.tensors.emit(builder_, primitive);
+  return framework_of(builder_.program()).emit(builder_, primitive);
 }
 
 ValueId TensorBuilder::state(const std::string& name, const Type& type) {
+  const Framework& framework = framework_of(builder_.program());
   const ValueId state = builder_.add_input(name, type, Origin::State);
-  if (framework_.tensors.counts_on_host && !is_float(type.element))
-    builder_.value(state).placement = Placement::Host;
-  framework_.declare_input(builder_, state);
+  if (framework.counts_on_host && !is_float(type.element)) builder_.value(state).placement = Placement::Host;
+  framework.declare_input(builder_, state);
   return state;
 }
 
 // Not a primitive, since Paddle's clip_by_norm has only a float32 kernel on a CPU.
 ValueId TensorBuilder::clip_by_norm(ValueId value, double limit) {
-  const Type scalar = Type::tensor(type_of(value).element, framework_.tensors.norm_dims);
+  const Type scalar = Type::tensor(type_of(value).element, framework_of(builder_.program()).norm_dims);
   const ValueId bound = full(scalar, limit);
   return multiply(value, clipping_factor(emit({Kind::Norm, {value}, scalar}), bound));
 }

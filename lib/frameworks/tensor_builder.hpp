@@ -6,8 +6,6 @@
 
 namespace graphopt {
 
-struct Framework;
-
 struct RankGroup {
   std::int64_t ranks = 1;
   std::string name;  ///< As in `Facts::group`.
@@ -54,7 +52,7 @@ struct Primitive {
 
 class TensorBuilder {
  public:
-  explicit TensorBuilder(Builder& builder);
+  explicit TensorBuilder(Builder& builder) : builder_(builder) {}
 
   [[nodiscard]] const Type& type_of(ValueId value) const { return builder_.program().type_of(value); }
 
@@ -132,16 +130,14 @@ class TensorBuilder {
   ValueId emit(const Primitive& primitive);
   ValueId binary(Kind kind, ValueId a, ValueId b) {
     const Type& larger = type_of(type_of(b).elements() > type_of(a).elements() ? b : a);
-    return emit({kind,
-                 {a, b},
-                 Type::tensor(kind == Kind::GreaterEqual ? Element::Bool : larger.element, larger.dims)});
+    const Element element = kind == Kind::GreaterEqual ? Element::Bool : larger.element;
+    return emit({kind, {a, b}, Type::tensor(element, larger.dims)});
   }
   [[nodiscard]] Type vector_like(ValueId value, std::int64_t length) const {
     return Type::tensor(type_of(value).element, {length});
   }
 
   Builder& builder_;
-  const Framework& framework_;
 };
 
 }  // namespace graphopt

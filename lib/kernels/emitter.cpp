@@ -2,13 +2,7 @@
 
 #include <algorithm>
 
-#include "support/error.hpp"
-
 namespace graphopt::kernels {
-
-Emitter::Emitter()
-    : generator_(allocate(Buffer::Region::Resident, Element::I64, {})),
-      status_(allocate(Buffer::Region::Resident, Element::I32, {})) {}
 
 View Emitter::allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order) {
   const View view = dense_view(static_cast<BufferId>(buffers.size()), element, dims, order);
@@ -40,7 +34,7 @@ void Emitter::emit(Kernel kernel) {
     buffers[kernel.views[0].buffer].sources.assign(sources.begin(),
                                                    std::unique(sources.begin(), sources.end()));
   }
-  if (map == nullptr || kernel.views[0].elements() > 0) kernels_.push_back(std::move(kernel));
+  if (map == nullptr || kernel.views[0].elements() > 0) kernels.push_back(std::move(kernel));
 }
 
 void Emitter::assign(const View& output, const Formula& formula) {
@@ -56,15 +50,20 @@ void Emitter::sum(const Assignments& assignments, double scale) {
   for (const auto& [output, formula] : assignments) assign(output, 0 * scale);
 }
 
-void Emitter::find_maximum(const View& output, const Formula& formula) {
-  emit(make_map({{output, formula}}, Reduction::Maximum));
+View Emitter::computed(const Formula& formula, const Dims& dims, Element element) {
+  const View result = scratch(dims, element);
+  assign(result, formula);
+  return result;
+}
+
+View Emitter::summed(const Formula& terms, const Dims& dims, Element element, double scale) {
+  const View result = scratch(dims, element);
+  sum({{result, terms}}, scale);
+  return result;
 }
 
 View Emitter::contiguous(const View& view, Element element) {
-  if (view.is_contiguous() && view.element == element) return view;
-  const View copy = scratch(view.shape(), element);
-  assign(copy, view);
-  return copy;
+  return view.is_contiguous() && view.element == element ? view : computed(view, view.shape(), element);
 }
 
 View Emitter::reshape(const View& view, const Dims& dims) {
@@ -84,8 +83,8 @@ void Emitter::limit_indices(const View& index, Index limit) {
 void Emitter::gather(const View& output, const View& source, const std::vector<Lookup>& lookups, bool wraps) {
   if (lookups.size() > Gather::kMostIndices) fail("it has more than {} indices", Gather::kMostIndices);
   if (output.element != source.element) fail("its result has another element type than its operand");
-  Gather gather{.wraps = wraps, .op = op_};
-  std::vector<View> views{output, source.broadcast(output.shape()), status_};
+  Gather gather{.wraps = wraps, .op = op};
+  std::vector<View> views{output, source.broadcast(output.shape()), status};
   for (const auto& [index, limit, stride] : lookups) {
     limit_indices(index, limit);
     gather.limits[gather.indices] = limit;
@@ -102,15 +101,15 @@ void Emitter::scatter(const View& target, Index axis, const View& index, const V
       index.broadcast(broadcast_dims(index.shape(), Dims(shape.size(), 1))).dim(axis);
   limit_indices(index, target.dim(axis));
   if (target.elements() == 0) return;
-  emit({Scatter{adds, op_},
-        {target.transposed(axis, -1), source.broadcast(shape).transposed(axis, -1), status_,
+  emit({Scatter{adds, op},
+        {target.transposed(axis, -1), source.broadcast(shape).transposed(axis, -1), status,
          index.broadcast(shape).transposed(axis, -1)}});
 }
 
 void Emitter::draw(const View& output, Sequence sequence, const View& stream) {
   if (stream && stream.elements() == 0) fail("its seed is empty");
-  emit({sequence, {output, stream ? stream : generator_}});
-  if (!stream) assign(generator_, generator_ + 1);
+  emit({sequence, {output, stream ? stream : generator}});
+  if (!stream) assign(generator, generator + 1);
 }
 
 void Emitter::suggest(const View& view, Buffer::Start start, double value) {

@@ -3,11 +3,15 @@
 // Collects the kernels and the buffers of a program, one op after another.
 
 #include <string>
-#include <utility>
 
 #include "kernels/formula.hpp"
 
 namespace graphopt::kernels {
+
+/// Refuses a form of an op that has no kernel.
+inline void require(bool holds, std::string_view form) {
+  if (!holds) cannot_run("it has no kernel for {}", form);
+}
 
 struct Buffer {
   enum class Region : std::uint8_t {
@@ -29,8 +33,6 @@ struct Buffer {
 
 class Emitter {
  public:
-  Emitter();
-
   View allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order = {});
   View scratch(const Dims& dims, Element element = Element::F32) {
     return allocate(Buffer::Region::Scratch, element, dims);
@@ -45,7 +47,10 @@ class Emitter {
 
   /// Reduces the axes in which the outputs have size 1, and the leading ones that they lack.
   void sum(const Assignments& assignments, double scale = 1);
-  void find_maximum(const View& output, const Formula& formula);
+
+  // `assign` and `sum`, into new scratch memory.
+  View computed(const Formula& formula, const Dims& dims, Element element = Element::F32);
+  View summed(const Formula& terms, const Dims& dims, Element element = Element::F32, double scale = 1);
 
   /// `view` if it is contiguous and of that type, and otherwise a copy that is.
   View contiguous(const View& view, Element element);
@@ -69,20 +74,14 @@ class Emitter {
   /// Sets how `view` is generated, if it is an input that the user does not give.
   void suggest(const View& view, Buffer::Start start, double value);
 
-  [[nodiscard]] const View& generator() const { return generator_; }
-  [[nodiscard]] const View& status() const { return status_; }  ///< One more than an op that had a bad index.
-
-  void begin_op(std::uint32_t op) { op_ = static_cast<std::int32_t>(op); }
-  std::vector<Kernel> take_kernels() { return std::exchange(kernels_, {}); }
+  std::int32_t op = 0;  ///< The one that is being lowered.
+  std::vector<Kernel> kernels;
   std::vector<Buffer> buffers;
+  View generator = allocate(Buffer::Region::Resident, Element::I64, {});
+  View status = allocate(Buffer::Region::Resident, Element::I32, {});  ///< 1 + an op that had a bad index.
 
  private:
   void limit_indices(const View& index, Index limit);
-
-  std::vector<Kernel> kernels_;
-  View generator_;
-  View status_;
-  std::int32_t op_ = 0;
 };
 
 }  // namespace graphopt::kernels

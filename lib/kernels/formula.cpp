@@ -4,8 +4,6 @@
 #include <map>
 #include <numeric>
 
-#include "support/error.hpp"
-
 namespace graphopt::kernels {
 namespace {
 
@@ -56,11 +54,8 @@ Element precision_of(const Map& map, const std::vector<View>& views) {
     return step.constant != std::trunc(step.constant) || std::isinf(step.constant);
   });
   if (!has(is_float)) return has_fractions ? Element::F64 : Element::I64;
-  return has([](Element element) {
-    return element == Element::F64 || element == Element::I64 || element == Element::I32;
-  })
-             ? Element::F64
-             : Element::F32;
+  const auto is_wide = [](Element e) { return e == Element::F64 || e == Element::I64 || e == Element::I32; };
+  return has(is_wide) ? Element::F64 : Element::F32;
 }
 
 // Dimension coalescing: sorts axes by the largest view's strides, and merges neighbours that are contiguous
@@ -97,29 +92,9 @@ void simplify_axes(std::vector<View>& views) {
 
 }  // namespace
 
-Formula::Formula(double constant) : node_(std::make_shared<Node>(Node{Function::Constant, constant})) {}
-
-Formula::Formula(const View& view) : node_(std::make_shared<Node>(Node{Function::Load, 0, view})) {
-  if (!view) fail("an operand is missing");
-}
-
-Formula::Formula(Function function, std::vector<Formula> operands)
-    : node_(std::make_shared<Node>(Node{function, 0, {}, std::move(operands)})) {}
-
-Formula operator+(const Formula& a, const Formula& b) { return {Function::Add, {a, b}}; }
-Formula operator-(const Formula& a, const Formula& b) { return {Function::Subtract, {a, b}}; }
 Formula operator*(const Formula& a, const Formula& b) {
   return is_constant(b, 1) ? a : Formula(Function::Multiply, {a, b});
 }
-Formula operator/(const Formula& a, const Formula& b) { return {Function::Divide, {a, b}}; }
-Formula less(const Formula& a, const Formula& b) { return {Function::Less, {a, b}}; }
-Formula at_most(const Formula& a, const Formula& b) { return {Function::LessOrEqual, {a, b}}; }
-Formula equal(const Formula& a, const Formula& b) { return {Function::Equal, {a, b}}; }
-Formula maximum(const Formula& a, const Formula& b) { return {Function::Maximum, {a, b}}; }
-Formula choose(const Formula& condition, const Formula& if_true, const Formula& if_false) {
-  return {Function::Select, {condition, if_true, if_false}};
-}
-Formula call(Function function, const Formula& a) { return {function, {a}}; }
 
 Formula power(const Formula& base, const Formula& exponent) {
   if (is_constant(exponent, 1)) return base;

@@ -5,38 +5,47 @@
 #include <memory>
 
 #include "kernels/kernel.hpp"
+#include "support/error.hpp"
 
 namespace graphopt::kernels {
 
 class Formula {
  public:
-  Formula(double constant);
-  Formula(const View& view);
-  Formula(Function function, std::vector<Formula> operands);
-
   struct Node {
     Function function = Function::Constant;
     double constant = 0;
     View view;
     std::vector<Formula> operands;
   };
+
+  Formula(double constant) : node_(std::make_shared<Node>(Node{Function::Constant, constant})) {}
+  Formula(const View& view) : node_(std::make_shared<Node>(Node{Function::Load, 0, view})) {
+    if (!view) fail("an operand is missing");
+  }
+  Formula(Function function, std::vector<Formula> operands)
+      : node_(std::make_shared<Node>(Node{function, 0, {}, std::move(operands)})) {}
+
   [[nodiscard]] const Node& node() const { return *node_; }
 
  private:
   std::shared_ptr<const Node> node_;
 };
 
-Formula operator+(const Formula& a, const Formula& b);
-Formula operator-(const Formula& a, const Formula& b);
+using F = const Formula&;  ///< Short, so that a formula fits on a line.
+
+inline Formula operator+(F a, F b) { return {Function::Add, {a, b}}; }
+inline Formula operator-(F a, F b) { return {Function::Subtract, {a, b}}; }
+inline Formula operator/(F a, F b) { return {Function::Divide, {a, b}}; }
+inline Formula less(F a, F b) { return {Function::Less, {a, b}}; }
+inline Formula at_most(F a, F b) { return {Function::LessOrEqual, {a, b}}; }
+inline Formula equal(F a, F b) { return {Function::Equal, {a, b}}; }
+inline Formula maximum(F a, F b) { return {Function::Maximum, {a, b}}; }
+inline Formula choose(F test, F if_true, F if_false) { return {Function::Select, {test, if_true, if_false}}; }
+inline Formula call(Function function, F a) { return {function, {a}}; }
+inline Formula exp_of(F a) { return call(Function::Exp, a); }
+inline Formula sqrt_of(F a) { return call(Function::Sqrt, a); }
 Formula operator*(const Formula& a, const Formula& b);
-Formula operator/(const Formula& a, const Formula& b);
-Formula less(const Formula& a, const Formula& b);
-Formula at_most(const Formula& a, const Formula& b);
-Formula equal(const Formula& a, const Formula& b);
-Formula maximum(const Formula& a, const Formula& b);
 Formula power(const Formula& base, const Formula& exponent);
-Formula choose(const Formula& condition, const Formula& if_true, const Formula& if_false);
-Formula call(Function function, const Formula& a);
 
 /// Views to write, and what to write to each.
 using Assignments = std::vector<std::pair<View, Formula>>;

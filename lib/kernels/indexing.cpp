@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "kernels/layers.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::kernels {
 

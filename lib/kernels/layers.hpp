@@ -9,6 +9,9 @@
 
 namespace graphopt::kernels {
 
+/// What the statistics of a tensor, and the factors that scale it, are held in.
+inline Element precision_for(Element element) { return element == Element::F64 ? element : Element::F32; }
+
 Formula sigmoid(const Formula& x);
 Formula gelu(const Formula& x, bool by_tanh);
 Formula gelu_slope(const Formula& x, bool by_tanh);
@@ -64,6 +67,7 @@ void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const 
 
 /// `vector` along axis 1 of `like`.
 View per_channel(const View& vector, const View& like);
+Norm per_channel(Norm norm);  ///< For a batch norm, all of whose views but the input are such vectors.
 
 void take(Emitter& emit, const View& output, const View& source, Index axis, const View& indices);
 void take_along(Emitter& emit, const View& output, const View& source, Index axis, const View& indices);

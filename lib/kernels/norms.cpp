@@ -1,20 +1,17 @@
 // Activations, and the layers that reduce along an axis: softmax, attention and norms.
 
 #include <algorithm>
-#include <limits>
 #include <numbers>
 
 #include "kernels/layers.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {
 
 constexpr double kCubicWeight = 0.044715;
 constexpr double kRootOfTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+constexpr double kMinusInfinity = -HUGE_VAL;
 
-Formula exp_of(const Formula& x) { return call(Function::Exp, x); }
 Formula gelu_tanh(const Formula& x) {
   return call(Function::Tanh, x * (x * x * (kRootOfTwoOverPi * kCubicWeight) + kRootOfTwoOverPi));
 }
@@ -22,55 +19,39 @@ Formula normal_cdf(const Formula& x) {
   return call(Function::Erf, x * (1 / std::numbers::sqrt2)) * 0.5 + 0.5;
 }
 
-View statistic_for(Emitter& emit, const View& input, const Dims& shape) {
-  return emit.scratch(shape, input.element == Element::F64 ? Element::F64 : Element::F32);
-}
-
 /// The shift for a stable softmax: each row's maximum, or 0 if that is -inf.
 View row_offsets(Emitter& emit, const View& input, Index axis) {
-  const View largest = statistic_for(emit, input, reduced_shape(input, {axis}));
-  emit.find_maximum(largest, input);
+  const View largest = emit.scratch(reduced_shape(input, {axis}), precision_for(input.element));
+  emit.emit(make_map({{largest, input}}, Reduction::Maximum));
   emit.assign(largest, choose(equal(largest, kMinusInfinity), 0, largest));
   return largest;
 }
 
-/// Computes attention scores for one item of the batch at a time, to bound scratch memory.
-class Scorer {
- public:
-  Scorer(Emitter& emit, const Attention& attention) : emit_(emit), attention_(attention) {
-    const View& query = attention.query;
-    if (query.rank != 4) fail("its query must have four axes");
-    scores = emit.scratch({query.dims[1], query.dims[2], attention.key.dim(2)});
-    if (!attention.is_causal) return;
-    positions_ = emit.scratch({std::max(scores.dims[1], scores.dims[2])});
-    emit.emit({Sequence{}, {positions_}});
-  }
+/// Attention scores are computed for one item of the batch at a time, to bound scratch memory.
+View room_for_scores(Emitter& emit, const Attention& attention) {
+  if (attention.query.rank != 4) fail("its query must have four axes");
+  return emit.scratch({attention.query.dims[1], attention.query.dims[2], attention.key.dim(2)});
+}
 
-  /// Fills `scores` with the products, and returns them as masked.
-  Formula masked(Index item) {
-    matmul(emit_, scores, attention_.query.selected(0, item), attention_.key.selected(0, item).transposed(),
-           attention_.scale);
+/// Returns a function that fills `scores` with an item's products, and returns them as masked.
+auto scorer(Emitter& emit, const Attention& attention, const View& scores) {
+  const View positions =
+      attention.is_causal ? emit.scratch({std::max(scores.dims[1], scores.dims[2])}) : View();
+  if (positions) emit.emit({Sequence{}, {positions}});
+  return [&, positions](Index item) {
+    matmul(emit, scores, attention.query.selected(0, item), attention.key.selected(0, item).transposed(),
+           attention.scale);
     Formula result = scores;
-    if (attention_.mask) {
-      const View mask =
-          attention_.mask
-              .broadcast({attention_.query.dims[0], scores.dims[0], scores.dims[1], scores.dims[2]})
-              .selected(0, item);
+    if (attention.mask) {
+      const Dims shape{attention.query.dims[0], scores.dims[0], scores.dims[1], scores.dims[2]};
+      const View mask = attention.mask.broadcast(shape).selected(0, item);
       result = mask.element == Element::Bool ? choose(mask, result, kMinusInfinity) : result + mask;
     }
-    if (!positions_) return result;
-    return choose(at_most(positions_.sliced(0, 0, scores.dims[2]),
-                          positions_.sliced(0, 0, scores.dims[1]).unsqueezed(1)),
-                  result, kMinusInfinity);
-  }
-
-  View scores;
-
- private:
-  Emitter& emit_;
-  const Attention& attention_;
-  View positions_;
-};
+    if (!positions) return result;
+    const View rows = positions.sliced(0, 0, scores.dims[1]).unsqueezed(1);
+    return choose(at_most(positions.sliced(0, 0, scores.dims[2]), rows), result, kMinusInfinity);
+  };
+}
 
 }  // namespace
 
@@ -105,36 +86,33 @@ void softmax(Emitter& emit, const View& output, const View& input, Index axis, b
     emit.assign(output, weights);
     weights = output;
   }
-  const View total = statistic_for(emit, input, reduced_shape(input, {axis}));
-  emit.sum({{total, weights}});
+  const View total = emit.summed(weights, reduced_shape(input, {axis}), precision_for(input.element));
   emit.assign(total, is_safe ? choose(total, 1 / total, 0) : 1 / total);
   emit.assign(output, weights * total);
 }
 
 void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient,
                       Index axis) {
-  const View mean = statistic_for(emit, softmax, reduced_shape(softmax, {axis}));
-  emit.sum({{mean, softmax * gradient}});
+  const View mean =
+      emit.summed(softmax * gradient, reduced_shape(softmax, {axis}), precision_for(softmax.element));
   emit.assign(output, softmax * (gradient - mean));
 }
 
 View log_sum_exp(Emitter& emit, const View& input, Index axis) {
   const View largest = row_offsets(emit, input, axis);
-  const View total = statistic_for(emit, input, largest.shape());
-  emit.sum({{total, exp_of(input - largest)}});
+  const View total = emit.summed(exp_of(input - largest), largest.shape(), largest.element);
   emit.assign(total, call(Function::Log, total) + largest);
   return total;
 }
 
 void attend(Emitter& emit, const Attention& attention) {
-  Scorer scorer(emit, attention);
-  const View& scores = scorer.scores;
+  const View scores = room_for_scores(emit, attention);
+  const auto masked_scores = scorer(emit, attention, scores);
   for (Index item = 0; item < attention.query.dims[0]; ++item) {
-    emit.assign(scores, scorer.masked(item));
+    emit.assign(scores, masked_scores(item));
     const View largest = row_offsets(emit, scores, -1);
-    const View total = emit.scratch(largest.shape());
     emit.assign(scores, exp_of(scores - largest));
-    emit.sum({{total, scores}});
+    const View total = emit.summed(scores, largest.shape());
     const View output = attention.output.selected(0, item);
     matmul(emit, output, scores, attention.value.selected(0, item));
     emit.assign(output, choose(total, output / total, 0));
@@ -145,13 +123,13 @@ void attend(Emitter& emit, const Attention& attention) {
 
 void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient,
                         const std::array<View, 3>& results) {
-  Scorer scorer(emit, attention);
-  const View& weights = scorer.scores;
+  const View weights = room_for_scores(emit, attention);
+  const auto masked_scores = scorer(emit, attention, weights);
   const View slopes = emit.scratch(weights.shape());
   const View mean = emit.scratch(reduced_shape(weights, {-1}));
   for (Index item = 0; item < attention.query.dims[0]; ++item) {
     const auto of_item = [&](const View& view) { return view.selected(0, item); };
-    emit.assign(weights, exp_of(scorer.masked(item) - of_item(attention.log_sum).unsqueezed(-1)));
+    emit.assign(weights, exp_of(masked_scores(item) - of_item(attention.log_sum).unsqueezed(-1)));
     matmul(emit, of_item(results[2]), weights.transposed(), of_item(gradient));
     matmul(emit, slopes, of_item(gradient), of_item(attention.value).transposed());
     emit.sum({{mean, of_item(gradient) * of_item(attention.output)}});
@@ -163,10 +141,10 @@ void attention_gradient(Emitter& emit, const Attention& attention, const View& g
 
 View measure_norm(Emitter& emit, const Norm& norm, double epsilon) {
   const double scale = static_cast<double>(norm.mean.elements()) / static_cast<double>(norm.input.elements());
-  const View variance = statistic_for(emit, norm.input, norm.mean.shape());
+  const View variance = emit.scratch(norm.mean.shape(), precision_for(norm.input.element));
   emit.sum({{norm.mean, norm.input}}, scale);
   emit.sum({{variance, power(norm.input - norm.mean, 2)}}, scale);
-  emit.assign(norm.inverse_deviation, 1 / call(Function::Sqrt, variance + epsilon));
+  emit.assign(norm.inverse_deviation, 1 / sqrt_of(variance + epsilon));
   return variance;
 }
 
@@ -190,8 +168,8 @@ void norm_gradient(Emitter& emit, const Norm& norm, const View& gradient, const 
   if (!is_measured) return emit.assign(of_input, weighted * norm.inverse_deviation);
 
   const double scale = static_cast<double>(norm.mean.elements()) / static_cast<double>(norm.input.elements());
-  const View shift = statistic_for(emit, norm.input, norm.mean.shape());
-  const View stretch = statistic_for(emit, norm.input, norm.mean.shape());
+  const View shift = emit.scratch(norm.mean.shape(), precision_for(norm.input.element));
+  const View stretch = emit.scratch(norm.mean.shape(), precision_for(norm.input.element));
   // A batch norm's weight is constant over the reduced axes, so the sums above can be reused.
   if (sums.size() == 2 && norm.weight && of_weight.shape() == norm.mean.shape() &&
       of_weight.element == shift.element) {
@@ -207,6 +185,12 @@ View per_channel(const View& vector, const View& like) {
   Dims shape(static_cast<std::size_t>(like.rank), 1);
   shape[static_cast<std::size_t>(like.axis(1))] = like.dim(1);
   return vector.reshaped(shape);
+}
+
+Norm per_channel(Norm norm) {
+  for (View* view : {&norm.weight, &norm.bias, &norm.mean, &norm.inverse_deviation})
+    *view = per_channel(*view, norm.input);
+  return norm;
 }
 
 }  // namespace graphopt::kernels

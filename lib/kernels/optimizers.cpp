@@ -3,18 +3,14 @@
 namespace graphopt::kernels {
 namespace {
 
-using Start = Buffer::Start;
-
 /// Computed once, and not for each element.
 View scalar(Emitter& emit, const View& parameter, const Formula& formula) {
-  const View result = emit.scratch({}, parameter.element == Element::F64 ? Element::F64 : Element::F32);
-  emit.assign(result, formula);
-  return result;
+  return emit.computed(formula, {}, precision_for(parameter.element));
 }
 
 void suggest_start(Emitter& emit, const View& rate, std::initializer_list<View> moments) {
-  emit.suggest(rate, Start::Exactly, 1e-3);
-  for (const View& moment : moments) emit.suggest(moment, Start::Exactly, 0);
+  emit.suggest(rate, Buffer::Start::Exactly, 1e-3);
+  for (const View& moment : moments) emit.suggest(moment, Buffer::Start::Exactly, 0);
 }
 
 }  // namespace
@@ -34,12 +30,12 @@ void descend(Emitter& emit, const Adam& step, const std::array<Formula, 2>& powe
   suggest_start(emit, step.rate, {step.mean, step.mean_square});
   const Formula rate = step.rate * step.rate_scale;
   const View length = scalar(emit, step.parameter, rate / (1 - powers[0]));
-  const View correction = scalar(emit, step.parameter, 1 / call(Function::Sqrt, 1 - powers[1]));
+  const View correction = scalar(emit, step.parameter, 1 / sqrt_of(1 - powers[1]));
   const View shrinkage = scalar(emit, step.parameter, 1 - rate * step.decoupled_decay);
   const Formula gradient = step.decay != 0 ? step.gradient + step.parameter * step.decay : step.gradient;
   const Formula mean = step.mean * step.betas[0] + gradient * (1 - step.betas[0]);
   const Formula mean_square = step.mean_square * step.betas[1] + gradient * gradient * (1 - step.betas[1]);
-  const Formula change = length * mean / (call(Function::Sqrt, mean_square) * correction + step.epsilon);
+  const Formula change = length * mean / (sqrt_of(mean_square) * correction + step.epsilon);
   emit.assign({{step.parameter, step.parameter * shrinkage - change},
                {step.mean, mean},
                {step.mean_square, mean_square}});

@@ -1,7 +1,5 @@
 #include "kernels/padding.hpp"
 
-#include "support/error.hpp"
-
 namespace graphopt::kernels {
 namespace {
 
@@ -14,9 +12,7 @@ View iota(Emitter& emit, const View& vector) {
 
 // A separate kernel, so that positions are compared as integers and not as floats.
 View valid_mask(Emitter& emit, const Padded& padded) {
-  const View counts = emit.scratch(padded.vector.shape(), Element::Bool);
-  emit.assign(counts, less(iota(emit, padded.vector), padded.count));
-  return counts;
+  return emit.computed(less(iota(emit, padded.vector), padded.count), padded.vector.shape(), Element::Bool);
 }
 
 }  // namespace
@@ -29,8 +25,7 @@ View make_count(Emitter& emit, const Formula& count) {
 
 void pad(Emitter& emit, const Padded& padded) {
   if (!padded.count || padded.vector.elements() == 0) return;
-  const View first = emit.scratch({}, padded.vector.element);
-  emit.assign(first, padded.vector.selected(0, 0));
+  const View first = emit.computed(padded.vector.selected(0, 0), {}, padded.vector.element);
   emit.assign(padded.vector, choose(valid_mask(emit, padded), padded.vector, first));
 }
 

@@ -7,7 +7,6 @@
 #include <fmt/ranges.h>
 
 #include "kernels/layers.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::kernels {
 namespace {
@@ -31,8 +30,7 @@ std::optional<Gemm::Matrix> as_matrix(const View& view) {
 }
 
 void require_reduced_precision(const View& view) {
-  if (!is_float(view.element) || view.element == Element::F64)
-    cannot_run("it has no kernel for {}", name_of(view.element));
+  require(is_float(view.element) && view.element != Element::F64, name_of(view.element));
 }
 
 void require_window(const Window& window) {
@@ -128,9 +126,8 @@ void max_pool_gradient(Emitter& emit, const View& image_gradient, const View& gr
   const auto planes = [](const View& view) {
     return Dims{view.dim(0), view.dim(1), view.dim(2) * view.dim(3)};
   };
-  const View target = image_gradient.is_contiguous()
-                          ? image_gradient
-                          : emit.scratch(image_gradient.shape(), image_gradient.element);
+  View target = image_gradient;
+  if (!target.is_contiguous()) target = emit.scratch(target.shape(), target.element);
   emit.assign(target, 0);
   emit.scatter(target.reshaped(planes(target)), 2, emit.reshape(positions, planes(positions)),
                emit.reshape(gradient, planes(gradient)), true);

@@ -53,8 +53,6 @@ bool View::is_contiguous() const {
   return true;
 }
 
-Index View::extent() const { return elements() == 0 ? 0 : locate(elements() - 1) + 1; }
-
 View View::permuted(const Dims& order) const {
   require_permutation(*this, order);
   View result = *this;
@@ -85,8 +83,16 @@ View View::sliced(Index number, Index start, Index count, Index step) const {
   return result;
 }
 
+View View::between(Index number, Index start, Index end, Index step) const {
+  const Index size = dim(number);
+  for (Index* bound : {&start, &end})
+    *bound = std::clamp<Index>(*bound < 0 ? *bound + size : *bound, 0, size);
+  step = std::clamp<Index>(step, 0, size + 1);
+  return sliced(number, start, step == 0 ? 0 : (std::max(start, end) - start + step - 1) / step, step);
+}
+
 View View::selected(Index number, Index position) const {
-  View result = sliced(number, position, 1);
+  View result = sliced(number, position < 0 ? position + dim(number) : position, 1);
   for (int i = axis(number); i + 1 < rank; ++i) {
     result.dims[i] = dims[i + 1];
     result.strides[i] = strides[i + 1];

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -54,12 +53,13 @@ struct View {
   [[nodiscard]] bool is_contiguous() const;
 
   /// One more than the last offset that it reaches; 0 if it is empty.
-  [[nodiscard]] Index extent() const;
+  [[nodiscard]] Index extent() const { return elements() == 0 ? 0 : locate(elements() - 1) + 1; }
 
   [[nodiscard]] View permuted(const Dims& order) const;
   [[nodiscard]] View transposed(Index first = -2, Index second = -1) const;
   [[nodiscard]] View sliced(Index number, Index start, Index count, Index step = 1) const;
-  [[nodiscard]] View selected(Index number, Index position) const;
+  [[nodiscard]] View between(Index number, Index start, Index end, Index step = 1) const;  ///< As in Python.
+  [[nodiscard]] View selected(Index number, Index position) const;  ///< It may count from the end.
   [[nodiscard]] View unsqueezed(Index number) const;
   [[nodiscard]] View broadcast(const Dims& to) const;
 

@@ -3,8 +3,6 @@
 #include <array>
 #include <set>
 
-#include <fmt/format.h>
-
 #include "report/report.hpp"
 #include "support/text.hpp"
 
@@ -134,14 +132,13 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
 
 std::string diff_unified(const DiffReport& report, bool in_colour) {
   std::string text = "--- A\n+++ B\n";
+  const auto add = [&](const Program& program, OpId op, ChangeKind kind) {
+    if (op == kNone) return;
+    text += coloured(style_of(kind).sign + op_line(program, program.ops[op]), kind, in_colour) + '\n';
+  };
   for (const OpChange& change : report.diff.ops) {
-    if (change.in_a != kNone && change.kind != ChangeKind::Same)
-      text +=
-          coloured('-' + op_line(report.a, report.a.ops[change.in_a]), ChangeKind::Removed, in_colour) + '\n';
-    if (change.in_b != kNone)
-      text += coloured(style_of(change.kind).sign + op_line(report.b, report.b.ops[change.in_b]), change.kind,
-                       in_colour) +
-              '\n';
+    if (change.kind != ChangeKind::Same) add(report.a, change.in_a, ChangeKind::Removed);
+    add(report.b, change.in_b, change.kind);
   }
   for (const std::string& remark : remarks_of(report)) text += "# " + printable(remark) + '\n';
   return text;

@@ -1,4 +1,3 @@
-#include <fmt/format.h>
 
 #include "analysis/phases.hpp"
 #include "report/report.hpp"

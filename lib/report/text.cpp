@@ -1,7 +1,5 @@
 #include "support/text.hpp"
 
-#include <fmt/format.h>
-
 #include "report/report.hpp"
 #include "report/run_report.hpp"
 

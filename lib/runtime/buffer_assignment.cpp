@@ -8,9 +8,6 @@
 namespace graphopt::runtime {
 namespace {
 
-using kernels::BufferId;
-using Region = kernels::Buffer::Region;
-
 std::int64_t peak_live_bytes(const std::vector<BufferInterval>& intervals) {
   std::map<std::uint32_t, std::int64_t> changes;
   for (const BufferInterval& interval : intervals) {
@@ -42,25 +39,23 @@ std::int64_t first_fit(std::vector<BufferInterval>& intervals, const std::vector
   return top;
 }
 
-std::vector<BufferInterval> find_intervals(const Executable& executable, const std::vector<Command>& work,
-                                           const std::vector<std::pair<OpId, BufferId>>& held) {
+std::vector<BufferInterval> find_intervals(const Executable& executable, const std::vector<Command>& work) {
   constexpr std::int64_t kAlignment = 64;
   std::vector<BufferInterval> intervals;
-  for (const kernels::Buffer& buffer : executable.buffers)
+  for (const Buffer& buffer : executable.buffers)
     intervals.push_back({(buffer.bytes + kAlignment - 1) / kAlignment * kAlignment});
   const auto use = [&](OpId op, BufferId buffer) {
     intervals[buffer].first = std::min(intervals[buffer].first, op);
     intervals[buffer].last = std::max(intervals[buffer].last, op);
   };
   for (const Command& command : work) {
-    if (command.kind == Command::Kind::Copy) {
-      use(command.op, command.id);
-      use(command.op, command.from);
+    if (command.kind == Command::Kind::Launch) {
+      for (const View& view : executable.kernels[command.id].views) use(command.op, view.buffer);
     } else {
-      for (const kernels::View& view : executable.kernels[command.id].views) use(command.op, view.buffer);
+      use(command.op, command.id);
+      if (command.kind == Command::Kind::Copy) use(command.op, command.from);
     }
   }
-  for (const auto& [op, buffer] : held) use(op, buffer);
   return intervals;
 }
 
@@ -97,9 +92,8 @@ std::int64_t lay_out_arena(std::vector<BufferInterval>& intervals) {
 }
 
 // Resident buffers lie end to end, and so does each op's scratch. The other two regions are packed.
-std::vector<BufferInterval> assign_buffers(Executable& executable, const std::vector<Command>& work,
-                                           const std::vector<std::pair<OpId, BufferId>>& held) {
-  std::vector<BufferInterval> intervals = find_intervals(executable, work, held);
+std::vector<BufferInterval> assign_buffers(Executable& executable, const std::vector<Command>& work) {
+  std::vector<BufferInterval> intervals = find_intervals(executable, work);
   executable.offsets.resize(intervals.size());
   for (const Region region : {Region::Resident, Region::Arena, Region::Scratch, Region::Host}) {
     std::vector<BufferId> ids;

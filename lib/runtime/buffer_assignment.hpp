@@ -16,9 +16,7 @@ struct BufferInterval {
 /// Sets offsets so that buffers that are live together do not overlap. Returns the size of the arena.
 std::int64_t lay_out_arena(std::vector<BufferInterval>& intervals);
 
-/// Sets the executable's offsets and sizes, and returns each buffer's interval. The rest is as for
-/// `schedule`.
-std::vector<BufferInterval> assign_buffers(Executable& executable, const std::vector<Command>& work,
-                                           const std::vector<std::pair<OpId, kernels::BufferId>>& held);
+/// Sets the executable's offsets and sizes, and returns each buffer's interval. `work` is as for `schedule`.
+std::vector<BufferInterval> assign_buffers(Executable& executable, const std::vector<Command>& work);
 
 }  // namespace graphopt::runtime

@@ -1,11 +1,9 @@
 #include "runtime/comparison.hpp"
 
-#include <fmt/format.h>
+#include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace {
-
-using kernels::Index;
 
 struct Summary {
   double norm = 0;  ///< Of the finite elements.
@@ -14,7 +12,7 @@ struct Summary {
 };
 
 Summary summarize(const Tensor& tensor) {
-  const kernels::View view = view_of(tensor);
+  const View view = view_of(tensor);
   Summary summary{.has_finite = tensor.bytes.empty()};
   for (Index i = 0; i < view.dims[0]; ++i) {
     const auto number = kernels::load<double>(view, i);
@@ -32,8 +30,8 @@ struct Difference {
 };
 
 Difference measure_difference(const Tensor& a, const Tensor& b) {
-  const kernels::View own = view_of(a);
-  const kernels::View other = view_of(b);
+  const View own = view_of(a);
+  const View other = view_of(b);
   Difference distance;
   double largest = -1;
   for (Index i = 0; i < own.dims[0]; ++i) {
@@ -92,11 +90,22 @@ std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& pro
   std::vector<std::pair<ValueId, std::size_t>> hashes;
   machine.step({.after_each_op = [&](OpId op) {
     for (const ValueId result : program.ops[op].results) {
-      const kernels::View& view = machine.executable().values[result];
+      const View& view = machine.executable().values[result];
       if (view) hashes.emplace_back(result, std::hash<std::string>()(machine.read(view).bytes));
     }
   }});
   return hashes;
+}
+
+void require_agreement(Ranks& ranks, std::string_view what, std::uint64_t fingerprint) {
+  std::vector<std::uint64_t> all(static_cast<std::size_t>(ranks.size()));
+  ranks.gather(reinterpret_cast<std::byte*>(all.data()), reinterpret_cast<std::byte*>(&fingerprint),
+               sizeof fingerprint);
+  std::vector<std::string> others;
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] != all[0]) others.push_back(fmt::format("rank {}", rank));
+  }
+  if (!others.empty()) fail("the ranks disagree on {}: rank 0 differs from {}", what, join_some(others));
 }
 
 }  // namespace graphopt::runtime

@@ -22,4 +22,7 @@ bool has_nan(const Tensor& tensor);
 /// A hash of the bytes of each value that `machine`'s program computes in one more step, in order.
 std::vector<std::pair<ValueId, std::size_t>> fingerprint_step(const Program& program, Executor& machine);
 
+/// Throws, on every rank, unless all have the same `fingerprint`. `what` completes "the ranks disagree on".
+void require_agreement(Ranks& ranks, std::string_view what, std::uint64_t fingerprint);
+
 }  // namespace graphopt::runtime

@@ -6,15 +6,10 @@
 #include "frameworks/framework.hpp"
 #include "frameworks/lowering.hpp"
 #include "runtime/executable.hpp"
-#include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace {
-
-using kernels::Buffer;
-using kernels::View;
-using Region = Buffer::Region;
 
 class Compiler {
  public:
@@ -34,22 +29,25 @@ class Compiler {
     for (const Output& output : program_.outputs) {
       if (values_[output.value].count)
         cannot_run("the size of the output '{}' depends on the data", output.name);
-      if (values_[output.value].view)
-        held_.emplace_back(program_.op_count(), values_[output.value].view.buffer);
+      if (values_[output.value].view) hold(program_.op_count(), values_[output.value].view);
     }
-    for (const Lowered& value : values_) result_.values.push_back(value.view);
-    result_.generator = emitter_.generator();
-    result_.status = emitter_.status();
-    result_.buffers = std::move(emitter_.buffers);
-    schedule(result_, work_, held_, program_.op_count());
-    return std::move(result_);
+    Executable result{.buffers = std::move(emitter_.buffers), .kernels = std::move(emitter_.kernels)};
+    for (const Lowered& value : values_) result.values.push_back(value.view);
+    result.generator = emitter_.generator;
+    result.status = emitter_.status;
+    schedule(result, std::move(work_), program_.op_count());
+    return result;
   }
 
  private:
+  void hold(OpId op, const View& view) {
+    work_.push_back({Command::Kind::Hold, Queue::Compute, op, view.buffer});
+  }
+
   void add_input(ValueId id, const InputDetails& details) {
     const Type& type = program_.sized_type_of(id);
     if (!type.is_tensor() || type.is_dynamic()) return;  // a kernel may have no need of it
-    Lowering::require(kernels::is_supported(type.element), name_of(type.element));
+    kernels::require(kernels::is_supported(type.element), name_of(type.element));
     const View view = emitter_.allocate(Region::Resident, type.element, type.dims,
                                         details.contents ? kernels::Dims{} : details.dim_order);
     Buffer& buffer = emitter_.buffers[view.buffer];
@@ -63,7 +61,8 @@ class Compiler {
   // It continues after an op that has no kernels, so that one error lists them all.
   void add_op(OpId id) {
     Lowering call(program_, id, emitter_, values_, reused_);
-    emitter_.begin_op(id);
+    emitter_.op = static_cast<std::int32_t>(id);
+    auto kernel = static_cast<std::uint32_t>(emitter_.kernels.size());
     try {
       lower(id, call);
     } catch (const Error& error) {
@@ -75,11 +74,8 @@ class Compiler {
       if (refusals_.empty()) fail("{}: {}", program_.place(id), error.what());
       allocate_results(call.op);
     }
-    for (kernels::Kernel& kernel : emitter_.take_kernels()) {
-      work_.push_back(
-          {Command::Kind::Launch, Queue::Compute, id, static_cast<std::uint32_t>(result_.kernels.size())});
-      result_.kernels.push_back(std::move(kernel));
-    }
+    while (kernel < emitter_.kernels.size())
+      work_.push_back({Command::Kind::Launch, Queue::Compute, id, kernel++});
   }
 
   void allocate_results(const Op& op) {
@@ -107,8 +103,8 @@ class Compiler {
           call.result().members.push_back(call.padded(slot));
         return;
       case OpKind::Unpack:
-        Lowering::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
-                          "such a tuple");
+        kernels::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
+                         "such a tuple");
         for (Slot slot = 0; slot < call.op.results.size(); ++slot)
           call.set(slot, call.members(0)[facts.first_member + slot]);
         return;
@@ -118,7 +114,7 @@ class Compiler {
         const View copy = copy_of(call, facts.kind == OpKind::ToHost ? Region::Host : Region::Arena);
         return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
       }
-      case OpKind::Wait: held_.emplace_back(id, call.in(0).buffer); return;
+      case OpKind::Wait: return hold(id, call.in(0));
       case OpKind::SaveGenerator: return save_generator(call);
       default: throw Error("", Error::Cause::CannotRun);
     }
@@ -130,13 +126,13 @@ class Compiler {
     const View room =
         has_room ? call.out() : call.result().view = emitter_.allocate(Region::Arena, Element::I64, {});
     emitter_.assign(room, 0);
-    emitter_.assign(kernels::dense_view(room.buffer, Element::I64, {}), emitter_.generator());
+    emitter_.assign(kernels::dense_view(room.buffer, Element::I64, {}), emitter_.generator);
   }
 
   // It has the same strides, which later views depend on.
   View copy_of(Lowering& call, Region region) {
     View view = call.in(0);
-    const kernels::BufferId original = view.buffer;
+    const BufferId original = view.buffer;
     view.buffer = emitter_.allocate(region, view.element, {view.extent()}).buffer;
     emitter_.buffers[view.buffer].sources = emitter_.buffers[original].sources;
     call.set(0, view);
@@ -151,9 +147,7 @@ class Compiler {
   std::vector<Lowered> values_;
   std::vector<ValueId> reused_;
   std::vector<Command> work_;
-  std::vector<std::pair<OpId, kernels::BufferId>> held_;
   std::set<std::string> refusals_;
-  Executable result_;
 };
 
 }  // namespace

@@ -3,23 +3,20 @@
 #include <cstring>
 
 #include "support/assert.hpp"
-#include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::runtime {
 namespace {
 
-using kernels::View;
 using Kind = Command::Kind;
-using Region = kernels::Buffer::Region;
 
 /// Calls `move(at in the buffer, at in the row-major tensor, count)`, in bytes, for each contiguous run of
 /// `view`.
 template <typename Move>
 void for_each_run(const View& view, const Move& move) {
   const auto size = static_cast<std::size_t>(bytes_of(view.element));
-  const kernels::Index run = view.is_contiguous() ? view.elements() : 1;
-  for (kernels::Index i = 0; i < view.elements(); i += run)
+  const Index run = view.is_contiguous() ? view.elements() : 1;
+  for (Index i = 0; i < view.elements(); i += run)
     move(static_cast<std::size_t>(view.locate(i)) * size, static_cast<std::size_t>(i) * size,
          static_cast<std::size_t>(run) * size);
 }
@@ -54,16 +51,13 @@ Executor::Executor(const Program& program, Executable executable, std::unique_pt
   backend_->fill(regions_.at(static_cast<std::size_t>(Region::Resident)), std::byte{0},
                  static_cast<std::size_t>(footprint_.resident));
   backend_->finish();
-  for (kernels::BufferId id = 0; id < executable_.buffers.size(); ++id) {
+  for (BufferId id = 0; id < executable_.buffers.size(); ++id) {
     const std::string& contents = executable_.buffers[id].contents;
     if (!contents.empty()) backend_->upload(address_of(id), contents.data(), contents.size());
   }
 }
 
-// The backend goes first, as its queues may still refer to the kernels.
-Executor::~Executor() { backend_.reset(); }
-
-std::byte* Executor::address_of(kernels::BufferId buffer) const {
+std::byte* Executor::address_of(BufferId buffer) const {
   return regions_.at(static_cast<std::size_t>(executable_.buffers[buffer].region)) +
          executable_.offsets[buffer];
 }
@@ -93,9 +87,9 @@ Tensor Executor::read(const View& view) const {
 void Executor::exchange(const kernels::Collective& collective, const std::vector<View>& views) {
   if (ranks_ == nullptr) fail("it needs other ranks");
   backend_->finish();
-  kernels::Index wanted = 0;
+  Index wanted = 0;
   std::memcpy(&wanted, read(views[2]).bytes.data(), sizeof wanted);
-  const auto count = static_cast<std::size_t>(std::clamp<kernels::Index>(wanted, 0, views[1].elements()));
+  const auto count = static_cast<std::size_t>(std::clamp<Index>(wanted, 0, views[1].elements()));
   const Element element = views[1].element;
   const std::size_t bytes = count * static_cast<std::size_t>(bytes_of(element));
   std::byte* to = address_of(views[0].buffer);
@@ -115,6 +109,7 @@ void Executor::issue(const Command& command, const StepOptions& options) {
       return backend_->copy(address_of(command.id), address_of(command.from), bytes_in(command.id));
     case Kind::Record: return backend_->record(command.queue, command.id);
     case Kind::Wait: return backend_->wait(command.queue, command.id);
+    case Kind::Hold: return;
     case Kind::Free:
       if (options.poisons) backend_->fill(address_of(command.id), std::byte{0xff}, bytes_in(command.id));
   }

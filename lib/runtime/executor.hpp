@@ -36,17 +36,14 @@ class Executor {
   /// Throws, before it allocates anything, if it would need more than `memory_limit`.
   Executor(const Program& program, Executable executable, std::unique_ptr<Backend> backend,
            std::optional<std::int64_t> memory_limit = std::nullopt);
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
-  ~Executor();
 
   [[nodiscard]] const Executable& executable() const { return executable_; }
   [[nodiscard]] const Footprint& footprint() const { return footprint_; }
   [[nodiscard]] std::string device() const { return backend_->description(); }
 
   /// `tensor` has the view's type.
-  void write(const kernels::View& view, const Tensor& tensor);
-  [[nodiscard]] Tensor read(const kernels::View& view) const;
+  void write(const View& view, const Tensor& tensor);
+  [[nodiscard]] Tensor read(const View& view) const;
 
   /// A program that was compiled for several ranks needs them. They must outlive the machine.
   void connect(Ranks& ranks) { ranks_ = &backend_->reach(ranks); }
@@ -55,16 +52,17 @@ class Executor {
   std::int64_t step(const StepOptions& options = {});
 
  private:
-  [[nodiscard]] std::byte* address_of(kernels::BufferId buffer) const;
-  [[nodiscard]] std::size_t bytes_in(kernels::BufferId buffer) const {
+  [[nodiscard]] std::byte* address_of(BufferId buffer) const;
+  [[nodiscard]] std::size_t bytes_in(BufferId buffer) const {
     return static_cast<std::size_t>(executable_.buffers[buffer].bytes);
   }
-  void exchange(const kernels::Collective& collective, const std::vector<kernels::View>& views);
+  void exchange(const kernels::Collective& collective, const std::vector<View>& views);
   void issue(const Command& command, const StepOptions& options);
 
   const Program& program_;
   Executable executable_;
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Backend>
+      backend_;  ///< It is destroyed first, as its queues may still refer to the kernels.
   Ranks* ranks_ = nullptr;
   std::int64_t bytes_sent_ = 0;
   Footprint footprint_;

@@ -3,13 +3,9 @@
 #include <numbers>
 
 #include "kernels/bodies.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::runtime {
 namespace {
-
-using kernels::Buffer;
-using kernels::Index;
 
 Tensor zeros(Element element, const kernels::Dims& dims) {
   const Type type = Type::tensor(element, dims);
@@ -17,7 +13,7 @@ Tensor zeros(Element element, const kernels::Dims& dims) {
 }
 
 /// Made-up values are uniform from `low` to `high`.
-std::pair<double, double> range_for(const Value& value, const kernels::View& view, const Buffer& buffer) {
+std::pair<double, double> range_for(const Value& value, const View& view, const Buffer& buffer) {
   const auto around = [](double middle, double deviation) {
     return std::pair(middle - deviation * std::numbers::sqrt3, middle + deviation * std::numbers::sqrt3);
   };
@@ -35,18 +31,18 @@ std::pair<double, double> range_for(const Value& value, const kernels::View& vie
                 1 / std::sqrt(static_cast<double>(std::max(view.dims[0], view.elements() / view.dims[0]))));
 }
 
-Tensor make_up(const Value& value, const kernels::View& view, const Buffer& buffer, std::uint64_t seed) {
+Tensor make_up(const Value& value, const View& view, const Buffer& buffer, std::uint64_t seed) {
   std::uint64_t key = kernels::scramble(seed);
   for (const char letter : value.name) key = kernels::scramble(key + static_cast<unsigned char>(letter));
   Tensor tensor = zeros(view.element, view.shape());
-  const kernels::View elements = view_of(tensor);
+  const View elements = view_of(tensor);
   const auto [low, high] = range_for(value, view, buffer);
   for (Index i = 0; i < elements.dims[0]; ++i)
     kernels::store(elements, i, low + (high - low) * kernels::uniform(key, i));
   return tensor;
 }
 
-void load(const std::string& name, const Tensor& tensor, const kernels::View& view, Executor& machine) {
+void load(const std::string& name, const Tensor& tensor, const View& view, Executor& machine) {
   const Type wanted = Type::tensor(view.element, view.shape());
   const Element given = tensor.type.element;
   const bool is_as_wanted =
@@ -58,16 +54,16 @@ void load(const std::string& name, const Tensor& tensor, const kernels::View& vi
     fail("the input '{}' is {}, but {} is given", name, to_string(wanted), to_string(tensor.type));
   if (is_as_wanted) return machine.write(view, tensor);
   Tensor converted = zeros(view.element, view.shape());
-  const kernels::View from = view_of(tensor);
-  const kernels::View to = view_of(converted);
+  const View from = view_of(tensor);
+  const View to = view_of(converted);
   for (Index i = 0; i < to.dims[0]; ++i) kernels::store(to, i, kernels::load<double>(from, i));
   machine.write(view, converted);
 }
 
 }  // namespace
 
-kernels::View view_of(const Tensor& tensor) {
-  kernels::View view = kernels::dense_view(0, tensor.type.element, {tensor.type.elements()});
+View view_of(const Tensor& tensor) {
+  View view = kernels::dense_view(0, tensor.type.element, {tensor.type.elements()});
   view.data = const_cast<char*>(tensor.bytes.data());
   return view;
 }
@@ -81,7 +77,7 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
   std::vector<std::string> names;
   for (const ValueId input : program.inputs) {
     const Value& value = program.values[input];
-    const kernels::View& view = executable.values[input];
+    const View& view = executable.values[input];
     if (!view || tensors.contains(value.name) || value.name.starts_with("graphopt.") ||
         !executable.buffers[view.buffer].contents.empty())
       continue;
@@ -93,7 +89,7 @@ std::vector<std::string> make_up_inputs(const Program& program, const Executable
 }
 
 void load_inputs(const Program& program, const Tensors& tensors, Executor& machine) {
-  const auto load_named = [&](const std::string& name, const kernels::View& view) {
+  const auto load_named = [&](const std::string& name, const View& view) {
     if (const auto found = tensors.find(name); view && found != tensors.end())
       load(name, found->second, view, machine);
   };
@@ -105,7 +101,7 @@ void load_inputs(const Program& program, const Tensors& tensors, Executor& machi
 NamedTensors read_results(const Program& program, const Executor& machine) {
   const Executable& executable = machine.executable();
   NamedTensors results;
-  const auto add = [&](std::string name, const kernels::View& view) {
+  const auto add = [&](std::string name, const View& view) {
     if (view) results.emplace_back(std::move(name), machine.read(view));
   };
   for (const Output& output : program.outputs)

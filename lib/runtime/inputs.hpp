@@ -24,6 +24,6 @@ using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 NamedTensors read_results(const Program& program, const Executor& machine);
 
 /// A view of a tensor's bytes, for `kernels::load` and `kernels::store`.
-kernels::View view_of(const Tensor& tensor);
+View view_of(const Tensor& tensor);
 
 }  // namespace graphopt::runtime

@@ -5,8 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "ir/type.hpp"
 
@@ -30,9 +28,6 @@ class Ranks {
 
 /// Null unless an MPI launcher started this process.
 std::unique_ptr<Ranks> join_ranks(double timeout_seconds);
-
-/// Throws, on every rank, unless all have the same `fingerprint`. `what` completes "the ranks disagree on".
-void require_agreement(Ranks& ranks, std::string_view what, std::uint64_t fingerprint);
 
 }  // namespace graphopt::runtime
 

@@ -15,16 +15,15 @@ class RelayedRanks final : public Ranks {
   [[nodiscard]] double timeout_seconds() const override { return hosts_.timeout_seconds(); }
 
   void sum(std::byte* to, const std::byte* from, std::size_t count, Element element) override {
-    const std::vector<std::byte> own = download(from, count * (element == Element::F32 ? 4 : 8));
-    std::vector<std::byte> total(own.size());
-    hosts_.sum(total.data(), own.data(), count, element);
-    upload(to, total);
+    std::vector<std::byte> total(count * (element == Element::F32 ? 4 : 8));
+    hosts_.sum(total.data(), download(from, total.size()).data(), count, element);
+    device_.upload(to, reinterpret_cast<const char*>(total.data()), total.size());
   }
 
   void gather(std::byte* to, const std::byte* from, std::size_t bytes) override {
     std::vector<std::byte> all(bytes * static_cast<std::size_t>(size()));
     hosts_.gather(all.data(), download(from, bytes).data(), bytes);
-    upload(to, all);
+    device_.upload(to, reinterpret_cast<const char*>(all.data()), all.size());
   }
 
  private:
@@ -32,10 +31,6 @@ class RelayedRanks final : public Ranks {
     std::vector<std::byte> copy(bytes);
     device_.download(reinterpret_cast<char*>(copy.data()), from, bytes);
     return copy;
-  }
-
-  void upload(std::byte* to, const std::vector<std::byte>& bytes) {
-    device_.upload(to, reinterpret_cast<const char*>(bytes.data()), bytes.size());
   }
 
   Ranks& hosts_;

@@ -118,18 +118,14 @@ void append(Builder& builder, Op op) {
 }
 
 const Framework& framework() {
-  static const OpTable kOps = [] {
-    OpTable ops("aten.");
-    for (const auto add :
-         {add_elementwise_ops, add_view_ops, add_indexing_ops, add_layer_ops, add_graphopt_ops})
-      add(ops);
-    return ops;
-  }();
+  static const OpTable kOps(
+      "aten.", {add_elementwise_ops, add_view_ops, add_indexing_ops, add_layer_ops, add_graphopt_ops});
   static const Framework kAten{
       .ops = kOps,
       .describe = describe,
-      .remat = {.copy = emit_copy, .wait = "graphopt.wait", .save_generator = "graphopt.save_generator"},
-      .tensors = {.emit = emit_primitive, .counts_on_host = true}};
+      .emit = emit_primitive,
+      .counts_on_host = true,
+      .remat = {.copy = emit_copy, .wait = "graphopt.wait", .save_generator = "graphopt.save_generator"}};
   return kAten;
 }
 

@@ -7,6 +7,8 @@
 
 namespace graphopt::aten {
 
+using namespace kernels;  // the vocabulary of every lowering rule
+
 const Framework& framework();
 
 // The op families, a file each.
@@ -28,17 +30,11 @@ Attribute dtype(Element element);
 void fill_other_results(Builder& builder, const Op& op, ValueId like);
 
 /// In an attribute, `{}` stands for the op's next operand.
-bool is_operand(const AttributeValue& value);
-bool is_operand(const Lowering& call, std::string_view attribute);
-
-/// The attribute `name` if that is a number, and otherwise the operand in `slot`.
-kernels::Formula tensor_or_number(const Lowering& call, Slot slot, std::string_view name);
-
-/// An integer that a program with dynamic shapes may compute. If so it is operand `slot`, which advances.
-kernels::Index size_argument(const Lowering& call, std::string_view name, Slot& slot,
-                             std::optional<kernels::Index> fallback);
-
-/// The part of `view` that the attributes dim, start, end and step select.
-kernels::View slice_of(const Lowering& call, const kernels::View& view, Slot next_operand);
+inline bool is_operand(const AttributeValue& value) {
+  return std::holds_alternative<AttributeDict>(value) && std::get<AttributeDict>(value).empty();
+}
+inline bool is_operand(const Lowering& call, std::string_view attribute) {
+  return call.attribute(attribute) != nullptr && is_operand(*call.attribute(attribute));
+}
 
 }  // namespace graphopt::aten

@@ -1,13 +1,16 @@
 // ATen ops that treat each element alone, and those that fill a tensor.
 
-#include <fmt/format.h>
-
 #include "frameworks/aten/aten.hpp"
 
 namespace graphopt::aten {
 namespace {
 
-using namespace kernels;
+/// The attribute `name` if that is a number, and otherwise the operand in `slot`.
+Formula tensor_or_number(const Lowering& call, Slot slot, std::string_view name) {
+  if (call.attribute(name) != nullptr && !is_operand(call, name)) return call.real(name);
+  if (!call.operand(slot).view) return call.number(slot);
+  return call.in(slot);
+}
 
 /// `name` with a tensor or a number for its second argument, in place or not.
 void add_binary(OpTable& ops, std::string_view name, Formula (*formula)(F, F), OpRecord record = {}) {
@@ -79,7 +82,7 @@ void add_elementwise_ops(OpTable& ops) {
   ops.add("cos", {.lower = unary(Function::Cos)});
   ops.add("neg", {.lower = unary([](F x) { return x * -1; })});
   ops.add("reciprocal", {.lower = unary([](F x) { return 1 / x; })});
-  ops.add("rsqrt", {.lower = unary([](F x) { return 1 / call(Function::Sqrt, x); })});
+  ops.add("rsqrt", {.lower = unary([](F x) { return 1 / sqrt_of(x); })});
   ops.add("logical_not", {.lower = unary([](F x) { return equal(x, 0); })});
   ops.add("clone _to_copy lift_fresh_copy",
           {.may_copy = true, .lower = unary([](F x) { return x; }), .takes_padding = true});

@@ -1,12 +1,9 @@
 // graphopt's own ops: transfers, optimizers and collectives, with PyTorch's collectives beside them.
 
 #include "frameworks/aten/aten.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::aten {
 namespace {
-
-using namespace kernels;
 
 /// An op whose facts a file need not declare, and cannot change.
 OpRecord built_in(OpKind kind, Effect effect = Effect::Pure) {

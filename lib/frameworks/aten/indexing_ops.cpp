@@ -1,12 +1,9 @@
 // ATen ops that move elements by position.
 
 #include "frameworks/aten/aten.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::aten {
 namespace {
-
-using namespace kernels;
 
 // NumPy's advanced indexing. The axes of the indices replace the indexed axes: in their place if those are
 // adjacent, and otherwise in front.
@@ -18,7 +15,7 @@ void index(Lowering& call) {
   for (const AttributeValue& item : call.items("indices")) {
     if (is_operand(item)) {
       const View indices = call.in(static_cast<Slot>(1 + axes.size()));
-      Lowering::require(indices.element != Element::Bool, "indexing by a mask");
+      require(indices.element != Element::Bool, "indexing by a mask");
       lookups.push_back({indices, source.dim(axis), source.strides[axis]});
       axes.push_back(axis);
     }
@@ -53,12 +50,11 @@ void pad(Lowering& call) {
 /// For each row its class, with 0 for one that is ignored, and that row's weight in the loss.
 std::pair<View, View> read_targets(Lowering& call, const View& scores, const View& targets,
                                    const View& class_weights) {
-  Lowering::require(scores.rank == 2, "scores that are not a matrix");
+  require(scores.rank == 2, "scores that are not a matrix");
   const Formula is_ignored = equal(targets, static_cast<double>(call.integer("ignore_index")));
-  const View classes = call.emit.scratch(targets.shape(), Element::I64);
+  const View classes = call.emit.computed(choose(is_ignored, 0, targets), targets.shape(), Element::I64);
   const View weights =
       call.emit.scratch(targets.shape(), class_weights ? class_weights.element : Element::F32);
-  call.emit.assign(classes, choose(is_ignored, 0, targets));
   if (class_weights) take(call.emit, weights, class_weights, 0, classes);
   call.emit.assign(weights, choose(is_ignored, 0, class_weights ? Formula(weights) : Formula(1)));
   return {classes.unsqueezed(1), weights};
@@ -77,17 +73,15 @@ void nll_loss(Lowering& call) {
   call.emit.sum({{loss, losses}, {total_weight, weights}});
   call.emit.assign(call.out(1), total_weight);
   const Index reduction = call.integer("reduction");
-  call.emit.assign(call.out(),
-                   reduction == kNoReduction
-                       ? losses
-                       : loss / (reduction == kMeanReduction ? Formula(total_weight) : Formula(1)));
+  const Formula divisor = reduction == kMeanReduction ? Formula(total_weight) : Formula(1);
+  call.emit.assign(call.out(), reduction == kNoReduction ? losses : loss / divisor);
 }
 
 void nll_loss_backward(Lowering& call) {
   const auto [classes, weights] = read_targets(call, call.out(), call.in(2), call.optional(3));
-  const View slopes = call.emit.scratch(weights.shape(), call.out().element);
   const Formula slope = call.integer("reduction") == kMeanReduction ? call.in(0) / call.in(4) : call.in(0);
-  call.emit.assign(slopes, choose(weights, slope * weights * -1, 0));
+  const View slopes =
+      call.emit.computed(choose(weights, slope * weights * -1, 0), weights.shape(), call.out().element);
   call.emit.assign(call.out(), 0);
   call.emit.scatter(call.out(), 1, classes, slopes.unsqueezed(1), false);
 }
@@ -106,11 +100,7 @@ void scatter(Lowering& call, bool adds) {
 }
 
 void topk(Lowering& call) {
-  Lowering::require(call.flag("largest", true), "the smallest entries");
-  const bool is_computed = call.op.operands.size() > 1;
-  const View count = is_computed ? call.in(1) : call.emit.constant({call.integer("k")});
-  top_k(call.emit, call.out(0), call.out(1), call.in(0), count);
-  if (call.pads()) call.result(0).count = call.result(1).count = make_count(call.emit, count.reshaped({}));
+  lower_top_k(call, call.op.operands.size() > 1 ? call.in(1) : call.emit.constant({call.integer("k")}));
 }
 
 void cat(Lowering& call) {
@@ -125,28 +115,8 @@ void cat(Lowering& call) {
 }
 
 void embedding_backward(Lowering& call) {
-  Lowering::require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
+  require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
   embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
-}
-
-void slice_backward(Lowering& call) {
-  call.emit.assign(call.out(), 0);
-  Slot next = 1;
-  for (const AttributeValue& size : call.items("input_sizes")) next += is_operand(size) ? 1 : 0;
-  call.emit.assign(slice_of(call, call.out(), next), call.in(0));
-}
-
-void slice_scatter(Lowering& call) {
-  call.emit.assign(call.out(), call.in(0));
-  call.emit.assign(slice_of(call, call.out(), 2), call.in(1));
-}
-
-void select_scatter(Lowering& call, const Formula& rest, Slot selected) {
-  call.emit.assign(call.out(), rest);
-  const Index axis = call.integer("dim");
-  const Index position = call.integer("index");
-  call.emit.assign(call.out().selected(axis, position < 0 ? position + call.out().dim(axis) : position),
-                   call.in(selected));
 }
 
 }  // namespace
@@ -166,10 +136,6 @@ void add_indexing_ops(OpTable& ops) {
   ops.add("nll_loss_forward", {.lower = nll_loss});
   ops.add("nll_loss_backward", {.lower = nll_loss_backward});
   ops.add("cat", {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true});
-  ops.add("slice_scatter", {.lower = slice_scatter});
-  ops.add("slice_backward", {.lower = slice_backward});
-  ops.add("select_scatter", {.lower = [](C c) { select_scatter(c, c.in(0), 1); }});
-  ops.add("select_backward", {.lower = [](C c) { select_scatter(c, 0, 0); }});
 }
 
 }  // namespace graphopt::aten

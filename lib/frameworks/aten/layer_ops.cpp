@@ -5,8 +5,6 @@
 namespace graphopt::aten {
 namespace {
 
-using namespace kernels;
-
 /// Axis 0 or 1 of an attribute that has one number for both, or one for each.
 Index of_axis(const Lowering& call, std::string_view name, std::size_t axis, Index fallback) {
   const Dims numbers = call.integers(name);
@@ -14,7 +12,7 @@ Index of_axis(const Lowering& call, std::string_view name, std::size_t axis, Ind
 }
 
 Convolution convolution_of(const Lowering& call, Convolution::Finds finds) {
-  Lowering::require(!call.flag("transposed"), "a transposed convolution");
+  require(!call.flag("transposed"), "a transposed convolution");
   const auto window = [&](std::size_t axis) {
     return Window{1, of_axis(call, "stride", axis, 1), of_axis(call, "padding", axis, 0),
                   of_axis(call, "dilation", axis, 1)};
@@ -37,8 +35,7 @@ void convolution_backward(Lowering& call) {
 }
 
 void max_pool(Lowering& call) {
-  Lowering::require(of_axis(call, "dilation", 0, 1) == 1 && of_axis(call, "dilation", 1, 1) == 1,
-                    "dilated pooling");
+  require(of_axis(call, "dilation", 0, 1) == 1 && of_axis(call, "dilation", 1, 1) == 1, "dilated pooling");
   const auto window = [&](std::size_t axis) {
     const Index size = of_axis(call, "kernel_size", axis, 1);
     return Window{size, of_axis(call, "stride", axis, size), of_axis(call, "padding", axis, 0)};
@@ -64,22 +61,16 @@ void layer_norm(Lowering& call) {
   call.emit.assign(call.out(2), norm.inverse_deviation);
 }
 
-Norm batch_norm_of(const Lowering& call, Slot input, const View& bias, const View& mean,
-                   const View& inverse_deviation) {
-  const View like = call.in(input);
-  return {like, per_channel(call.optional(input + 1), like), per_channel(bias, like), per_channel(mean, like),
-          per_channel(inverse_deviation, like)};
-}
-
 void stored_batch_norm(Lowering& call) {
   normalize(call.emit, call.out(),
-            batch_norm_of(call, 0, call.optional(2), call.in(3), call.inverse_deviation(call.in(4), "eps")));
+            per_channel({call.in(0), call.optional(1), call.optional(2), call.in(3),
+                         call.inverse_deviation(call.in(4), "eps")}));
   for (const Slot slot : {1U, 2U}) call.emit.assign(call.out(slot), 0);
 }
 
 void batch_norm(Lowering& call) {
-  Lowering::require(call.flag("training"), "training=false");
-  const Norm norm = batch_norm_of(call, 0, call.optional(2), call.out(1), call.out(2));
+  require(call.flag("training"), "training=false");
+  const Norm norm = per_channel({call.in(0), call.optional(1), call.optional(2), call.out(1), call.out(2)});
   const View variance = measure_norm(call.emit, norm, call.real("eps")).reshaped({norm.input.dim(1)});
   normalize(call.emit, call.out(), norm);
   const double count = static_cast<double>(norm.input.elements()) / static_cast<double>(norm.input.dim(1));
@@ -105,8 +96,9 @@ bool append_stored_batch_norm(Builder& builder, const Op& op) {
 
 void batch_norm_backward(Lowering& call) {
   const bool trains = call.flag("train");
-  const Norm norm = batch_norm_of(call, 1, {}, call.in(trains ? 5 : 3),
-                                  trains ? call.in(6) : call.inverse_deviation(call.in(4), "eps"));
+  const View inverse_deviation = trains ? call.in(6) : call.inverse_deviation(call.in(4), "eps");
+  const Norm norm =
+      per_channel({call.in(1), call.optional(2), {}, call.in(trains ? 5 : 3), inverse_deviation});
   norm_gradient(call.emit, norm, call.in(0),
                 {call.out(0), per_channel(call.out(1), norm.input), per_channel(call.out(2), norm.input)},
                 trains);
@@ -114,23 +106,22 @@ void batch_norm_backward(Lowering& call) {
 
 Attention attention_of(const Lowering& call, Slot query, const View& mask, const View& output,
                        const View& log_sum) {
-  Lowering::require(call.real("dropout_p", 0) == 0, "attention with dropout");
-  Lowering::require(call.in(query).dim(1) == call.in(query + 1).dim(1), "grouped-query attention");
+  require(call.real("dropout_p", 0) == 0, "attention with dropout");
+  require(call.in(query).dim(1) == call.in(query + 1).dim(1), "grouped-query attention");
   const double scale = call.real("scale", 1 / std::sqrt(static_cast<double>(call.in(query).dim(-1))));
   return {call.in(query), call.in(query + 1),    call.in(query + 2), mask, output, log_sum,
           scale,          call.flag("is_causal")};
 }
 
 void log_softmax_backward(Lowering& call) {
-  const View total = call.emit.scratch(reduced_shape(call.in(0), {call.integer("dim")}));
-  call.emit.sum({{total, call.in(0)}});
-  call.emit.assign(call.out(), call.in(0) - kernels::call(Function::Exp, call.in(1)) * total);
+  const View total = call.emit.summed(call.in(0), reduced_shape(call.in(0), {call.integer("dim")}));
+  call.emit.assign(call.out(), call.in(0) - exp_of(call.in(1)) * total);
 }
 
 void vector_norm(Lowering& call) {
-  Lowering::require(call.real("ord", 2) == 2, "a norm other than the 2-norm");
+  require(call.real("ord", 2) == 2, "a norm other than the 2-norm");
   sum_over(call.emit, call.out(), power(call.in(0), 2), call.in(0), call.integers("dim"), false);
-  call.emit.assign(call.out(), kernels::call(Function::Sqrt, call.out()));
+  call.emit.assign(call.out(), sqrt_of(call.out()));
 }
 
 void cumsum(Lowering& call) {
@@ -138,10 +129,6 @@ void cumsum(Lowering& call) {
   call.emit.emit(
       {Scan{},
        {call.out().transposed(axis, -1), call.in(0).broadcast(call.result_shape()).transposed(axis, -1)}});
-}
-
-void flash_attention(Lowering& call) {
-  attend(call.emit, attention_of(call, 0, call.optional(3), call.out(0), call.out(1)));
 }
 
 void flash_attention_backward(Lowering& call) {
@@ -152,10 +139,6 @@ void flash_attention_backward(Lowering& call) {
 void layer_norm_backward(Lowering& call) {
   norm_gradient(call.emit, {call.in(1), call.optional(4), {}, call.in(2), call.in(3)}, call.in(0),
                 {call.out(0), call.out(1), call.out(2)});
-}
-
-void log_softmax(Lowering& call) {
-  call.emit.assign(call.out(), call.in(0) - log_sum_exp(call.emit, call.in(0), call.integer("dim")));
 }
 
 void add_over_axes(Lowering& call, bool takes_mean) {
@@ -172,7 +155,8 @@ void add_layer_ops(OpTable& ops) {
   ops.add("max_pool2d_with_indices", {.lower = max_pool});
   ops.add("max_pool2d_with_indices_backward",
           {.lower = [](C c) { max_pool_gradient(c.emit, c.out(), c.in(0), c.in(2)); }});
-  ops.add("_scaled_dot_product_flash_attention_for_cpu", {.lower = flash_attention});
+  ops.add("_scaled_dot_product_flash_attention_for_cpu",
+          {.lower = [](C c) { attend(c.emit, attention_of(c, 0, c.optional(3), c.out(0), c.out(1))); }});
   ops.add("_scaled_dot_product_flash_attention_for_cpu_backward", {.lower = flash_attention_backward});
 
   ops.add("native_layer_norm", {.lower = layer_norm});
@@ -189,7 +173,9 @@ void add_layer_ops(OpTable& ops) {
   ops.add("_safe_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim"), true); }});
   ops.add("_softmax_backward_data",
           {.lower = [](C c) { softmax_gradient(c.emit, c.out(), c.in(1), c.in(0), c.integer("dim")); }});
-  ops.add("_log_softmax", {.lower = log_softmax});
+  ops.add("_log_softmax", {.lower = [](C c) {
+            c.emit.assign(c.out(), c.in(0) - log_sum_exp(c.emit, c.in(0), c.integer("dim")));
+          }});
   ops.add("_log_softmax_backward_data", {.lower = log_softmax_backward});
   ops.add("sum sum.dim_IntList", {.lower = [](C c) { add_over_axes(c, false); }});
   ops.add("mean mean.dim", {.lower = [](C c) { add_over_axes(c, true); }});

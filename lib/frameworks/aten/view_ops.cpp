@@ -1,13 +1,22 @@
-// ATen ops that run no kernel: views, and arithmetic on sizes.
+// ATen ops that take views or write through them, and arithmetic on sizes.
 
 #include "frameworks/aten/aten.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::aten {
 namespace {
 
-using kernels::Index;
-using kernels::View;
+/// An integer that a program with dynamic shapes may compute. If so it is operand `slot`, which advances.
+Index size_argument(const Lowering& call, std::string_view name, Slot& slot, std::optional<Index> fallback) {
+  return is_operand(call, name) ? convert<Index>(call.number(slot++)) : call.integer(name, fallback);
+}
+
+/// The part of `view` that the attributes dim, start, end and step select.
+View slice_of(const Lowering& call, const View& view, Slot next_operand) {
+  const Index axis = call.integer("dim", 0);
+  const Index start = size_argument(call, "start", next_operand, 0);
+  const Index end = size_argument(call, "end", next_operand, view.dim(axis));
+  return view.between(axis, start, end, size_argument(call, "step", next_operand, 1));
+}
 
 void reshape(Lowering& call) {
   const View view = call.in(0).reshaped(call.result_shape());
@@ -17,17 +26,17 @@ void reshape(Lowering& call) {
 
 void slice(Lowering& call) {
   if (!call.pads()) return call.set(0, slice_of(call, call.in(0), 1));
-  Lowering::require(call.integer("start", 0) == 0 && call.integer("step", 1) == 1,
-                    "a computed end with a start or a step");
+  require(call.integer("start", 0) == 0 && call.integer("step", 1) == 1,
+          "a computed end with a start or a step");
   call.takes_padding = true;
-  call.result().count = kernels::take_prefix(call.emit, call.out(), call.in(0), call.in(1));
+  call.result().count = take_prefix(call.emit, call.out(), call.in(0), call.in(1));
 }
 
 void split(Lowering& call) {
   const Index axis = call.in(0).axis(call.integer("dim", 0));
   Index start = 0;
   for (Slot slot = 0; slot < call.op.results.size(); ++slot) {
-    const kernels::Dims shape = call.result_shape(slot);
+    const Dims shape = call.result_shape(slot);
     if (std::ssize(shape) <= axis) fail("its result {} has too few axes", slot);
     call.set(slot, call.in(0).sliced(axis, start, shape[static_cast<std::size_t>(axis)]));
     start += shape[static_cast<std::size_t>(axis)];
@@ -36,18 +45,29 @@ void split(Lowering& call) {
 
 void select(Lowering& call) {
   Slot next = 1;
-  const Index axis = call.integer("dim");
-  const Index position = size_argument(call, "index", next, std::nullopt);
-  call.set(0, call.in(0).selected(axis, position < 0 ? position + call.in(0).dim(axis) : position));
+  call.set(0, call.in(0).selected(call.integer("dim"), size_argument(call, "index", next, std::nullopt)));
+}
+
+void slice_backward(Lowering& call) {
+  call.emit.assign(call.out(), 0);
+  Slot next = 1;
+  for (const AttributeValue& size : call.items("input_sizes")) next += is_operand(size) ? 1 : 0;
+  call.emit.assign(slice_of(call, call.out(), next), call.in(0));
+}
+
+void slice_scatter(Lowering& call) {
+  call.emit.assign(call.out(), call.in(0));
+  call.emit.assign(slice_of(call, call.out(), 2), call.in(1));
+}
+
+void select_scatter(Lowering& call, const Formula& rest, Slot selected) {
+  call.emit.assign(call.out(), rest);
+  call.emit.assign(call.out().selected(call.integer("dim"), call.integer("index")), call.in(selected));
 }
 
 void unbind(Lowering& call) {
   for (Slot slot = 0; slot < call.op.results.size(); ++slot)
     call.set(slot, call.in(0).selected(call.integer("dim", 0), slot));
-}
-
-void size_of_axis(Lowering& call) {
-  call.result().numbers = {{static_cast<double>(call.in(0).dim(call.integer("dim")))}};
 }
 
 /// A function of two sizes, which is evaluated while the program is compiled.
@@ -90,6 +110,10 @@ void add_view_ops(OpTable& ops) {
   ops.add("slice.Tensor", {.facts = view, .length_role = LengthRole::Prefix, .lower = slice});
   ops.add("split.Tensor split_with_sizes", {.facts = view, .lower = split});
   ops.add("select.int", {.facts = view, .lower = select});
+  ops.add("slice_scatter", {.lower = slice_scatter});
+  ops.add("slice_backward", {.lower = slice_backward});
+  ops.add("select_scatter", {.lower = [](C c) { select_scatter(c, c.in(0), 1); }});
+  ops.add("select_backward", {.lower = [](C c) { select_scatter(c, 0, 0); }});
   ops.add("unbind.int", {.facts = view, .lower = unbind});
   ops.add(
       "_conj _neg_view _reshape_alias adjoint as_strided broadcast_to chunk conj diagonal dsplit.array "
@@ -108,7 +132,9 @@ void add_view_ops(OpTable& ops) {
       {view});
   ops.add("_c10d_functional::wait_tensor", {.lower = reshape});
 
-  ops.add("sym_size.int", {.lower = size_of_axis});
+  ops.add("sym_size.int", {.lower = [](C c) {
+            c.result().numbers = {{static_cast<double>(c.in(0).dim(c.integer("dim")))}};
+          }});
   ops.add("_local_scalar_dense", {.lower = [](C c) { c.result() = c.operand(0); }});
   ops.add("sym::add", size_function(std::plus()));
   ops.add("sym::sub", size_function(std::minus()));

@@ -1,12 +1,9 @@
 // Paddle's ops that treat each element alone, and those that fill a tensor.
 
 #include "frameworks/paddle/paddle.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::paddle {
 namespace {
-
-using namespace kernels;
 
 LoweringRule binary(Formula (*formula)(F, F)) {
   return elementwise([=](Lowering& call) { return formula(call.in(0), call.in(1)); });

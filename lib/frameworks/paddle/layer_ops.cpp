@@ -3,15 +3,12 @@
 #include <limits>
 
 #include "frameworks/paddle/paddle.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::paddle {
 namespace {
 
-using namespace kernels;
-
 View as_factor(const Lowering& call, const View& view, std::string_view transposed) {
-  Lowering::require(view.rank >= 2, "a product with a vector");
+  require(view.rank >= 2, "a product with a vector");
   return call.flag(transposed) ? view.transposed() : view;
 }
 
@@ -71,8 +68,7 @@ void matmul_grad(Lowering& call) {
   if (call.out(1)) store(as_factor(call, call.out(1), "transpose_y"), x.transposed(), gradient);
 }
 
-constexpr std::int64_t kLargestWindow = 1
-                                        << 24;  // also of a stride or an image, so that no product overflows
+constexpr Index kLargestWindow = 1 << 24;  ///< Also of a stride or an image, so that no product overflows.
 
 std::size_t first_spatial_axis(const Op& op) {
   return op.get<std::string>("data_format", "") == "NHWC" ? 1 : 2;
@@ -140,10 +136,9 @@ double convolution_flops(const OpContext& call) {
 }
 
 Window window_of(const Lowering& call, std::size_t axis, Index size) {
-  Lowering::require(call.text("data_format", "NCHW") == "NCHW", "a data format other than NCHW");
-  Lowering::require(
-      call.text("padding_algorithm", "EXPLICIT") == "EXPLICIT" && call.integers("paddings").size() == 2,
-      "padding that is not one number for each axis");
+  require(call.text("data_format", "NCHW") == "NCHW", "a data format other than NCHW");
+  require(call.text("padding_algorithm", "EXPLICIT") == "EXPLICIT" && call.integers("paddings").size() == 2,
+          "padding that is not one number for each axis");
   const auto of_axis = [&](std::string_view name) {
     return axis < call.integers(name).size() ? call.integers(name)[axis] : 1;
   };
@@ -191,7 +186,7 @@ void pool2d_grad(Lowering& call) {
 }
 
 bool is_stored_norm(const Lowering& call) {
-  Lowering::require(call.text("data_format", "NCHW") == "NCHW", "a data format other than NCHW");
+  require(call.text("data_format", "NCHW") == "NCHW", "a data format other than NCHW");
   return uses_stored_statistics(call.op);
 }
 
@@ -206,9 +201,8 @@ std::vector<ValueId> scale_and_bias_gradient(GradientCall call) {
 void batch_norm(Lowering& call) {
   const View x = call.in(0);
   const bool is_stored = is_stored_norm(call);
-  const Norm norm{x, per_channel(call.optional(3), x), per_channel(call.optional(4), x),
-                  per_channel(is_stored ? call.in(1) : call.out(3), x),
-                  per_channel(is_stored ? call.inverse_deviation(call.in(2), "epsilon") : call.out(4), x)};
+  const Norm norm = per_channel({x, call.optional(3), call.optional(4), is_stored ? call.in(1) : call.out(3),
+                                 is_stored ? call.inverse_deviation(call.in(2), "epsilon") : call.out(4)});
   if (!is_stored) {
     const View variance = measure_norm(call.emit, norm, call.real("epsilon")).reshaped({x.dim(1)});
     const double keep = call.real("momentum");
@@ -223,11 +217,8 @@ void batch_norm(Lowering& call) {
 void batch_norm_grad(Lowering& call) {
   const View x = call.in(0);
   const bool is_stored = is_stored_norm(call);
-  const Norm norm{x,
-                  per_channel(call.optional(1), x),
-                  {},
-                  per_channel(call.in(is_stored ? 3 : 5), x),
-                  per_channel(is_stored ? call.inverse_deviation(call.in(4), "epsilon") : call.in(6), x)};
+  const View inverse_deviation = is_stored ? call.inverse_deviation(call.in(4), "epsilon") : call.in(6);
+  const Norm norm = per_channel({x, call.optional(1), {}, call.in(is_stored ? 3 : 5), inverse_deviation});
   norm_gradient(call.emit, norm, call.in(8),
                 {call.out(0), per_channel(call.out(1), x), per_channel(call.out(2), x)}, !is_stored);
 }
@@ -251,19 +242,17 @@ void layer_norm(Lowering& call) {
 }
 
 void layer_norm_grad(Lowering& call) {
-  const Norm norm{as_norm_rows(call, call.in(0)),
-                  call.optional(1),
-                  {},
-                  as_column(call.in(3)),
-                  call.inverse_deviation(as_column(call.in(4)), "epsilon")};
+  const View inverse_deviation = call.inverse_deviation(as_column(call.in(4)), "epsilon");
+  const View rows = as_norm_rows(call, call.in(0));
+  const Norm norm{rows, call.optional(1), {}, as_column(call.in(3)), inverse_deviation};
   norm_gradient(call.emit, norm, as_norm_rows(call, call.in(5)),
                 {as_norm_rows(call, call.out(0)), call.out(1), call.out(2)});
 }
 
 /// For each row its class, with 0 for one that is ignored, and whether it counts.
 std::pair<View, View> read_labels(Lowering& call, const View& labels, const View& scores) {
-  Lowering::require(!call.flag("soft_label") && call.flag("use_softmax", true),
-                    "soft labels, or a loss without softmax");
+  require(!call.flag("soft_label") && call.flag("use_softmax", true),
+          "soft labels, or a loss without softmax");
   const Dims shape = reduced_shape(scores, {call.integer("axis")});
   const View classes = call.emit.scratch(shape, Element::I64);
   const View counts = call.emit.scratch(shape, Element::Bool);
@@ -279,13 +268,13 @@ void cross_entropy(Lowering& call) {
   take_along(call.emit, picked, call.in(0), axis, classes);
   const View log_sum = log_sum_exp(call.emit, call.in(0), axis);
   call.emit.assign(call.out(1), choose(counts, log_sum - picked, 0));
-  call.emit.assign(call.out_in_place(0), kernels::call(Function::Exp, call.in(0) - log_sum));
+  call.emit.assign(call.out_in_place(0), exp_of(call.in(0) - log_sum));
 }
 
 void cross_entropy_grad(Lowering& call) {
   const auto [classes, counts] = read_labels(call, call.in(0), call.in(1));
-  const View slopes = call.emit.scratch(classes.shape(), call.in(1).element);
-  call.emit.assign(slopes, choose(counts, call.in(2) * -1, 0));
+  const View slopes =
+      call.emit.computed(choose(counts, call.in(2) * -1, 0), classes.shape(), call.in(1).element);
   call.emit.assign(call.out_in_place(), call.in(1) * slopes * -1);
   call.emit.scatter(call.out(), call.integer("axis"), classes, slopes, true);
 }
@@ -363,10 +352,6 @@ void embedding(Lowering& call) {
                      choose(equal(call.in(0).unsqueezed(-1), static_cast<double>(padding)), 0, call.out()));
 }
 
-void embedding_grad(Lowering& call) {
-  embedding_gradient(call.emit, call.out(), call.in(2), call.in(0), call.integer("padding_idx", -1));
-}
-
 }  // namespace
 
 void add_layer_ops(OpTable& ops) {
@@ -407,7 +392,9 @@ void add_layer_ops(OpTable& ops) {
                       .add_seed = add_dropout_seed});
   ops.add("dropout_grad", {.lower = dropout_grad});
   ops.add("embedding", {.lower = embedding});
-  ops.add("embedding_grad", {.lower = embedding_grad});
+  ops.add("embedding_grad", {.lower = [](C c) {
+            embedding_gradient(c.emit, c.out(), c.in(2), c.in(0), c.integer("padding_idx", -1));
+          }});
 }
 
 }  // namespace graphopt::paddle

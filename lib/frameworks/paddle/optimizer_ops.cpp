@@ -5,8 +5,6 @@
 namespace graphopt::paddle {
 namespace {
 
-using namespace kernels;
-
 /// Runs `update` on the full-precision copy of the parameter if there is one, and passes written operands on.
 void optimize(Lowering& call, Slot master, const std::function<void(const View&)>& update) {
   const bool has_master = call.flag("multi_precision") && call.optional(master);
@@ -33,18 +31,13 @@ void momentum(Lowering& call) {
 }
 
 void adam(Lowering& call) {
-  Lowering::require(!call.flag("amsgrad") && !call.optional(9), "amsgrad, or an update that may be skipped");
+  require(!call.flag("amsgrad") && !call.optional(9), "amsgrad, or an update that may be skipped");
   optimize(call, 8, [&](const View& parameter) {
-    const Adam step{parameter,
-                    call.in(1),
-                    one_number(call, 2),
-                    call.in(3),
-                    call.in(4),
-                    {call.number(10), call.number(11)},
-                    call.number(12),
-                    0,
-                    call.flag("with_decay") ? call.real("coeff") : 0,
-                    call.real("lr_ratio", 1)};
+    Adam step{parameter, call.in(1), one_number(call, 2), call.in(3), call.in(4)};
+    step.betas = {call.number(10), call.number(11)};
+    step.epsilon = call.number(12);
+    step.decoupled_decay = call.flag("with_decay") ? call.real("coeff") : 0;
+    step.rate_scale = call.real("lr_ratio", 1);
     descend(call.emit, step, {one_number(call, 6), one_number(call, 7)});
     for (const Slot i : {0U, 1U}) {
       call.emit.suggest(call.in(6 + i), Buffer::Start::Exactly, step.betas.at(i));

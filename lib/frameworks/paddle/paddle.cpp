@@ -88,23 +88,19 @@ std::vector<ValueId> unpack(Builder& builder, ValueId tuple) {
 }  // namespace
 
 const Framework& framework() {
-  static const OpTable kOps = [] {
-    OpTable ops("pd_op.");
-    for (const auto add : {add_builtin_ops, add_elementwise_ops, add_tensor_ops, add_layer_ops, add_fused_ops,
-                           add_optimizer_ops, add_generated_defaults})
-      add(ops);
-    return ops;
-  }();
+  static const OpTable kOps("pd_op.", {add_builtin_ops, add_elementwise_ops, add_tensor_ops, add_layer_ops,
+                                       add_fused_ops, add_optimizer_ops, add_generated_defaults});
   static const Framework kPaddle{
       .ops = kOps,
       .describe = describe,
+      .emit = emit_primitive,
+      .norm_dims = {1},
       .remat = {.copy = emit_copy,
                 .mark_clone = mark_clone,
                 .fence = fence,
                 .order_advice = "Paddle keeps file order, and so reaches this peak, with "
                                 "FLAGS_enable_pir_in_executor_trace_run=1; graphopt.paddle sets it. Paddle's "
                                 "CSE pass, which Executor.run does not apply, would merge clones"},
-      .tensors = {.emit = emit_primitive, .norm_dims = {1}},
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
       .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update},
       .inference_flags = {"is_test", "use_global_stats"}};

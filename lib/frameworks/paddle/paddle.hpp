@@ -8,6 +8,8 @@
 
 namespace graphopt::paddle {
 
+using namespace kernels;  // the vocabulary of every lowering rule
+
 const Framework& framework();
 void describe(Program& program, const std::vector<OpId>& producers);
 
@@ -27,7 +29,8 @@ std::vector<ValueId> call_gradient_op(const GradientCall& call);
 void read_any_optimizer(const OpContext& call, OptimizerStep& step);
 
 /// For an op whose gradient is made of ordinary ops. `rule` gives that of operand 0, which has `type`.
-GradientRule first_gradient(ValueId (*rule)(Builder&, const Op&, ValueId gradient, const Type& type));
+using FirstGradient = std::function<ValueId(Builder&, const Op&, ValueId gradient, const Type& type)>;
+GradientRule first_gradient(const FirstGradient& rule);
 
 /// The contents of a `full` op of one number, or of a `full_int_array`. Empty for any other value.
 Integers constant_integers(const OpContext& call, Slot operand);

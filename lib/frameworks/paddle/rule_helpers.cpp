@@ -6,7 +6,7 @@
 
 namespace graphopt::paddle {
 
-GradientRule first_gradient(ValueId (*rule)(Builder&, const Op&, ValueId gradient, const Type& type)) {
+GradientRule first_gradient(const FirstGradient& rule) {
   return [=](const GradientCall& call) {
     return std::vector{
         rule(call.builder, call.op, call.of_result(0), call.builder.program().type_of(call.op.operands[0]))};

@@ -1,12 +1,9 @@
 // Paddle's ops that reshape, index and reduce tensors.
 
 #include "frameworks/paddle/paddle.hpp"
-#include "support/error.hpp"
 
 namespace graphopt::paddle {
 namespace {
-
-using namespace kernels;
 
 Dims whole_numbers(const Lowering& call, Slot slot) {
   Dims numbers;
@@ -34,25 +31,18 @@ void reshape(Lowering& call, Slot operand) {
 
 void slice(Lowering& call) {
   if (call.pads()) {
-    Lowering::require(whole_numbers(call, 1) == Dims{0}, "a computed end with a start other than 0");
+    require(whole_numbers(call, 1) == Dims{0}, "a computed end with a start other than 0");
     call.result().count = take_prefix(call.emit, call.out(), call.in(0), call.in(2));
     return;
   }
-  Lowering::require(!call.operand(0).count, "an operand whose size depends on the data");
+  require(!call.operand(0).count, "an operand whose size depends on the data");
   const Dims axes = call.integers("axes");
   const Dims starts = whole_numbers(call, 1);
   const Dims ends = whole_numbers(call, 2);
   if (starts.size() != axes.size() || ends.size() != axes.size())
     fail("it needs a start and an end for each axis");
   View part = call.in(0);
-  for (std::size_t i = 0; i < axes.size(); ++i) {
-    const Index size = part.dim(axes[i]);
-    const auto position = [&](Index given) {
-      return std::clamp<Index>(given < 0 ? given + size : given, 0, size);
-    };
-    part = part.sliced(axes[i], position(starts[i]),
-                       std::max<Index>(0, position(ends[i]) - position(starts[i])));
-  }
+  for (std::size_t i = 0; i < axes.size(); ++i) part = part.between(axes[i], starts[i], ends[i]);
   call.emit.assign(call.out().reshaped(part.shape()), part);
 }
 
@@ -69,16 +59,12 @@ ValueId split_gradient(Builder& builder, const Op& op, ValueId gradient, const T
   return emit(builder, "concat", {gradient, op.operands[1]}, {}, type);
 }
 
-std::vector<Attribute> axis_of(const Op& op) {
-  return {op.attribute("axis") == nullptr ? pir::int32("axis", -1) : *op.attribute("axis")};
-}
-
-ValueId unbind_gradient(Builder& builder, const Op& op, ValueId gradient, const Type& type) {
-  return emit(builder, "stack", {gradient}, axis_of(op), type);
-}
-
-ValueId flip_gradient(Builder& builder, const Op& op, ValueId gradient, const Type& type) {
-  return emit(builder, "flip", {gradient}, axis_of(op), type);
+/// For an op whose gradient is the op `name` along the same axis.
+GradientRule undone_by(const char* name) {
+  return first_gradient([=](Builder& builder, const Op& op, ValueId gradient, const Type& type) {
+    const Attribute* axis = op.attribute("axis");
+    return emit(builder, name, {gradient}, {axis == nullptr ? pir::int32("axis", -1) : *axis}, type);
+  });
 }
 
 Integers transpose_shape(const OpContext& call) {
@@ -113,20 +99,11 @@ void concat(Lowering& call) {
 }
 
 void scatter(Lowering& call) {
-  Lowering::require(call.in(0).rank == 1, "anything but a vector");
+  require(call.in(0).rank == 1, "anything but a vector");
   call.emit.assign(call.out_in_place(), call.in(0));
   if (call.flag("overwrite", true)) return call.emit.scatter(call.out(), 0, call.in(1), call.in(2), false);
-  const View zero = call.emit.scratch({}, call.out().element);
-  call.emit.assign(zero, 0);
-  call.emit.scatter(call.out(), 0, call.in(1), zero, false);
+  call.emit.scatter(call.out(), 0, call.in(1), call.emit.computed(0, {}, call.out().element), false);
   add_at(call.emit, call.out(), call.in(1), call.padded(2));
-}
-
-void topk(Lowering& call) {
-  Lowering::require(call.flag("largest", true), "the smallest entries");
-  top_k(call.emit, call.out(0), call.out(1), call.in(0), call.in(1));
-  if (call.pads())
-    call.result(0).count = call.result(1).count = make_count(call.emit, call.in(1).reshaped({}));
 }
 
 void add_over_axes(Lowering& call, bool takes_mean) {
@@ -140,10 +117,9 @@ void spread_over_axes(Lowering& call, bool takes_mean) {
 }
 
 void clip_by_norm(Lowering& call) {
-  const View squares = call.emit.scratch({});
-  call.emit.sum({{squares, power(call.in(0), 2)}});
+  const View squares = call.emit.summed(power(call.in(0), 2), {});
   const double limit = call.real("max_norm");
-  call.emit.assign(call.out(), call.in(0) * (limit / maximum(kernels::call(Function::Sqrt, squares), limit)));
+  call.emit.assign(call.out(), call.in(0) * (limit / maximum(sqrt_of(squares), limit)));
 }
 
 }  // namespace
@@ -151,7 +127,8 @@ void clip_by_norm(Lowering& call) {
 void add_tensor_ops(OpTable& ops) {
   const Facts reshapes{.kind = OpKind::Reshape};
   const LoweringRule reshape_first = [](C c) { reshape(c, 0); };
-  ops.add("shape64", {.refine = refine_shape, .lower = [](C c) { c.set_integers(c.shape_of(0)); }});
+  ops.add("shape64",
+          {.refine = refine_shape, .lower = [](C c) { c.set_integers(c.operand(0).view.shape()); }});
   ops.add("reshape reshape_ flatten flatten_ squeeze unsqueeze", {.facts = reshapes, .lower = reshape_first});
   ops.add("squeeze_", {.lower = reshape_first});
   ops.add("unsqueeze_", {.refine = refine_unsqueeze_in_place, .lower = reshape_first});
@@ -161,20 +138,20 @@ void add_tensor_ops(OpTable& ops) {
                         }});
   ops.add("transpose_grad",
           {.lower = [](C c) { c.emit.assign(c.out().permuted(c.integers("perm")), c.in(0)); }});
-  ops.add("flip", {.gradient = first_gradient(flip_gradient)});
+  ops.add("flip", {.gradient = undone_by("flip")});
 
   ops.add("slice", {.length_role = LengthRole::Prefix, .lower = slice, .takes_padding = true});
   ops.add("concat", {.shape = concat_shape, .length_role = LengthRole::Concatenation, .lower = concat});
   ops.add("split", {.lower = [](C c) { split_along(c, 2); }});
   ops.add("split_with_num",
           {.lower = [](C c) { split_along(c, 1); }, .gradient = first_gradient(split_gradient)});
-  ops.add("unbind", {.gradient = first_gradient(unbind_gradient)});
+  ops.add("unbind", {.gradient = undone_by("stack")});
   ops.add("gather",
           {.length_role = LengthRole::Lookup,
            .lower = [](C c) { take(c.emit, c.out(), c.in(0), convert<Index>(c.number(2)), c.in(1)); },
            .takes_padding = true});
   ops.add("scatter", {.lower = scatter, .takes_padding = true});
-  ops.add("topk", {.length_role = LengthRole::TopK, .lower = topk});
+  ops.add("topk", {.length_role = LengthRole::TopK, .lower = [](C c) { lower_top_k(c, c.in(1)); }});
 
   ops.add("sum", {.lower = [](C c) { add_over_axes(c, false); }});
   ops.add("sum_grad", {.lower = [](C c) { spread_over_axes(c, false); }});

@@ -3,8 +3,6 @@
 
 #include <map>
 
-#include <fmt/format.h>
-
 #include "frameworks/paddle/paddle.hpp"
 
 namespace graphopt::paddle {
@@ -35,9 +33,7 @@ class UpdateBuilder {
 
  private:
   [[nodiscard]] const Type& type_of(ValueId value) const { return builder_.program().type_of(value); }
-  [[nodiscard]] Element precision_of(ValueId value) const {
-    return type_of(value).element == Element::F64 ? Element::F64 : Element::F32;
-  }
+  [[nodiscard]] Element precision_of(ValueId value) const { return precision_for(type_of(value).element); }
   ValueId scalar(Element element, double value) { return math_.full(Type::tensor(element, {1}), value); }
 
   /// `state`, plus `start` while `flag` is zero.
@@ -48,9 +44,9 @@ class UpdateBuilder {
     return math_.add(state, math_.multiply(factor, scalar(element, start)));
   }
 
-  ValueId state_for(ValueId parameter, std::string_view name) {
+  ValueId state_for(ValueId parameter, std::string_view name, const std::optional<Integers>& dims = {}) {
     return math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
-                       Type::tensor(precision_of(parameter), type_of(parameter).dims));
+                       Type::tensor(precision_of(parameter), dims.value_or(type_of(parameter).dims)));
   }
 
   void find_global_factor(const std::vector<Trainable>& trainables) {
@@ -116,9 +112,7 @@ class UpdateBuilder {
 
   /// Each parameter has its own power of a beta, since the op writes it.
   ValueId power_for(ValueId parameter, std::string_view name, double beta) {
-    const ValueId state =
-        math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
-                    Type::tensor(precision_of(parameter), {1}));
+    const ValueId state = state_for(parameter, name, Integers{1});
     const auto [start, is_new] = first_powers_.try_emplace({precision_of(parameter), beta});
     if (is_new) start->second = with_initial_value(scalar(precision_of(parameter), 0), has_begun_, beta);
     return emit(builder_, "add_", {state, start->second}, {}, type_of(state));

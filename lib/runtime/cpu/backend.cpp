@@ -12,7 +12,6 @@
 #include <thread>
 #include <utility>
 
-#include <fmt/format.h>
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -64,14 +63,8 @@ void run(const kernels::Collective& /*collective*/, const std::vector<View>& /*v
 
 class Worker {
  public:
-  explicit Worker(int delay_microseconds) : delay_(delay_microseconds), thread_([this] { serve(); }) {}
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-
-  ~Worker() {
-    add(nullptr);
-    thread_.join();
-  }
+  explicit Worker(int delay_microseconds) : delay_(delay_microseconds) {}
+  ~Worker() { add(nullptr); }
 
   void add(std::function<void()> task) {
     const std::scoped_lock lock(mutex_);
@@ -110,7 +103,7 @@ class Worker {
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;  ///< The first is running.
   std::exception_ptr failure_;
-  std::thread thread_;
+  std::jthread thread_{[this] { serve(); }};
 };
 
 // Under a limit on address space, threads may take half of what is left. OpenMP would end the process if it

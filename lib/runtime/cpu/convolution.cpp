@@ -21,22 +21,17 @@ struct Tile {
 struct RowMajor {
   float* data;
   Index stride;
+  bool is_transposed = false;
 };
+
+RowMajor transposed(RowMajor matrix) { return {matrix.data, matrix.stride, true}; }
 
 class Convolver {
  public:
   Convolver(const Convolution& settings, const std::vector<View>& views)
-      : settings_(settings),
-        image_(views[0]),
-        filter_(views[1]),
-        features_(views[2]),
-        channels_(filter_.dims[1]),
-        outputs_(filter_.dims[0] / settings.groups),
-        taps_(filter_.dims[2] * filter_.dims[3]),
-        width_(features_.dims[3]),
-        pixels_(features_.dims[2] * width_) {
+      : settings_(settings), image_(views[0]), filter_(views[1]), features_(views[2]) {
     constexpr Index kFloatsPerTile = 160'000;
-    const Index columns = std::clamp<Index>(kFloatsPerTile / (channels_ * taps_), 384, 2048);
+    const Index columns = std::clamp<Index>(kFloatsPerTile / (patch_), 384, 2048);
     const Index count = image_.dims[0];
     const bool is_small = 2 * pixels_ <= columns && !(is_pointwise() && pixels_ >= 128);
     const Index tiles = is_small ? 2 * divide_up(count, 2 * (columns / pixels_)) : count;
@@ -45,14 +40,13 @@ class Convolver {
   }
 
   [[nodiscard]] std::size_t workspace_floats() const {
-    return static_cast<std::size_t>((channels_ * taps_ + outputs_) * images_per_tile_ * rows_per_tile_ *
-                                    width_);
+    return static_cast<std::size_t>((patch_ + outputs_) * images_per_tile_ * rows_per_tile_ * width_);
   }
 
   void run() const {
     if (settings_.finds == Convolution::Finds::Filter) {
       // Tasks own different input channels, so none adds to another's sums.
-      const Index part = std::max(divide_up(channels_, channels_ * taps_ >= 2048 ? 4 : 2), Index{1});
+      const Index part = std::max(divide_up(channels_, patch_ >= 2048 ? 4 : 2), Index{1});
       const Index parts = divide_up(channels_, part);
       return for_each_task(settings_.groups * parts, [&](Index task) {
         filter_gradient(task / parts, task % parts * part, std::min(part, channels_ - task % parts * part));
@@ -153,26 +147,22 @@ class Convolver {
   }
 
   /// c = a b + beta c.
-  static void product(RowMajor c, RowMajor a, bool transposes_a, RowMajor b, bool transposes_b, Index m,
-                      Index n, Index k, float beta) {
-    const auto matrix = [](RowMajor rows, bool is_transposed) {
-      return Gemm::Matrix{is_transposed, static_cast<int>(rows.stride)};
-    };
-    multiply({static_cast<int>(n), static_cast<int>(m), static_cast<int>(k), 1, matrix(c, false),
-              matrix(b, transposes_b), matrix(a, transposes_a), 1, beta},
+  static void product(RowMajor c, RowMajor a, RowMajor b, Index m, Index n, Index k, float beta) {
+    const auto matrix = [](RowMajor x) { return Gemm::Matrix{x.is_transposed, static_cast<int>(x.stride)}; };
+    multiply({static_cast<int>(n), static_cast<int>(m), static_cast<int>(k), 1, matrix(c), matrix(b),
+              matrix(a), 1, beta},
              c.data, b.data, a.data);
   }
 
   [[nodiscard]] RowMajor filter_of(Index group) const {
-    return {floats_of(filter_) + group * outputs_ * channels_ * taps_, channels_ * taps_};
+    return {floats_of(filter_) + group * outputs_ * patch_, patch_};
   }
 
   void forward(Index group, const Tile& tile) const {
     const RowMajor patches = patches_of(group * channels_, tile);
     const RowMajor features = features_of(group, tile);
     if (needs_unfolding(tile)) move_patches(group * channels_, channels_, tile, patches, true);
-    product(features, filter_of(group), false, patches, false, outputs_, columns_of(tile), channels_ * taps_,
-            0);
+    product(features, filter_of(group), patches, outputs_, columns_of(tile), patch_, 0);
     move_features(group, tile, features, false);
   }
 
@@ -180,8 +170,7 @@ class Convolver {
     const RowMajor patches = patches_of(group * channels_, tile);
     const RowMajor features = features_of(group, tile);
     move_features(group, tile, features, true);
-    product(patches, filter_of(group), true, features, false, channels_ * taps_, columns_of(tile), outputs_,
-            0);
+    product(patches, transposed(filter_of(group)), features, patch_, columns_of(tile), outputs_, 0);
     if (!needs_unfolding(tile)) return;
     for (Index i = 0; tile.row == 0 && i < tile.images; ++i)
       std::fill_n(plane(image_, tile.image + i, group * channels_),
@@ -190,14 +179,14 @@ class Convolver {
   }
 
   void filter_gradient(Index group, Index channel, Index channels) const {
-    const RowMajor part{filter_of(group).data + channel * taps_, channels_ * taps_};
+    const RowMajor part{filter_of(group).data + channel * taps_, patch_};
     for (Index image = 0; image < image_.dims[0]; image += images_per_tile_) {
       for_each_tile(image, [&](const Tile& tile) {
         const RowMajor patches = patches_of(group * channels_ + channel, tile);
         const RowMajor features = features_of(group, tile);
         move_features(group, tile, features, true);
         if (needs_unfolding(tile)) move_patches(group * channels_ + channel, channels, tile, patches, true);
-        product(part, features, false, patches, true, outputs_, channels * taps_, columns_of(tile),
+        product(part, features, transposed(patches), outputs_, channels * taps_, columns_of(tile),
                 tile.image + tile.row == 0 ? 0 : 1);
       });
     }
@@ -207,11 +196,12 @@ class Convolver {
   const View& image_;
   const View& filter_;
   const View& features_;
-  Index channels_;  ///< Of one group, as are the outputs.
-  Index outputs_;
-  Index taps_;
-  Index width_;  ///< Of the features, as are the pixels.
-  Index pixels_;
+  Index channels_ = filter_.dims[1];  ///< Of one group, as are the outputs.
+  Index outputs_ = filter_.dims[0] / settings_.groups;
+  Index taps_ = filter_.dims[2] * filter_.dims[3];
+  Index patch_ = channels_ * taps_;  ///< The inputs that one output pixel reads.
+  Index width_ = features_.dims[3];  ///< Of the features, as are the pixels.
+  Index pixels_ = features_.dims[2] * width_;
   Index images_per_tile_ = 1;
   Index rows_per_tile_ = 1;
 };

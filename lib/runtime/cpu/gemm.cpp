@@ -12,62 +12,48 @@
 namespace graphopt::runtime::cpu {
 namespace {
 
-/// OpenBLAS, loaded once.
-class Blas {
- public:
-  static Blas& instance() {
-    static Blas blas;
-    return blas;
-  }
+void require_room(std::size_t bytes) {
+  if (!has_address_space(bytes))
+    cannot_run("this process's limit (ulimit -v) leaves too little memory: matrix products need {} more",
+               format_bytes(static_cast<std::int64_t>(bytes)));
+}
 
-  // OpenBLAS maps a buffer when a product needs one, and retries for ever if that fails. It reuses freed
-  // buffers, so they are all taken once here, where a shortage can be reported.
-  void reserve_buffers(int threads) {
-    if (threads <= reserved_) return;
-    require_room(static_cast<std::size_t>(threads - reserved_) * kBlasBufferBytes);
-    std::vector<void*> buffers(static_cast<std::size_t>(threads));
-    for (void*& buffer : buffers) buffer = find<void*(int)>("blas_memory_alloc")(0);
-    for (void* buffer : buffers) find<void(void*)>("blas_memory_free")(buffer);
-    reserved_ = threads;
-  }
-
-  decltype(&cblas_sgemm) sgemm = nullptr;
-
- private:
-  Blas() {
+/// The first call loads OpenBLAS.
+void* find_in_blas(const char* name) {
+  static void* library = nullptr;
+  if (library == nullptr) {
     require_room(kBlasBufferBytes);
     setenv("OPENBLAS_NUM_THREADS", "1", 1);  // its own threads would divide the work by their number
-    library_ = dlopen("libopenblas.so.0", RTLD_NOW);
-    sgemm = find<decltype(cblas_sgemm)>("cblas_sgemm");
+    library = dlopen("libopenblas.so.0", RTLD_NOW);
   }
-
-  static void require_room(std::size_t bytes) {
-    if (!has_address_space(bytes))
-      cannot_run("this process's limit (ulimit -v) leaves too little memory: matrix products need {} more",
-                 format_bytes(static_cast<std::int64_t>(bytes)));
-  }
-
-  template <typename Function>
-  Function* find(const char* name) const {
-    void* function = library_ == nullptr ? nullptr : dlsym(library_, name);
-    if (function == nullptr) cannot_run("the CPU needs OpenBLAS (the package libopenblas0): {}", dlerror());
-    return reinterpret_cast<Function*>(function);
-  }
-
-  void* library_ = nullptr;
-  int reserved_ = 0;
-};
+  void* function = library == nullptr ? nullptr : dlsym(library, name);
+  if (function == nullptr) cannot_run("the CPU needs OpenBLAS (the package libopenblas0): {}", dlerror());
+  return function;
+}
 
 }  // namespace
 
-void load_blas(int threads) { Blas::instance().reserve_buffers(threads); }
+// OpenBLAS maps a buffer when a product needs one, and retries for ever if that fails. It reuses freed
+// buffers, so they are all taken once here, where a shortage can be reported.
+void load_blas(int threads) {
+  static int reserved = 0;
+  if (threads <= reserved) return;
+  const auto allocate = reinterpret_cast<void* (*)(int)>(find_in_blas("blas_memory_alloc"));
+  const auto release = reinterpret_cast<void (*)(void*)>(find_in_blas("blas_memory_free"));
+  require_room(static_cast<std::size_t>(threads - reserved) * kBlasBufferBytes);
+  std::vector<void*> buffers(static_cast<std::size_t>(threads));
+  for (void*& buffer : buffers) buffer = allocate(0);
+  for (void* buffer : buffers) release(buffer);
+  reserved = threads;
+}
 
 void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* b) {
   const auto order = [](const kernels::Gemm::Matrix& matrix) {
     return matrix.is_transposed ? CblasTrans : CblasNoTrans;
   };
-  Blas::instance().sgemm(CblasColMajor, order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, gemm.alpha, a,
-                         gemm.a.leading, b, gemm.b.leading, gemm.beta, c, gemm.c.leading);
+  static const auto kSgemm = reinterpret_cast<decltype(&cblas_sgemm)>(find_in_blas("cblas_sgemm"));
+  kSgemm(CblasColMajor, order(gemm.a), order(gemm.b), gemm.m, gemm.n, gemm.k, gemm.alpha, a, gemm.a.leading,
+         b, gemm.b.leading, gemm.beta, c, gemm.c.leading);
 }
 
 // Each strip packs the whole of one operand again, so strips are kept wide.
@@ -76,10 +62,8 @@ void run(const kernels::Gemm& gemm, const std::vector<View>& views) {
   const bool by_rows = gemm.m > gemm.n;
   const Index length = by_rows ? gemm.m : gemm.n;
   const bool is_large = 1.0 * gemm.m * gemm.n * gemm.k > kParallelThreshold && length >= 32;
-  const Index strips = gemm.batch > 1 || !is_large
-                           ? 1
-                           : static_cast<Index>(std::bit_floor(
-                                 static_cast<std::size_t>(std::clamp<Index>(length / 384, 2, 32))));
+  const auto most_strips = static_cast<std::size_t>(std::clamp<Index>(length / 384, 2, 32));
+  const Index strips = gemm.batch > 1 || !is_large ? 1 : static_cast<Index>(std::bit_floor(most_strips));
   const Index width = divide_up(divide_up(length, strips), 16) * 16;
   for_each_task(gemm.batch * strips, [&](Index task) {
     const Index item = task / strips;

@@ -135,27 +135,17 @@ Total<T> reduce_block(const T* terms, Index count) {
 
 /// A unit of work is a block of a row of results, or one result if the last axis is reduced.
 struct WorkPartition {
-  WorkPartition(const Map& map, const View& output)
-      : length(output.dims[output.rank - 1]),
-        reduces_last(map.reduction != Reduction::None && output.strides[output.rank - 1] == 0) {
-    rows_reduced =
-        map.reduction == Reduction::None ? 1 : count_of_reduction(output, true) / (reduces_last ? length : 1);
-    // Narrower blocks let more threads share a sum down the columns of a matrix.
-    width = rows_reduced > 1 && !reduces_last && output.elements() == rows_reduced * length
-                ? std::clamp<Index>(divide_up(length, 32) * 16, 64, kBlock)
-                : kBlock;
-    blocks = reduces_last ? 1 : divide_up(length, width);
-    units = output.elements() / length / rows_reduced * blocks;
-    units_per_task = std::max<Index>(1, kElementsPerTask * units / output.elements());
-  }
-
-  Index length;
-  bool reduces_last;
-  Index rows_reduced = 1;
-  Index width = kBlock;
-  Index blocks = 1;
-  Index units = 0;
-  Index units_per_task = 1;
+  const View& output;
+  bool reduces;
+  Index length = output.dims[output.rank - 1];
+  bool reduces_last = reduces && output.strides[output.rank - 1] == 0;
+  Index rows_reduced = reduces ? count_of_reduction(output, true) / (reduces_last ? length : 1) : 1;
+  // Narrower blocks let more threads share a sum down the columns of a matrix.
+  bool sums_columns = rows_reduced > 1 && !reduces_last && output.elements() == rows_reduced * length;
+  Index width = sums_columns ? std::clamp<Index>(divide_up(length, 32) * 16, 64, kBlock) : kBlock;
+  Index blocks = reduces_last ? 1 : divide_up(length, width);
+  Index units = output.elements() / length / rows_reduced * blocks;
+  Index units_per_task = std::max<Index>(1, kElementsPerTask* units / output.elements());
 };
 
 template <typename T>
@@ -216,7 +206,7 @@ GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>
 }  // namespace
 
 void run(const Map& map, const std::vector<View>& views) {
-  const WorkPartition partition(map, views[0]);
+  const WorkPartition partition{views[0], map.reduction != Reduction::None};
   const auto run_task = map.precision == Element::F32
                             ? run_float_units
                             : (map.precision == Element::F64 ? run_units<double> : run_units<Index>);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <future>
 #include <limits>
 #include <sstream>
@@ -39,7 +38,6 @@ class MpiRanks final : public Ranks {
       int provided = 0;
       check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
       check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
-      return Bytes();
     });
     check(MPI_Comm_rank(MPI_COMM_WORLD, &rank_));
     check(MPI_Comm_size(MPI_COMM_WORLD, &size_));
@@ -52,36 +50,34 @@ class MpiRanks final : public Ranks {
   void sum(std::byte* to, const std::byte* from, std::size_t count, Element element) override {
     MPI_Datatype type =
         element == Element::F32 ? MPI_FLOAT : (element == Element::F64 ? MPI_DOUBLE : MPI_INT64_T);
-    std::ranges::copy(
+    const Bytes total =
         in_time([=, data = Bytes(from, from + count * (element == Element::F32 ? 4 : 8))]() mutable {
           check(MPI_Allreduce(MPI_IN_PLACE, data.data(), narrow(count), type, MPI_SUM, MPI_COMM_WORLD));
           return std::move(data);
-        }),
-        to);
+        });
+    std::ranges::copy(total, to);
   }
 
   void gather(std::byte* to, const std::byte* from, std::size_t bytes) override {
-    std::ranges::copy(
+    const Bytes gathered =
         in_time([own = Bytes(from, from + bytes), ranks = static_cast<std::size_t>(size_)] {
           const int count = narrow(own.size());
           Bytes all(own.size() * ranks);
           check(MPI_Allgather(own.data(), count, MPI_BYTE, all.data(), count, MPI_BYTE, MPI_COMM_WORLD));
           return all;
-        }),
-        to);
+        });
+    std::ranges::copy(gathered, to);
   }
 
   void leave() override {
-    in_time([] {
-      check(MPI_Finalize());
-      return Bytes();
-    });
+    in_time([] { check(MPI_Finalize()); });
   }
 
  private:
-  Bytes in_time(std::function<Bytes()> call) const {
-    std::packaged_task<Bytes()> task(std::move(call));
-    std::future<Bytes> result = task.get_future();
+  template <typename Call, typename Result = std::invoke_result_t<Call>>
+  Result in_time(Call call) const {
+    std::packaged_task<Result()> task(std::move(call));
+    std::future<Result> result = task.get_future();
     std::thread(std::move(task)).detach();
     if (result.wait_for(std::chrono::duration<double>(timeout_seconds_)) == std::future_status::ready)
       return result.get();

@@ -72,7 +72,7 @@ Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance) {
       const Difference distance = measure_difference(first, second);
       const double error = distance.norm / (summary.norm + largest_norm / 1000 + 1e-300);
       result.largest_error = std::max(result.largest_error, error);
-      if (tolerance == 0 || error > tolerance || !is_float(first.type.element)) {
+      if (tolerance == 0 || std::isnan(error) || error > tolerance || !is_float(first.type.element)) {
         difference =
             fmt::format("'{}' has a relative error of {:.3g}; its element {} is {:.9g} against {:.9g}", name,
                         error, distance.worst, kernels::load<double>(view_of(first), distance.worst),

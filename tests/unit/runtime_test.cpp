@@ -221,5 +221,15 @@ TEST_CASE("random draws are even, and streams are unrelated") {
   CHECK(std::abs(products / kCount) < 0.0008);
 }
 
+TEST_CASE("tensors whose norms overflow are not taken to be within a tolerance") {
+  const auto scalar = [](double value) {
+    Tensor tensor{Type::tensor(Element::F64, {}), std::string(sizeof value, '\0')};
+    kernels::store(view_of(tensor), 0, value);
+    return tensor;
+  };
+  CHECK(compare({{"x", scalar(1e200)}}, {{"x", scalar(-1e200)}}, 1e-4).different.size() == 1);
+  CHECK(compare({{"x", scalar(1e200)}}, {{"x", scalar(1e200)}}, 1e-4).different.empty());
+}
+
 }  // namespace
 }  // namespace graphopt::testing

@@ -75,7 +75,7 @@ class MpiRanks final : public Ranks {
 
  private:
   template <typename Call, typename Result = std::invoke_result_t<Call>>
-  Result in_time(Call call) const {
+  [[nodiscard]] Result in_time(Call call) const {
     std::packaged_task<Result()> task(std::move(call));
     std::future<Result> result = task.get_future();
     std::thread(std::move(task)).detach();

@@ -17,8 +17,9 @@ void require_sizes(const Program& program) {
        unbound[0]);
 }
 
-RematContext::RematContext(const Program& program, const RematOptions& options, const PassSettings& settings)
-    : input_(program), apply_(options.apply), settings_(settings) {
+RematContext::RematContext(const Program& program, const RematOptions& options, const PassSettings& settings,
+                           bool may_offload)
+    : input_(program), apply_(options.apply), settings_(settings), may_offload_(may_offload) {
   if (options.seeds_dropout) result_.baseline = seed_random_ops(program);
   problem_ = build_problem(this->program(), settings.device, plan::Ordering::Fixed);
   for (const std::string& selector : options.exclude) {
@@ -29,7 +30,7 @@ RematContext::RematContext(const Program& program, const RematOptions& options, 
 }
 
 const plan::Graph& RematContext::graph() {
-  if (!graph_) graph_ = plan::build_graph(problem_, true);
+  if (!graph_) graph_ = plan::build_graph(problem_, may_offload_);
   return *graph_;
 }
 

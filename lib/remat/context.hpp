@@ -16,7 +16,8 @@ void require_sizes(const Program& program);
 /// offload: its problem, its graph, and the result so far.
 class RematContext {
  public:
-  RematContext(const Program& program, const RematOptions& options, const PassSettings& settings);
+  RematContext(const Program& program, const RematOptions& options, const PassSettings& settings,
+               bool may_offload = false);
 
   [[nodiscard]] const Program& program() const { return result_.baseline ? *result_.baseline : input_; }
   [[nodiscard]] bool has_backward() const { return problem_.backward_begin < problem_.node_count(); }
@@ -45,6 +46,7 @@ class RematContext {
   const Program& input_;
   ApplyOptions apply_;
   const PassSettings& settings_;
+  bool may_offload_;
   PassResult result_;
   plan::Problem problem_;
   std::optional<plan::Graph> graph_;

@@ -62,7 +62,7 @@ plan::Decisions offload_selected_values(RematContext& context, const OffloadOpti
 }  // namespace
 
 PassResult offload(const Program& program, const OffloadOptions& options, const PassSettings& settings) {
-  RematContext context(program, options.remat, settings);
+  RematContext context(program, options.remat, settings, true);
   if (!context.has_backward()) return context.unchanged_for_lack_of_backward();
   const plan::Problem& problem = context.problem();
   const bool is_selected = !options.values.empty();

@@ -14,7 +14,7 @@ using plan::Step;
 class Pinner {
  public:
   Pinner(const Program& program, const ApplyOptions& options, const PassSettings& settings)
-      : context_(program, {.apply = options}, settings),
+      : context_(program, {.apply = options}, settings, true),
         program_(program),
         problem_(context_.problem()),
         decisions_(program.values.size(), Decision::Keep),

@@ -4,18 +4,6 @@
 #include "rewrite/apply.hpp"
 
 namespace graphopt {
-namespace {
-
-PassResult run_seed_dropout(const Program& input, const Options& /*options*/,
-                            const PassSettings& /*settings*/) {
-  PassResult result{.program = seed_random_ops(input)};
-  result.log.notes.emplace_back(
-      result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
-                     : "no dropout draws from the global generator");
-  return result;
-}
-
-}  // namespace
 
 Pass seed_dropout_pass() {
   return {
@@ -23,7 +11,13 @@ Pass seed_dropout_pass() {
       "Give each dropout a seed of its own, drawn every step. This changes the masks, so nothing is proved.",
       Claim::Nothing,
       {},
-      run_seed_dropout};
+      [](const Program& program, const Options& /*options*/, const PassSettings& /*settings*/) {
+        PassResult result{.program = seed_random_ops(program)};
+        result.log.notes.emplace_back(
+            result.program ? "dropout now draws from inserted seeds, so its masks differ from the input's"
+                           : "no dropout draws from the global generator");
+        return result;
+      }};
 }
 
 }  // namespace graphopt

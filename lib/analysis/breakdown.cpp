@@ -1,9 +1,8 @@
-#include "analysis/breakdown.hpp"
-
 #include <map>
 #include <set>
 
 #include "analysis/scopes.hpp"
+#include "analysis/stats.hpp"
 
 namespace graphopt {
 

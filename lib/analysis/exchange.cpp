@@ -1,8 +1,7 @@
-#include "analysis/exchange.hpp"
-
 #include <numeric>
 
 #include "analysis/storages.hpp"
+#include "analysis/traffic.hpp"
 
 namespace graphopt {
 namespace {

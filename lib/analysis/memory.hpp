@@ -48,5 +48,8 @@ std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& ph
 std::vector<ValueId> find_reuses(const Program& program);
 
 Memory measure_memory(const Program& program, const Phases& phases);
+inline Memory measure_memory(const Program& program) {
+  return measure_memory(program, infer_phases(program));
+}
 
 }  // namespace graphopt

@@ -9,13 +9,6 @@
 
 namespace graphopt {
 
-/// Ops `begin` up to, not including, `end`.
-struct OpRange {
-  OpId begin = 0;
-  OpId end = 0;
-  bool operator==(const OpRange&) const = default;
-};
-
 /// `Net/Block` for `Net/Block_3`; `net.h.*` for `net.h.3`.
 std::string without_numbers(std::string_view path);
 

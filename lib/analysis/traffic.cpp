@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "analysis/exchange.hpp"
-
 namespace graphopt {
 namespace {
 

@@ -1,11 +1,12 @@
 #pragma once
 
-// What averaging a step's gradients costs, dense and compressed.
+// Which collectives carry a data-parallel step's gradients, and what they cost, dense and compressed.
 
 #include <optional>
 #include <vector>
 
 #include "analysis/cost.hpp"
+#include "ir/program.hpp"
 
 namespace graphopt {
 
@@ -37,5 +38,23 @@ struct Traffic {
 
 /// Nothing for a program without an optimizer op.
 std::optional<Traffic> measure_traffic(const Program& program, const Device& device);
+
+/// Each vector is indexed by op.
+struct GradientExchange {
+  /// An exchange whose result reaches an optimizer op's gradient, and no output.
+  std::vector<bool> feeds_update;
+
+  /// Such an all-reduce of rank-local values, whose result is never combined with local values again. However
+  /// gradients are fused, scaled or clipped around it, it only averages them.
+  std::vector<bool> averages;
+
+  /// An optimizer op whose gradient comes from an exchange, and so is the same on every rank.
+  std::vector<bool> is_shared;
+};
+
+GradientExchange find_gradient_exchange(const Program& program);
+
+/// How many ranks a program is for, or 0 if it does not say.
+std::int64_t declared_ranks(const Program& program);
 
 }  // namespace graphopt

@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "analysis/exchange.hpp"
 #include "analysis/storages.hpp"
+#include "analysis/traffic.hpp"
 #include "check/identities.hpp"
 
 namespace graphopt::check {

@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "analysis/exchange.hpp"
 #include "analysis/phases.hpp"
+#include "analysis/traffic.hpp"
 #include "check/comparison.hpp"
 #include "check/identities.hpp"
 #include "formats/formats.hpp"

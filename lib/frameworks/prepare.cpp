@@ -1,8 +1,8 @@
 #include "frameworks/prepare.hpp"
 
 #include "frameworks/framework.hpp"
+#include "ir/program.hpp"
 #include "ir/sizing.hpp"
-#include "ir/verifier.hpp"
 #include "support/assert.hpp"
 #include "support/error.hpp"
 

@@ -1,8 +1,7 @@
-#include "ir/formula.hpp"
-
 #include <algorithm>
 #include <cctype>
 
+#include "ir/type.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

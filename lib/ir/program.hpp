@@ -9,7 +9,6 @@
 
 #include "ir/attribute.hpp"
 #include "ir/facts.hpp"
-#include "ir/formula.hpp"
 #include "ir/ids.hpp"
 #include "ir/type.hpp"
 #include "support/shared_text.hpp"
@@ -172,5 +171,9 @@ struct Program {
   /// For each value the op that defines it, or kNone.
   [[nodiscard]] std::vector<OpId> producers() const;
 };
+
+/// Throws unless each value is defined once and before its uses, names are unique, and facts fit their ops.
+/// Every analysis relies on this and checks none of it again.
+void verify_structure(const Program& program);
 
 }  // namespace graphopt

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/formula.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -92,5 +93,15 @@ class TypeTable {
   std::deque<Entry> entries_;
   std::unordered_map<std::string, TypeId> ids_;
 };
+
+// The formula of a dynamic dimension: sums and differences of products of names and whole numbers.
+
+using Bindings = std::map<std::string, std::int64_t, std::less<>>;
+
+/// Throws if the formula is malformed.
+std::vector<std::string> symbols_in(std::string_view formula);
+
+/// Nothing if a name is unbound. Throws if the result is negative or overflows.
+std::optional<std::int64_t> evaluate(std::string_view formula, const Bindings& bindings);
 
 }  // namespace graphopt

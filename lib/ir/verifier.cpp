@@ -1,7 +1,6 @@
-#include "ir/verifier.hpp"
-
 #include <unordered_set>
 
+#include "ir/program.hpp"
 #include "support/error.hpp"
 
 namespace graphopt {

@@ -34,9 +34,8 @@ std::int64_t peak_of(const Graph& graph, const Order& order) {
 }
 
 double seconds_of_runs(const Graph& graph) {
-  double seconds = 0;
-  for (ActionId run = 0; run < graph.runs; ++run) seconds += graph.actions[run].seconds;
-  return seconds;
+  return std::accumulate(graph.actions.begin(), graph.actions.begin() + graph.runs, 0.0,
+                         [](double sum, const Action& run) { return sum + run.seconds; });
 }
 
 double seconds_of_replays(const Graph& graph, const Order& order) {

@@ -3,7 +3,6 @@
 #include <tuple>
 
 #include "plan/cuts.hpp"
-#include "plan/priced_cut.hpp"
 #include "plan/segments.hpp"
 #include "support/parallel.hpp"
 

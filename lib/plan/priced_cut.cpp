@@ -1,5 +1,4 @@
-#include "plan/priced_cut.hpp"
-
+#include "plan/cuts.hpp"
 #include "plan/legalize.hpp"
 #include "plan/min_cut.hpp"
 

@@ -8,12 +8,7 @@
 
 namespace graphopt::plan {
 
-/// Forward nodes `begin` up to, not including, `end`.
-struct Segment {
-  OpId begin = 0;
-  OpId end = 0;
-  bool operator==(const Segment&) const = default;
-};
+using Segment = OpRange;
 
 struct Segments {
   std::vector<Segment> all;

@@ -69,8 +69,6 @@ plan::Candidate choose(RematContext& context, const std::vector<plan::Candidate>
   });
 }
 
-std::int64_t peak_of(const Program& program) { return measure_memory(program, infer_phases(program)).peak; }
-
 PassResult run_memory_policy(RematContext& context, const std::vector<bool>& listed,
                              std::optional<double> max_overhead) {
   const plan::Problem& problem = context.problem();
@@ -84,7 +82,7 @@ PassResult run_memory_policy(RematContext& context, const std::vector<bool>& lis
   const plan::Schedule schedule = context.legalize(best.decisions);
   if (plan::count_steps(schedule, plan::Step::Kind::Replay) > 0) {
     Program rewritten = context.apply(schedule);
-    if (peak_of(rewritten) < peak_of(context.program()))
+    if (measure_memory(rewritten).peak < measure_memory(context.program()).peak)
       return finish(context, schedule, std::move(rewritten));
   }
 

@@ -1,7 +1,9 @@
 #pragma once
 
-#include "remat/explanations.hpp"
+#include "plan/legalize.hpp"
+#include "plan/problem.hpp"
 #include "remat/remat.hpp"
+#include "rewrite/pass_result.hpp"
 
 namespace graphopt {
 
@@ -11,6 +13,15 @@ inline constexpr const char* kSeededDropoutWarning =
 
 /// Throws if a dimension is unbound. For choices that would be wrong if it counted as 1.
 void require_sizes(const Program& program);
+
+/// The pass's own rule for a value that it was free to decide on, or nothing if cost decided.
+using PlanningRule = std::function<std::string(ValueId value, plan::Decision decision)>;
+
+/// Says why a plan keeps, recomputes or offloads the values of `--explain`.
+/// `problem` is `program` as the planner saw it.
+std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
+                                 const plan::Schedule& schedule, const PassSettings& settings,
+                                 const PlanningRule& rule);
 
 /// The shared state of a pass that keeps the program's order, and only decides what to keep, recompute or
 /// offload: its problem, its graph, and the result so far.
@@ -51,5 +62,19 @@ class RematContext {
   plan::Problem problem_;
   std::optional<plan::Graph> graph_;
 };
+
+/// The effect of `fit`'s pins: the options by which a user says what to keep, recompute or offload.
+struct Pinned {
+  std::optional<Program> program;  ///< With what had to be recomputed or offloaded, if anything had to.
+  std::vector<ValueId> kept;
+  std::vector<ValueId> offloaded;
+};
+
+/// Throws, naming both rules, if two pins conflict or a pin conflicts with an op's nature.
+Pinned apply_pins(const Program& program, const FitOptions& options, const PassSettings& settings,
+                  PassLog& log);
+
+/// Stops a planner from undoing the pins.
+void obey_pins(const Pinned& pinned, plan::Problem& problem);
 
 }  // namespace graphopt

@@ -1,8 +1,7 @@
-#include "remat/explanations.hpp"
-
 #include <set>
 
 #include "analysis/selector.hpp"
+#include "remat/context.hpp"
 #include "rewrite/build_problem.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"

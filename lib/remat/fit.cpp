@@ -32,7 +32,7 @@ std::optional<std::int64_t> resolve_budget(const FitOptions& options, const Pass
 /// What the search may offload, beside what `program` does already.
 std::int64_t spare_host_bytes(const Program& program, const FitOptions& options) {
   if (!options.host_bytes || options.remat.apply.host_to_host) return 0;
-  const std::int64_t bytes = *options.host_bytes - measure_memory(program, infer_phases(program)).host_peak;
+  const std::int64_t bytes = *options.host_bytes - measure_memory(program).host_peak;
   if (bytes < 0) fail("what is offloaded already, or by the option offload, takes more than host_memory");
   return bytes;
 }
@@ -62,14 +62,11 @@ std::vector<CurvePoint> frontier(std::vector<CurvePoint> points) {
   return kept;
 }
 
-std::size_t count_ops(const Program& program, bool (*counts)(const Op&)) {
-  return static_cast<std::size_t>(std::ranges::count_if(program.ops, counts));
-}
-
 void summarize(const Program& before, const Program& after, double seconds, double added, double least,
                PassLog& log) {
   const auto more = [&](bool (*counts)(const Op&)) {
-    return count_ops(after, counts) - count_ops(before, counts);
+    return static_cast<std::size_t>(std::ranges::count_if(after.ops, counts) -
+                                    std::ranges::count_if(before.ops, counts));
   };
   const std::size_t clones = more([](const Op& op) { return op.metadata.recomputed; });
   const std::size_t copies = more([](const Op& op) { return op.facts.kind == OpKind::ToHost; });

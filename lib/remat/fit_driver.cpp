@@ -76,7 +76,7 @@ AppliedPlan FitDriver::apply_plan(const plan::Plan& plan, std::int64_t budget, s
                                                                 1 / settings_.device.link_bytes_per_second)
                                       : plan::expand(problem_, graph_, order)};
   applied.program = apply_schedule(program_, problem_, applied.schedule, options_);
-  applied.memory = measure_memory(applied.program, infer_phases(applied.program));
+  applied.memory = measure_memory(applied.program);
   applied.seconds = cost_of(applied.program, settings_.device).seconds;
   return applied;
 }
@@ -144,7 +144,7 @@ const FitDriver::Result& FitDriver::lowest() {
   if (lowest_) return *lowest_;
   lowest_ = search(apply_plan(descent().back(), descent().back().peak, 0).memory.peak, true);
   // The graph is only a model of the program, and must not make it worse than it is.
-  const Memory memory = measure_memory(program_, infer_phases(program_));
+  const Memory memory = measure_memory(program_);
   if (memory.peak <= lowest_->best.memory.peak) {
     lowest_ = Result{{program_, {}, memory, cost_of(program_, settings_.device).seconds}};
     for (OpId id = 0; id < program_.op_count(); ++id)

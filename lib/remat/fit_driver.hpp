@@ -4,7 +4,7 @@
 
 #include "analysis/memory.hpp"
 #include "plan/search/search.hpp"
-#include "remat/pins.hpp"
+#include "remat/context.hpp"
 
 namespace graphopt {
 

@@ -1,4 +1,3 @@
-#include "remat/pins.hpp"
 
 #include "analysis/selector.hpp"
 #include "remat/context.hpp"

@@ -76,10 +76,12 @@ class Matcher {
     for (const auto& [mesh, ops] : by_mesh) {
       auto& matches = groups.emplace_back();
       for (std::size_t start = 0; start + pattern_.ops.size() <= ops.size(); ++start) {
-        std::vector<OpId> match;
-        while (!is_whole(match) && extends(match, ops[start + match.size()]))
-          match.push_back(ops[start + match.size()]);
-        if (is_whole(match)) matches.push_back(std::move(match));
+        const auto window = std::span(ops).subspan(start, pattern_.ops.size());
+        const auto fits = [&](const std::string& type, OpId id) {
+          return op_type_matches(type, program_.ops[id]);
+        };
+        if (std::ranges::equal(pattern_.ops, window, fits))
+          matches.emplace_back(window.begin(), window.end());
       }
     }
     return groups;
@@ -100,13 +102,6 @@ class Matcher {
   }
 
  private:
-  [[nodiscard]] bool is_whole(const std::vector<OpId>& match) const {
-    return match.size() == pattern_.ops.size();
-  }
-  [[nodiscard]] bool extends(const std::vector<OpId>& match, OpId op) const {
-    return op_type_matches(pattern_.ops[match.size()], program_.ops[op]);
-  }
-
   bool chain_ends_at(OpId op, std::size_t position, OpId earliest, std::vector<OpId>& match) const {
     if (op == kNone || op < earliest || !op_type_matches(pattern_.ops[position], program_.ops[op]))
       return false;

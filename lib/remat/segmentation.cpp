@@ -99,8 +99,7 @@ Segmentation by_selected_segments(const RematContext& context, const std::vector
       segments.insert(segments.end(), marked.begin(), marked.end());
       continue;
     }
-    for (const OpRange call : require_calls(context, "segments", glob))
-      segments.push_back({call.begin, call.end});
+    std::ranges::copy(require_calls(context, "segments", glob), std::back_inserter(segments));
   }
   std::ranges::sort(segments, {},
                     [](plan::Segment segment) { return std::pair(segment.begin, segment.end); });

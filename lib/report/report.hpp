@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "analysis/breakdown.hpp"
+#include "analysis/stats.hpp"
 #include "report/pass_report.hpp"
 
 namespace graphopt {

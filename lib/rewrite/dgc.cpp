@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include "analysis/storages.hpp"
-#include "analysis/traffic.hpp"
 #include "frameworks/prepare.hpp"
 #include "rewrite/staged_math.hpp"
 

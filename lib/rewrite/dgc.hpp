@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "analysis/exchange.hpp"
+#include "analysis/traffic.hpp"
 #include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
 

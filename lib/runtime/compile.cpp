@@ -1,7 +1,7 @@
 #include <set>
 
-#include "analysis/exchange.hpp"
 #include "analysis/memory.hpp"
+#include "analysis/traffic.hpp"
 #include "formats/tensors.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/lowering.hpp"

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "plan/priced_cut.hpp"
+#include "plan/cuts.hpp"
 #include "plan/search/search.hpp"
 #include "support/parallel.hpp"
 

@@ -2,8 +2,8 @@
 #include <array>
 #include <numeric>
 
+#include "plan/cuts.hpp"
 #include "plan/legalize.hpp"
-#include "plan/priced_cut.hpp"
 #include "plan/search/numerics.hpp"
 #include "plan/search/search.hpp"
 #include "support/parallel.hpp"

@@ -2,7 +2,6 @@
 
 #include "rewrite/dgc.hpp"
 
-#include "analysis/exchange.hpp"
 #include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"

@@ -30,13 +30,13 @@ PassResult report(const Program& before, Simplified simplified, std::string_view
 // A value that stands in for a later one lives longer. That must not undo a plan for memory, nor what a model
 // recomputes by itself, so this takes the first of `choices` that keeps the peak. The last is sure to.
 Simplified simplify_within_peak(const Program& program, const std::vector<SimplifyOptions>& choices) {
-  const auto peak_of = [](const Program& each) { return measure_memory(each, infer_phases(each)).peak; };
   const bool has_plan = std::ranges::any_of(
       program.ops, [](const Op& op) { return op.metadata.recomputed || op.facts.is_transfer(); });
-  const std::int64_t peak = peak_of(program);
+  const std::int64_t peak = measure_memory(program).peak;
   for (auto choice = choices.begin();; ++choice) {
     Simplified result = simplify(program, *choice);
-    if (choice + 1 == choices.end() || peak_of(result.program) <= peak + (has_plan ? 0 : peak / 1000))
+    if (choice + 1 == choices.end() ||
+        measure_memory(result.program).peak <= peak + (has_plan ? 0 : peak / 1000))
       return result;
   }
 }

@@ -24,7 +24,8 @@ def row(source: Path, target: Path) -> str:
     seconds = [fit(budget)[1] for budget in budgets]
     excesses = [seconds[i] / min(seconds[:i]) - 1 for i in range(1, BUDGETS)]
     slower = [excess for excess in excesses if excess > 1e-9]
-    return f"| {source.stem} | {lowest / peak:.1%} | {len(slower)} of {len(excesses)} | {max(slower, default=0):.2%} |"
+    worst = max(slower, default=0)
+    return f"| {source.stem} | {lowest / peak:.1%} | {len(slower)} of {len(excesses)} | {worst:.2%} |"
 
 
 if __name__ == "__main__":

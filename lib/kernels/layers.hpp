@@ -38,8 +38,16 @@ void softmax(Emitter& emit, const View& output, const View& input, Index axis, b
 void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient,
                       Index axis);
 
-/// log(sum(exp(input))) along `axis`, which it keeps.
-View log_sum_exp(Emitter& emit, const View& input, Index axis);
+/// log(sum(exp(input))), in two terms. Their sum would round away the second where the scores are large.
+struct LogSumExp {
+  View largest;
+  View rest;
+
+  [[nodiscard]] Formula subtract_from(const View& scores) const { return scores - largest - rest; }
+};
+
+/// Along `axis`, which it keeps.
+LogSumExp log_sum_exp(Emitter& emit, const View& input, Index axis);
 
 struct Attention {
   View query, key, value, mask, output, log_sum;

@@ -98,11 +98,11 @@ void softmax_gradient(Emitter& emit, const View& output, const View& softmax, co
   emit.assign(output, softmax * (gradient - mean));
 }
 
-View log_sum_exp(Emitter& emit, const View& input, Index axis) {
+LogSumExp log_sum_exp(Emitter& emit, const View& input, Index axis) {
   const View largest = row_offsets(emit, input, axis);
   const View total = emit.summed(exp_of(input - largest), largest.shape(), largest.element);
-  emit.assign(total, call(Function::Log, total) + largest);
-  return total;
+  emit.assign(total, call(Function::Log, total));
+  return {largest, total};
 }
 
 void attend(Emitter& emit, const Attention& attention) {

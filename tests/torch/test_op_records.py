@@ -231,6 +231,13 @@ def test_a_lowering_agrees_with_pytorch(tool, device, name):
             torch.testing.assert_close(own, want, atol=1e-5, rtol=1e-5)
 
 
+def test_log_softmax_loses_no_digits_to_large_scores(tool, device):
+    scores = A + 4096
+    op = entry(aten._log_softmax.default, ["x"], [value("y", A)], {"dim": 1, "half_to_float": False})
+    found = run(tool, {"x": scores}, [op], ["y"], device)[0]
+    torch.testing.assert_close(found, scores.log_softmax(1), atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("name", SIZE_FUNCTIONS)
 def test_arithmetic_on_sizes_agrees_with_python(tool, name):
     for arguments in ([-7, 2], [2, 2], [9, 4]):

@@ -174,7 +174,7 @@ void add_layer_ops(OpTable& ops) {
   ops.add("_softmax_backward_data",
           {.lower = [](C c) { softmax_gradient(c.emit, c.out(), c.in(1), c.in(0), c.integer("dim")); }});
   ops.add("_log_softmax", {.lower = [](C c) {
-            c.emit.assign(c.out(), c.in(0) - log_sum_exp(c.emit, c.in(0), c.integer("dim")));
+            c.emit.assign(c.out(), log_sum_exp(c.emit, c.in(0), c.integer("dim")).subtract_from(c.in(0)));
           }});
   ops.add("_log_softmax_backward_data", {.lower = log_softmax_backward});
   ops.add("sum sum.dim_IntList", {.lower = [](C c) { add_over_axes(c, false); }});

@@ -266,9 +266,9 @@ void cross_entropy(Lowering& call) {
   const auto [classes, counts] = read_labels(call, call.in(1), call.in(0));
   const View picked = call.emit.scratch(classes.shape(), call.in(0).element);
   take_along(call.emit, picked, call.in(0), axis, classes);
-  const View log_sum = log_sum_exp(call.emit, call.in(0), axis);
-  call.emit.assign(call.out(1), choose(counts, log_sum - picked, 0));
-  call.emit.assign(call.out_in_place(0), exp_of(call.in(0) - log_sum));
+  const LogSumExp log_sum = log_sum_exp(call.emit, call.in(0), axis);
+  call.emit.assign(call.out(1), choose(counts, log_sum.subtract_from(picked) * -1, 0));
+  call.emit.assign(call.out_in_place(0), exp_of(log_sum.subtract_from(call.in(0))));
 }
 
 void cross_entropy_grad(Lowering& call) {

@@ -52,7 +52,7 @@ def test_links_lead_somewhere():
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for name, anchor in re.findall(r"[^\[]\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             assert not anchor or anchor in anchors(target), (page, name, anchor)

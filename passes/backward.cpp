@@ -1,4 +1,4 @@
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 #include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {

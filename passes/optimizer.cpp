@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 #include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
 

@@ -1,21 +1,6 @@
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 
 namespace graphopt {
-
-Pass recompute_pass();
-Pass auto_recompute_pass();
-Pass apply_checkpoints_pass();
-Pass offload_pass();
-Pass fit_pass();
-Pass dgc_pass();
-Pass seed_dropout_pass();
-Pass backward_pass();
-Pass optimizer_pass();
-Pass split_pass();
-Pass simplify_pass();
-Pass cse_pass();
-Pass dce_pass();
-Pass remove_asserts_pass();
 
 const std::vector<Pass>& all_passes() {
   static const std::vector<Pass> kPasses{

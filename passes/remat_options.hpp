@@ -2,7 +2,7 @@
 
 // The options that the passes of lib/remat share.
 
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 #include "remat/remat.hpp"
 
 namespace graphopt {

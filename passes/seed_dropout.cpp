@@ -1,6 +1,6 @@
 // The first half of recompute{dropout=seed} on its own, so that `verify` has a program to compare with.
 
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 #include "rewrite/apply.hpp"
 
 namespace graphopt {

@@ -1,6 +1,6 @@
 // The passes that only remove ops.
 
-#include "pipeline/pass.hpp"
+#include "passes/registry.hpp"
 #include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {

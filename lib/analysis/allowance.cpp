@@ -21,7 +21,9 @@ class CachingAllocator {
     std::int64_t bytes = 0;
     Address address = 0;
     Address segment = 0;
-    auto operator<=>(const Block&) const = default;
+    bool operator<(const Block& other) const {
+      return std::tie(is_small, bytes, address) < std::tie(other.is_small, other.bytes, other.address);
+    }
   };
 
   Block allocate(std::int64_t bytes) {

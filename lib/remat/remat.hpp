@@ -68,6 +68,6 @@ PassResult auto_recompute(const Program& program, const AutoRecomputeOptions& op
 PassResult apply_checkpoints(const Program& program, const RematOptions& options,
                              const PassSettings& settings);
 PassResult offload(const Program& program, const OffloadOptions& options, const PassSettings& settings);
-PassResult fit(const Program& program, const FitOptions& options, const PassSettings& settings);
+PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings);
 
 }  // namespace graphopt

@@ -43,7 +43,7 @@ void require_window(const Window& window) {
 }  // namespace
 
 void matmul(Emitter& emit, const View& output, const View& a, const View& b, double alpha, double beta) {
-  require_reduced_precision(output);
+  require(is_float(output.element), name_of(output.element));
   const Index m = output.dim(-2);
   const Index n = output.dim(-1);
   const Index k = a.dim(-1);
@@ -51,6 +51,11 @@ void matmul(Emitter& emit, const View& output, const View& a, const View& b, dou
     fail("{} times {} is not {}", a.shape(), b.shape(), output.shape());
   if (output.elements() == 0) return;
   if (k == 0) return emit.assign(output, beta == 0 ? Formula(0) : output * beta);
+  if (output.element == Element::F64) {  // a plain sum: slow, but enough for a reference
+    const View sums = emit.scratch(output.shape(), Element::F64);
+    emit.sum({{sums.unsqueezed(-2), a.unsqueezed(-1) * b.unsqueezed(-3)}}, alpha);
+    return emit.assign(output, beta == 0 ? Formula(sums) : sums + output * beta);
+  }
   const Dims leading(output.dims, output.dims + output.rank - 2);
   const Index batch = product(leading);
   const auto operand = [&](const View& view, Index rows, Index columns) {

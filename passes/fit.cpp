@@ -32,6 +32,8 @@ Pass fit_pass() {
        {"allowance", Kind::Bytes, "",
         "what device_memory leaves for the context, scratch and the allocator, if not the estimate"},
        {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},
+       {"tile", Kind::Flag, "false",
+        "also cut regions into tiles where that pays; sums then round differently"},
        {"keep", Kind::List, "", "selectors of values that are never recomputed or offloaded"},
        {"recompute", Kind::List, "", "selectors of values that the backward pass must recompute"},
        {"offload", Kind::List, "", "selectors of values that the backward pass must fetch from the host"},
@@ -50,7 +52,8 @@ Pass fit_pass() {
                     .recompute = options.list("recompute"),
                     .offload = options.list("offload"),
                     .effort = options.count("effort"),
-                    .curve = options.flag("curve")},
+                    .curve = options.flag("curve"),
+                    .tile = options.flag("tile")},
                    settings);
       }};
 }

@@ -9,6 +9,7 @@ Pass auto_recompute_pass();
 Pass apply_checkpoints_pass();
 Pass offload_pass();
 Pass fit_pass();
+Pass tile_pass();
 Pass dgc_pass();
 Pass seed_dropout_pass();
 Pass backward_pass();

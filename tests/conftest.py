@@ -28,7 +28,9 @@ class Tool:
         done = subprocess.run(
             [find_program(), *map(str, words)], cwd=self.folder, capture_output=True, text=True, **options
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode in (status if isinstance(status, tuple) else (status,)), (
+            done.stdout + done.stderr
+        )
         return done
 
     def json(self, *words, status=0):

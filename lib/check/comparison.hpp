@@ -8,8 +8,11 @@ namespace graphopt::check {
 
 /// Two programs, numbered with one table.
 struct Comparison {
-  Comparison(const Program& first, const Program& second, NumberingOptions options)
-      : a(first, terms, options), b(second, terms, options) {}
+  Comparison(const Program& first, const Program& second, const NumberingOptions& options)
+      : Comparison(first, second, options, options) {}
+  Comparison(const Program& first, const Program& second, const NumberingOptions& for_a,
+             const NumberingOptions& for_b)
+      : a(first, terms, for_a), b(second, terms, for_b) {}
 
   Terms terms;
   Numbering a;

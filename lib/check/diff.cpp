@@ -9,7 +9,7 @@
 #include "analysis/phases.hpp"
 #include "analysis/scopes.hpp"
 #include "analysis/traffic.hpp"
-#include "check/comparison.hpp"
+#include "check/tiled_comparison.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::check {
@@ -109,9 +109,23 @@ void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
     diff.others.push_back(fmt::format("outputs: {} -> {}", a.outputs.size(), b.outputs.size()));
 }
 
+/// What B lacks or adds is due to tiling. The ops of A that compute stand for it, and B's are their helpers.
+void mark_tiles(const Program& a, const std::vector<std::size_t>& tiles, Diff& diff) {
+  for (OpChange& change : diff.ops) {
+    if (change.kind != ChangeKind::Added && change.kind != ChangeKind::Removed) continue;
+    change.kind = ChangeKind::Tiled;
+    change.is_helper |= change.in_a == kNone || !a.ops[change.in_a].facts.views.empty();
+    if (change.in_a != kNone && tiles[change.in_a] > 1)
+      change.detail = fmt::format("in {} tiles", tiles[change.in_a]);
+  }
+}
+
 Diff diff_by_names(const Program& a, const Program& b) {
   Diff result{.proof = prove(a, b)};
-  const Matching matching = match_ops(Comparison(a, b, {.assumes_copies = true}));
+  const bool is_tiled = result.proof.verdict == Verdict::Rounding;
+  const TiledMatching tiled =
+      is_tiled ? match_tiled_ops(a, b) : TiledMatching{match_ops(Comparison(a, b, {.assumes_copies = true}))};
+  const Matching& matching = tiled.matching;
   const bool compresses = is_compressed(b) && !is_compressed(a);
   const Classifier removed(a, matching.match_in_b, ChangeKind::Removed, compresses);
   const Classifier added(b, matching.match_in_a, ChangeKind::Added, compresses);
@@ -143,6 +157,7 @@ Diff diff_by_names(const Program& a, const Program& b) {
     result.ops.push_back(std::move(change));
   }
   add_removed_before(a.op_count());
+  if (is_tiled) mark_tiles(a, tiled.tiles, result);
   compare_interfaces(a, b, result);
   if (!result.is_different() && result.proof.verdict != Verdict::Proved)
     result.others.push_back("the same ops, but " + result.proof.divergence);
@@ -152,8 +167,8 @@ Diff diff_by_names(const Program& a, const Program& b) {
 }  // namespace
 
 std::string_view name_of(ChangeKind kind) {
-  return std::array{"same", "recomputed", "offloaded", "compressed", "added", "removed", "changed"}.at(
-      static_cast<std::size_t>(kind));
+  return std::array{"same", "recomputed", "offloaded", "compressed", "added", "removed", "changed", "tiled"}
+      .at(static_cast<std::size_t>(kind));
 }
 
 bool Diff::is_different() const {
@@ -208,7 +223,9 @@ std::vector<ChangeGroup> group_changes(const Program& a, const Program& b, const
     entry.instances.insert(scope);
     ++entry.types[op.name];
     ++entry.group.ops;
-    if (entry.group.detail.empty() && change.kind == ChangeKind::Changed) entry.group.detail = change.detail;
+    if (entry.group.detail.empty() &&
+        (change.kind == ChangeKind::Changed || change.kind == ChangeKind::Tiled))
+      entry.group.detail = change.detail;
     for (Slot slot = 0; slot < op.results.size(); ++slot)
       entry.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.kind != OpKind::ToDevice
                                ? program.bytes_of(op.results[slot])

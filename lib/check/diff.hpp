@@ -6,7 +6,16 @@
 
 namespace graphopt::check {
 
-enum class ChangeKind : std::uint8_t { Same, Recomputed, Offloaded, Compressed, Added, Removed, Changed };
+enum class ChangeKind : std::uint8_t {
+  Same,
+  Recomputed,
+  Offloaded,
+  Compressed,
+  Added,
+  Removed,
+  Changed,
+  Tiled
+};
 std::string_view name_of(ChangeKind kind);
 
 /// An op of either program, or a pair.

@@ -35,6 +35,7 @@ Definition definition_of(const Numbering& numbering, TermId term, Slot slot = 0)
   const Term& result = numbering.terms[term];
   if (result.kind != Term::Kind::Result || result.label != slot) return {};
   const TermId call = result.children[0];
+  if (!numbering.site(call).occurs) return {};  // the result was joined from tiles
   return {&numbering.program.ops[numbering.site(call).op], numbering.terms[call].children};
 }
 

@@ -8,6 +8,7 @@
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "check/identities.hpp"
+#include "frameworks/tiling_rule.hpp"
 
 namespace graphopt::check {
 namespace {
@@ -61,7 +62,7 @@ void write_signature(const Program& program, const Op& op, std::string& text) {
 
 class Numberer {
  public:
-  Numberer(Numbering& numbering, Terms& terms, NumberingOptions options)
+  Numberer(Numbering& numbering, Terms& terms, const NumberingOptions& options)
       : program_(numbering.program), terms_(terms), options_(options), numbering_(numbering) {
     if (options.local_ranks > 0) exchange_ = find_gradient_exchange(program_);
   }
@@ -189,8 +190,21 @@ class Numberer {
       if (const auto result = match_dropout(numbering_, op, arguments_))
         return define(op.results[0], *result);
       if (const auto factor = local_scaling(op)) return scale(op, *factor);
-      call(op);
+      options_.observe ? call_and_show(op) : call(op);
     }
+  }
+
+  void call_and_show(const Op& op) {
+    std::vector<TermId> operands;
+    for (const ValueId value : open_packs(program_, producers_, op)) operands.push_back(read_operand(value));
+    // One operand may have been simplified, and cannot have been reordered.
+    if (operands.size() == 1 && op.facts.shape_only.empty() && terms_[arguments_[0]].kind != Kind::Tuple)
+      operands = arguments_;
+    call(op);
+    std::vector<TermId> results;
+    for (const ValueId result : op.results) results.push_back(numbering_.of_value[result]);
+    options_.observe(now_, operands, results);
+    for (Slot slot = 0; slot < results.size(); ++slot) define(op.results[slot], results[slot]);
   }
 
   // If every rank held this rank's values, an all-reduce would scale them. Ops that scale get the same terms.
@@ -248,7 +262,7 @@ class Numberer {
 
   const Program& program_;
   Terms& terms_;
-  NumberingOptions options_;
+  const NumberingOptions& options_;
   Numbering& numbering_;
   OpId now_ = kNone;
   Storages storages_{program_};
@@ -265,7 +279,7 @@ class Numberer {
 
 }  // namespace
 
-Numbering::Numbering(const Program& source, Terms& table, NumberingOptions options)
+Numbering::Numbering(const Program& source, Terms& table, const NumberingOptions& options)
     : program(source), terms(table), of_value(source.values.size()) {
   Numberer(*this, table, options).run();
 }

@@ -3,6 +3,7 @@
 // Value numbering. Memory is versioned by storage, as in LLVM's MemorySSA, and a token orders each of the
 // random generator and the other side effects.
 
+#include <functional>
 #include <map>
 
 #include "check/terms.hpp"
@@ -15,11 +16,14 @@ struct NumberingOptions {
 
   /// If not 0, numbers what one of so many ranks computes before any exchange of gradients.
   std::int64_t local_ranks = 0;
+
+  /// Is shown each op that computes, with packs opened. It may give a result another term, of an equal value.
+  std::function<void(OpId, std::span<const TermId> operands, std::span<TermId> results)> observe;
 };
 
 /// A program, executed on symbols. Two that are numbered with one table have comparable terms.
 struct Numbering {
-  Numbering(const Program& source, Terms& table, NumberingOptions options = {});
+  Numbering(const Program& source, Terms& table, const NumberingOptions& options = {});
 
   /// Where the program first computed or read a term.
   struct Site {

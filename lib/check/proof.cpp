@@ -9,6 +9,7 @@
 #include "analysis/traffic.hpp"
 #include "check/comparison.hpp"
 #include "check/identities.hpp"
+#include "check/tiled_comparison.hpp"
 #include "formats/formats.hpp"
 
 namespace graphopt::check {
@@ -174,12 +175,29 @@ bool keeps_averages(const Comparison& comparison) {
   return true;
 }
 
+/// Nothing if they differ, and B has no tile of an op of A.
+std::optional<Proof> prove_tiled(const Program& a, const Program& b, bool b_extends_a,
+                                 const NumberingOptions& options) {
+  const TiledComparison tiled(a, b, options);
+  std::set<OpId> ops(tiled.tiles.tile_of().begin(), tiled.tiles.tile_of().end());
+  ops.erase(kNone);
+  Proof proof = conclude(tiled.comparison, b_extends_a);
+  if (ops.empty() && proof.verdict != Verdict::Proved) return std::nullopt;
+  proof.tiled_ops = ops.size();
+  if (proof.verdict == Verdict::Proved) proof.verdict = Verdict::Rounding;
+  if (proof.verdict == Verdict::Different && tiled.tiles.first_stray() != kNone)
+    proof.divergence =
+        tiled.b.place(tiled.tiles.first_stray()) + " of B reads a tile, and gives no tile of a value of A";
+  return proof;
+}
+
 Proof prove_with(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewrite,
                  NumberingOptions options) {
   Proof proof = conclude(Comparison(a, b, options), b_extends_a);
+  if (proof.verdict != Verdict::Proved && !proof.only_updates_differ)
+    proof = prove_tiled(a, b, b_extends_a, options).value_or(proof);
   const auto exchanges = [](const Op& op) { return op.facts.exchange != Exchange::None; };
-  if (proof.verdict == Verdict::Proved ||
-      (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))
+  if (proof.is_equal() || (std::ranges::none_of(a.ops, exchanges) && std::ranges::none_of(b.ops, exchanges)))
     return proof;
   // B may exchange gradients in another way, so compare those that one rank has before any exchange.
   options.local_ranks = std::max<std::int64_t>(1, declared_ranks(b));
@@ -205,7 +223,7 @@ std::map<std::string, std::string> find_changed_input_keys(const Program& a, con
 }
 
 std::string_view name_of(Verdict verdict) {
-  return std::array{"proved", "different", "unknown"}.at(static_cast<std::size_t>(verdict));
+  return std::array{"proved", "different", "unknown", "rounding"}.at(static_cast<std::size_t>(verdict));
 }
 
 Proof prove(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewrite) {
@@ -220,9 +238,9 @@ Proof prove(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewr
     }
   }
   Proof proof = prove_with(a, b, b_extends_a, b_is_rewrite, {});
-  if (proof.verdict == Verdict::Proved || assumed.empty()) return proof;
+  if (proof.is_equal() || assumed.empty()) return proof;
   Proof assuming = prove_with(a, b, b_extends_a, b_is_rewrite, {.assumes_copies = true});
-  if (proof.only_updates_differ && assuming.verdict != Verdict::Proved) return proof;
+  if (proof.only_updates_differ && !assuming.is_equal()) return proof;
   assuming.assumed.assign(assumed.begin(), assumed.end());
   return assuming;
 }

@@ -4,7 +4,8 @@
 
 namespace graphopt::check {
 
-enum class Verdict : std::uint8_t { Proved, Different, Unknown };
+/// `Rounding` says that the two would be equal in exact arithmetic.
+enum class Verdict : std::uint8_t { Proved, Different, Unknown, Rounding };
 
 std::string_view name_of(Verdict verdict);
 
@@ -22,6 +23,10 @@ struct Proof {
   std::size_t gradients = 0;         ///< How many, in that case.
   std::size_t dropped_asserts = 0;   ///< Those of A that B lacks, which no verdict counts against it.
   std::vector<std::string> assumed;  ///< Identities that it needed and could not derive.
+  std::size_t tiled_ops = 0;         ///< Those of A that B runs in tiles.
+
+  /// Exactly, or up to rounding.
+  [[nodiscard]] bool is_equal() const { return verdict == Verdict::Proved || verdict == Verdict::Rounding; }
 };
 
 /// Translation validation: shows without executing that, from the same inputs and generator state, two

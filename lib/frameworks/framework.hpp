@@ -64,6 +64,7 @@ struct Framework {
   bool counts_on_host = false;  ///< Integer state lives on the host.
 
   RematOps remat;
+  TileOps tiles;
   std::optional<InterfaceOps> interface;
   std::optional<TrainingOps> training;
 

@@ -55,6 +55,15 @@ const OpRecord& OpTable::at(std::string_view name) const {
   throw InternalError(std::string(name) + " has no record");
 }
 
+std::vector<std::string> OpTable::tileable() const {
+  std::vector<std::string> names;
+  for (const auto& [name, record] : records_) {
+    if (record.tiling) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 const OpRecord* OpTable::match(const Op& op) const {
   const OpRecord* record = find(op.name);
   if (record == nullptr || !record->signature) return record;

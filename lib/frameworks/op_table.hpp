@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "frameworks/tiling_rule.hpp"
 #include "ir/builder.hpp"
 
 namespace graphopt {
@@ -81,6 +82,12 @@ struct OpRecord {
   LoweringRule lower;
   bool takes_padding = false;  ///< `lower` accepts vectors whose length depends on the data.
 
+  TilingRuleMaker tiling;
+
+  /// Appends ops that define the same results, up to rounding, and that can be cut where this one cannot.
+  /// False if it does not apply.
+  bool (*decompose)(Builder&, const OpContext&) = nullptr;
+
   GradientRule gradient;
   std::optional<std::vector<Slot>> differentiable;  ///< Operands that gradients reach; unset if unknown.
 
@@ -122,6 +129,9 @@ class OpTable {
 
   /// Also null if the op does not match the signature, as when another release defines it otherwise.
   [[nodiscard]] const OpRecord* match(const Op& op) const;
+
+  /// The full names of the ops that can be cut into tiles, in order.
+  [[nodiscard]] std::vector<std::string> tileable() const;
 
  private:
   struct Hash : std::hash<std::string_view> {

@@ -78,7 +78,9 @@ class TensorBuilder {
   ValueId abs(ValueId value) { return emit({Kind::Abs, {value}, type_of(value)}); }
   ValueId cast(ValueId value, Element element) {
     if (type_of(value).element == element) return value;
-    return emit({Kind::Cast, {value}, Type::tensor(element, type_of(value).dims)});
+    Type type = Type::tensor(element, type_of(value).dims);
+    type.symbols = type_of(value).symbols;
+    return emit({Kind::Cast, {value}, type});
   }
   ValueId reshape(ValueId value, const Integers& dims) {
     if (type_of(value).dims == dims) return value;

@@ -1,5 +1,6 @@
 #include "ir/builder.hpp"
 
+#include "support/assert.hpp"
 #include "support/error.hpp"
 
 namespace graphopt {
@@ -66,6 +67,11 @@ void Builder::make_input(ValueId value, const std::string& name, Origin origin) 
   program_.values[value].origin = origin;
   program_.values[value].persistent = origin == Origin::State || origin == Origin::Parameter;
   program_.inputs.push_back(value);
+}
+
+void Builder::rename_last(ValueId added, ValueId value) {
+  GRAPHOPT_ASSERT(program_.ops.back().results.at(0) == added);
+  program_.ops.back().results[0] = value;
 }
 
 void Builder::append(Op op, const std::vector<ValueId>& operands) {

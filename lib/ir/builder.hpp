@@ -46,6 +46,9 @@ class Builder {
     append(std::move(op));
   }
 
+  /// Makes the last op, whose first result is `added`, define `value` in its place.
+  void rename_last(ValueId added, ValueId value);
+
   /// The metadata that `create` gives to ops from now on.
   void set_metadata(Metadata metadata) { metadata_ = std::move(metadata); }
 

@@ -43,6 +43,7 @@ enum class OpKind : std::uint8_t {
   ShapeOf,        ///< Returns the shape of operand 0.
   OfShape,        ///< Fills a tensor whose shape is its last operand.
   SaveGenerator,  ///< Returns the random generator's state, and leaves it as it is.
+  Boundary,  ///< The caller's code between the forward and the backward pass. What follows may run twice.
 };
 
 /// What a collective leaves on every rank, where that is known.

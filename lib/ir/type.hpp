@@ -94,7 +94,8 @@ class TypeTable {
   std::unordered_map<std::string, TypeId> ids_;
 };
 
-// The formula of a dynamic dimension: sums and differences of products of names and whole numbers.
+// The formula of a dynamic dimension: names and whole numbers, with `+`, `-`, `*` and parentheses. `/`
+// divides by a number, and rounds down.
 
 using Bindings = std::map<std::string, std::int64_t, std::less<>>;
 

@@ -18,7 +18,7 @@ double seconds_since(Clock::time_point start) {
 
 bool holds(Claim claim, const check::Proof& proof) {
   if (proof.dropped_asserts > 0 && claim != Claim::SameButForAsserts) return false;
-  return proof.verdict == check::Verdict::Proved ||
+  return proof.verdict == check::Verdict::Proved || (claim == Claim::SameUpToRounding && proof.is_equal()) ||
          (claim == Claim::SameGradients && proof.only_updates_differ);
 }
 
@@ -59,7 +59,8 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
     }
     if (companions != nullptr) *companions = std::move(result.companions);
     entry.after = report.after;
-    if (claim == Claim::SameResults && entry.after.memory.peak > entry.before.memory.peak)
+    if ((claim == Claim::SameResults || claim == Claim::SameUpToRounding) &&
+        entry.after.memory.peak > entry.before.memory.peak)
       entry.log.warnings.push_back(fmt::format(
           "the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
     settings.after_each_pass(report.passes.size(), pass->name, program);

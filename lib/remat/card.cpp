@@ -28,9 +28,9 @@ std::int64_t Card::room_for(const Program& program, const Memory& memory) {
   return bytes_ - resident_ - allowance();
 }
 
-FitDriver::Result Card::fit(FitDriver& driver) {
+FitDriver::Result Card::fit(const std::function<FitDriver::Result(std::int64_t)>& plan_for) {
   for (int tries = 1;; ++tries) {
-    FitDriver::Result result = driver.fit(std::max<std::int64_t>(budget_, 0));
+    FitDriver::Result result = plan_for(std::max<std::int64_t>(budget_, 0));
     const std::int64_t peak = result.best.memory.peak;
     const std::int64_t room = room_for(result.best.program, result.best.memory);
     if (peak <= room) {

@@ -56,7 +56,8 @@ PassResult RematContext::finish(const plan::Schedule& schedule, Program rewritte
   log().counts["recomputed_ops"] =
       static_cast<std::int64_t>(plan::count_steps(schedule, plan::Step::Kind::Replay));
   if (result_.baseline) log().warnings.emplace_back(kSeededDropoutWarning);
-  log().explanations = explain_plan(program(), problem_, schedule, settings_, rule);
+  log().explanations = explain_plan(program(), problem_, schedule, settings_.device,
+                                    values_to_explain(program(), settings_), rule);
   result_.program = std::move(rewritten);
   return std::move(result_);
 }
@@ -65,7 +66,8 @@ PassResult RematContext::unchanged(const std::string& reason) {
   log().notes.push_back(reason);
   if (!settings_.explain.empty()) {
     log().explanations = explain_plan(program(), problem_, legalize(plan::Decisions(problem_.tensors.size())),
-                                      settings_, [&](ValueId, plan::Decision) { return reason; });
+                                      settings_.device, values_to_explain(program(), settings_),
+                                      [&](ValueId, plan::Decision) { return reason; });
   }
   return {.log = std::move(log())};
 }

@@ -20,8 +20,14 @@ using PlanningRule = std::function<std::string(ValueId value, plan::Decision dec
 /// Says why a plan keeps, recomputes or offloads the values of `--explain`.
 /// `problem` is `program` as the planner saw it.
 std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
-                                 const plan::Schedule& schedule, const PassSettings& settings,
-                                 const PlanningRule& rule);
+                                 const plan::Schedule& schedule, const Device& device,
+                                 const std::vector<ValueId>& values, const PlanningRule& rule);
+
+/// The values of `--explain`.
+std::vector<ValueId> values_to_explain(const Program& program, const PassSettings& settings);
+
+/// `h (4 KiB from op 3 (aten.relu.default))`.
+std::string describe_value(const Program& program, ValueId value, OpId producer);
 
 /// The shared state of a pass that keeps the program's order, and only decides what to keep, recompute or
 /// offload: its problem, its graph, and the result so far.

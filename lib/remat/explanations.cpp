@@ -48,9 +48,7 @@ class Explainer {
 
   [[nodiscard]] Remark explain(ValueId value) const {
     const plan::Tensor& tensor = problem_.tensors[value];
-    const std::string subject =
-        fmt::format("{} ({}{})", program_.label(value), format_bytes(program_.bytes_of(value)),
-                    tensor.producer == kNone ? "" : " from " + program_.place(tensor.producer));
+    const std::string subject = describe_value(program_, value, tensor.producer);
     if (tensor.resident || program_.values[value].is_input())
       return {subject, "resident", "it is in memory before the step starts"};
     if (tensor.producer == kNone) return {subject, "view", "it only refers to other values"};
@@ -145,23 +143,31 @@ class Explainer {
 
 }  // namespace
 
-std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
-                                 const plan::Schedule& schedule, const PassSettings& settings,
-                                 const PlanningRule& rule) {
-  if (settings.explain.empty()) return {};
-  const Explainer explainer(program, problem, schedule, settings.device, rule);
-  std::vector<Remark> decisions;
+std::string describe_value(const Program& program, ValueId value, OpId producer) {
+  return fmt::format("{} ({}{})", program.label(value), format_bytes(program.bytes_of(value)),
+                     producer == kNone ? "" : " from " + program.place(producer));
+}
+
+std::vector<ValueId> values_to_explain(const Program& program, const PassSettings& settings) {
+  std::vector<ValueId> values;
   for (const std::string& selector : settings.explain) {
-    const Selection selection = within(
-        "--explain", [&] { return select(program, selector, std::max<OpId>(problem.backward_begin, 1)); });
-    std::vector<Remark> all;
-    for (const ValueId value : selection.values) {
-      if (program.bytes_of(value) > 64 || selection.values.size() == 1)
-        all.push_back(explainer.explain(value));
-    }
-    decisions.insert(decisions.end(), all.begin(), all.end());
+    const OpId end = std::max<OpId>(infer_phases(program).backward_begin, 1);
+    const Selection selection = within("--explain", [&] { return select(program, selector, end); });
+    std::ranges::copy_if(selection.values, std::back_inserter(values), [&](ValueId value) {
+      return program.bytes_of(value) > 64 || selection.values.size() == 1;
+    });
   }
-  return decisions;
+  return values;
+}
+
+std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
+                                 const plan::Schedule& schedule, const Device& device,
+                                 const std::vector<ValueId>& values, const PlanningRule& rule) {
+  if (values.empty()) return {};
+  const Explainer explainer(program, problem, schedule, device, rule);
+  std::vector<Remark> remarks;
+  for (const ValueId value : values) remarks.push_back(explainer.explain(value));
+  return remarks;
 }
 
 }  // namespace graphopt

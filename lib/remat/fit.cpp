@@ -5,6 +5,7 @@
 #include "analysis/stats.hpp"
 #include "remat/card.hpp"
 #include "remat/context.hpp"
+#include "remat/tile_search.hpp"
 #include "rewrite/apply.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -37,18 +38,69 @@ std::int64_t spare_host_bytes(const Program& program, const FitOptions& options)
   return bytes;
 }
 
-[[noreturn]] void fail_to_fit(std::int64_t budget, const AppliedPlan& smallest) {
+[[noreturn]] void fail_to_fit(std::int64_t budget, const AppliedPlan& smallest, const std::string& advice) {
   const Memory& memory = smallest.memory;
   const Op& op = smallest.program.ops[memory.peak_op];
   std::int64_t results = 0;
   for (Slot slot = 0; slot < op.results.size(); ++slot)
     results += op.facts.viewed_by(slot) == kNone ? smallest.program.device_bytes_of(op.results[slot]) : 0;
   throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
-                          "at {}{}, which allocates {}; {} of that peak are gradients",
+                          "at {}{}, which allocates {}; {} of that peak are gradients{}",
                           format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
                           op.metadata.recomputed ? "a clone, " : "", smallest.program.place(memory.peak_op),
-                          format_bytes(results), format_bytes(memory.gradients)),
+                          format_bytes(results), format_bytes(memory.gradients), advice),
               Error::Cause::BudgetNotMet);
+}
+
+/// Whether the option `tile` would meet a budget that plain `fit` does not.
+std::string advise_on_tiling(TileSearch search, std::int64_t budget, std::int64_t lowest) {
+  const std::int64_t peak = search.estimate_peak(budget).value_or(lowest);
+  if (peak <= budget) return ". With the option tile it fits, and sums then round differently";
+  if (peak >= lowest) return ". The option tile finds nothing lower in a short search";
+  return fmt::format(". The option tile lowers it to {} in a short search, which is not enough",
+                     format_bytes(peak));
+}
+
+/// Why the largest value of the input that is alive at the peak is not in tiles.
+std::string what_stops_tiling(const TileSearch& search, const AppliedPlan& smallest) {
+  std::vector<LiveRange> ranges = find_live_ranges(smallest.program, infer_phases(smallest.program));
+  std::ranges::stable_sort(ranges, std::greater(), &LiveRange::bytes);
+  for (const LiveRange& range : ranges) {
+    if (range.defined_at > smallest.memory.peak_op || range.last < smallest.memory.peak_op) continue;
+    if (8 * range.bytes < smallest.memory.peak) break;
+    if (const std::string reason = tiling::why_whole(search.tileable(), range.value); !reason.empty())
+      return fmt::format(". {} is not tiled: {}",
+                         describe_value(smallest.program, range.value, range.defined_at), reason);
+  }
+  return "";
+}
+
+/// `program` is as it was before tiling.
+std::vector<Remark> explain_fit(const Program& program, const FitDriver& driver, const TileSearch* search,
+                                const plan::Schedule& schedule, const Pinned& pinned,
+                                const PassSettings& settings) {
+  const std::vector<ValueId> values = values_to_explain(program, settings);
+  const auto pin_of = [&](ValueId value, plan::Decision /*decision*/) {
+    return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
+  };
+  std::vector<Remark> remarks =
+      explain_plan(driver.program(), driver.problem(), schedule, settings.device, values, pin_of);
+  if (search == nullptr || values.empty()) return remarks;
+  const std::vector<OpId> before = program.producers();
+  const std::vector<OpId> after = driver.program().producers();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const ValueId value = values[i];
+    if (before[value] != kNone && after[value] == kNone) {
+      remarks[i] = {describe_value(program, value, before[value]), "tiled",
+                    "it is made tile by tile, or no longer needed"};
+      for (const tiling::Tiling& tiling : search->tilings())
+        remarks[i].detail = describe_tiles(tiling, value).value_or(remarks[i].detail);
+    } else if (before[value] != kNone && remarks[i].action != "view" && remarks[i].action != "resident") {
+      const std::string reason = tiling::why_whole(search->tileable(), value);
+      remarks[i].detail += "; it exists whole: " + (reason.empty() ? "tiles would cost more time" : reason);
+    }
+  }
+  return remarks;
 }
 
 /// The points that no other beats in both peak and time, from the highest peak down.
@@ -62,8 +114,9 @@ std::vector<CurvePoint> frontier(std::vector<CurvePoint> points) {
   return kept;
 }
 
-void summarize(const Program& before, const Program& after, double seconds, double added, double least,
-               PassLog& log) {
+/// `least` is nothing for a tiled plan, which has no bound.
+void summarize(const Program& before, const Program& after, double seconds, double added,
+               std::optional<double> bound, PassLog& log) {
   const auto more = [&](bool (*counts)(const Op&)) {
     return static_cast<std::size_t>(std::ranges::count_if(after.ops, counts) -
                                     std::ranges::count_if(before.ops, counts));
@@ -74,12 +127,14 @@ void summarize(const Program& before, const Program& after, double seconds, doub
   log.counts["offloaded_values"] = static_cast<std::int64_t>(copies);
   log.figures["added_seconds"] = added;
   // A plan that offloads, or works in place, can beat the bound, which then says nothing about it.
+  const double least = bound.value_or(0);
   const bool is_bounded = least <= added * (1 + 1e-9);
   log.figures["least_added_seconds"] = is_bounded ? std::min(least, added) : 0;
   const auto percent = [&](double part) { return seconds > 0 ? 100 * part / seconds : 0; };
   log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
                                   format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
                                   count_of(copies, "value")));
+  if (!bound) return log.notes.push_back(fmt::format("adds {:.2f}% time", percent(added)));
   log.notes.push_back(
       !is_bounded
           ? fmt::format(
@@ -122,42 +177,55 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   }
 
   FitDriver driver(program, pinned, settings, options, host_bytes);
+  std::optional<TileSearch> search;
+  if (options.tile) search.emplace(program, pinned, settings, options, host_bytes, driver);
+  const auto plan_for = [&](std::int64_t bytes) { return search ? search->fit(bytes) : driver.fit(bytes); };
+  const auto lowest = [&] { return search ? search->lowest() : driver.lowest(); };
   std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
   if (!fits_already) {
-    FitDriver::Result found = card ? card->fit(driver) : (budget ? driver.fit(*budget) : driver.lowest());
+    FitDriver::Result found = card ? card->fit(plan_for) : (budget ? plan_for(*budget) : lowest());
     if (!budget) budget = found.best.memory.peak;
     if (card) {
       budget = card->budget();
       card->report(result.log);
     }
     if (found.best.memory.peak > *budget) {
-      if (options.budget.kind != BudgetKind::Default) fail_to_fit(*budget, found.best);
+      if (options.budget.kind != BudgetKind::Default)
+        fail_to_fit(*budget, found.best,
+                    search ? what_stops_tiling(*search, found.best)
+                           : advise_on_tiling({program, pinned, settings, options, host_bytes, driver},
+                                              *budget, found.best.memory.peak));
       result.log.warnings.emplace_back(
           "no plan was found within the default budget of 50%, so this one has the lowest peak found");
       budget = found.best.memory.peak;
       found.least_seconds = 0;
     }
     result.log.counts["budget_bytes"] = *budget;
+    const bool is_tiled = search && !search->tilings().empty();
+    if (is_tiled) {
+      result.claim = Claim::SameUpToRounding;
+      for (const tiling::Tiling& tiling : search->tilings()) report_tiling(tiling, result.log);
+    } else if (search) {
+      result.log.notes.emplace_back("nothing is tiled, as no tiling that was tried would save time");
+    }
     const double pinned_seconds = cost_of(program, settings.device).seconds - before.cost.seconds;
     const double added =
         found.best.seconds - before.cost.seconds;  // in another order, a sum rounds differently
     summarize(source, found.best.program, before.cost.seconds,
-              added > 1e-12 * before.cost.seconds ? added : 0, pinned_seconds + found.least_seconds,
-              result.log);
+              added > 1e-12 * before.cost.seconds ? added : 0,
+              is_tiled ? std::nullopt : std::optional(pinned_seconds + found.least_seconds), result.log);
     curve.push_back({found.best.memory.peak, found.best.seconds});
-    const auto pin_of = [&](ValueId value, plan::Decision /*decision*/) {
-      return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
-    };
     if (pinned.program && !settings.explain.empty())
       result.log.notes.emplace_back(
           "the values that the options recompute and offload select count as freed below, since their pins "
           "are applied first");
-    result.log.explanations = explain_plan(program, driver.problem(), found.best.schedule, settings, pin_of);
+    result.log.explanations = explain_fit(program, search ? search->driver() : driver,
+                                          search ? &*search : nullptr, found.best.schedule, pinned, settings);
     if (result.baseline) result.log.warnings.emplace_back(kSeededDropoutWarning);
     result.program = std::move(found.best.program);
   }
   if (options.curve) {
-    std::ranges::copy(driver.curve(), std::back_inserter(curve));
+    std::ranges::copy(search ? search->curve() : driver.curve(settings.device), std::back_inserter(curve));
     result.log.curve = frontier(std::move(curve));
   }
   return result;

@@ -131,6 +131,16 @@ FitDriver::Result FitDriver::search(std::int64_t budget, bool is_for_lowest) {
   return {std::move(*best), least};
 }
 
+CurvePoint FitDriver::estimate(std::int64_t budget) const {
+  constexpr double kShareOfWork = 0.08;
+  const double runs = plan::seconds_of_runs(graph_);
+  if (least_peak() / 2 > budget) return {plan::peak_of(graph_, first_), runs};
+  const plan::Goal goal{std::max(least_peak(), budget - graph_.reserved), transfers(0.9)};
+  plan::Plan plan = plan::cut_peaks(graph_, first_, goal.budget);
+  if (plan.seconds > 0 || plan.peak > goal.budget) plan = plan::anneal(graph_, goal, plan, 0, kShareOfWork);
+  return {plan.peak + graph_.reserved, runs + plan.seconds};
+}
+
 const std::vector<plan::Plan>& FitDriver::descent() {
   if (descent_.empty()) {
     descent_ = plan::descend(graph_, first_, transfers(0.9), [&](std::int64_t peak) {
@@ -153,11 +163,11 @@ const FitDriver::Result& FitDriver::lowest() {
   return *lowest_;
 }
 
-std::vector<CurvePoint> FitDriver::curve() {
+std::vector<CurvePoint> FitDriver::curve(const Device& device) {
   std::vector<CurvePoint> points;
   for (const plan::Plan& plan : descent()) {
     const AppliedPlan applied = apply_plan(plan, plan.peak, 0);
-    points.push_back({applied.memory.peak, applied.seconds});
+    points.push_back({applied.memory.peak, cost_of(applied.program, device).seconds});
   }
   return points;
 }

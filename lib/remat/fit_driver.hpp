@@ -32,8 +32,15 @@ class FitDriver {
   const Result& lowest();
 
   /// Plans down to the lowest peak, each found with a fraction of the usual work.
-  std::vector<CurvePoint> curve();
+  std::vector<CurvePoint> curve(const Device& device);
 
+  /// The peak and time of a plan that is found with a small part of the usual work, and is not applied.
+  [[nodiscard]] CurvePoint estimate(std::int64_t budget) const;
+
+  /// No plan has a lower peak.
+  [[nodiscard]] std::int64_t least_peak() const { return plan::least_peak(graph_); }
+
+  [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const plan::Problem& problem() const { return problem_; }
 
  private:

@@ -60,6 +60,7 @@ struct FitOptions {
   std::vector<std::string> offload;
   std::int64_t effort = 1;
   bool curve = false;
+  bool tile = false;
 };
 
 PassResult recompute(const Program& program, const RecomputeOptions& options, const PassSettings& settings);

@@ -22,13 +22,14 @@ struct Style {
 };
 
 Style style_of(ChangeKind kind) {
-  constexpr std::array<Style, 7> kStyles{{{' ', "", "white"},
+  constexpr std::array<Style, 8> kStyles{{{' ', "", "white"},
                                           {'+', "36", "lightblue"},
                                           {'+', "35", "plum"},
                                           {'+', "34", "lightsteelblue"},
                                           {'+', "32", "palegreen"},
                                           {'-', "31", "lightpink"},
-                                          {'+', "33", "khaki"}}};
+                                          {'+', "33", "khaki"},
+                                          {'+', "96", "aquamarine"}}};
   return kStyles.at(static_cast<std::size_t>(kind));
 }
 
@@ -47,11 +48,13 @@ std::string contents_of(const ChangeGroup& group) {
   std::vector<std::string> types;
   for (const auto& [name, count] : group.op_types)
     types.push_back(std::string(brief_op_name(name)) + (count > 1 ? fmt::format(" x{}", count) : ""));
-  return join_some(types, group.detail.empty() ? 3 : 1) + (group.detail.empty() ? "" : ": " + group.detail);
+  return join_some(types, group.detail.empty() || group.kind == ChangeKind::Tiled ? 3 : 1) +
+         (group.detail.empty() ? "" : ": " + group.detail);
 }
 
 std::string results_line(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return "proved to be the same";
+  if (proof.is_equal()) return "proved to be equal up to rounding";
   return proof.only_updates_differ ? "outputs and gradients are proved the same; the updates differ"
                                    : "not proved to be the same";
 }

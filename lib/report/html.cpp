@@ -67,7 +67,8 @@ std::string report_html(const DiffReport& report, const std::string& title,
                               {"change", name_of(group.kind)},
                               {"ops", group.ops},
                               {"bytes", group.bytes},
-                              {"types", group.op_types}});
+                              {"types", group.op_types},
+                              {"detail", group.detail}});
   data["exchange"] = Json::parse(stats_json(report.b, report.after))["exchange"];
   data["texts"] = texts.all;
 

@@ -79,7 +79,8 @@ Json to_json(const check::Proof& proof) {
           {"different_states", proof.different_states},
           {"dropped_asserts", proof.dropped_asserts},
           {"only_updates_differ", proof.only_updates_differ},
-          {"assumed", proof.assumed}};
+          {"assumed", proof.assumed},
+          {"tiled_ops", proof.tiled_ops}};
 }
 
 Json to_json(const std::vector<Remark>& decisions) {

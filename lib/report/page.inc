@@ -201,7 +201,8 @@ if (exchange?.selected_bytes) {
 }
 fill("layers", ["Change", "Scope", "Ops", "Size", "Which"], data.layers.map(layer => [
   layer.change, layer.scope, layer.ops, bytes(layer.bytes),
-  layer.types.slice(0, 4).map(([name, count]) => `${name.split(".")[1] ?? name} ×${count}`).join(", ")]));
+  layer.types.slice(0, 4).map(([name, count]) => `${name.split(".")[1] ?? name} ×${count}`).join(", ") +
+    (layer.detail && `: ${layer.detail}`)]));
 draw();
 showAlive(after, after.peakAt);
 onresize = draw;

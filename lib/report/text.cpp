@@ -68,9 +68,13 @@ std::string breakdown_lines(const Program& program, const Breakdown& breakdown) 
 }
 
 std::string proved_line(const check::Proof& proof) {
-  std::string line = fmt::format("proved: {} and ", count_of(proof.outputs, "output"));
+  const bool rounds = proof.verdict == check::Verdict::Rounding;
+  std::string line = fmt::format("{}: {} and ", rounds ? "equal up to rounding" : "proved",
+                                 count_of(proof.outputs, "output"));
   line += proof.only_updates_differ ? count_of(proof.gradients, "gradient") + " are unchanged"
                                     : count_of(proof.states, "state tensor") + " are the same";
+  if (rounds)
+    line += fmt::format(" but for the order of sums, with {} in tiles", count_of(proof.tiled_ops, "op"));
   if (proof.dropped_asserts > 0 && !proof.only_updates_differ)
     line += fmt::format(", unless one of {} that B lacks would fail",
                         count_of(proof.dropped_asserts, "assertion"));
@@ -197,7 +201,7 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
 }
 
 std::string proof_text(const check::Proof& proof) {
-  if (proof.verdict == check::Verdict::Proved) return line_of("{}", proved_line(proof));
+  if (proof.is_equal()) return line_of("{}", proved_line(proof));
   if (proof.only_updates_differ) {
     std::string text = line_of("{}", proved_line(proof)) + "different: the updates of\n";
     for (const std::string& state : proof.different_states) text += line_of("  {}", state);

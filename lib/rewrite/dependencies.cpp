@@ -103,6 +103,22 @@ void order_unknown_ops(const Program& program, std::vector<Dependencies>& all) {
   }
 }
 
+// What follows a boundary may run twice, so a temporary is allocated on the side on which it is written.
+void order_boundary(const Program& program, std::vector<Dependencies>& all) {
+  const auto found =
+      std::ranges::find(program.ops, OpKind::Boundary, [](const Op& op) { return op.facts.kind; });
+  if (found == program.ops.end()) return;
+  const auto boundary = static_cast<OpId>(found - program.ops.begin());
+  const Storages storages(program);
+  const std::vector<std::vector<OpId>> writers = find_writers(program, storages);
+  for (StorageId storage = 0; storage < writers.size(); ++storage) {
+    const OpId defined_at = storages.all[storage].defined_at;
+    if (writers[storage].empty() || defined_at == kNone) continue;
+    if (defined_at > boundary) follow(all[defined_at], boundary);
+    if (writers[storage].back() < boundary) follow(all[boundary], writers[storage].back());
+  }
+}
+
 // Clones and fetches that are in the program already were put in the backward pass on purpose.
 void order_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
   const auto is_added = [](const Op& op) {
@@ -128,6 +144,7 @@ void add_dependencies(const Program& program, plan::Problem& problem) {
   order_effects(program, all);
   order_replayed_draws(program, all);
   order_unknown_ops(program, all);
+  order_boundary(program, all);
   order_earlier_rewrites(program, problem.backward_begin, all);
 }
 

@@ -15,7 +15,14 @@
 namespace graphopt {
 
 /// What a pass promises, and so what the proof after it has to show.
-enum class Claim : std::uint8_t { SameResults, SameButForAsserts, SameGradients, SameForward, Nothing };
+enum class Claim : std::uint8_t {
+  SameResults,
+  SameUpToRounding,
+  SameButForAsserts,
+  SameGradients,
+  SameForward,
+  Nothing
+};
 
 struct PassSettings {
   Device device;

@@ -77,15 +77,17 @@ class Transformer(nn.Layer):
         return self.head(self.encoder(self.embedding(tokens) + self.position))
 
 
-def transformer(batch: int = 8, length: int = 128, width: int = 128, depth: int = 12) -> Model:
-    layer = Transformer(512, length, width, depth)
+def transformer(
+    batch: int = 8, length: int = 128, width: int = 128, depth: int = 12, words: int = 512
+) -> Model:
+    layer = Transformer(words, length, width, depth)
     optimizer = paddle.optimizer.AdamW(1e-3, parameters=layer.parameters(), weight_decay=0.01)
     return Model(
         layer,
         optimizer,
         InputSpec([batch, length], "int64", "x"),
         InputSpec([batch, length], "int64", "y"),
-        512,
+        words,
     )
 
 

@@ -103,6 +103,7 @@ CASES = {
     "mm": (A, normal(7, 3)),
     "bmm": (normal(2, 5, 7), normal(2, 7, 3)),
     "addmm": (normal(3), A, normal(7, 3), {"beta": 0.5, "alpha": 2}),
+    "addmm.out": (normal(3), A, normal(7, 3), {"beta": 0.5, "alpha": 2, "out": normal(5, 3)}),
     "convolution": (IMAGE, FILTER, normal(3), *WINDOW),
     "convolution_backward": (normal(2, 3, 3, 4), IMAGE, FILTER, [3], *WINDOW, [True] * 3),
     "max_pool2d_with_indices": (IMAGE, [2, 2]),

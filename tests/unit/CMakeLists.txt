@@ -13,6 +13,7 @@ else()
   target_link_libraries(unit_tests PRIVATE Catch2::Catch2)
   target_compile_definitions(unit_tests PRIVATE GRAPHOPT_CATCH2_V2)
 endif()
+target_compile_definitions(unit_tests PRIVATE GRAPHOPT_DOCS="${PROJECT_SOURCE_DIR}/docs")
 add_test(NAME unit COMMAND unit_tests)
 set_tests_properties(unit PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)  # the tensors are tiny
 

@@ -1,45 +1,10 @@
 // Seeded random steps of real ops. The runtime judges the passes, and the proof too.
 // GRAPHOPT_PROGRAMS says how many, and GRAPHOPT_FIRST_SEED where to begin.
 
-#include <cstdlib>
-#include <span>
-
-#include "formats/formats.hpp"
-#include "frameworks/prepare.hpp"
-#include "runtime/inputs.hpp"
-#include "support/text.hpp"
-#include "tests/unit/step_generator.hpp"
+#include "tests/unit/executing.hpp"
 
 namespace graphopt::testing {
 namespace {
-
-unsigned setting(const char* name, unsigned fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : static_cast<unsigned>(parse_integer(text).value_or(fallback));
-}
-
-Program load(std::string text) {
-  Program program = read_program(std::move(text));
-  prepare(program);
-  return program;
-}
-
-double element(const Tensor& tensor, kernels::Index i) {
-  return kernels::load<double>(runtime::view_of(tensor), i);
-}
-
-/// The outputs and state after two steps.
-std::vector<std::string> execute(const Program& program) {
-  runtime::Executor machine(program, runtime::compile(program), runtime::make_cpu_backend());
-  Tensors inputs;
-  runtime::make_up_inputs(program, machine.executable(), 0, inputs);
-  runtime::load_inputs(program, inputs, machine);
-  for (int step = 0; step < 2; ++step) machine.step({.poisons = true});
-  std::vector<std::string> results;
-  for (auto& [name, tensor] : runtime::read_results(program, machine))
-    results.push_back(std::move(tensor.bytes));
-  return results;
-}
 
 std::string random_pipeline(StepGenerator& random, std::int64_t peak) {
   const std::vector<std::string> passes{"recompute",
@@ -59,34 +24,6 @@ std::string random_pipeline(StepGenerator& random, std::int64_t peak) {
     chosen.push_back(fmt::format("fit{{budget={}{}}}", peak * (60 + random.below(40)) / 100,
                                  random.below(4) == 0 ? " host_memory=1MiB" : ""));
   return join(chosen, ",");
-}
-
-void corrupt(Program& program, StepGenerator& random) {
-  const auto any_op = [&] { return program.ops.begin() + random.below(program.ops.size()); };
-  const auto op = any_op();
-  switch (random.below(4)) {
-    case 0: program.ops.erase(op); break;
-    case 1: {
-      const auto other = any_op();
-      op < other ? std::rotate(op, op + 1, other + 1) : std::rotate(other, op, op + 1);
-      break;
-    }
-    case 2:
-      if (op->facts.generator != kNone) op->operands.pop_back();
-      op->facts.generator = kNone;
-      break;
-    default: {
-      const Slot slot = random.below(op->operands.size() + 1);
-      if (slot == op->operands.size() || op->operands[slot] == kNone) break;
-      std::vector<ValueId> alike;  // so that the program can still run
-      for (const Op& earlier : std::span(program.ops.begin(), op)) {
-        std::ranges::copy_if(earlier.results, std::back_inserter(alike), [&](ValueId value) {
-          return program.values[value].type == program.values[op->operands[slot]].type;
-        });
-      }
-      if (!alike.empty()) op->operands[slot] = alike[random.below(alike.size())];
-    }
-  }
 }
 
 }  // namespace

@@ -162,6 +162,7 @@ const std::map<std::string, PassCase>& pass_cases() {
       {"auto-recompute", {}},
       {"offload", {"min_size=1"}},
       {"fit", {"budget=min"}},
+      {"tile", {"count=3"}},
       {"apply-checkpoints", {"", with_checkpoints}},
       {"dgc", {"nranks=4 min_elements=1 rampup_begin_step=2 rampup_step=4 sparsity=0.5,0.999 clip_norm=1"}},
       {"split", {}},
@@ -195,8 +196,9 @@ void check_pass(const Pass& pass, const PassCase& known, const char* step) {
   } else if (pass.claim != Claim::Nothing) {
     const check::Proof proof = check::prove(input, read, pass.claim == Claim::SameForward);
     INFO(proof.divergence);
-    CHECK((pass.claim == Claim::SameGradients ? proof.only_updates_differ
-                                              : proof.verdict == check::Verdict::Proved));
+    const auto verdict =
+        pass.claim == Claim::SameUpToRounding ? check::Verdict::Rounding : check::Verdict::Proved;
+    CHECK((pass.claim == Claim::SameGradients ? proof.only_updates_differ : proof.verdict == verdict));
   }
 }
 

@@ -54,6 +54,7 @@ struct Arguments {
   bool json = false;
   bool no_verify = false;
   bool updates_may_differ = false;
+  bool rounding_may_differ = false;
 };
 
 /// Reads and prepares the file at `position` in the arguments. Errors name it.

@@ -127,6 +127,8 @@ void add_verify_options(CLI::App& app, Arguments& arguments) {
   app.add_flag("--updates-may-differ", arguments.updates_may_differ,
                "Pass if outputs and gradients are the same, as after dgc")
       ->excludes(runs);
+  app.add_flag("--rounding-may-differ", arguments.rounding_may_differ,
+               "Pass if they are equal up to rounding, as after tiling; with --run, within --tolerance");
   for (CLI::Option* option : add_execution_options(app, arguments.run)) option->needs(runs);
 }
 

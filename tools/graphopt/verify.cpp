@@ -9,8 +9,9 @@ Status verify(const Arguments& arguments) {
   const auto [a, b] = load_both(arguments);
   if (arguments.run.is_asked) return verify_by_running(arguments, a, b);
   const check::Proof proof = check::prove(a, b);
-  const bool accepted =
-      proof.verdict == check::Verdict::Proved || (proof.only_updates_differ && arguments.updates_may_differ);
+  const bool accepted = proof.verdict == check::Verdict::Proved ||
+                        (proof.is_equal() && arguments.rounding_may_differ) ||
+                        (proof.only_updates_differ && arguments.updates_may_differ);
   write_file("-", arguments.json ? proof_json(proof, accepted) : proof_text(proof));
   return accepted ? Status::Done : status_of(proof.verdict);
 }

@@ -66,7 +66,8 @@ Status verify_by_running(const Arguments& arguments, const Program& a, const Pro
     if (!of_b.contains(name)) of_b[name] = inputs.contains(name) ? inputs[name] : Tensor{};
   }
   const bool is_one_device = reports[0].device == reports[1].device;
-  RunVerdict verdict{.tolerance = arguments.run.tolerance.value_or(is_one_device ? 0 : 1e-4)};
+  RunVerdict verdict{.tolerance = arguments.run.tolerance.value_or(
+                         is_one_device && !arguments.rounding_may_differ ? 0 : 1e-4)};
   verdict.comparison = runtime::compare(of_a, of_b, verdict.tolerance);
   if (b.outputs.size() > a.outputs.size()) {
     verdict.comparison.different.push_back(b.outputs.back().name);

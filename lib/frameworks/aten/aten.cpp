@@ -4,6 +4,7 @@
 #include "frameworks/aten/aten.hpp"
 
 #include "formats/fingerprint.hpp"
+#include "frameworks/aten/tiling.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::aten {
@@ -125,7 +126,8 @@ const Framework& framework() {
       .describe = describe,
       .emit = emit_primitive,
       .counts_on_host = true,
-      .remat = {.copy = emit_copy, .wait = "graphopt.wait", .save_generator = "graphopt.save_generator"}};
+      .remat = {.copy = emit_copy, .wait = "graphopt.wait", .save_generator = "graphopt.save_generator"},
+      .tiles = tiling::tile_ops()};
   return kAten;
 }
 

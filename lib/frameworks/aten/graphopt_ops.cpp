@@ -83,7 +83,9 @@ void add_graphopt_ops(OpTable& ops) {
   ops.add("graphopt::to_device", built_in(OpKind::ToDevice));
   ops.add("graphopt::wait", built_in(OpKind::Wait));
   ops.add("graphopt::save_generator", built_in(OpKind::SaveGenerator, Effect::Ordered));
-  ops.add("graphopt::boundary", {.lower = boundary});
+  ops.add("graphopt::boundary",
+          {.refine = [](const OpContext& /*call*/, Facts& facts) { facts.kind = OpKind::Boundary; },
+           .lower = boundary});
   ops.add("graphopt::integers",
           {.length_role = LengthRole::Table, .lower = [](C c) { c.set_integers(c.integers("values")); }});
   ops.add("graphopt::add_up", {.lower = add_up, .takes_padding = true});

@@ -1,6 +1,7 @@
 // ATen ops that move elements by position.
 
 #include "frameworks/aten/aten.hpp"
+#include "frameworks/aten/tiling.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -122,20 +123,29 @@ void embedding_backward(Lowering& call) {
 }  // namespace
 
 void add_indexing_ops(OpTable& ops) {
-  ops.add("embedding", {.lower = [](C c) { take(c.emit, c.out(), c.in(0), 0, c.in(1)); }});
-  ops.add("embedding_dense_backward", {.lower = embedding_backward});
-  ops.add("gather", {.lower = [](C c) { take_along(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); }});
+  ops.add("embedding", {.lower = [](C c) { take(c.emit, c.out(), c.in(0), 0, c.in(1)); },
+                        .tiling = tiling::spelt(".d * *d", {{0}})});
+  ops.add("embedding_dense_backward", {.lower = embedding_backward, .tiling = tiling::embedding_backward});
+  ops.add("gather", {.lower = [](C c) { take_along(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); },
+                     .tiling = tiling::gather});
   ops.add("index.Tensor _unsafe_index.Tensor", {.lower = index});
   ops.add("index_select", {.length_role = LengthRole::Lookup,
                            .lower = [](C c) { take(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); },
-                           .takes_padding = true});
-  ops.add("scatter.src", {.lower = [](C c) { scatter(c, false); }, .takes_padding = true});
-  ops.add("scatter_add", {.lower = [](C c) { scatter(c, true); }});
+                           .takes_padding = true,
+                           .tiling = tiling::index_select});
+  ops.add("scatter.src",
+          {.lower = [](C c) { scatter(c, false); }, .takes_padding = true, .tiling = tiling::scatter});
+  ops.add("scatter_add", {.lower = [](C c) { scatter(c, true); }, .tiling = tiling::scatter});
+  ops.add("scatter.value", {.tiling = tiling::scatter});
+  ops.add("stack", {.tiling = tiling::stack});
   ops.add("topk", {.facts = {.kind = OpKind::Select}, .length_role = LengthRole::TopK, .lower = topk});
-  ops.add("constant_pad_nd", {.lower = pad});
-  ops.add("nll_loss_forward", {.lower = nll_loss});
-  ops.add("nll_loss_backward", {.lower = nll_loss_backward});
-  ops.add("cat", {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true});
+  ops.add("constant_pad_nd", {.lower = pad, .tiling = tiling::pad});
+  ops.add("nll_loss_forward",
+          {.lower = nll_loss, .tiling = tiling::nll_loss, .decompose = tiling::mean_loss_as_sum});
+  ops.add("nll_loss_backward", {.lower = nll_loss_backward, .tiling = tiling::nll_loss_backward});
+  ops.add(
+      "cat",
+      {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true, .tiling = tiling::cat});
 }
 
 }  // namespace graphopt::aten

@@ -1,6 +1,7 @@
 // ATen ops that combine many elements: products, reductions and norms.
 
 #include "frameworks/aten/aten.hpp"
+#include "frameworks/aten/tiling.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -43,9 +44,14 @@ void max_pool(Lowering& call) {
   pool(call.emit, {Pool::Kind::Maximum, window(0), window(1)}, call.out(0), call.in(0), call.out(1));
 }
 
-void addmm(Lowering& call) {
-  call.emit.assign(call.out(), call.real("beta", 1) == 0 ? Formula(0) : call.in(0) * call.real("beta", 1));
-  matmul(call.emit, call.out(), call.in(1), call.in(2), call.real("alpha", 1), 1);
+void addmm_into(Lowering& call, const View& output) {
+  call.emit.assign(output, call.real("beta", 1) == 0 ? Formula(0) : call.in(0) * call.real("beta", 1));
+  matmul(call.emit, output, call.in(1), call.in(2), call.real("alpha", 1), 1);
+}
+
+void addmm_out(Lowering& call) {
+  addmm_into(call, call.in(3));
+  call.set(0, call.in(3));
 }
 
 void layer_norm(Lowering& call) {
@@ -148,19 +154,25 @@ void add_over_axes(Lowering& call, bool takes_mean) {
 }  // namespace
 
 void add_layer_ops(OpTable& ops) {
-  ops.add("mm bmm", {.lower = [](C c) { matmul(c.emit, c.out(), c.in(0), c.in(1)); }});
-  ops.add("addmm", {.lower = addmm});
-  ops.add("convolution", {.lower = convolution});
-  ops.add("convolution_backward", {.lower = convolution_backward});
-  ops.add("max_pool2d_with_indices", {.lower = max_pool});
+  ops.add("mm bmm", {.lower = [](C c) { matmul(c.emit, c.out(), c.in(0), c.in(1)); },
+                     .tiling = tiling::spelt("*mk *kn *mn", {{0}, {1}})});
+  ops.add("addmm", {.lower = [](C c) { addmm_into(c, c.out()); }, .tiling = tiling::addmm});
+  ops.add("addmm.out", {.lower = addmm_out, .decompose = tiling::fused_sum_as_product});
+  ops.add("convolution", {.lower = convolution, .tiling = tiling::convolution});
+  ops.add("convolution_backward", {.lower = convolution_backward, .tiling = tiling::convolution_backward});
+  ops.add("max_pool2d_with_indices", {.lower = max_pool, .tiling = tiling::spelt("*.. *.. *..")});
   ops.add("max_pool2d_with_indices_backward",
-          {.lower = [](C c) { max_pool_gradient(c.emit, c.out(), c.in(0), c.in(2)); }});
+          {.lower = [](C c) { max_pool_gradient(c.emit, c.out(), c.in(0), c.in(2)); },
+           .tiling = tiling::spelt("*.. *.. *.. *..", {{0}})});
   ops.add("_scaled_dot_product_flash_attention_for_cpu",
-          {.lower = [](C c) { attend(c.emit, attention_of(c, 0, c.optional(3), c.out(0), c.out(1))); }});
-  ops.add("_scaled_dot_product_flash_attention_for_cpu_backward", {.lower = flash_attention_backward});
+          {.lower = [](C c) { attend(c.emit, attention_of(c, 0, c.optional(3), c.out(0), c.out(1))); },
+           .tiling = tiling::attention});
+  ops.add("_scaled_dot_product_flash_attention_for_cpu_backward",
+          {.lower = flash_attention_backward, .tiling = tiling::attention_backward});
 
-  ops.add("native_layer_norm", {.lower = layer_norm});
-  ops.add("native_layer_norm_backward", {.lower = layer_norm_backward});
+  ops.add("native_layer_norm", {.lower = layer_norm, .tiling = tiling::layer_norm});
+  ops.add("native_layer_norm_backward",
+          {.lower = layer_norm_backward, .tiling = tiling::layer_norm_backward});
   ops.add("_native_batch_norm_legit _batch_norm_with_update", {.facts = {.writes = {3, 4}}});
   ops.add("_native_batch_norm_legit_functional",
           {.lower = batch_norm, .append_for_inference = append_stored_batch_norm});
@@ -169,18 +181,30 @@ void add_layer_ops(OpTable& ops) {
   ops.add("_fused_moving_avg_obs_fq_helper fused_moving_avg_obs_fake_quant",
           {.facts = {.writes = {3, 4, 5, 6}}});
 
-  ops.add("_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim")); }});
-  ops.add("_safe_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim"), true); }});
+  ops.add("_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim")); },
+                       .tiling = tiling::along_dim()});
+  ops.add("_safe_softmax", {.lower = [](C c) { softmax(c.emit, c.out(), c.in(0), c.integer("dim"), true); },
+                            .tiling = tiling::along_dim()});
   ops.add("_softmax_backward_data",
-          {.lower = [](C c) { softmax_gradient(c.emit, c.out(), c.in(1), c.in(0), c.integer("dim")); }});
-  ops.add("_log_softmax", {.lower = [](C c) {
-            c.emit.assign(c.out(), log_sum_exp(c.emit, c.in(0), c.integer("dim")).subtract_from(c.in(0)));
-          }});
-  ops.add("_log_softmax_backward_data", {.lower = log_softmax_backward});
-  ops.add("sum sum.dim_IntList", {.lower = [](C c) { add_over_axes(c, false); }});
-  ops.add("mean mean.dim", {.lower = [](C c) { add_over_axes(c, true); }});
-  ops.add("linalg_vector_norm", {.lower = vector_norm});
-  ops.add("cumsum", {.lower = cumsum});
+          {.lower = [](C c) { softmax_gradient(c.emit, c.out(), c.in(1), c.in(0), c.integer("dim")); },
+           .tiling = tiling::along_dim({{0}})});
+  ops.add("_log_softmax", {.lower =
+                               [](C c) {
+                                 c.emit.assign(
+                                     c.out(),
+                                     log_sum_exp(c.emit, c.in(0), c.integer("dim")).subtract_from(c.in(0)));
+                               },
+                           .tiling = tiling::along_dim()});
+  ops.add("_log_softmax_backward_data", {.lower = log_softmax_backward, .tiling = tiling::along_dim({{0}})});
+  ops.add("sum sum.dim_IntList",
+          {.lower = [](C c) { add_over_axes(c, false); }, .tiling = tiling::reduction(true, {{0}})});
+  ops.add("mean mean.dim", {.lower = [](C c) { add_over_axes(c, true); },
+                            .tiling = tiling::reduction(false, {{0}}),
+                            .decompose = tiling::mean_as_sum});
+  ops.add("linalg_vector_norm", {.lower = vector_norm, .tiling = tiling::reduction(false)});
+  ops.add("amax amin logsumexp max.dim min.dim argmax argmin var.correction",
+          {.tiling = tiling::reduction(false)});
+  ops.add("cumsum", {.lower = cumsum, .tiling = tiling::along_dim()});
 }
 
 }  // namespace graphopt::aten

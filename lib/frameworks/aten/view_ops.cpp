@@ -1,6 +1,7 @@
 // ATen ops that take views or write through them, and arithmetic on sizes.
 
 #include "frameworks/aten/aten.hpp"
+#include "frameworks/aten/tiling.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -96,31 +97,44 @@ void add_view_ops(OpTable& ops) {
   // Every result shares the storage of operand 0. For an op that only may, such as reshape, that is the safe
   // assumption.
   const Facts view{.views = {{0, 0}}};
-  ops.add("view _unsafe_view reshape unsqueeze squeeze squeeze.dim squeeze.dims",
-          {.facts = view, .lower = reshape});
-  ops.add("alias detach", {.facts = view, .may_copy = true, .lower = reshape});
+  ops.add("view _unsafe_view", {.facts = view, .lower = reshape, .tiling = tiling::reshape("size")});
+  ops.add("reshape", {.facts = view, .lower = reshape, .tiling = tiling::reshape("shape")});
+  ops.add("squeeze", {.facts = view, .lower = reshape});
+  ops.add("unsqueeze squeeze.dim squeeze.dims",
+          {.facts = view, .lower = reshape, .tiling = tiling::reshape()});
+  ops.add("alias detach",
+          {.facts = view, .may_copy = true, .lower = reshape, .tiling = tiling::pointwise({{0}})});
   ops.add("contiguous", {.facts = view, .may_copy = true});
-  ops.add("expand", {.facts = view, .lower = [](C c) { c.set(0, c.in(0).broadcast(c.result_shape())); }});
-  ops.add("t",
-          {.facts = view, .lower = [](C c) { c.set(0, c.in(0).rank < 2 ? c.in(0) : c.in(0).transposed()); }});
-  ops.add("transpose.int", {.facts = view, .lower = [](C c) {
-                              c.set(0, c.in(0).transposed(c.integer("dim0"), c.integer("dim1")));
-                            }});
-  ops.add("permute", {.facts = view, .lower = [](C c) { c.set(0, c.in(0).permuted(c.integers("dims"))); }});
-  ops.add("slice.Tensor", {.facts = view, .length_role = LengthRole::Prefix, .lower = slice});
-  ops.add("split.Tensor split_with_sizes", {.facts = view, .lower = split});
-  ops.add("select.int", {.facts = view, .lower = select});
+  ops.add("expand", {.facts = view,
+                     .lower = [](C c) { c.set(0, c.in(0).broadcast(c.result_shape())); },
+                     .tiling = tiling::expand});
+  ops.add("t", {.facts = view,
+                .lower = [](C c) { c.set(0, c.in(0).rank < 2 ? c.in(0) : c.in(0).transposed()); },
+                .tiling = tiling::transposition});
+  ops.add("transpose.int",
+          {.facts = view,
+           .lower = [](C c) { c.set(0, c.in(0).transposed(c.integer("dim0"), c.integer("dim1"))); },
+           .tiling = tiling::transposition});
+  ops.add("permute", {.facts = view,
+                      .lower = [](C c) { c.set(0, c.in(0).permuted(c.integers("dims"))); },
+                      .tiling = tiling::transposition});
+  ops.add("slice.Tensor",
+          {.facts = view, .length_role = LengthRole::Prefix, .lower = slice, .tiling = tiling::slice});
+  ops.add("split.Tensor split_with_sizes", {.facts = view, .lower = split, .tiling = tiling::split});
+  ops.add("tensor_split.sections", {.facts = view, .lower = split, .tiling = tiling::tensor_split});
+  ops.add("select.int", {.facts = view, .lower = select, .tiling = tiling::select});
   ops.add("slice_scatter", {.lower = slice_scatter});
-  ops.add("slice_backward", {.lower = slice_backward});
+  ops.add("slice_backward", {.lower = slice_backward, .tiling = tiling::slice_backward});
   ops.add("select_scatter", {.lower = [](C c) { select_scatter(c, c.in(0), 1); }});
-  ops.add("select_backward", {.lower = [](C c) { select_scatter(c, 0, 0); }});
-  ops.add("unbind.int", {.facts = view, .lower = unbind});
+  ops.add("select_backward",
+          {.lower = [](C c) { select_scatter(c, 0, 0); }, .tiling = tiling::select_backward});
+  ops.add("unbind.int", {.facts = view, .lower = unbind, .tiling = tiling::select});
   ops.add(
       "_conj _neg_view _reshape_alias adjoint as_strided broadcast_to chunk conj diagonal dsplit.array "
       "dsplit.int expand_as flatten.using_ints hsplit.array hsplit.int imag lift_fresh linalg_diagonal mH mT "
       "matrix_H moveaxis.int moveaxis.intlist movedim.int movedim.intlist narrow narrow.Tensor numpy_T "
       "positive ravel real reshape_as resolve_conj resolve_neg slice_inverse split.sizes swapaxes swapdims "
-      "tensor_split.indices tensor_split.sections tensor_split.tensor_indices_or_sections to.device to.dtype "
+      "tensor_split.indices tensor_split.tensor_indices_or_sections to.device to.dtype "
       "to.dtype_layout to.other unflatten.int unfold unsafe_chunk unsafe_split.Tensor "
       "unsafe_split_with_sizes view.dtype view_as view_as_complex view_as_real vsplit.array vsplit.int",
       {view});
@@ -132,9 +146,9 @@ void add_view_ops(OpTable& ops) {
       {view});
   ops.add("_c10d_functional::wait_tensor", {.lower = reshape});
 
-  ops.add("sym_size.int", {.lower = [](C c) {
-            c.result().numbers = {{static_cast<double>(c.in(0).dim(c.integer("dim")))}};
-          }});
+  ops.add("sym_size.int",
+          {.lower = [](C c) { c.result().numbers = {{static_cast<double>(c.in(0).dim(c.integer("dim")))}}; },
+           .decompose = tiling::size_from_input});
   ops.add("_local_scalar_dense", {.lower = [](C c) { c.result() = c.operand(0); }});
   ops.add("sym::add", size_function(std::plus()));
   ops.add("sym::sub", size_function(std::minus()));

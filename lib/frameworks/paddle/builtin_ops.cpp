@@ -1,6 +1,7 @@
 // Ops that compute nothing: declarations, tuples, copies and collectives.
 
 #include "frameworks/paddle/paddle.hpp"
+#include "frameworks/paddle/tiling.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -49,7 +50,7 @@ void add_builtin_ops(OpTable& ops) {
           {.facts = {.effect = Effect::Pure, .kind = OpKind::Unpack}, .refine = refine_unpack});
   ops.add("assert", {.facts = {.kind = OpKind::Assert}});
 
-  ops.add("assign", {.facts = {.kind = OpKind::Copy}, .gradient = identity});
+  ops.add("assign", {.facts = {.kind = OpKind::Copy}, .tiling = tiling::conversion, .gradient = identity});
   ops.add("assign_out_", {.lower = assign_out});
   ops.add("share_data", {.gradient = identity});
   ops.add("memcpy", {.facts = {.kind = OpKind::Copy}, .refine = refine_memcpy});

@@ -1,6 +1,7 @@
 // Paddle's ops that treat each element alone, and those that fill a tensor.
 
 #include "frameworks/paddle/paddle.hpp"
+#include "frameworks/paddle/tiling.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -9,11 +10,13 @@ LoweringRule binary(Formula (*formula)(F, F)) {
   return elementwise([=](Lowering& call) { return formula(call.in(0), call.in(1)); });
 }
 
-OpRecord arithmetic(Formula (*formula)(F, F), const Facts& facts = {}) {
+OpRecord arithmetic(Formula (*formula)(F, F), const Facts& facts = {},
+                    const TilingRuleMaker& rule = tiling::pointwise) {
   return {.facts = facts,
           .shape = [](const OpContext& call) { return broadcast_dims(call.dims(0), call.dims(1)); },
           .lower = binary(formula),
-          .takes_padding = true};
+          .takes_padding = true,
+          .tiling = rule};
 }
 
 /// Sums the gradients of the two operands over the axes along which they were broadcast.
@@ -76,51 +79,67 @@ void randint(Lowering& call) {
 }  // namespace
 
 void add_elementwise_ops(OpTable& ops) {
-  ops.add("abs", {.lower = unary(Function::Absolute)});
-  ops.add("sqrt", {.lower = unary(Function::Sqrt)});
-  ops.add("exp", {.lower = unary(Function::Exp)});
+  ops.add("abs", {.lower = unary(Function::Absolute), .tiling = tiling::pointwise});
+  ops.add("sqrt", {.lower = unary(Function::Sqrt), .tiling = tiling::pointwise});
+  ops.add("exp", {.lower = unary(Function::Exp), .tiling = tiling::pointwise});
   ops.add("sign", {.lower = unary([](F x) { return less(0, x) - less(x, 0); }),
+                   .tiling = tiling::pointwise,
                    .gradient = first_gradient(zero_gradient)});
   ops.add("cast", {.lower = [](C c) { c.emit.assign(c.out(), c.in(0)); },
                    .takes_padding = true,
+                   .tiling = tiling::conversion,
                    .gradient = first_gradient(cast_gradient)});
-  ops.add("scale scale_", {.lower = elementwise(scale), .gradient = first_gradient(scale_gradient)});
+  ops.add(
+      "scale scale_",
+      {.lower = elementwise(scale), .tiling = tiling::scaling, .gradient = first_gradient(scale_gradient)});
   ops.add("clip clip_", {.lower = elementwise([](C c) {
                            return maximum(maximum(c.in(0), c.number(1)) * -1, -c.number(2)) * -1;
-                         })});
+                         }),
+                         .tiling = tiling::pointwise});
 
-  ops.add("relu relu_", {.lower = unary([](F x) { return maximum(x, 0); })});
+  ops.add("relu relu_", {.lower = unary([](F x) { return maximum(x, 0); }), .tiling = tiling::pointwise});
   ops.add("relu_grad relu_grad_", {.lower = binary([](F y, F dy) { return choose(less(0, y), dy, 0); })});
-  ops.add("tanh", {.lower = unary(Function::Tanh)});
+  ops.add("tanh", {.lower = unary(Function::Tanh), .tiling = tiling::pointwise});
   ops.add("tanh_grad tanh_grad_", {.lower = binary([](F y, F dy) { return dy * (1 - power(y, 2)); })});
-  ops.add("sigmoid sigmoid_", {.lower = unary(sigmoid)});
+  ops.add("sigmoid sigmoid_", {.lower = unary(sigmoid), .tiling = tiling::pointwise});
   ops.add("sigmoid_grad sigmoid_grad_", {.lower = binary([](F y, F dy) { return dy * y * (1 - y); })});
-  ops.add("gelu", {.lower = elementwise([](C c) { return gelu(c.in(0), c.flag("approximate")); })});
+  ops.add("gelu", {.lower = elementwise([](C c) { return gelu(c.in(0), c.flag("approximate")); }),
+                   .tiling = tiling::pointwise});
   ops.add("gelu_grad",
           {.lower = elementwise([](C c) { return c.in(1) * gelu_slope(c.in(0), c.flag("approximate")); })});
 
   const Facts commutes{.commutes = true};
-  ops.add("add add_", arithmetic([](F a, F b) { return a + b; }, commutes));
+  ops.add("add add_", arithmetic([](F a, F b) { return a + b; }, commutes, tiling::addition));
   ops.add("add_grad", {.lower = [](C c) { binary_grad(c, c.in(2), c.in(2)); }});
-  ops.add("subtract subtract_", arithmetic([](F a, F b) { return a - b; }));
+  ops.add("subtract subtract_", arithmetic([](F a, F b) { return a - b; }, {}, tiling::addition));
   ops.add("subtract_grad", {.lower = [](C c) { binary_grad(c, c.in(2), c.in(2) * -1); }});
-  ops.add("multiply multiply_", arithmetic([](F a, F b) { return a * b; }, commutes));
+  ops.add("multiply multiply_", arithmetic([](F a, F b) { return a * b; }, commutes, tiling::multiplication));
   ops.add("multiply_grad", {.lower = [](C c) { binary_grad(c, c.in(2) * c.in(1), c.in(2) * c.in(0)); }});
   ops.add("divide divide_", arithmetic([](F a, F b) { return a / b; }));
-  ops.add("maximum", {.facts = commutes, .lower = binary(maximum)});
-  ops.add("greater_equal greater_equal_", {.lower = binary([](F a, F b) { return at_most(b, a); })});
+  ops.add("maximum", {.facts = commutes, .lower = binary(maximum), .tiling = tiling::pointwise});
+  ops.add("greater_equal greater_equal_",
+          {.lower = binary([](F a, F b) { return at_most(b, a); }), .tiling = tiling::pointwise});
   ops.add("minimum equal not_equal logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor",
-          {commutes});
-  ops.add("where where_", {.lower = elementwise([](C c) { return choose(c.in(0), c.in(1), c.in(2)); })});
-  ops.add("add_n",
-          {.facts = {.kind = OpKind::Sum}, .lower = add_n, .gradient = first_gradient(add_n_gradient)});
+          {.facts = commutes, .tiling = tiling::pointwise});
+  ops.add("where where_", {.lower = elementwise([](C c) { return choose(c.in(0), c.in(1), c.in(2)); }),
+                           .tiling = tiling::pointwise});
+  ops.add("add_n", {.facts = {.kind = OpKind::Sum},
+                    .lower = add_n,
+                    .tiling = tiling::addition,
+                    .gradient = first_gradient(add_n_gradient)});
+  ops.add(
+      "cos erf greater_than hardswish leaky_relu less_equal less_than log log1p logical_not pow rsqrt silu "
+      "sin softplus square swish",
+      {.tiling = tiling::pointwise});
 
-  ops.add("full", {.lower = full});
+  ops.add("full", {.lower = full, .tiling = tiling::fill});
   ops.add("full_int_array",
           {.length_role = LengthRole::Table, .lower = [](C c) { c.set_integers(c.integers("value")); }});
   ops.add("full_like", {.refine = refine_full_like,
                         .lower = [](C c) { c.emit.assign(c.out(), c.number(1)); },
-                        .takes_padding = true});
+                        .takes_padding = true,
+                        .tiling = tiling::fill,
+                        .decompose = tiling::scalar_fill_as_constant});
   ops.add("full_with_tensor", {.refine = refine_full_with_tensor});
   ops.add("ones_like", {.facts = {.kind = OpKind::OnesLike}});
   ops.add("randint", {.lower = randint});

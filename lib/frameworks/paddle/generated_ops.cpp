@@ -72,7 +72,7 @@ double gradient_cost_ratio(const OpContext& call) {
   return std::min(static_cast<double>(std::ranges::count_if(call.op.results, is_computed)), 2.0);
 }
 
-/// `add_` takes its missing rules from `add`, and `matmul_grad` its cost from `matmul`.
+/// `add_` takes its missing rules from `add`, and `matmul_grad` its cost and its tiling from `matmul`.
 void inherit_rules(OpTable& ops, std::string_view name) {
   const auto find = [&](std::string_view other) { return ops.find(std::string("pd_op.").append(other)); };
   const std::string_view stem = without(name, "_");
@@ -81,10 +81,13 @@ void inherit_rules(OpTable& ops, std::string_view name) {
     if (record.shape == nullptr) record.shape = plain->shape;
     if (!record.flops) record.flops = plain->flops;
     if (!record.gradient) record.gradient = plain->gradient;
+    if (!record.tiling) record.tiling = plain->tiling;
     if (plain->signature) record.signature->gradient_attributes = plain->signature->gradient_attributes;
   }
   const OpRecord* forward =
       stem.ends_with("_grad") ? find(without(without(stem, "_grad"), "_double")) : nullptr;
+  if (forward != nullptr && !record.tiling && !stem.ends_with("_double_grad"))
+    record.tiling = forward->tiling;
   if (forward != nullptr && forward->flops && !record.flops)
     record.flops = [forward](const OpContext& call) {
       return forward->flops(call) * gradient_cost_ratio(call);

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "frameworks/paddle/paddle.hpp"
+#include "frameworks/paddle/tiling.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -355,14 +356,17 @@ void embedding(Lowering& call) {
 }  // namespace
 
 void add_layer_ops(OpTable& ops) {
-  ops.add("matmul", {.shape = matmul_shape, .flops = product_flops, .lower = lower_matmul});
+  ops.add("matmul",
+          {.shape = matmul_shape, .flops = product_flops, .lower = lower_matmul, .tiling = tiling::matmul});
   ops.add("matmul_grad", {.lower = matmul_grad});
-  ops.add("bmm mv addmm baddbmm linear_v2 fc fused_gemm_epilogue", {.flops = product_flops});
+  ops.add("bmm mv addmm baddbmm fc fused_gemm_epilogue", {.flops = product_flops});
+  ops.add("linear_v2", {.flops = product_flops, .tiling = tiling::linear});
 
   ops.add("conv2d depthwise_conv2d",
           {.shape = [](const OpContext& c) { return window_shape(c, last_two(c.dims(1))); },
            .flops = convolution_flops,
-           .lower = conv2d});
+           .lower = conv2d,
+           .tiling = tiling::spelt("input=n... out=n...")});
   ops.add("conv2d_grad depthwise_conv2d_grad", {.lower = conv2d_grad});
   ops.add("conv2d_transpose", {.shape = transposed_convolution_shape, .flops = convolution_flops});
   ops.add(
@@ -370,28 +374,31 @@ void add_layer_ops(OpTable& ops) {
       "depthwise_conv3d_bias conv1d_xpu conv2d_xpu conv2d_transpose_xpu",
       {.flops = convolution_flops});
   ops.add("pool2d", {.shape = pool_shape,
-                     .lower = [](C c) { pool(c.emit, pool_of(c, 1, c.in(0)), c.out(), c.in(0)); }});
+                     .lower = [](C c) { pool(c.emit, pool_of(c, 1, c.in(0)), c.out(), c.in(0)); },
+                     .tiling = tiling::spelt("x=n... out=n...")});
   ops.add("pool2d_grad", {.lower = pool2d_grad});
   ops.add("nearest_interp bilinear_interp bicubic_interp", {.shape = interpolation_shape});
 
   ops.add("batch_norm instance_norm", {.gradient = scale_and_bias_gradient});
   ops.add("batch_norm_", {.lower = batch_norm});
   ops.add("batch_norm_grad", {.lower = batch_norm_grad});
-  ops.add("layer_norm", {.lower = layer_norm});
+  ops.add("layer_norm", {.lower = layer_norm, .tiling = tiling::layer_norm});
   ops.add("layer_norm_grad", {.lower = layer_norm_grad});
-  ops.add("softmax", {.lower = [](C c) { softmax(c.emit, c.out_in_place(), c.in(0), c.integer("axis")); }});
+  ops.add("softmax", {.lower = [](C c) { softmax(c.emit, c.out_in_place(), c.in(0), c.integer("axis")); },
+                      .tiling = tiling::along_axis});
+  ops.add("log_softmax", {.tiling = tiling::along_axis});
   ops.add("softmax_grad", {.lower = [](C c) {
             softmax_gradient(c.emit, c.out_in_place(), c.in(0), c.in(1), c.integer("axis"));
           }});
-  ops.add("cross_entropy_with_softmax", {.lower = cross_entropy});
+  ops.add("cross_entropy_with_softmax", {.lower = cross_entropy, .tiling = tiling::along_axis});
   ops.add("cross_entropy_with_softmax_grad", {.lower = cross_entropy_grad});
 
   ops.add("dropout", {.refine = refine_dropout,
                       .lower = dropout,
                       .apply_mask = apply_dropout_mask,
                       .add_seed = add_dropout_seed});
-  ops.add("dropout_grad", {.lower = dropout_grad});
-  ops.add("embedding", {.lower = embedding});
+  ops.add("dropout_grad", {.lower = dropout_grad, .tiling = tiling::pointwise});
+  ops.add("embedding", {.lower = embedding, .tiling = tiling::spelt("x=* weight=.d out=*d")});
   ops.add("embedding_grad", {.lower = [](C c) {
             embedding_gradient(c.emit, c.out(), c.in(2), c.in(0), c.integer("padding_idx", -1));
           }});

@@ -2,6 +2,8 @@
 
 #include "frameworks/paddle/paddle.hpp"
 
+#include "frameworks/paddle/tiling.hpp"
+
 namespace graphopt::paddle {
 namespace {
 
@@ -101,6 +103,7 @@ const Framework& framework() {
                 .order_advice = "Paddle keeps file order, and so reaches this peak, with "
                                 "FLAGS_enable_pir_in_executor_trace_run=1; graphopt.paddle sets it. Paddle's "
                                 "CSE pass, which Executor.run does not apply, would merge clones"},
+      .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
       .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update},
       .inference_flags = {"is_test", "use_global_stats"}};

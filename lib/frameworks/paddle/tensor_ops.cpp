@@ -1,6 +1,7 @@
 // Paddle's ops that reshape, index and reduce tensors.
 
 #include "frameworks/paddle/paddle.hpp"
+#include "frameworks/paddle/tiling.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -129,19 +130,26 @@ void add_tensor_ops(OpTable& ops) {
   const LoweringRule reshape_first = [](C c) { reshape(c, 0); };
   ops.add("shape64",
           {.refine = refine_shape, .lower = [](C c) { c.set_integers(c.operand(0).view.shape()); }});
-  ops.add("reshape reshape_ flatten flatten_ squeeze unsqueeze", {.facts = reshapes, .lower = reshape_first});
+  ops.add("reshape reshape_ flatten flatten_ squeeze unsqueeze",
+          {.facts = reshapes, .lower = reshape_first, .tiling = tiling::reshape});
   ops.add("squeeze_", {.lower = reshape_first});
   ops.add("unsqueeze_", {.refine = refine_unsqueeze_in_place, .lower = reshape_first});
   ops.add("reshape_grad flatten_grad squeeze_grad unsqueeze_grad", {.lower = [](C c) { reshape(c, 1); }});
-  ops.add("transpose", {.facts = reshapes, .shape = transpose_shape, .lower = [](C c) {
-                          c.emit.assign(c.out(), c.in(0).permuted(c.integers("perm")));
-                        }});
+  ops.add("transpose", {.facts = reshapes,
+                        .shape = transpose_shape,
+                        .lower = [](C c) { c.emit.assign(c.out(), c.in(0).permuted(c.integers("perm"))); },
+                        .tiling = tiling::transpose});
   ops.add("transpose_grad",
           {.lower = [](C c) { c.emit.assign(c.out().permuted(c.integers("perm")), c.in(0)); }});
   ops.add("flip", {.gradient = undone_by("flip")});
 
-  ops.add("slice", {.length_role = LengthRole::Prefix, .lower = slice, .takes_padding = true});
-  ops.add("concat", {.shape = concat_shape, .length_role = LengthRole::Concatenation, .lower = concat});
+  ops.add(
+      "slice",
+      {.length_role = LengthRole::Prefix, .lower = slice, .takes_padding = true, .tiling = tiling::slice});
+  ops.add("concat", {.shape = concat_shape,
+                     .length_role = LengthRole::Concatenation,
+                     .lower = concat,
+                     .tiling = tiling::concat});
   ops.add("split", {.lower = [](C c) { split_along(c, 2); }});
   ops.add("split_with_num",
           {.lower = [](C c) { split_along(c, 1); }, .gradient = first_gradient(split_gradient)});
@@ -153,10 +161,12 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("scatter", {.lower = scatter, .takes_padding = true});
   ops.add("topk", {.length_role = LengthRole::TopK, .lower = [](C c) { lower_top_k(c, c.in(1)); }});
 
-  ops.add("sum", {.lower = [](C c) { add_over_axes(c, false); }});
+  ops.add("sum", {.lower = [](C c) { add_over_axes(c, false); }, .tiling = tiling::sum});
   ops.add("sum_grad", {.lower = [](C c) { spread_over_axes(c, false); }});
-  ops.add("mean", {.lower = [](C c) { add_over_axes(c, true); }});
+  ops.add("mean", {.lower = [](C c) { add_over_axes(c, true); }, .tiling = tiling::reduction});
   ops.add("mean_grad", {.lower = [](C c) { spread_over_axes(c, true); }});
+  ops.add("logsumexp max", {.tiling = tiling::reduction});
+  ops.add("take_along_axis", {.tiling = tiling::along_axis});
   ops.add("squared_l2_norm",
           {.lower = [](C c) { sum_over(c.emit, c.out(), power(c.in(0), 2), c.in(0), {}, false); }});
   ops.add("clip_by_norm", {.lower = clip_by_norm});

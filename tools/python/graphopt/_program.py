@@ -104,9 +104,12 @@ def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
     return _report(["stats"], [path], dims)
 
 
-def verify(a: StrPath, b: StrPath, *, updates_may_differ: bool = False) -> Report:
+def verify(
+    a: StrPath, b: StrPath, *, updates_may_differ: bool = False, rounding_may_differ: bool = False
+) -> Report:
     """The proof's report. Programs that differ are no exception: see its `accepted` and `verdict`."""
-    return _report(["verify", *(["--updates-may-differ"] if updates_may_differ else [])], [a, b])
+    flags = ["--updates-may-differ"] * updates_may_differ + ["--rounding-may-differ"] * rounding_may_differ
+    return _report(["verify", *flags], [a, b])
 
 
 def diff(a: StrPath, b: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:

@@ -123,7 +123,7 @@ def _partition(
         for node in gm.graph.nodes
         if node.op in ("placeholder", "get_attr")
     }
-    reader = ProgramReader(graph, dict(sources), writer.context, writer.origins, for_inductor)
+    reader = ProgramReader(graph, dict(sources), writer.context, writer, for_inductor)
     reader.analyze_aliases(ops)
     boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
     reader.add_ops(ops[:boundary])

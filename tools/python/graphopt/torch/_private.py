@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
@@ -131,6 +132,15 @@ def note_step(optimizer: Optimizer) -> None:
 
 def shape_env() -> Any:
     return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def example_of(node: fx.Node, *, may_guard: bool) -> Any:
+    """The fake result of a node whose operands have theirs. A guard would fix the tiles' lengths."""
+    mode = torch._guards.TracingContext.get().fake_mode
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+    call: Any = node.target
+    with mode, enable_python_dispatcher(), nullcontext() if may_guard else mode.shape_env.suppress_guards():
+        return call(*args, **kwargs)
 
 
 def size_hint(shapes: Any, expression: Any, guess: int) -> int:

@@ -16,13 +16,17 @@ from graphopt.torch._generators import draw, redraw
 from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, view_to_reshape
 from graphopt.torch._private import (
     OpOverload,
+    example_of,
     fake_mode_of,
     is_fake,
     run_and_save_rng_state,
     run_with_rng_state,
     schema,
 )
-from graphopt.torch._writing import Json, Origins
+from graphopt.torch._writing import Json, ProgramWriter
+
+aten = torch.ops.aten
+_OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.addmm.out: aten.addmm.default}
 
 
 class ProgramReader:
@@ -36,11 +40,16 @@ class ProgramReader:
         graph: fx.Graph,
         nodes: dict[str, fx.Node],
         context: Context,
-        origins: Origins | None = None,
+        traced: ProgramWriter | None = None,
         for_inductor: bool = False,
     ) -> None:
         self.graph, self.nodes, self.context = graph, nodes, context
-        self._origins, self._for_inductor = origins or {}, for_inductor
+        self._origins, self._for_inductor = traced.origins if traced else {}, for_inductor
+        self._traced = (
+            None
+            if traced is None
+            else {result["name"]: (op["op"], result["type"]) for op in traced.ops for result in op["out"]}
+        )
         self._states: list[str] = []  # names for the state that the next random op is to save
         self._owners: dict[str, str] = {}
         self._must_be_as_traced: set[str] = set()
@@ -70,6 +79,10 @@ class ProgramReader:
         results = op.get("out", [])
         whole, first = self._origin(results[0]["name"]) if results else (None, None)
         origin = first if op["op"].startswith("graphopt.") else whole  # a copy is of one result
+        is_new = self._is_new(op)
+        if is_new and self._for_inductor:  # it takes no writes, and chooses layouts itself
+            target = _OUT_OF_PLACE.get(target) or view_to_reshape(target)
+            kwargs.pop("out", None)
         if state is not None:
             wrapper = run_with_rng_state if self._for_inductor else redraw
             call = self.graph.call_function(wrapper, (state, target, *args), kwargs)
@@ -80,17 +93,30 @@ class ProgramReader:
             function = target if self._for_inductor else view_to_reshape(target)
             call = self.graph.call_function(function, args, kwargs, name=name)
         self._copy_meta(call, origin)
+        if is_new:
+            call.meta.pop("tensor_meta", None)
+            call.meta["val"] = example_of(call, may_guard=self._for_inductor)
         for slot, result in enumerate(results):
             node = call
             for index in result.get("at", [slot] if _returns_many(target) else []):
                 node = self._pick(node, operator.index(index))
-            own_origin = self._origin(result["name"])[1]
-            if node is not call:
+            own_origin = node if is_new else self._origin(result["name"])[1]
+            if node is not call and not is_new:
                 self._copy_meta(node, own_origin)
             if result["name"] in self._must_be_as_traced:
                 order = list(map(operator.index, facts["dim_orders"][slot])) if "dim_orders" in facts else []
                 node = self._copy_meta(self.graph.call_function(in_dim_order, (node, order)), own_origin)
             self.nodes[result["name"]] = node
+
+    def _is_new(self, op: Json) -> bool:
+        """Whether a traced graph has no example of the op's results, as for a tile or a sum of tiles."""
+        if self._traced is None or op["op"].startswith(_names.PYTHON):
+            return False
+        for result in op.get("out", []):
+            name, spelt = self._traced.get(result["name"].partition(".")[0], (None, None))
+            if spelt != result["type"] or (name != op["op"] and not op["op"].startswith("graphopt.")):
+                return True
+        return False
 
     def _call_of(
         self, op: Json, operands: list[fx.Node | None]

@@ -1,0 +1,39 @@
+#pragma once
+
+// The tiling rules that Paddle's op records choose from. They go by the names in an op's signature, so a
+// gradient op takes its forward op's rule. tests/paddle/test_tiling_rules.py holds them to Paddle.
+
+#include "frameworks/op_table.hpp"
+
+namespace graphopt::paddle::tiling {
+
+using Call = const OpContext&;
+
+/// Words such as `x=n*`: a name in the signature, and letters as for `TilingRule::label`.
+TilingRuleMaker spelt(const char* words);
+
+void pointwise(Call call, TilingRule& rule);
+void addition(Call call, TilingRule& rule);
+void multiplication(Call call, TilingRule& rule);
+void conversion(Call call, TilingRule& rule);
+void scaling(Call call, TilingRule& rule);
+void fill(Call call, TilingRule& rule);
+
+void reshape(Call call, TilingRule& rule);
+void transpose(Call call, TilingRule& rule);
+void slice(Call call, TilingRule& rule);
+void concat(Call call, TilingRule& rule);
+void sum(Call call, TilingRule& rule);
+void reduction(Call call, TilingRule& rule);
+
+/// Its tensors have one rank, and it mixes elements along the attribute `axis`.
+void along_axis(Call call, TilingRule& rule);
+void matmul(Call call, TilingRule& rule);
+void linear(Call call, TilingRule& rule);
+void layer_norm(Call call, TilingRule& rule);
+
+bool scalar_fill_as_constant(Builder& builder, Call call);
+
+TileOps tile_ops();
+
+}  // namespace graphopt::paddle::tiling

@@ -1,6 +1,6 @@
 """The time that `fit` adds at each budget, beside the best correct setting of PyTorch's own.
 
-    scripts/bench/run beside_pytorch [--models gpt2 ...] [--measure-pytorch]
+    scripts/bench/run beside_pytorch [--models gpt2 ...] [--tile] [--measure-pytorch]
 
 Full sizes are metered on fake tensors, and each model's tiny twin checks the gradients for real. PyTorch's
 figures come from pytorch_settings.csv, which --measure-pytorch writes anew. The status is 1 if a plan of
@@ -28,12 +28,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import graphopt.torch
-from step_meter import CPU_ATTENTION, aten
+from step_meter import EXPENSIVE_OPS
 from workloads import WORKLOADS, MeteredStep, Workload
 
 SHARES = (0.75, 0.50, 0.35, 0.25, 0.15)  # of eager's peak
 STORED = Path(__file__).with_name("pytorch_settings.csv")
-EXPENSIVE_OPS = [op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.convolution, CPU_ATTENTION)]
 
 Setting = Callable[[Workload], MeteredStep]
 
@@ -77,10 +76,12 @@ def pytorch_settings(blocks: int) -> Iterator[tuple[str, Setting]]:
             yield f"budget {solver}={budget}", partial(partitioned, budget=budget, solver=solver)
 
 
-def fitted(work: Workload, budget: int) -> MeteredStep | None:
+def fitted(work: Workload, budget: int, tiles: bool) -> MeteredStep | None:
     """None if `fit` finds no plan."""
     try:
-        return work.step(graphopt.torch.backend, {"passes": f"fit{{budget={budget}}}"})
+        return work.step(
+            graphopt.torch.backend, {"passes": f"fit{{budget={budget} tile={str(tiles).lower()}}}"}
+        )
     except torch._dynamo.exc.BackendCompilerFailed as failure:
         if getattr(failure.inner_exception, "status", None) != 3:
             raise
@@ -124,15 +125,15 @@ class Model:
                 full = setting(self.full)
             yield self.point(name, full, setting(self.twin))
 
-    def graphopt_point(self, share: float) -> Point | None:
+    def graphopt_point(self, share: float, tiles: bool) -> Point | None:
         budget = int(share * self.eager.meter.peak)
         with self.fake_mode:
-            full = fitted(self.full, budget)
+            full = fitted(self.full, budget, tiles)
         if full is None:
             return None
         # The twin has fewer layers and may not fit as tightly, so it takes the nearest share that it meets.
         shares = sorted(other for other in (*SHARES, 1) if other >= share)
-        attempts = (fitted(self.twin, int(other * self.eager_twin.meter.peak)) for other in shares)
+        attempts = (fitted(self.twin, int(other * self.eager_twin.meter.peak), tiles) for other in shares)
         twin = next(filter(None, attempts))
         point = self.point(f"fit at {share:.0%}", full, twin)
         # Checkpointing updates batch norm's statistics twice. PyTorch is let off for that; graphopt is not.
@@ -164,6 +165,7 @@ def store_points(model: Model) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--tile", action="store_true", help="give fit its option tile")
     parser.add_argument("--measure-pytorch", action="store_true", help=f"write {STORED.name} anew first")
     chosen = parser.parse_args()
 
@@ -177,7 +179,7 @@ def main() -> int:
         eager = model.eager.meter
         if not theirs or theirs[0].peak != eager.peak or not math.isclose(theirs[0].seconds, eager.seconds):
             sys.exit(f"{STORED.name} has another eager step for {model.name}; give --measure-pytorch")
-        ours = list(filter(None, map(model.graphopt_point, SHARES)))
+        ours = list(filter(None, (model.graphopt_point(share, chosen.tile) for share in SHARES)))
         row = [(model.least_added_time(ours, s), model.least_added_time(theirs, s)) for s in SHARES]
         texts = [" / ".join("none" if t is None else f"{100 * t:.1f}" for t in cell) for cell in row]
         print(f"| {model.name} | {eager.peak / 2**30:.1f} | {' | '.join(texts)} |", flush=True)

@@ -18,6 +18,7 @@ FLOPS_PER_SECOND, BYTES_PER_SECOND = 400e12, 3e12
 
 aten = torch.ops.aten
 CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+EXPENSIVE_OPS = [op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.convolution, CPU_ATTENTION)]
 FLOP_FORMULAS = flop_registry | {
     CPU_ATTENTION: flop_registry[aten._scaled_dot_product_flash_attention],
     aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
@@ -45,6 +46,7 @@ class Meter(TorchDispatchMode):
         super().__init__()
         self.peak = 0
         self.seconds = 0.0
+        self.launches = 0
         self.unmetered: set[str] = set()  # ops whose inner work and memory are hidden
         self.draws: set[int] = set()  # a number for each random op; a faithful replay draws the same again
         self._live: set[int] = set()
@@ -78,6 +80,7 @@ class Meter(TorchDispatchMode):
             reads_only_shapes = "_like" in op.__name__ or op.__name__.startswith("new_")
             moved = sum(map(_bytes_touched, writes if reads_only_shapes else reads + writes))
             self.seconds += max(flops / FLOPS_PER_SECOND, moved / BYTES_PER_SECOND)
+            self.launches += 1
             is_random = torch.Tag.nondeterministic_seeded in op.tags and op.overloadpacket != CPU_ATTENTION
             if is_random and not is_replay:
                 with unset_fake_temporarily():  # fake ops leave the generator alone, so draw in their place

@@ -57,7 +57,7 @@ class Workload:
         with torch.compiler.set_stance("fail_on_recompile"), Meter() as meter:
             loss = forward(**self.batch)
             loss.backward()
-        gradients = [loss.detach(), *(parameter.grad for parameter in self.model.parameters())]
+        gradients = [loss.detach(), *(p.grad for p in self.model.parameters() if p.requires_grad)]
         if not all(map(meter.saw_allocated, gradients)):
             meter.unmetered.add("memory allocated outside the dispatcher")
         metered = MeteredStep(meter, gradients, [buffer.clone() for buffer, _ in buffers])

@@ -1,0 +1,171 @@
+"""Fine-tuning today's language models: `fit{tile}` beside the best of the usual manual recipes.
+
+    scripts/bench/run beside_recipes [--models llama-1b ...] [--measure-recipes]
+
+Full sizes are metered in bf16 on fake tensors, with 5 us for each launch, and each model's tiny twin checks
+the gradients for real. The recipes' figures come from manual_recipes.csv, whose rows --measure-recipes
+measures again. The status is 1 if a plan is wrong or over its budget, or if a budget is not met.
+"""
+
+import argparse
+import csv
+import gc
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers.initialization import no_init_weights
+
+import graphopt
+import graphopt.torch
+import recipes
+from beside_pytorch import are_close
+from step_meter import Meter
+from torch_models import Loss
+from workloads import MeteredStep, Workload
+
+SHARES = (0.50, 0.25, 0.15, 0.10, 0.07, 0.05)  # of eager's peak
+STORED = Path(__file__).with_name("manual_recipes.csv")
+LAUNCH_SECONDS = 5e-6
+SLACK = 0.01  # added to both times, so that a ratio of two near zero means little
+
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
+TINY = (2, 32, 96, 2, 1, 16, 1024)
+MODELS = {  # the sizes, the batch, and the rank of LoRA; a model without LoRA ties its embeddings
+    "qwen3-0.6b": (hf.Qwen3Config, (28, 1024, 3072, 16, 8, 128, 151936), (4, 4096), 0),
+    "llama-1b": (hf.LlamaConfig, (16, 2048, 8192, 32, 8, 64, 128256), (1, 32768), 0),
+    "llama-8b-lora": (hf.LlamaConfig, (32, 4096, 14336, 32, 8, 128, 128256), (1, 8192), 16),
+}
+
+
+class Lora(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False, dtype=base.weight.dtype)
+        self.up = nn.Linear(rank, base.out_features, bias=False, dtype=base.weight.dtype)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.base(x) + self.up(self.down(x)) * 2
+
+
+def build(name: str, is_tiny: bool) -> Workload:
+    kind, sizes, (rows, length), rank = MODELS[name]
+    settings = dict(zip(SIZES, TINY if is_tiny else sizes, strict=True))
+    config = kind(**settings, tie_word_embeddings=not rank, use_cache=False, bos_token_id=0, eos_token_id=0)
+    with nullcontext() if is_tiny else no_init_weights():
+        net = hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32 if is_tiny else torch.bfloat16)
+    net.tie_weights()
+    net.requires_grad_(not rank)
+    for parent in list(net.model.layers.modules()) if rank else []:
+        for key, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, key, Lora(child, rank))
+    tokens = torch.randint(config.vocab_size, (rows, 1000 // rows if is_tiny else length))
+    labels = torch.where(torch.rand(tokens.shape) < 0.3, recipes.IGNORED, tokens)
+    return Workload(Loss(net).train(), {"input_ids": tokens, "labels": labels}, list(net.model.layers))
+
+
+def seconds_of(meter: Meter) -> float:
+    return meter.seconds + meter.launches * LAUNCH_SECONDS
+
+
+def measure_recipe(work: Workload, spelt: str) -> tuple[int, float]:
+    settings: dict[str, Any] = {
+        key: int(number) for key, number in (word.split("=") for word in spelt.split())
+    }
+    with Meter() as meter:
+        recipes.step(work.model.net, recipes.Recipe(**settings), **work.batch)
+    work.model.zero_grad()
+    return meter.peak, seconds_of(meter)
+
+
+def fitted(work: Workload, budget: object, folder: str | None = None) -> MeteredStep:
+    return work.step(graphopt.torch.backend, {"passes": f"fit{{budget={budget} tile}}", "save": folder})
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def measure(name: str, rows: list[list[str]], measures_recipes: bool) -> list[tuple[float, float | None]]:
+    """Prints the model's row, and returns each cell's added times."""
+    torch.manual_seed(0)
+    twin = build(name, True)
+    if not are_close(fitted(twin, "min").gradients, twin.step().gradients, 1e-4):
+        sys.exit(f"the tiled twin of {name} has other gradients")
+    with FakeTensorMode(allow_non_fake_inputs=True), tempfile.TemporaryDirectory() as folder:
+        work = build(name, False)
+        gc.freeze()
+        eager = work.step().meter
+        for row in rows if measures_recipes else []:
+            row[2:] = map(str, measure_recipe(work, row[1]))
+        theirs = [(int(peak), float(seconds) / seconds_of(eager) - 1) for _, _, peak, seconds in rows]
+        if not any(peak == eager.peak and math.isclose(added, 0, abs_tol=1e-9) for peak, added in theirs):
+            sys.exit(f"{STORED.name} has another eager step for {name}; give --measure-recipes")
+        cells, planning = [], 0.0
+        lowest = fitted(work, "min", folder).meter.peak
+        for budget in (int(share * eager.peak) for share in SHARES):
+            meter = fitted(work, budget).meter
+            if meter.peak > budget or meter.unmetered:
+                sys.exit(
+                    f"a plan for {name} is over its {budget} bytes, or has ops that the meter cannot see"
+                )
+            best = min((added for peak, added in theirs if peak <= budget), default=None)
+            cells.append((seconds_of(meter) / seconds_of(eager) - 1, best))
+            arguments = (
+                Path(folder, "graph0.in.json"),
+                Path(folder, "out.json"),
+                f"simplify,fit{{budget={budget} tile}}",
+            )
+            planning = max(planning, timed(partial(graphopt.rewrite, *arguments)))
+    texts = [" / ".join("none" if t is None else f"{100 * t:.1f}" for t in cell) for cell in cells]
+    texts += [f"{lowest / eager.peak:.1%} / {min(theirs)[0] / eager.peak:.1%}", f"{planning:.1f} s"]
+    print(f"| {name} | {eager.peak / 2**30:.1f} | {' | '.join(texts)} |", flush=True)
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--measure-recipes", action="store_true", help=f"write {STORED.name} anew first")
+    chosen = parser.parse_args()
+    header, *rows = csv.reader(STORED.read_text().splitlines())
+    print(
+        f"| Model | Eager GiB | {' | '.join(f'{share:.0%}' for share in SHARES)} | Lowest peak | Planning |"
+    )
+    print("|---" * (len(SHARES) + 4) + "|")
+    cells = [
+        cell
+        for name in chosen.models
+        for cell in measure(name, [row for row in rows if row[0] == name], chosen.measure_recipes)
+    ]
+    if chosen.measure_recipes:
+        STORED.write_text("".join(",".join(row) + "\n" for row in (header, *rows)))
+    ratios = [(max(our, 0) + SLACK) / (their + SLACK) for our, their in cells if their is not None]
+    print(f"\nThe geometric mean of the {len(ratios)} ratios is {statistics.geometric_mean(ratios):.3f}.")
+
+
+if __name__ == "__main__":
+    main()

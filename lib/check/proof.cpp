@@ -182,6 +182,11 @@ std::optional<Proof> prove_tiled(const Program& a, const Program& b, bool b_exte
   std::set<OpId> ops(tiled.tiles.tile_of().begin(), tiled.tiles.tile_of().end());
   ops.erase(kNone);
   Proof proof = conclude(tiled.comparison, b_extends_a);
+  if (const OpId op = tiled.tiles.first_relaid(); op != kNone && proof.verdict == Verdict::Proved) {
+    proof.verdict = Verdict::Different;
+    proof.divergence = tiled.b.place(op) + " of B depends on its operand's layout, which is another in A";
+    return proof;
+  }
   if (ops.empty() && proof.verdict != Verdict::Proved) return std::nullopt;
   proof.tiled_ops = ops.size();
   if (proof.verdict == Verdict::Proved) proof.verdict = Verdict::Rounding;

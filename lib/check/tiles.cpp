@@ -2,6 +2,11 @@
 
 #include "check/tiles.hpp"
 
+#include <cmath>
+#include <utility>
+
+#include <fmt/ranges.h>
+
 #include "check/numbering.hpp"
 
 namespace graphopt::check {
@@ -11,6 +16,30 @@ using Role = TilingRule::Role;
 using Shapes = std::vector<std::optional<Shape>>;
 
 bool is_among(const auto& items, const auto& item) { return std::ranges::find(items, item) != items.end(); }
+
+/// How a value lies in memory: the order of its storage's axes, and the views that lead from there. A copy
+/// keeps it, and so does a reshape of what is row-major.
+std::string layout_of(const Program& program, const std::vector<OpId>& producers, ValueId value) {
+  constexpr int kMostHops = 256;
+  std::string views;
+  std::string reshapes;
+  for (int hops = 0; producers[value] != kNone && hops < kMostHops; ++hops) {
+    const Op& op = program.ops[producers[value]];
+    const auto slot = static_cast<Slot>(std::ranges::find(op.results, value) - op.results.begin());
+    const Slot source = op.facts.is_copy() ? 0 : op.facts.viewed_by(slot);
+    if (source == kNone) {
+      const Integers order = slot < op.facts.dim_orders.size() ? op.facts.dim_orders[slot] : Integers();
+      return order.empty() ? views : fmt::format("{}{}{}", views, reshapes, order);
+    }
+    if (!op.facts.is_copy() && !op.facts.may_write(source)) {
+      const std::optional<TilingRule> rule = find_tiling_rule(program, producers, op);
+      reshapes += op.name + ' ';
+      if (!rule || rule->role != Role::Reshape) views += std::exchange(reshapes, "");
+    }
+    value = op.operands[source];
+  }
+  return views + reshapes + (producers[value] == kNone ? program.values[value].name : "");
+}
 
 /// Takes `wanted` from the front of `parts`, if one of them can be moved there and is then the same.
 bool take_first(std::vector<Part>& parts, const Part& wanted) {
@@ -128,8 +157,9 @@ std::optional<TileMatcher::Reading> TileMatcher::read_operands(const TileOp& til
     if ((rule.values[place] == kNone) != (tile.rule.values[place] == kNone)) return std::nullopt;
     const auto fill = fills_.find(term);
     const auto wanted_fill = fills_.find(wanted);
-    const bool is_fill =
-        fill != fills_.end() && wanted_fill != fills_.end() && fill->second == wanted_fill->second;
+    const bool is_fill = fill != fills_.end() && wanted_fill != fills_.end() &&
+                         fill->second == wanted_fill->second &&
+                         std::signbit(fill->second) == std::signbit(wanted_fill->second);
     if (rule.values[place] == kNone || (is_fill && fill->second == 0)) zeros.push_back(place);
     if (place != anchor && (is_fill || rule.is_idle(place))) {
       reading.fits_any_tile[place] = true;
@@ -221,8 +251,24 @@ std::optional<TileMatcher::Pieces> TileMatcher::match(const TileOp& tile, OpId i
   return results;
 }
 
+// A random op draws in the order of memory, and a view without a rule may read strides.
+bool TileMatcher::reads_another_layout(const Op& op, std::span<const TermId> operands) const {
+  const bool is_odd_view =
+      !op.facts.views.empty() && op.facts.writes.empty() && !find_tiling_rule(b_, producers_b_, op);
+  if (op.facts.effect != Effect::Random && !is_odd_view) return false;
+  const std::vector<ValueId> values = open_packs(b_, producers_b_, op);
+  for (Place place = 0; place < values.size(); ++place) {
+    const auto in_a = value_in_a_.find(operands[place]);
+    if (values[place] != kNone && in_a != value_in_a_.end() &&
+        layout_of(a_, producers_a_, in_a->second) != layout_of(b_, producers_b_, values[place]))
+      return true;
+  }
+  return false;
+}
+
 void TileMatcher::match_op_of_b(OpId id, std::span<const TermId> operands, std::span<TermId> results) {
   const Op& op = b_.ops[id];
+  if (first_relaid_ == kNone && reads_another_layout(op, operands)) first_relaid_ = id;
   if (results.empty()) return;
   if (settled_.contains(results[0])) {  // a clone
     tile_of_[id] = settled_.at(results[0]).second;

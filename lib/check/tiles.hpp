@@ -41,6 +41,9 @@ class TileMatcher {
   /// The first op of B that reads a tile and yields nothing of A, or kNone.
   [[nodiscard]] OpId first_stray() const { return first_stray_; }
 
+  /// The first op of B whose results depend on an operand's layout, which is not that in A; or kNone.
+  [[nodiscard]] OpId first_relaid() const { return first_relaid_; }
+
   /// By op of B: the op of A that it is a tile of, or kNone.
   [[nodiscard]] const std::vector<OpId>& tile_of() const { return tile_of_; }
 
@@ -66,6 +69,7 @@ class TileMatcher {
   [[nodiscard]] Pieces rearrange(const TileOp& tile, Slot slot) const;
   [[nodiscard]] Pieces concatenate(const TileOp& tile) const;
   [[nodiscard]] Pieces combine(const TileOp& tile) const;
+  [[nodiscard]] bool reads_another_layout(const Op& op, std::span<const TermId> operands) const;
   TermId settle(TermId term, ValueId value, Pieces pieces);
 
   const Program& a_;
@@ -82,6 +86,7 @@ class TileMatcher {
       settled_;  ///< B's results so far: their terms and ops in A.
   std::vector<OpId> tile_of_ = std::vector(b_.ops.size(), kNone);
   OpId first_stray_ = kNone;
+  OpId first_relaid_ = kNone;
 };
 
 /// Static parts are kept in lowest terms, so that equal ones compare equal.

@@ -69,9 +69,9 @@ TilingRule::TilingRule(const OpContext& call)
     const std::optional<Shape>& shape =
         shapes.emplace_back(value == kNone ? std::nullopt : shape_of(call.program.type_of(value)));
     factors.emplace_back(shape ? shape->size() : 0, kWhole);
-    const Type::Kind kind = call.type(value).kind;
-    is_void |=
-        kind == Type::Kind::Tuple || (kind == Type::Kind::Tensor && !shape && call.type(value).bytes() > 0);
+    // Frameworks pass an empty vector for a tensor that is absent.
+    const Type& type = call.type(value);
+    is_void |= type.kind == Type::Kind::Tuple || (type.is_tensor() && !shape && type.dims != Integers{0});
   }
   if (operands == call.op.operands.size())
     idle.assign(call.op.facts.shape_only.begin(), call.op.facts.shape_only.end());
@@ -163,8 +163,9 @@ std::optional<TilingRule> find_tiling_rule(const Program& program, const std::ve
   const OpContext call{program, producers, op, *record};
   TilingRule rule(call);
   if (!rule.is_void) record->tiling(call, rule);
-  const bool has_source =
-      rule.role == TilingRule::Role::Reshape || rule.role == TilingRule::Role::Convert || rule.has_window();
+  using Role = TilingRule::Role;
+  if (rule.role == Role::Add || rule.role == Role::Multiply) rule.is_void |= rule.operands != 2;
+  const bool has_source = rule.role != Role::Other && rule.role != Role::Fill;
   if (rule.is_void || (has_source && (rule.source >= rule.operands || !rule.shapes[rule.source] ||
                                       !rule.shapes[rule.result()])))
     return std::nullopt;

@@ -78,6 +78,11 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
       obstacle = "graphopt has no rule for cutting it";
       continue;
     }
+    if (op.facts.is_copy() && op.facts.views.empty()) {
+      const OpId source = producers[op.operands[0]];
+      if (source == kNone || program.ops[source].facts.is_copy() || !program.ops[source].facts.views.empty())
+        obstacle = "it copies a layout that its tiles could not be joined in";
+    }
     if (!has_only(*rule, lengths)) obstacle = "one of its dynamic lengths is that of no input";
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];

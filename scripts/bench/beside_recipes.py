@@ -118,22 +118,22 @@ def measure(name: str, rows: list[list[str]], measures_recipes: bool) -> list[tu
     with FakeTensorMode(allow_non_fake_inputs=True), tempfile.TemporaryDirectory() as folder:
         work = build(name, False)
         gc.freeze()
-        eager = work.step().meter
+        eager_peak, eager_seconds = measure_recipe(work, "")
         for row in rows if measures_recipes else []:
             row[2:] = map(str, measure_recipe(work, row[1]))
-        theirs = [(int(peak), float(seconds) / seconds_of(eager) - 1) for _, _, peak, seconds in rows]
-        if not any(peak == eager.peak and math.isclose(added, 0, abs_tol=1e-9) for peak, added in theirs):
+        theirs = [(int(peak), float(seconds) / eager_seconds - 1) for _, _, peak, seconds in rows]
+        if not any(peak == eager_peak and math.isclose(added, 0, abs_tol=1e-9) for peak, added in theirs):
             sys.exit(f"{STORED.name} has another eager step for {name}; give --measure-recipes")
         cells, planning = [], 0.0
         lowest = fitted(work, "min", folder).meter.peak
-        for budget in (int(share * eager.peak) for share in SHARES):
+        for budget in (int(share * eager_peak) for share in SHARES):
             meter = fitted(work, budget).meter
             if meter.peak > budget or meter.unmetered:
                 sys.exit(
                     f"a plan for {name} is over its {budget} bytes, or has ops that the meter cannot see"
                 )
             best = min((added for peak, added in theirs if peak <= budget), default=None)
-            cells.append((seconds_of(meter) / seconds_of(eager) - 1, best))
+            cells.append((seconds_of(meter) / eager_seconds - 1, best))
             arguments = (
                 Path(folder, "graph0.in.json"),
                 Path(folder, "out.json"),
@@ -141,8 +141,8 @@ def measure(name: str, rows: list[list[str]], measures_recipes: bool) -> list[tu
             )
             planning = max(planning, timed(partial(graphopt.rewrite, *arguments)))
     texts = [" / ".join("none" if t is None else f"{100 * t:.1f}" for t in cell) for cell in cells]
-    texts += [f"{lowest / eager.peak:.1%} / {min(theirs)[0] / eager.peak:.1%}", f"{planning:.1f} s"]
-    print(f"| {name} | {eager.peak / 2**30:.1f} | {' | '.join(texts)} |", flush=True)
+    texts += [f"{lowest / eager_peak:.1%} / {min(theirs)[0] / eager_peak:.1%}", f"{planning:.1f} s"]
+    print(f"| {name} | {eager_peak / 2**30:.1f} | {' | '.join(texts)} |", flush=True)
     return cells
 
 

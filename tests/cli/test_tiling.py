@@ -106,6 +106,89 @@ def test_a_wrong_tiling_is_different(tool, whole, fault):
     assert proof["verdict"] == "different"
 
 
+def transposed_then(reader, copies):
+    ops = [op("t.default", ["x"], "t", "f32[8,60]", facts=VIEW)]
+    ops += [
+        op(
+            "clone.default",
+            ["t"],
+            "c",
+            "f32[8,60]",
+            {"memory_format": {"memory_format": "contiguous_format"}},
+        )
+    ] * copies
+    return [*ops, reader | {"in": ["c" if copies else "t"]}, op("sum.default", ["y"], "loss", "f32[]")]
+
+
+def angle_from(zero, is_tiled):
+    def angle(x, y, rows):
+        fill = op("full.default", [], f"{y}0", f"f32[{rows},8]", {"size": [rows, 8], "fill_value": zero})
+        return [fill, op("atan2.default", [f"{y}0", x], y, f"f32[{rows},8]")]
+
+    if not is_tiled:
+        return angle("x", "loss", 60)
+    ops = []
+    for name, start in (("a", 0), ("b", 30)):
+        ops.append(
+            op(
+                "slice.Tensor",
+                ["x"],
+                f"x{name}",
+                "f32[30,8]",
+                {"dim": 0, "start": start, "end": start + 30},
+                VIEW,
+            )
+        )
+        ops += angle(f"x{name}", name, 30)
+    return [*ops, op("cat.default", ["a", "b"], "loss", "f32[60,8]", {"tensors": [{}, {}], "dim": 0})]
+
+
+STRIDED = op("as_strided.default", [], "y", "f32[7]", {"size": [7], "stride": [1]}, VIEW)
+DRAWN = op("bernoulli.default", [], "y", "f32[8,60]", facts={"random": True})
+TOTAL = op("sum.default", ["x"], "s", "f32[]")
+LOOKALIKES = {
+    "strides": (transposed_then(STRIDED, 0), transposed_then(STRIDED, 1)),
+    "order of draws": (transposed_then(DRAWN, 0), transposed_then(DRAWN, 1)),
+    "sign of zero": (angle_from(0.0, False), angle_from(-0.0, True)),
+    "a divisor is not linear": (
+        [TOTAL, op("div.Tensor", ["s"], "loss", "f32[]", {"self": 2.0})],
+        [
+            TOTAL,
+            op("full.default", [], "one", "f32[]", {"size": [], "fill_value": 1.0}),
+            op("div.Tensor", ["one"], "two", "f32[]", {"self": 2.0}),
+            op("mul.Tensor", ["two", "s"], "loss", "f32[]"),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_the_same_numbers_in_another_form_are_not_enough(tool, name):
+    a, b = (write(tool, f"{i}.json", ops) for i, ops in enumerate(LOOKALIKES[name]))
+    assert tool.json("verify", a, b, status=1)["verdict"] == "different"
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        op("cat.default", ["q", "none"], "y", "f32[60,600]", {"tensors": [{}, {}], "dim": 1}),
+        op("index_select.default", ["q", "no_index"], "y", "f32[0,600]", {"dim": 0}),
+        op("index_select.default", ["q", "no_index"], "y", "opaque", {"dim": 0}),
+        op("cat.default", [], "y", "f32[60,600]", {"dim": 0}),
+        op("tensor_split.sections", [], "y", "f32[60,600]", {"dim": 0, "sections": 1}),
+    ],
+)
+def test_an_op_on_empty_or_missing_tensors_stays_whole(tool, whole, odd):
+    empties = [
+        op("empty.memory_format", [], "none", "f32[60,0]"),
+        op("empty.memory_format", [], "no_index", "i64[0]"),
+    ]
+    source = write(tool, "odd.json", [*empties, *WHOLE, odd], ["loss", "y"])
+    tool("verify", whole, source, status=1)
+    tool.rewrite("tile{count=2}", source)
+    assert [entry["op"] for entry in tool.ops() if entry["out"][0]["name"].startswith("y")] == [odd["op"]]
+
+
 def test_a_mean_of_means_is_different(tool):
     mean = write(tool, "mean.json", [*WHOLE[:3], op("mean.default", ["q"], "loss", "f32[]")])
     ops = [*by_rows([(0, 7), (7, 60)], "mean"), op("div.Scalar", ["loss"], "half", "f32[]", {"other": 2})]

@@ -173,9 +173,9 @@ TilingRuleMaker spelt(const char* words, const Linear& linear) {
 }
 
 TilingRuleMaker pointwise(const Linear& linear) {
-  return [=](Call /*call*/, TilingRule& rule) {
+  return [=](Call call, TilingRule& rule) {
     label_pointwise(rule);
-    rule.linear = linear;
+    if (call.op.attribute("self") == nullptr) rule.linear = linear;  // or else the operands have moved up
   };
 }
 
@@ -351,6 +351,7 @@ void index_select(Call call, TilingRule& rule) {
   label_alike(rule, {0, rule.result()});
   const std::size_t axis = rule.axis_of(0, whole_number(call, rule, "dim"));
   rule.label(1, "i");
+  rule.is_void |= !rule.shapes[rule.result()];
   if (rule.is_void) return;
   rule.factors[0][axis] = kWhole;
   rule.factors[rule.result()][axis] = 'i';

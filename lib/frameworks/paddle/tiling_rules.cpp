@@ -45,6 +45,7 @@ void spread(Call call, TilingRule& rule, std::string_view name) {
 /// an operand was broadcast.
 void finish(Call call, TilingRule& rule, const std::vector<std::vector<Place>>& linear = {}) {
   rule.linear = linear;
+  rule.is_void |= is_gradient(call) && rule.operands != call.op.operands.size();
   if (!is_gradient(call) || !call.record.signature || rule.is_void) return;
   rule.linear = {{}};
   for (Place place = 0; place < rule.operands; ++place) {

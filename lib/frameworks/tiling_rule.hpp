@@ -62,11 +62,11 @@ struct TilingRule {
   /// A word for each place in turn. `-` skips one.
   void label(std::string_view words);
 
-  /// Takes the factor of this axis from every tensor. `axis` may count from the end.
-  void keep_whole(Place place, std::int64_t axis);
+  /// Takes the factor of an axis from every tensor. `index` may count from the end.
+  void keep_whole(Place place, std::int64_t index);
 
   /// From the front; the rule is void if there is no such axis.
-  std::size_t axis_of(Place place, std::int64_t axis);
+  std::size_t axis_of(Place place, std::int64_t index);
 
   [[nodiscard]] Place result(Slot slot = 0) const { return operands + slot; }
   [[nodiscard]] Place places() const { return static_cast<Place>(values.size()); }

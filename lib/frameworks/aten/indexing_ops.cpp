@@ -146,6 +146,6 @@ void add_indexing_ops(OpTable& ops) {
   ops.add(
       "cat",
       {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true, .tiling = tiling::cat});
-}
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function in an aggregate
 
 }  // namespace graphopt::aten

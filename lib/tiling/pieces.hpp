@@ -52,7 +52,7 @@ class Cutter {
   void forget_splits() { splits_.clear(); }
 
  private:
-  ValueId reshape(ValueId value, const Shape& shape);
+  ValueId reshape(ValueId value, const Shape& to);
   ValueId length_of(const Extent& extent);
   [[nodiscard]] Shape shape(ValueId value) const;
   [[nodiscard]] Element element(ValueId value) const { return builder_.program().type_of(value).element; }

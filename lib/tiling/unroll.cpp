@@ -96,7 +96,7 @@ class Unroller {
     const Op& op = program_.ops[producer];
     const Place place = flow_.place_of(value);
     const Position position = region->positions[producer][place].value_or(Position());
-    const Slot slot = place - flow_.rule(producer)->operands;
+    const auto slot = static_cast<Slot>(std::ranges::find(op.results, value) - op.results.begin());
     builder_.set_metadata(op.metadata);
     cutter_.join(value, position.cut, own_tiles_.at(value),
                  slot < op.facts.dim_orders.size() ? op.facts.dim_orders[slot] : Integers());

@@ -30,13 +30,15 @@ def write(tool, name, *ops):
 
 
 def test_the_checker_includes_no_code_that_rewrites():
-    allowed = r"(support|ir|formats|analysis|check)/.*|frameworks/prepare.hpp"
+    """But for the ops' decompositions, on which only the verdict "equal up to rounding" rests."""
+    allowed = r"(support|ir|formats|analysis|check)/.*|frameworks/(prepare|tiling_rule).hpp"
     sources = list((Path(__file__).parents[2] / "lib" / "check").iterdir())
     assert sources
     for source in sources:
         text = source.read_text()
         assert [h for h in re.findall(r'#include "(.*)"', text) if not re.fullmatch(allowed, h)] == []
-        assert not re.search(r"mask_replay|localize_gradients", text)
+        assert not re.search(r"mask_replay|localize_gradients|TileOps|Resizing|rule\W+resize", text)
+        assert ("decompose_for_tiling" in text) == (source.name == "tiled_comparison.cpp")
 
 
 def with_and_without(tool, declared_copy):

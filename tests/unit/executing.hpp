@@ -27,11 +27,16 @@ inline double element(const Tensor& tensor, kernels::Index i) {
   return kernels::load<double>(runtime::view_of(tensor), i);
 }
 
-/// The outputs and state after two steps.
-inline runtime::NamedTensors results_of(const Program& program) {
+/// The outputs and state after two steps. The inputs are first multiplied by `factor`.
+inline runtime::NamedTensors results_of(const Program& program, double factor = 1) {
   runtime::Executor machine(program, runtime::compile(program), runtime::make_cpu_backend());
   Tensors inputs;
   runtime::make_up_inputs(program, machine.executable(), 0, inputs);
+  for (auto& [name, tensor] : inputs) {
+    for (kernels::Index i = 0; factor != 1 && is_float(tensor.type.element) && i < tensor.type.elements();
+         ++i)
+      kernels::store(runtime::view_of(tensor), i, factor * element(tensor, i));
+  }
   runtime::load_inputs(program, inputs, machine);
   for (int step = 0; step < 2; ++step) machine.step({.poisons = true});
   return runtime::read_results(program, machine);

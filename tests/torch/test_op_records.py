@@ -82,6 +82,8 @@ CASES = {
     "slice.Tensor": (A, 1, 1, -1, 2),
     "select.int": (A, 1, -2),
     "split.Tensor": (A, 3, 1),
+    "tensor_split.sections": (A, 3, 1),
+    "empty_permuted": ([2, 3], [1, 0]),
     "split_with_sizes": (A, [1, 4]),
     "_local_scalar_dense": (normal(),),
     "_assert_tensor_metadata": (A, [5, 7]),

@@ -141,9 +141,10 @@ void attention_gradient(Emitter& emit, const Attention& attention, const View& g
 
 View measure_norm(Emitter& emit, const Norm& norm, double epsilon) {
   const double scale = static_cast<double>(norm.mean.elements()) / static_cast<double>(norm.input.elements());
-  const View variance = emit.scratch(norm.mean.shape(), precision_for(norm.input.element));
-  emit.sum({{norm.mean, norm.input}}, scale);
-  emit.sum({{variance, power(norm.input - norm.mean, 2)}}, scale);
+  // An error in a statistic moves all that it normalizes the same way, so both are summed in float64.
+  const View mean = emit.summed(norm.input, norm.mean.shape(), Element::F64, scale);
+  const View variance = emit.summed(power(norm.input - mean, 2), norm.mean.shape(), Element::F64, scale);
+  emit.assign(norm.mean, mean);
   emit.assign(norm.inverse_deviation, 1 / sqrt_of(variance + epsilon));
   return variance;
 }

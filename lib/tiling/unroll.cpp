@@ -92,7 +92,7 @@ class Unroller {
     if (is_whole_[value]) return value;
     const OpId producer = flow_.producers[value];
     const Region* region = loops_.region_of[producer];
-    GRAPHOPT_ASSERT(region != nullptr);
+    if (region == nullptr) throw InternalError("a value is read before its op is appended");
     const Op& op = program_.ops[producer];
     const Place place = flow_.place_of(value);
     const Position position = region->positions[producer][place].value_or(Position());

@@ -101,11 +101,11 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
     });
     for (const ValueId result : op.results) written += static_cast<double>(program.device_bytes_of(result));
   }
-  Cost cost{.flops = op.facts.flops};
+  Cost cost{.flops = op.facts.flops * op.facts.flops_growth};
   if (op.facts.is_transfer()) {
     cost.link_bytes = written;
   } else {
-    cost.memory_bytes = op.facts.bytes.value_or(read + written);
+    cost.memory_bytes = op.facts.bytes ? *op.facts.bytes * op.facts.bytes_growth : read + written;
   }
   if (op.facts.effect == Effect::Collective)
     cost.collective_bytes = static_cast<double>(bytes_sent(program, op));

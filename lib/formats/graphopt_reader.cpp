@@ -123,6 +123,7 @@ class GraphoptReader {
       if (size.integer() < 0) size.fail("a size must not be negative");
       program_.bindings[std::string(name)] = size.integer();
     }
+    program_.example_bindings = program_.bindings;
   }
 
   void read_input(Node node) {

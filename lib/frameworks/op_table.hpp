@@ -78,6 +78,9 @@ struct OpRecord {
   /// Only for ops that a roofline finds compute-bound. For others, the bytes moved decide the time.
   std::function<double(const OpContext&)> flops;
 
+  /// Of attention: the operand with the queries, which the keys follow. Its FLOPs grow with both lengths.
+  Slot queries = kNone;
+
   /// Builds the op from the runtime's kernels.
   LoweringRule lower;
   bool takes_padding = false;  ///< `lower` accepts vectors whose length depends on the data.

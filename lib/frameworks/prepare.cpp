@@ -36,6 +36,49 @@ void derive_structure(Program& program, const std::vector<OpId>& producers) {
   verify_structure(program);
 }
 
+/// How much longer an axis is at the bound sizes than at the file's example sizes.
+double growth_of(const Program& program, ValueId value, std::size_t axis) {
+  const Type& type = program.type_of(value);
+  if (axis >= type.symbols.size() || type.symbols[axis].empty()) return 1;
+  const std::int64_t example = evaluate(type.symbols[axis], program.example_bindings).value_or(0);
+  const std::int64_t bound = program.sized_type_of(value).dims[axis];
+  return example > 0 && bound >= 0 ? static_cast<double>(bound) / static_cast<double>(example) : 1;
+}
+
+double growth_of(const Program& program, ValueId value) {
+  double growth = 1;
+  for (std::size_t axis = 0; axis < program.type_of(value).dims.size(); ++axis)
+    growth *= growth_of(program, value, axis);
+  return growth;
+}
+
+// A product or a convolution does a fixed amount of work for each element of the tensor that has the most
+// dynamic axes.
+void follow_sizes(const Program& program, const OpRecord* record, Op& op) {
+  std::vector<ValueId> tensors = op.results;
+  op.for_each_use([&](Slot /*slot*/, ValueId value) { tensors.push_back(value); });
+  double flops = 1;
+  std::size_t most_symbols = 0;
+  double bound_bytes = 0;
+  double example_bytes = 0;
+  for (const ValueId value : tensors) {
+    const double growth = growth_of(program, value);
+    std::size_t symbols = 0;
+    for (const std::string& formula : program.type_of(value).symbols)
+      symbols += formula.empty() ? 0 : symbols_in(formula).size();
+    if (symbols > most_symbols) std::tie(flops, most_symbols) = std::pair(growth, symbols);
+    bound_bytes += static_cast<double>(program.bytes_of(value));
+    example_bytes += growth > 0 ? static_cast<double>(program.bytes_of(value)) / growth : 0;
+  }
+  if (record != nullptr && record->queries != kNone && record->queries + 1 < op.operands.size()) {
+    const ValueId queries = op.operands[record->queries];
+    const ValueId keys = op.operands[record->queries + 1];
+    if (queries != kNone && keys != kNone) flops = growth_of(program, queries) * growth_of(program, keys, 2);
+  }
+  op.facts.flops_growth = static_cast<float>(flops);
+  op.facts.bytes_growth = static_cast<float>(example_bytes > 0 ? bound_bytes / example_bytes : 1);
+}
+
 void derive_sizes(Program& program, const std::vector<OpId>& producers) {
   const Framework& framework = framework_of(program);
   const auto record_of = [&](const Op& op) {
@@ -45,9 +88,11 @@ void derive_sizes(Program& program, const std::vector<OpId>& producers) {
     if (const OpRecord* record = record_of(op))
       apply_shape_rules({program, producers, op, *record}, slot, type);
   });
+  const bool is_resized = !program.example_bindings.empty() && program.bindings != program.example_bindings;
   for (Op& op : program.ops) {
     const OpRecord* record = record_of(op);
     if (record != nullptr && record->flops) op.facts.flops = record->flops({program, producers, op, *record});
+    if (is_resized && (op.facts.flops > 0 || op.facts.bytes)) follow_sizes(program, record, op);
   }
 }
 

@@ -13,7 +13,8 @@ Builder::Builder(const Program& source)
                .inputs = source.inputs,
                .outputs = source.outputs,
                .last_number = source.last_number,
-               .bindings = source.bindings} {
+               .bindings = source.bindings,
+               .example_bindings = source.example_bindings} {
   for (const Value& value : source.values) {
     if (!value.is_input() && value.name.find('.') != std::string::npos) names_.insert(value.name);
   }

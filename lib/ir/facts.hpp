@@ -94,6 +94,8 @@ struct Facts {
   double flops = 0;
   std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
   std::optional<double> seconds;  ///< Overrides the cost model.
+  float flops_growth = 1;         ///< From the file's example sizes to the bound ones, as is the next.
+  float bytes_growth = 1;
 
   [[nodiscard]] bool may_write(Slot operand) const {
     return effect == Effect::Unknown || has(writes, operand);

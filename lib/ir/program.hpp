@@ -149,6 +149,7 @@ struct Program {
   std::int64_t last_number = 0;  ///< The largest PIR value id in use, those inside regions included.
 
   Bindings bindings;                 ///< The sizes that `Value::sized` stands on.
+  Bindings example_bindings;         ///< The file's own, at which its FLOPs and traffic were counted.
   std::vector<std::string> unbound;  ///< Dimensions that `bindings` lacks.
 
   [[nodiscard]] const Type& type_of(ValueId value) const { return types[values[value].type]; }

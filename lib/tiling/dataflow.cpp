@@ -109,6 +109,13 @@ Place Dataflow::place_of(ValueId value) const {
                             of.values.begin());
 }
 
+bool Dataflow::takes_any_value(const TilingRule& reader, Place place) const {
+  if (!reader.is_idle(place)) return false;
+  const ValueId value = reader.values[place];
+  const TilingRule* producer = rule(producers[value]);
+  return reader.shapes[place] || (producer != nullptr && producer->is_idle(place_of(value)));
+}
+
 std::optional<Positions> Dataflow::propagate(OpId op, Place place, const Position& position) const {
   const TilingRule* of = rule(op);
   const std::optional<OpCut> cut =
@@ -123,7 +130,7 @@ std::optional<Positions> Dataflow::propagate(OpId op, Place place, const Positio
   for (Place each = 0; each < of->places(); ++each) {
     const ValueId value = of->values[each];
     const std::optional<Cut>& own = cut->cuts[each];
-    if (!of->shapes[each] || (!own && each < of->operands)) continue;
+    if (!of->shapes[each] || (!own && (each < of->operands || of->is_idle(each)))) continue;
     if (program.values[value].placement == Placement::Host) return std::nullopt;
     if (!own && (is_view(op) || program.type_of(value).element == Element::Bool)) return std::nullopt;
     if (own) positions[each] = Position{*own, position.shift - shift_at(place) + shift_at(each)};

@@ -40,6 +40,9 @@ struct Dataflow {
   /// Of a value among its producer's tensors.
   [[nodiscard]] Place place_of(ValueId value) const;
 
+  /// Whether a tile can do without this operand: a constant, or a tile of the op that made it, will serve.
+  [[nodiscard]] bool takes_any_value(const TilingRule& reader, Place place) const;
+
   Program program;
   std::vector<OpId> producers;
   std::vector<std::optional<TilingRule>> rules;              ///< By op, as are the next two.

@@ -49,7 +49,7 @@ class EdgeFinder {
     for (Place place = 0; place < rule.operands; ++place) {
       const ValueId value = rule.values[place];
       const std::optional<Position>& position = region.positions[op][place];
-      if (value == kNone || (rule.is_idle(place) && rule.shapes[place])) continue;
+      if (value == kNone || flow_.takes_any_value(rule, place)) continue;
       const Way way = position ? way_to(flow_, region, value, *position) : Way::Slice;
       if (way == Way::Slice) read_whole(value);
       if (way == Way::View) read_in_tiles(region, flow_.producers[value]);

@@ -116,7 +116,8 @@ class Unroller {
         const std::vector<ValueId> results = append_tile(id);
         for (Slot slot = 0; slot < results.size(); ++slot) {
           const ValueId result = program_.ops[id].results[slot];
-          if (region_->positions[id][flow_.rule(id)->result(slot)]) {
+          const Place place = flow_.rule(id)->result(slot);
+          if (region_->positions[id][place] || flow_.rule(id)->is_idle(place)) {
             own_tiles_[result].push_back(results[slot]);
           } else if (loops_.is_needed_whole[result]) {
             ValueId& total = totals.try_emplace(result, kNone).first->second;
@@ -183,7 +184,12 @@ class Unroller {
 
   /// For an operand whose contents do not matter: anything of the right type.
   ValueId stand_in(ValueId value, const std::optional<Position>& position) {
-    if (!position) return is_whole_[value] ? value : cutter_.fill(program_.type_of(value), 1);
+    if (!position && is_whole_[value]) return value;
+    if (const auto own = own_tiles_.find(value);
+        !position && own != own_tiles_.end() &&
+        flow_.rule(flow_.producers[value])->is_idle(flow_.place_of(value)))
+      return own->second[std::min(static_cast<std::size_t>(index_), own->second.size() - 1)];
+    if (!position) return cutter_.fill(program_.type_of(value), 1);
     const ValueId known = latest(value, *position, false);
     return known != kNone ? known
                           : cutter_.fill(cutter_.type_of(value, position->cut, span_at(*position)), 1);
@@ -197,7 +203,7 @@ class Unroller {
       for (Place place = 0; place < rule.operands; ++place) {
         const ValueId value = rule.values[place];
         const std::optional<Position>& position = region_->positions[id][place];
-        if (value == kNone || (rule.is_idle(place) && rule.shapes[place]) != idle) continue;
+        if (value == kNone || flow_.takes_any_value(rule, place) != idle) continue;
         if (!idle) opened[place] = position ? tile(value, *position, op.metadata) : whole(value);
         builder_.set_metadata(op.metadata);
         if (idle) opened[place] = stand_in(value, position);

@@ -7,6 +7,7 @@ On a CPU it checks only bits. On the stand-in it judges neither bits nor times. 
 
 import copy
 import gc
+import json
 import os
 import statistics
 import sys
@@ -21,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import graphopt
 import graphopt.torch
@@ -151,6 +153,32 @@ class Checks:
                 their_optimizer.zero_grad()
             self.same_bits(f"bits of {name}", list(ours.parameters()), list(theirs.parameters()))
 
+    def micro_batches_through_attention(self) -> None:
+        """Each of CUDA's attention kernels, on 5 examples and on 3 uneven parts of them."""
+        kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+        has_all = torch.cuda.get_device_capability() >= (8, 0)
+        torch.manual_seed(0)
+        with self.device:
+            model, x = Decoder(2, 128, 0.0).half(), torch.randint(VOCABULARY, (5, 100))
+        for kernel in kernels[: 3 - IS_STANDIN] if has_all else kernels[1:2]:
+            with sdpa_kernel(kernel):
+                graphopt.torch.export(
+                    self.folder / "step.json", model, (x,), loss=lambda model, x: 1e3 * model(x)
+                )
+            gradients = []
+            for passes in ("", "tile{values=arg0 axis=0 count=3}"):
+                model.zero_grad()
+                self.load(model, passes)[0](x)
+                gradients.append(
+                    torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
+                )
+            ops = json.loads((self.folder / "small.json").read_text())["ops"]
+            self.judge(f"{kernel.name} is tiled", sum("_attention" in op["op"] for op in ops) == 2 * 2 * 3)
+            error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+            self.judge(
+                f"tiles of {kernel.name}", bool(error < 4 * torch.finfo(torch.half).eps), needs_numbers=True
+            )
+
     def dgc_without_waiting(self) -> None:
         model, x = self.small(self.device)
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
@@ -251,6 +279,7 @@ def main(device: str) -> int:
         checks.attempt(checks.bits_of_updates)
         torch.use_deterministic_algorithms(False)
         if device == "cuda":
+            checks.attempt(checks.micro_batches_through_attention)
             checks.attempt(checks.dgc_without_waiting)
             checks.attempt(checks.peaks_and_times)
     print(f"the bridge: {checks.passed} passed, {checks.failed} failed")

@@ -281,4 +281,9 @@ def test_a_scalar_moves_through_an_op_only_where_that_is_linear(tool, name, argu
 
 
 def test_every_op_with_a_rule_has_a_case():
-    assert set(tileable_ops("PyTorch")) == {name.partition(".")[0] for name, _ in CASES}
+    on_cards = {
+        f"_scaled_dot_product_{kind}_attention{half}"
+        for kind in ("flash", "efficient", "cudnn")
+        for half in ("", "_backward")
+    }
+    assert set(tileable_ops("PyTorch")) == {name.partition(".")[0] for name, _ in CASES} | on_cards

@@ -35,7 +35,7 @@ std::string dump(const Facts& facts) {
   const auto& [effect, kind, fusion, views, reuses, writes, statistics, next_statistics, shape_only,
                unreliable, dim_orders, commutes, is_in_test_mode, uses_tf32, needs_wait, first_member, mask,
                replayable, generator_bytes, generator, update, exchange, ranks, group, lengths, flops, bytes,
-               seconds] = facts;
+               seconds, flops_growth, bytes_growth] = facts;
   std::string text =
       fmt::format("effect {} kind {} fusion {} exchange {}", static_cast<int>(effect), static_cast<int>(kind),
                   static_cast<int>(fusion), static_cast<int>(exchange));
@@ -43,11 +43,11 @@ std::string dump(const Facts& facts) {
   for (const Alias reuse : reuses) text += fmt::format(" reuse {}={}", reuse.result, reuse.operand);
   if (update) text += fmt::format(" update {} {}", update->parameter, update->gradient);
   return text +
-         fmt::format(" {}",
-                     std::tuple(writes.all(), statistics.all(), next_statistics.all(), shape_only.all(),
-                                unreliable.all(), dim_orders.all(), commutes, is_in_test_mode, uses_tf32,
-                                needs_wait, first_member, mask, replayable, generator_bytes, generator, ranks,
-                                group, lengths.all(), flops, bytes.value_or(-1), seconds.value_or(-1)));
+         fmt::format(" {}", std::tuple(writes.all(), statistics.all(), next_statistics.all(),
+                                       shape_only.all(), unreliable.all(), dim_orders.all(), commutes,
+                                       is_in_test_mode, uses_tf32, needs_wait, first_member, mask, replayable,
+                                       generator_bytes, generator, ranks, group, lengths.all(), flops,
+                                       bytes.value_or(-1), seconds.value_or(-1), flops_growth, bytes_growth));
 }
 
 std::string dump(const Metadata& metadata, bool with_phase) {

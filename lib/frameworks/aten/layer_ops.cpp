@@ -165,10 +165,19 @@ void add_layer_ops(OpTable& ops) {
           {.lower = [](C c) { max_pool_gradient(c.emit, c.out(), c.in(0), c.in(2)); },
            .tiling = tiling::spelt("*.. *.. *.. *..", {{0}})});
   ops.add("_scaled_dot_product_flash_attention_for_cpu",
-          {.lower = [](C c) { attend(c.emit, attention_of(c, 0, c.optional(3), c.out(0), c.out(1))); },
+          {.queries = 0,
+           .lower = [](C c) { attend(c.emit, attention_of(c, 0, c.optional(3), c.out(0), c.out(1))); },
            .tiling = tiling::attention});
   ops.add("_scaled_dot_product_flash_attention_for_cpu_backward",
-          {.lower = flash_attention_backward, .tiling = tiling::attention_backward});
+          {.queries = 1, .lower = flash_attention_backward, .tiling = tiling::attention_backward});
+  ops.add(
+      "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+      "_scaled_dot_product_cudnn_attention",
+      {.queries = 0, .tiling = tiling::card_attention});
+  ops.add(
+      "_scaled_dot_product_flash_attention_backward _scaled_dot_product_efficient_attention_backward "
+      "_scaled_dot_product_cudnn_attention_backward",
+      {.queries = 1, .tiling = tiling::card_attention_backward});
 
   ops.add("native_layer_norm", {.lower = layer_norm, .tiling = tiling::layer_norm});
   ops.add("native_layer_norm_backward",

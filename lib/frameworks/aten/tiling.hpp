@@ -61,6 +61,10 @@ void convolution_backward(Call call, TilingRule& rule);
 void attention(Call call, TilingRule& rule);
 void attention_backward(Call call, TilingRule& rule);
 
+/// Attention in its CUDA forms. Only the batch can be cut, as each kernel has its own layout of the heads.
+void card_attention(Call call, TilingRule& rule);
+void card_attention_backward(Call call, TilingRule& rule);
+
 // Decompositions.
 bool mean_as_sum(Builder& builder, Call call);
 bool mean_loss_as_sum(Builder& builder, Call call);

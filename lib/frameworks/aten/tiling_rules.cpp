@@ -433,4 +433,26 @@ void attention_backward(Call call, TilingRule& rule) {
   rule.grouped = 'h';
 }
 
+// These kernels pass seeds and lengths from the forward op to the backward op. With no dropout, and sequences
+// of one length, neither reads them.
+void card_attention(Call call, TilingRule& rule) {
+  rule.is_void |= real_number(call, "dropout_p").value_or(0) != 0 || call.op.get("return_debug_mask", false);
+  for (Place place = 0; place < rule.places(); ++place) {
+    const std::optional<Shape>& shape = rule.shapes[place];
+    const bool is_data = shape && shape->size() >= 3;
+    const bool is_integer_vector =
+        shape && shape->size() == 1 && call.type(rule.values[place]).element == Element::I32;
+    rule.is_void |=
+        is_integer_vector ||
+        (shape && shape->size() == 2);  // the offsets of ragged sequences, or a mask with no batch
+    if (!is_data && rule.values[place] != kNone) rule.idle.push_back(place);
+    if (is_data && (place >= rule.operands || !(*shape)[0].is_one())) rule.factors[place][0] = 'n';
+  }
+}
+
+void card_attention_backward(Call call, TilingRule& rule) {
+  card_attention(call, rule);
+  rule.linear = {{0}};
+}
+
 }  // namespace graphopt::aten::tiling

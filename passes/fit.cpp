@@ -6,10 +6,12 @@ namespace {
 
 FitOptions::Budget read_budget(const Options& options) {
   using Kind = FitOptions::Budget::Kind;
-  if (options.given("device_memory")) {
-    if (options.given("budget")) fail("give only one of budget and device_memory");
-    return {Kind::DeviceMemory, options.bytes("device_memory"), 0,
-            options.if_given("allowance", &Options::bytes)};
+  const bool is_free = options.given("free_memory");
+  if (is_free && options.given("device_memory")) fail("give only one of device_memory and free_memory");
+  if (const char* name = is_free ? "free_memory" : "device_memory"; options.given(name)) {
+    if (options.given("budget")) fail("give only one of budget and {}", name);
+    return {Kind::DeviceMemory, options.bytes(name), 0, options.if_given("allowance", &Options::bytes),
+            is_free};
   }
   if (options.given("allowance")) fail("allowance: it goes with device_memory");
   if (options.text("budget") == "min") return {Kind::Lowest};
@@ -29,6 +31,9 @@ Pass fit_pass() {
         "the most that a step may allocate: bytes, a share of the present peak, or the lowest found"},
        {"device_memory", Kind::Bytes, "",
         "in place of budget: the size of the card that the step must run on"},
+       {"free_memory", Kind::Bytes, "",
+        "in place of budget: what the card has free, with the context and all that is resident already on "
+        "it"},
        {"allowance", Kind::Bytes, "",
         "what device_memory leaves for the context, scratch and the allocator, if not the estimate"},
        {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},

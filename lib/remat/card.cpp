@@ -6,10 +6,11 @@
 namespace graphopt {
 
 Card::Card(const Program& program, const Memory& memory, const FitOptions::Budget& budget)
-    : bytes_(budget.bytes),
+    : bytes_(budget.bytes + (budget.is_free_memory ? memory.resident() : 0)),
       resident_(memory.resident()),
+      is_free_memory_(budget.is_free_memory),
       lacks_optimizer_(
-          infer_phases(program).has_backward() &&
+          !budget.is_free_memory && infer_phases(program).has_backward() &&
           std::ranges::none_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); })),
       given_allowance_(budget.allowance) {
   if (bytes_ < resident_)
@@ -25,6 +26,7 @@ Card::Card(const Program& program, const Memory& memory, const FitOptions::Budge
 
 std::int64_t Card::room_for(const Program& program, const Memory& memory) {
   if (!given_allowance_) estimate_ = estimate_allowance(program, memory, bytes_);
+  if (is_free_memory_) estimate_.context /= 4;  // for the kernels and workspaces that are loaded at first use
   return bytes_ - resident_ - allowance();
 }
 

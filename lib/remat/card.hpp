@@ -29,6 +29,7 @@ class Card {
 
   std::int64_t bytes_;
   std::int64_t resident_;
+  bool is_free_memory_;
   bool lacks_optimizer_;
   std::optional<std::int64_t> given_allowance_;
   Allowance estimate_;

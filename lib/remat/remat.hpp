@@ -50,6 +50,8 @@ struct FitOptions {
     std::int64_t bytes = 0;
     double share = 0.5;                     ///< Of the program's peak.
     std::optional<std::int64_t> allowance;  ///< Of the device's memory, in place of the estimate.
+    bool is_free_memory =
+        false;  ///< The device's bytes are those beside the context and all that is resident.
   };
 
   RematOptions remat;

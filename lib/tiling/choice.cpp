@@ -113,9 +113,13 @@ Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
   });
   if (data.empty()) return tileable;
   const auto rows = [&](ValueId input) { return shape_of(source.type_of(input)).value_or(Shape()).at(0); };
-  const Extent batch =
-      rows(std::ranges::max(data, {}, [&](ValueId input) { return source.bytes_of(input); }));
-  std::erase_if(data, [&](ValueId input) { return rows(input) != batch; });
+  const ValueId largest = std::ranges::max(data, {}, [&](ValueId input) { return source.bytes_of(input); });
+  const Extent batch = rows(largest);
+  const auto is_flattened = [&](ValueId input) {
+    return source.bytes_of(input) == source.bytes_of(largest) &&
+           locate(shape_of(source.type_of(input)).value_or(Shape()), {{}, batch});
+  };
+  std::erase_if(data, [&](ValueId input) { return rows(input) != batch && !is_flattened(input); });
   std::int64_t labels = kMostBytes;
   for (const ValueId input : data) {
     if (!is_float(source.type_of(input).element))

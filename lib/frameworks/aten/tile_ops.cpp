@@ -268,7 +268,8 @@ bool fused_sum_as_product(Builder& builder, Call call) {
 bool dropout_as_mask(Builder& builder, Call call) {
   const Op& op = call.op;
   const double rate = op.get("p", 0.0);
-  if (op.operands.size() != 1 || op.results.size() != 2 || !op.get("train", true) || !(rate > 0 && rate < 1))
+  if (op.operands.size() != (op.facts.generator == kNone ? 1 : 2) || op.results.size() != 2 ||
+      !op.get("train", true) || !(rate > 0 && rate < 1))
     return false;
   const Type& type = call.program.type_of(op.results[0]);
   const Op* producer = call.producer(op.operands[0]);
@@ -277,11 +278,11 @@ bool dropout_as_mask(Builder& builder, Call call) {
       !call.program.is_on_device(op.results[0]))
     return false;
   Op draw = op;
-  draw.operands = {define(builder,
-                          {.name = "aten.empty.memory_format",
-                           .attributes = {{"size", type.dims}, dtype(type.element)},
-                           .facts = {.bytes = 0}},
-                          type)};
+  draw.operands[0] = define(builder,
+                            {.name = "aten.empty.memory_format",
+                             .attributes = {{"size", type.dims}, dtype(type.element)},
+                             .facts = {.bytes = 0}},
+                            type);
   draw.results[0] = builder.add_value_like(op.results[0], "unused");
   builder.append(std::move(draw));
   append(builder, {.name = "aten.native_dropout_backward.default",

@@ -1,7 +1,9 @@
-"""Rewrite PyTorch training steps: through files with `export` and `load`, or inside torch.compile."""
+"""Fit PyTorch training steps into less memory: with `fit`, inside torch.compile, or through files."""
 
 from graphopt.torch._compiling import Partitioner, backend
+from graphopt.torch._deferred.reports import FitReport
 from graphopt.torch._exporting import export
+from graphopt.torch._fitting import fit, report
 from graphopt.torch._stepping import TrainingStep, load
 
-__all__ = ["Partitioner", "TrainingStep", "backend", "export", "load"]
+__all__ = ["FitReport", "Partitioner", "TrainingStep", "backend", "export", "fit", "load", "report"]

@@ -79,6 +79,13 @@ def is_tensor_argument(argument: Any) -> bool:
     return str(argument.type) in ("Tensor", "Optional[Tensor]")
 
 
+def needs_device(target: Any) -> bool:
+    """Whether an op has no tensor from which to take its result's device. The ops that passes add name none."""
+    arguments = schema(target).arguments
+    is_factory = not any(map(is_tensor_argument, arguments)) or str(target) == "graphopt.to_device.default"
+    return is_factory and any(argument.name == "device" for argument in arguments)
+
+
 def encode_call(node: fx.Node, context: Context) -> tuple[list[fx.Node | None], dict[str, Any]]:
     """The operands and the attributes of a call of an operator."""
     given = by_name(node)

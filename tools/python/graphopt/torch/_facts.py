@@ -14,7 +14,7 @@ from graphopt.torch._types import dim_order, example, example_bytes, example_sha
 from graphopt.torch._zeros import adds_nothing
 
 Facts = dict[str, Any]
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.nondeterministic_bitwise}
 
 
@@ -26,9 +26,11 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     facts |= _statistics(node, given, operands)
     name = node.target.overloadpacket.__name__
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
-    if finds_positions or _UNREPEATABLE.intersection(node.target.tags):
+    # Indexing is tagged for the sake of masks, whose results have lengths that depend on the data.
+    is_gather = name == "index" and all(value is None or value.dtype in (torch.int64, torch.int32) for value in values[1:])
+    if finds_positions or (_UNREPEATABLE.intersection(node.target.tags) and not is_gather):
         facts["selects"] = True
-    is_copy = _is_built_in(node.target) and name in ("clone", "_to_copy", "alias", "detach")
+    is_copy = is_built_in(node.target) and name in ("clone", "_to_copy", "alias", "detach")
     if (is_copy or adds_nothing(node)) and _is_same_layout(values[0], results[0]):
         facts["copy"] = True
     viewed = {view["result"] for view in facts.get("views", [])}
@@ -40,7 +42,7 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
         facts["dim_orders"] = orders
     if flops := count_flops(node):
         facts |= {"flops": flops, "fusion": "heavy"} | ({"tf32": True} if uses_tf32(node) else {})
-    elif Tag.pointwise in node.target.tags or ("random" in facts and _is_built_in(node.target)):
+    elif Tag.pointwise in node.target.tags or ("random" in facts and is_built_in(node.target)):
         facts["fusion"] = "fusible"
     elif not any(map(is_dense, values)):
         facts["fusion"] = "constant"
@@ -51,13 +53,13 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
 
 def _effect(node: fx.Node, given: dict[str, Any], results: list[Any]) -> Facts:
     target = node.target
-    if target.namespace in _COLLECTIVE_NAMESPACES:
+    if target.namespace in COLLECTIVE_NAMESPACES:
         return {"collective": True}
     defaults = {argument.name: argument.default_value for argument in schema(target).arguments}
     is_switched_off = (defaults | given).get("dropout_p") == 0 or given.get("train") is False
     devices = [result.device for result in results if is_dense(result)]
     # Custom ops seldom have the tag even if they draw, and replaying one that does not draw is harmless.
-    may_draw = not _is_built_in(target) and bool(devices) and _is_functional(target)
+    may_draw = not is_built_in(target) and bool(devices) and _is_functional(target)
     if may_draw or (Tag.nondeterministic_seeded in target.tags and not is_switched_off):
         # Inductor's own random primitives cannot be wrapped, and other generators are not saved.
         has_own_generator = given.get("generator") is not None or given.get("dropout_state") is not None
@@ -68,7 +70,7 @@ def _effect(node: fx.Node, given: dict[str, Any], results: list[Any]) -> Facts:
     return {"pure": has_purpose and not has_side_effect(target)}
 
 
-def _is_built_in(target: Any) -> bool:
+def is_built_in(target: Any) -> bool:
     return target.namespace in ("aten", "prim", "prims", "inductor", "mkl", "mkldnn", "onednn")
 
 

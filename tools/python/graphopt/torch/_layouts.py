@@ -15,12 +15,16 @@ from graphopt.torch._writing import Json
 aten = torch.ops.aten
 _READ_STRIDES = ("aten.as_strided", "aten._reshape_alias", "aten.view.dtype", "aten.view_as_complex")
 _KEEP_STRIDES = ("graphopt.copy", "graphopt.to_host", "graphopt.to_device")
-_TAKE_ANY_STRIDES = ("aten.", "prims.", "sym.", "graphopt.", "python.", "_c10d_functional.")
+_TAKE_ANY_STRIDES = ("aten.", "prims.", "sym.", "graphopt.", "python.", "on_copies.aten.", "_c10d_functional.")
 
 
 def view_to_reshape(target: Any) -> Any:
     """`reshape` copies where the real strides rule out a view, and `view` would fail."""
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
+
+
+def reads_strides(name: str) -> bool:
+    return name.startswith(_READ_STRIDES) or not name.startswith(_TAKE_ANY_STRIDES)
 
 
 def find_owners(ops: list[Json]) -> dict[str, str]:
@@ -40,7 +44,7 @@ def find_stride_readers(ops: list[Json], owners: dict[str, str]) -> set[str]:
         name = op["op"]
         if name in _KEEP_STRIDES and op["out"][0]["name"] in found:
             found.remove(op["out"][0]["name"])
-        elif name.startswith(_TAKE_ANY_STRIDES) and not name.startswith(_READ_STRIDES):
+        elif not reads_strides(name):
             continue
         found.update(owners.get(operand, operand) for operand in op.get("in", []))
     return found

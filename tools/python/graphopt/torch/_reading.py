@@ -11,7 +11,7 @@ from torch import fx
 
 from graphopt._program import GraphoptError
 from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
-from graphopt.torch._arguments import Context, decode, decode_call
+from graphopt.torch._arguments import Context, decode, decode_call, needs_device
 from graphopt.torch._generators import draw, redraw
 from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, view_to_reshape
 from graphopt.torch._private import (
@@ -130,8 +130,7 @@ class ProgramReader:
         target = _names.resolve(op["op"])
         if not isinstance(target, OpOverload):
             return target, tuple(decode(attributes["args"], rest, self.context)), {}
-        takes_device = any(argument.name == "device" for argument in schema(target).arguments)
-        if target is torch.ops.graphopt.to_device.default or (takes_device and not operands):
+        if needs_device(target):
             attributes = {"device": {"device": self._device_of(op["out"][0])}} | attributes
         return target, *decode_call(target, operands, attributes, self.context)
 

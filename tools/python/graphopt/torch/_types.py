@@ -35,6 +35,10 @@ def example(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size_hint(size.node.shape_env, size.node.expr, _GUESS)
 
 
+def element_name(dtype: torch.dtype) -> str:
+    return ELEMENTS.get(dtype) or f"u{8 * dtype.itemsize}"
+
+
 def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
@@ -84,8 +88,7 @@ class TypeSpeller:
     def __call__(self, value: Any) -> str:
         if not is_dense(value):
             return "none" if value is None else "opaque"
-        element = ELEMENTS.get(value.dtype) or f"u{8 * value.element_size()}"
-        return f"{element}[{','.join(map(self._dimension, value.shape))}]"
+        return f"{element_name(value.dtype)}[{','.join(map(self._dimension, value.shape))}]"
 
     def _dimension(self, size: int | torch.SymInt) -> str:
         if isinstance(size, int):

@@ -1,0 +1,122 @@
+"""The record of a step: its ops in order, on values that never change."""
+
+import itertools
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from graphopt._program import GraphoptError
+from graphopt.torch._deferred._private import version_of
+from graphopt.torch._deferred.calls import Call, Meta, input_call
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    call: Call
+    operands: Sequence["Value"]
+    first: int  # the number of its first result
+    scope: str
+    is_backward: bool
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """It has its data, or a node that can compute that, or both."""
+
+    meta: Any  # a `Meta`, unless it is no tensor
+    node: Node
+    tape: int  # that tape's serial number
+    number: int
+    is_light: bool  # no parameter goes into it, as none does into a mask, so it can be computed on the side
+    data: Tensor | None = None
+    source: Tensor | None = None  # of an input: the caller's tensor, which must stay at `version`
+    version: int = 0
+
+    def has_changed(self) -> bool:
+        return self.source is not None and version_of(self.source) != self.version
+
+    def checked_data(self) -> Tensor:
+        data, source = self.data, self.source
+        assert data is not None
+        what = f"a {list(self.meta.shape)} tensor that {self.node.scope or 'the model'} reads"
+        if self.has_changed():
+            raise GraphoptError(f"{what} was changed in place before graphopt had done with it; change a clone")
+        if source is not None and data.untyped_storage().nbytes() < self.meta.nbytes:
+            raise GraphoptError(
+                f"{what} was freed before graphopt had done with it; under FSDP, read large results before "
+                "the backward pass, and give the root reshard_after_forward=False"
+            )
+        return data
+
+    def owner(self) -> "Value":
+        """The value whose storage this one shares."""
+        value = self
+        while value.data is None and (viewed := value.node.call.views[value.number - value.node.first]) is not None:
+            value = value.node.operands[viewed]
+        return value
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+        self.nodes: list[Node] = []
+        self.values: list[Value] = []
+        self.forms: list[tuple[int, ...]] = []  # by node: its call's form, and its operands' numbers
+        self._copies: dict[Node, list[Value]] = {}  # of other tapes' nodes, as the next is of their values
+        self._inputs: dict[Value, Value] = {}
+
+    def add(self, call: Call, operands: Sequence[Value], scope: str = "", is_backward: bool = False) -> list[Value]:
+        first = len(self.values)
+        node = Node(call, operands, first, scope, is_backward)
+        form, is_light = [call.form], call.role != "write"
+        for operand in operands:
+            form.append(operand.number)
+            is_light = is_light and operand.is_light
+        results = [Value(meta, node, self.serial, first + slot, is_light) for slot, meta in enumerate(call.results)]
+        self.nodes.append(node)
+        self.forms.append(tuple(form))
+        self.values += results
+        return results
+
+    def add_input(self, meta: Meta, role: str, data: Tensor | None, is_light: bool, scope: str = "") -> Value:
+        (value,) = self.add(input_call(meta, role), (), scope)
+        value.data, value.is_light = data, is_light
+        return value
+
+    def adopt(self, roots: Sequence[Value]) -> list[Value]:
+        """Appends what it takes to compute values of another tape. What has its data becomes an input."""
+        for node in ancestors(roots, self._copies):
+            operands = list(map(self._own, node.operands))
+            self._copies[node] = self.add(node.call, operands, node.scope, node.is_backward)
+        return list(map(self._own, roots))
+
+    def _own(self, other: Value) -> Value:
+        if other.data is None:
+            return self._copies[other.node][other.number - other.node.first]
+        if other not in self._inputs:
+            role = "data" if other.node.call.role == "data" else "parameter"
+            value = self._inputs[other] = self.add_input(other.meta, role, other.data, other.is_light, other.node.scope)
+            value.source, value.version = other.source, other.version
+        return self._inputs[other]
+
+
+def ancestors(roots: Iterable[Value], known: Container[Node] = ()) -> list[Node]:
+    """The nodes that must run to give these values, in order."""
+    found: set[Node] = set()
+    waiting = list(roots)
+    while waiting:
+        value = waiting.pop()
+        if value.data is None and value.node not in found and value.node not in known:
+            found.add(value.node)
+            waiting += value.node.operands
+    return sorted(found, key=lambda node: node.first)
+
+
+def sources(roots: Sequence[Value]) -> list[Value]:
+    """The values with data from which these would be computed."""
+    operands = (operand for node in ancestors(roots) for operand in node.operands)
+    return [value for value in dict.fromkeys([*roots, *operands]) if value.data is not None]

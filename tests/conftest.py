@@ -10,6 +10,7 @@ import pytest
 from graphopt._program import find_program
 
 os.environ.setdefault("GLOG_minloglevel", "2")
+os.environ.setdefault("GRAPHOPT_CACHE", str(Path(__file__).parents[1] / "build" / "plans"))
 
 
 def pytest_collection_finish():

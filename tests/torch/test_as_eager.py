@@ -181,12 +181,12 @@ def test_a_grouped_product_counts_its_flops(tmp_path):
     assert report["after"]["flops"] == 2 * (2 * 64 * 32 * 48)  # the product, and the weight's gradient
 
 
-def test_private_names_of_pytorch_are_used_in_one_file():
+def test_private_names_of_pytorch_are_used_in_one_file_of_each_folder():
     def is_private(name):
         return any(part.startswith("_") and not part.startswith("__") for part in name.split("."))
 
     found = []
-    for path in Path(graphopt.torch.__file__).parent.glob("*.py"):
+    for path in Path(graphopt.torch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 found += (

@@ -4,6 +4,7 @@ from graphopt.torch._compiling import Partitioner, backend
 from graphopt.torch._deferred.reports import FitReport
 from graphopt.torch._exporting import export
 from graphopt.torch._fitting import fit, report
+from graphopt.torch._largest import largest
 from graphopt.torch._stepping import TrainingStep, load
 
-__all__ = ["FitReport", "Partitioner", "TrainingStep", "backend", "export", "fit", "load", "report"]
+__all__ = ["FitReport", "Partitioner", "TrainingStep", "backend", "export", "fit", "largest", "load", "report"]

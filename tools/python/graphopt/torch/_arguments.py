@@ -1,9 +1,10 @@
 """Converts an op's arguments between FX and graphopt JSON. docs/torch.md gives the encoding."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -68,22 +69,39 @@ def decode(value: Any, operands: Iterator[fx.Node | None], context: Context) -> 
     return context.objects[content] if kind == "object" else _MEMBERS[kind, content]
 
 
+class Argument(NamedTuple):
+    name: str
+    is_tensor: bool
+    has_default: bool
+    is_keyword_only: bool
+
+
+class Signature(NamedTuple):
+    """What is needed of a schema, whose every attribute is slow to read."""
+
+    arguments: dict[str, Argument]
+    returns: int
+    returns_many: bool
+    needs_device: bool  # it has no tensor from which to take its result's, and the ops that passes add name none
+
+
+@functools.cache
+def signature_of(op: Any) -> Signature:
+    arguments = {
+        each.name: Argument(each.name, str(each.type) in ("Tensor", "Optional[Tensor]"), each.has_default_value(), each.kwarg_only)
+        for each in schema(op).arguments
+    }
+    returns = schema(op).returns
+    returns_many = len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
+    is_factory = not any(each.is_tensor for each in arguments.values()) or str(op) == "graphopt.to_device.default"
+    return Signature(arguments, len(returns), returns_many, is_factory and "device" in arguments)
+
+
 def by_name(node: fx.Node) -> dict[str, Any]:
     """The arguments that a call of an operator gives, in the order of its schema."""
-    names = [argument.name for argument in schema(node.target).arguments]
+    names = signature_of(node.target).arguments
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return {name: given[name] for name in names if name in given}
-
-
-def is_tensor_argument(argument: Any) -> bool:
-    return str(argument.type) in ("Tensor", "Optional[Tensor]")
-
-
-def needs_device(target: Any) -> bool:
-    """Whether an op has no tensor from which to take its result's device. The ops that passes add name none."""
-    arguments = schema(target).arguments
-    is_factory = not any(map(is_tensor_argument, arguments)) or str(target) == "graphopt.to_device.default"
-    return is_factory and any(argument.name == "device" for argument in arguments)
+    return {name: given[name] for name in names if name in given} if node.kwargs else given
 
 
 def encode_call(node: fx.Node, context: Context) -> tuple[list[fx.Node | None], dict[str, Any]]:
@@ -91,9 +109,9 @@ def encode_call(node: fx.Node, context: Context) -> tuple[list[fx.Node | None], 
     given = by_name(node)
     operands: list[fx.Node | None] = []
     attributes = {}
-    for argument in schema(node.target).arguments:
+    for argument in signature_of(node.target).arguments.values():
         value = given.get(argument.name)
-        if is_tensor_argument(argument) and (value is None or isinstance(value, fx.Node)):
+        if argument.is_tensor and (value is None or isinstance(value, fx.Node)):
             operands.append(value)
         elif argument.name in given:
             attributes[argument.name] = encode(value, operands, context)
@@ -104,22 +122,22 @@ def decode_call(
     target: Any, operands: list[fx.Node | None], attributes: dict[str, Any], context: Context
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Positional and keyword arguments. Keywords come from the schema, as FX writes them into source code."""
-    arguments = schema(target).arguments
-    if strays := attributes.keys() - {argument.name for argument in arguments}:
+    arguments = signature_of(target).arguments
+    if strays := attributes.keys() - arguments.keys():
         raise GraphoptError(f"it takes no argument '{min(strays)}'")
     rest = iter(operands)
     positional: list[Any] = []
     keywords = {}
-    for position, argument in enumerate(arguments):
+    for position, argument in enumerate(arguments.values()):
         if argument.name in attributes:
             value = decode(attributes[argument.name], rest, context)
-        elif is_tensor_argument(argument):
+        elif argument.is_tensor:
             value = next(rest, None)
-        elif argument.has_default_value():
+        elif argument.has_default:
             continue
         else:
             raise GraphoptError(f"its argument '{argument.name}' is missing")
-        if argument.kwarg_only or position != len(positional):
+        if argument.is_keyword_only or position != len(positional):
             keywords[argument.name] = value
         else:
             positional.append(value)

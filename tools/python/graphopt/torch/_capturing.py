@@ -14,6 +14,7 @@ from graphopt.torch import _private
 from graphopt.torch._assumptions import Tree, describe_paths, paths_read
 from graphopt.torch._autocast import share_casts
 from graphopt.torch._batches import call_of, name_arguments
+from graphopt.torch._causal import restore_causal_attention
 from graphopt.torch._joint import Joint, split_joint
 from graphopt.torch._layerdrop import FoldLayerDrop
 from graphopt.torch._paths import CALL, LOSS, MODEL, Path, Roots, look_up, parse_source
@@ -94,6 +95,8 @@ def capture(
         def without_gradients(*_: Any) -> Any:
             raise GraphoptError(_NO_GRADIENT)
 
+        _private.inline_regions(gm)
+        restore_causal_attention(gm)
         share_casts(gm, examples)
         return _private.compile_joint(gm, examples, partition, without_gradients)
 

@@ -1,24 +1,28 @@
 """The torch.compile backend, and the partitioner for Inductor."""
 
+import gc
 import hashlib
 import json
 import logging
 import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
+from graphopt._cache import rewrite_cached
 from graphopt._program import GraphoptError, GraphoptWarning, Report, StrPath, find_program, rewrite_text
-from graphopt.torch import _names, _private
+from graphopt.torch import _private
 from graphopt.torch._autocast import share_casts
 from graphopt.torch._boundary import write_joint
-from graphopt.torch._joint import Joint
+from graphopt.torch._causal import restore_causal_attention
+from graphopt.torch._halves import build_halves
 from graphopt.torch._pieces import Piece, find_piece
-from graphopt.torch._reading import ProgramReader
+from graphopt.torch._sharing import DeferredGraph, WholeOrPiece, shared_budget
 from graphopt.torch._writing import Json, ProgramWriter
 
 _log = logging.getLogger("graphopt")
@@ -38,6 +42,10 @@ class Partitioner(_private.CustomPartitionerFn):
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        with _without_collecting():
+            return self._partition(gm, kwargs)
+
+    def _partition(self, gm: fx.GraphModule, kwargs: dict[str, Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
         count = kwargs["num_fwd_outputs"]
         joint, writer, text = write_joint(gm, count, kwargs.get("static_lifetime_input_indices") or [])
         if writer.has_checkpoints:  # so that budgets and reports start from the step as its user runs it
@@ -46,7 +54,7 @@ class Partitioner(_private.CustomPartitionerFn):
         for_inductor = kwargs.get("compiler") == "inductor"
         if for_inductor and any(op["op"] == "graphopt.to_host" for op in ops):
             raise GraphoptError('Inductor cannot compile offloading; use backend="graphopt" for it')
-        return _partition(gm, joint, writer, ops, count, for_inductor)
+        return build_halves(gm, joint, writer, ops, count, for_inductor)
 
     def uuid(self) -> str:
         """Inductor's cache key. A cached graph is not planned again, so it would not be reported or saved."""
@@ -60,8 +68,8 @@ class Partitioner(_private.CustomPartitionerFn):
     def _plan(self, text: str, writer: ProgramWriter) -> list[Json]:
         piece = self.piece or find_piece()
         share = self.share or (piece.share if piece else 1.0)
-        rewritten, report = rewrite_text(
-            text, f"simplify,{self.passes}".rstrip(","), [*self.flags, f"--budget-share={share}"]
+        rewritten, report = rewrite_cached(
+            text, f"simplify,{self.passes}".rstrip(","), [*self.flags, f"--budget-share={share}"], f"planning a graph of {len(writer.ops):,} ops"
         )
         before, after = report["before"], report["after"]
         _log.info(
@@ -98,8 +106,27 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     if strays := set(options or {}).difference(known):
         raise GraphoptError(f"there is no option '{min(strays)}'; the options are {', '.join(known)}")
     partitioner = replace(Partitioner(**(options or {})), piece=find_piece(gm))
+    _private.inline_regions(gm)
+    restore_causal_attention(gm)
+    is_by_graph = partitioner.share or partitioner.save or partitioner.report
+    shared = None if is_by_graph else shared_budget(partitioner.passes, tuple(partitioner.flags))
+    if shared is not None and (partitioner.piece is not None or shared.is_in_a_step()):
+        return DeferredGraph(gm, shared)
     share_casts(gm, example_inputs)
-    return _private.compile_joint(gm, example_inputs, partitioner, _private.run_as_traced)
+    compiled = _private.compile_joint(gm, example_inputs, partitioner, _private.run_as_traced)
+    return compiled if shared is None else WholeOrPiece(compiled, gm, shared)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Building a graph makes many objects and no garbage, and each collection would walk the whole traced model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:
@@ -111,34 +138,3 @@ def _describe_sizes(writer: ProgramWriter) -> str:
             source = sources[0].name if sources else "a guess, as it depends on the data"
             parts.append(f"{name}={writer.spell.sizes[name]} ({source})")
     return ", ".join(parts)
-
-
-def _partition(
-    gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int, for_inductor: bool
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Builds the forward and backward graphs from the planned ops, by cutting at the boundary op."""
-    graph = fx.Graph()
-    sources = {
-        writer.names[node]: graph.node_copy(node)
-        for node in gm.graph.nodes
-        if node.op in ("placeholder", "get_attr")
-    }
-    reader = ProgramReader(graph, dict(sources), writer.context, writer, for_inductor)
-    reader.analyze_aliases(ops)
-    boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
-    reader.add_ops(ops[:boundary])
-    early = [node for node in graph.nodes if node.op != "get_attr" and not _private.is_tangent(node)]
-    reader.add_ops(ops[boundary + 1 :], boundary + 1)
-    outputs = fx.map_arg([*joint.results, *joint.gradients], lambda node: reader.nodes[writer.names[node]])
-
-    forward = set(early)
-    late = [node for node in graph.nodes if node.op == "call_function" and node not in forward]
-    for nodes, tag in ((early, "must_be_in_forward"), (late, "must_be_in_backward")):
-        for node in nodes:
-            if node.op == "call_function":
-                node.meta["partitioner_tag"] = tag
-    needed = {operand for node in late for operand in node.all_input_nodes}.union(outputs[count:])
-    saved = [node for node in early if node in needed]
-    graph.output(outputs).meta.update(gm.graph.output_node().meta)
-
-    return _private.extract_halves(gm, graph, saved, count)

@@ -79,12 +79,13 @@ def _is_functional(target: Any) -> bool:
     return not aliases and not has_side_effect(target)
 
 
-def host_results(node: fx.Node) -> list[int]:
+@functools.cache
+def host_results(op: Any) -> list[int]:
     """Efficient attention's seed is on the host, although its fake kernel puts it on the card."""
-    is_attention = "efficient_attention" in node.target.overloadpacket.__name__
+    is_attention = "efficient_attention" in op.overloadpacket.__name__
     return [
         slot
-        for slot, result in enumerate(schema(node.target).returns)
+        for slot, result in enumerate(schema(op).returns)
         if is_attention and "philox" in result.name
     ]
 

@@ -130,7 +130,7 @@ class _FittedCall:
         finally:
             self.state.eager_calls -= 1
         results = tree_leaves(vars(returned) if hasattr(returned, "__dataclass_fields__") else returned)
-        self.state.trainee.await_backward(signature, held, (each for each in results if isinstance(each, Tensor)))
+        self.state.trainee.await_backward(signature, held, results)
         return returned
 
 

@@ -1,5 +1,6 @@
 """Maps op names to callables. Only `torch.ops` and a fixed list resolve, so a file cannot run other code."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -35,11 +36,15 @@ _SCALAR = (
 _SCALAR_NAMES = {function: name for name, function in _SCALAR.items()}
 
 
+_op_name = functools.cache(str)
+
+
 def name_of(target: Any) -> str | None:
     """None for a callable that no file can name."""
-    return str(target) if isinstance(target, OpOverload) else _SCALAR_NAMES.get(target)
+    return _op_name(target) if isinstance(target, OpOverload) else _SCALAR_NAMES.get(target)
 
 
+@functools.cache
 def resolve(name: str) -> Any:
     if name in _SCALAR:
         return _SCALAR[name]

@@ -35,7 +35,8 @@ class Piece:
             )
         return text + (
             "A budget in bytes goes in full to each graph, as later ones are not traced yet: "
-            "give each a fraction with the option share, or remove the break."
+            "give each a fraction with the option share. A pipeline of one fit{budget=...}, with none of the "
+            "options share, save and report, plans all graphs against one budget."
         )
 
 

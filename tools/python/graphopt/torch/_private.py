@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API, and all that differs between its releases from 2.11 on."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstDictVariable, TensorVariable
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, SavedForBackwardsAOTOutput
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._ops import _OpNamespace as OpNamespace
@@ -60,6 +61,19 @@ def has_side_effect(op: OpOverload) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def static_layout(tensor: Tensor) -> tuple[Any, ...] | None:
+    """All of a tensor but its storage, or None if its sizes are dynamic."""
+    if tensor._has_symbolic_sizes_strides:
+        return None
+    device = getattr(tensor, "fake_device", None) or tensor.device
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, device, tensor.is_conj()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor, or any view of it, has been written."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def clone_all(tensors: list[Tensor]) -> list[Tensor]:
@@ -175,11 +189,23 @@ def source_of(placeholder: fx.Node) -> str:
 
 
 def strict_tracing() -> AbstractContextManager[None]:
-    """Makes Dynamo raise instead of falling back to eager mode, and treat floats as constants."""
+    """Makes Dynamo raise instead of falling back to eager mode, treat floats as constants, and skip logging."""
+    names = ("debug", "info", "warning", "error", "critical", "log", "info_once", "warning_once", "warning_advice")
+    loggers = [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
     context: AbstractContextManager[None] = torch._dynamo.config.patch(
-        suppress_errors=False, specialize_float=True
+        suppress_errors=False,
+        specialize_float=True,
+        ignore_logging_functions={*torch._dynamo.config.ignore_logging_functions, *loggers},
     )
     return context
+
+
+def inline_regions(gm: fx.GraphModule) -> None:
+    """Opens the blocks that `nested_compile_region` marks, into which no plan could see. It takes torch 2.12."""
+    if hasattr(torch._dynamo.config, "inline_invoke_subgraph"):
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        inline_invoke_subgraph(gm)
 
 
 def traced_graph() -> tuple[fx.Graph, bool] | None:
@@ -297,6 +323,44 @@ def writes_after_graph(graph: fx.Graph) -> list[tuple[fx.Node, int, fx.Node | No
         for position, meaning in enumerate(graph.output_node().meta["desc"])
         if isinstance(meaning, InputMutationAOTOutput)
     ]
+
+
+def is_plain_source(node: fx.Node) -> bool:
+    """Whether it is a tensor among the inputs, the tangents or the constants."""
+    is_known = node.op == "get_attr" or is_tangent(node) or partitioners._is_primal(node)
+    return is_known and isinstance(node.meta.get("val"), Tensor)
+
+
+def skips_version_check(node: fx.Node) -> bool:
+    """Such a tensor has a place of its own among those that are saved."""
+    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
+
+
+def finish_halves(
+    root: fx.GraphModule, forward: tuple[fx.Graph, list[Any], list[fx.Node]], backward: tuple[fx.Graph, list[Any]]
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Each graph comes with its results, and the first also with the tensors that it saves."""
+    meanings, (graph, results, saved) = root.graph.output_node().meta["desc"], forward
+    halves = [
+        (graph, [*results, *saved], [*meanings[: len(results)], *map(SavedForBackwardsAOTOutput, range(len(saved)))]),
+        (*backward, meanings[len(results) :]),
+    ]
+    for half, outputs, descriptions in halves:
+        traces = [node.meta.get("stack_trace") if isinstance(node, fx.Node) else None for node in outputs]
+        half.output(tuple(outputs)).meta.update(desc=descriptions, output_stack_traces=traces)
+        drop_dead_code(half)
+    for node in backward[0].nodes:
+        if node.op in ("call_function", "get_attr"):
+            node.meta["autograd_backward"] = True
+    make = fx._lazy_graph_module._make_graph_module
+    return make(root, graph), make(root, backward[0])
+
+
+def drop_dead_code(graph: fx.Graph) -> None:
+    """As `eliminate_dead_code`, but it asks about side effects only where a node is unused."""
+    for node in reversed(graph.nodes):
+        if not node.users and not node.is_impure():
+            graph.erase_node(node)
 
 
 def extract_halves(

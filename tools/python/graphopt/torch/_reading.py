@@ -2,8 +2,6 @@
 
 import operator
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import fx
 
 from graphopt._program import GraphoptError
 from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
-from graphopt.torch._arguments import Context, decode, decode_call, needs_device
+from graphopt.torch._arguments import Context, decode, decode_call, signature_of
 from graphopt.torch._generators import draw, redraw
 from graphopt.torch._layouts import find_owners, find_stride_readers, in_dim_order, view_to_reshape
 from graphopt.torch._private import (
@@ -21,7 +19,6 @@ from graphopt.torch._private import (
     is_fake,
     run_and_save_rng_state,
     run_with_rng_state,
-    schema,
 )
 from graphopt.torch._writing import Json, ProgramWriter
 
@@ -65,11 +62,15 @@ class ProgramReader:
 
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
         for position, op in enumerate(ops, first):
-            with _errors_located_at(f"op {position} ({op['op']})"):
+            try:
                 if op["op"] == _names.SAVE_GENERATOR:
                     self._states.append(op["out"][0]["name"])
                 else:
                     self._add_op(op)
+            except GraphoptError as error:
+                raise GraphoptError(f"op {position} ({op['op']}): {error}") from error
+            except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
+                raise GraphoptError(f"op {position} ({op['op']}): its operands or attributes are malformed: {error!r}") from error
 
     def _add_op(self, op: Json) -> None:
         operands = [name and self.nodes[name] for name in op.get("in", [])]
@@ -130,7 +131,7 @@ class ProgramReader:
         target = _names.resolve(op["op"])
         if not isinstance(target, OpOverload):
             return target, tuple(decode(attributes["args"], rest, self.context)), {}
-        if needs_device(target):
+        if signature_of(target).needs_device:
             attributes = {"device": {"device": self._device_of(op["out"][0])}} | attributes
         return target, *decode_call(target, operands, attributes, self.context)
 
@@ -173,20 +174,10 @@ class ProgramReader:
     @staticmethod
     def _copy_meta(node: fx.Node, origin: fx.Node | None) -> fx.Node:
         if origin is not None:
-            node.meta = {key: value for key, value in origin.meta.items() if key != "recompute"}
+            node.meta = origin.meta.copy()
+            node.meta.pop("recompute", None)
         return node
 
 
 def _returns_many(target: Any) -> bool:
-    returns = schema(target).returns if isinstance(target, OpOverload) else []
-    return len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
-
-
-@contextmanager
-def _errors_located_at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except GraphoptError as error:
-        raise GraphoptError(f"{place}: {error}") from error
-    except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
-        raise GraphoptError(f"{place}: its operands or attributes are malformed: {error!r}") from error
+    return isinstance(target, OpOverload) and signature_of(target).returns_many

@@ -6,7 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,17 +14,27 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from graphopt._program import GraphoptError
 from graphopt.torch import _names
-from graphopt.torch._arguments import Context, encode, encode_call
+from graphopt.torch._arguments import Context, encode, encode_call, signature_of
 from graphopt.torch._devices import Devices
 from graphopt.torch._facts import describe, host_results
-from graphopt.torch._private import OpOverload, schema
+from graphopt.torch._private import OpOverload, static_layout, storage_id
 from graphopt.torch._types import TypeSpeller, is_dense
+from graphopt.torch._zeros import adds_nothing
 
 Json = dict[str, Any]
 Path = tuple[int, ...]
 Origins = dict[str, tuple[fx.Node, fx.Node | None]]  # by value: its op, and its own node
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Example(NamedTuple):
+    """What has been read off a fake value, which is slow to do."""
+
+    value: Any  # so that its id is not reused
+    layout: int | None  # equal for values that differ only in their storage; None if its sizes are dynamic
+    storage: int | None
+    keys: Json  # its type and its place, as a program gives them
 
 
 class ProgramWriter:
@@ -42,6 +52,9 @@ class ProgramWriter:
         self._segments: dict[Any, int] = {}
         self._segment_by_sequence_number: dict[int, int | None] = {}
         self._written: set[fx.Node] = set()
+        self._examples: dict[int, _Example] = {}  # by the id of a fake value
+        self._layouts: dict[Any, tuple[int, Json]] = {}
+        self._known_facts: dict[Any, Json] = {}
 
     def value(self, hint: str, example: Any, node: fx.Node | None = None) -> Json:
         name = hint
@@ -50,8 +63,7 @@ class ProgramWriter:
         self._taken.add(name)
         if node is not None:
             self.names[node] = name
-        is_on_host = is_dense(example) and self.context.devices.is_host_of_a_card(example.device)
-        return {"name": name, "type": self.spell(example)} | ({"on_host": True} if is_on_host else {})
+        return {"name": name, **self._example(example).keys}
 
     def add_input(self, value: Json, kind: str, **keys: Any) -> str:
         self.inputs.append(value | {"kind": kind} | keys)
@@ -80,7 +92,7 @@ class ProgramWriter:
             return
         self._written.add(node)
         self._add_call(node, phase)
-        for _, _, results in _results_of(node.meta.get("val"), [node], ()):
+        for _, _, results in _results_of(node.meta.get("val"), [node], ()) if self.spell.sizes else ():
             for result in results:
                 self._add_sizes(result, phase)
 
@@ -100,7 +112,7 @@ class ProgramWriter:
         name = _names.name_of(node.target)
         if isinstance(node.target, OpOverload):
             operands, attributes = encode_call(node, self.context)
-            facts = describe(node, operands, [value for _, value, _ in results])
+            facts = self._facts(node, operands, attributes, [value for _, value, _ in results])
         elif name is not None:
             attributes, facts = {"args": encode(node.args, operands, self.context)}, {"pure": True}
         else:
@@ -118,12 +130,37 @@ class ProgramWriter:
             self.names |= dict.fromkeys(nodes, entry["name"])
             self.origins[entry["name"]] = (node, nodes[0] if nodes else None)
             op["out"].append(entry if is_flat or not path else entry | {"at": list(path)})
-        for slot in host_results(node) if isinstance(node.target, OpOverload) else []:
+        for slot in host_results(node.target) if isinstance(node.target, OpOverload) else []:
             op["out"][slot]["on_host"] = True
         self._written.update(_getitems(node))
         self.ops.append(
             op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts}
         )
+
+    def _facts(self, node: fx.Node, operands: list[fx.Node | None], attributes: Json, results: list[Any]) -> Json:
+        """Repeated layers make the same calls, which are described once."""
+        examples = [self._example(operand and operand.meta.get("val")) for operand in operands]
+        examples += map(self._example, results)
+        storages = [example.storage for example in examples]
+        layouts = [example.layout for example in examples]
+        if None in layouts or adds_nothing(node):
+            return describe(node, operands, results)
+        key = (node.target, repr(attributes), *layouts, *map(storages.index, storages), *map(operands.index, operands))
+        if key not in self._known_facts:
+            self._known_facts[key] = describe(node, operands, results)
+        return self._known_facts[key]
+
+    def _example(self, value: Any) -> _Example:
+        if (known := self._examples.get(id(value))) is None:
+            layout, storage = "none" if value is None else None, None
+            if is_dense(value) and (layout := static_layout(value)) is not None:
+                storage = storage_id(value)
+            if layout is None or layout not in self._layouts:
+                is_on_host = is_dense(value) and self.context.devices.is_host_of_a_card(value.device)
+                self._layouts[layout] = (len(self._layouts), {"type": self.spell(value)} | ({"on_host": True} if is_on_host else {}))
+            number, keys = self._layouts[layout]
+            known = self._examples[id(value)] = _Example(value, None if layout is None else number, storage, keys)
+        return known
 
     def _marks(self, node: fx.Node, phase: str) -> Json:
         marks: Json = {"scope": _scope(node), "source": _source(node.meta.get("stack_trace") or "")}
@@ -147,7 +184,7 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 
 def _has_results(node: fx.Node) -> bool:
-    return not isinstance(node.target, OpOverload) or bool(schema(node.target).returns)
+    return not isinstance(node.target, OpOverload) or bool(signature_of(node.target).returns)
 
 
 def _getitems(node: fx.Node) -> Iterator[fx.Node]:
@@ -159,6 +196,9 @@ def _getitems(node: fx.Node) -> Iterator[fx.Node]:
 
 def _results_of(value: Any, nodes: list[fx.Node], path: Path) -> Iterator[tuple[Path, Any, list[fx.Node]]]:
     """Each leaf of an op's value, with its place there and the nodes that stand for it."""
+    if isinstance(value, torch.Tensor):
+        yield path, value, nodes
+        return
     pickers = [user for node in nodes for user in node.users if user.target is operator.getitem]
     if value is None and pickers:  # a higher-order op may record its results only on their own nodes
         examples = {picker.args[1]: picker.meta.get("val") for picker in pickers}
@@ -183,8 +223,8 @@ def _scope(node: fx.Node) -> str:
 @functools.lru_cache(maxsize=4096)
 def _module_path(expression: str) -> str:
     """`h.0.mlp` from the expression by which Dynamo reached it, such as `L['self'].h._modules['0'].mlp`."""
-    words = re.findall(r"\w+", re.sub(r"\b[LG]\['\w+'\]|getattr\(|slice\([^)]*\)", "", expression))
-    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+    words = re.findall(r"\w[\w-]*", re.sub(r"\b[LG]\['\w+'\]|getattr\(|slice\([^)]*\)", "", expression))
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod", "__dict__"))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -29,7 +29,14 @@ def adds_nothing(node: fx.Node) -> bool:
         return False
     if not node.users or any(user.target not in _SOFTMAX for user in node.users):
         return False
-    sources = _sources_of_constant(node.args[1])
+    mask = node.args[1]  # which all layers share
+    if "is_zero" not in mask.meta:
+        mask.meta["is_zero"] = _is_zero(mask)
+    return bool(mask.meta["is_zero"])
+
+
+def _is_zero(mask: fx.Node) -> bool:
+    sources = _sources_of_constant(mask)
     if not sources:
         return False
     values: dict[fx.Node, Any] = {}

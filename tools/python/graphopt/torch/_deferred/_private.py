@@ -48,11 +48,6 @@ def restride(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
 
 
-def version_of(tensor: Tensor) -> int:
-    """How often a tensor, or any view of it, has been written."""
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -128,6 +123,14 @@ def calling_module() -> Any:
     while frame is not None and frame.f_code is not _CALL_CODE:
         frame = frame.f_back
     return frame and frame.f_locals["self"]
+
+
+def is_under_fsdp() -> bool:
+    """Whether the call of a module that FSDP shards is under way."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not (frame.f_code is _CALL_CODE and hasattr(frame.f_locals["self"], "_get_fsdp_state")):
+        frame = frame.f_back
+    return frame is not None
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:

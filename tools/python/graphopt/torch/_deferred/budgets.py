@@ -1,6 +1,7 @@
 """What a step may allocate."""
 
-import functools
+import math
+import numbers
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,10 @@ def size_text(size: float) -> str:
     return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
 
 
-@functools.cache
 def parse_bytes(option: str, size: object) -> int:
     """A number of bytes, or a text such as `20GiB`, which the program reads."""
-    is_number = isinstance(size, int | float) and not isinstance(size, bool)
-    if isinstance(size, int | float) and is_number and 1 < size < 2**62:
-        return int(size)
+    if isinstance(size, numbers.Real) and 1 < float(size) < 2**62:
+        return math.floor(size)
     if not isinstance(size, str) or re.search(r"""[{}"'%=]|^\W*$|min""", size):
         raise GraphoptError(f'{option}: {size!r} is not a size; give bytes, or a text such as "20GiB"')
     try:

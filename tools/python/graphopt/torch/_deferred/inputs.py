@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from graphopt.torch._deferred._private import base_of, copy_on_write, version_of
+from graphopt.torch._deferred._private import base_of, copy_on_write
 from graphopt.torch._deferred.calls import Meta, meta_of
 from graphopt.torch._deferred.tape import Tape, Value
-from graphopt.torch._private import storage_id
+from graphopt.torch._private import storage_id, version_of
 
 Place = tuple[int, Meta]  # within a storage: where a tensor starts, in bytes, and how it lies
 

@@ -183,7 +183,7 @@ class _Writer:
         example = node_of(call.template)
         name = str(op) if op is call.template.function else ON_COPIES + str(op)
         facts = {} if name.startswith(ON_COPIES) else _facts_of(call, example, tensors, operands)
-        for slot in host_results(example):
+        for slot in host_results(op):
             results[slot]["on_host"] = True
         slots = [meanings[operand] for operand in operands]
         if call.role == "draw":

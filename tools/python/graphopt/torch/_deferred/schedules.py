@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
-from graphopt.torch._arguments import Context, decode, decode_call, needs_device
+from graphopt.torch._arguments import Context, decode, decode_call, signature_of
 from graphopt.torch._deferred import draws
 from graphopt.torch._deferred.calls import Hole, Meta, Template, laid_out, leaves
 from graphopt.torch._deferred.ops import OnCopies
@@ -214,6 +214,6 @@ def _template_of(name: str, attributes: Json, absent: tuple[bool, ...], is_on_ho
     op = _names.resolve(name.removeprefix(ON_COPIES))
     if not isinstance(op, OpOverload):
         return Template(op, decode(attributes["args"], iter(holes), context), {})
-    if needs_device(op):
+    if signature_of(op).needs_device:
         attributes = {"device": {"device": "cpu" if is_on_host else context.devices.name(context.devices.own)}} | attributes
     return Template(OnCopies(op) if name.startswith(ON_COPIES) else view_to_reshape(op), *decode_call(op, holes, attributes, context))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from graphopt._program import GraphoptError
 from graphopt.torch._deferred import _private, leftovers
 from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.calls import Meta, laid_out, meta_of, stop_call
@@ -17,7 +18,7 @@ from graphopt.torch._deferred.progress import Progress, Stop, compute_aside
 from graphopt.torch._deferred.recorder import Recorder
 from graphopt.torch._deferred.tape import Node, Tape, Value
 from graphopt.torch._deferred.tensors import Deferred, Result, Saved, Storage
-from graphopt.torch._private import no_autocast
+from graphopt.torch._private import no_autocast, version_of
 
 if TYPE_CHECKING:
     from graphopt.torch._deferred.trainee import Trainee
@@ -57,6 +58,9 @@ class Step:
         self._saved: list[weakref.ref[Saved]] = []
         self._first_call_saved: int | None = None  # how many of those
         self._loans: dict[Value, _Loan] = {}
+        self.pieces: list[Any] = []  # the graphs of torch.compile's that it has run
+        self._returned: dict[int, tuple[Any, int, Value]] = {}  # by the id of a copy: it, its version and its value
+        self._returning: list[Value] = []
         self._depth = 0  # of `recording`
         self._awaits_engine = False
 
@@ -116,20 +120,20 @@ class Step:
                 return saved
             # A node that held its own result would never be freed.
             is_result = tensor.grad_fn is not None and _private.base_of(tensor) is tensor
-            return tensor.detach() if is_result else tensor, _private.version_of(tensor), weakref.ref(tensor)
+            return tensor.detach() if is_result else tensor, version_of(tensor), weakref.ref(tensor)
 
     def _unpack(self, saved: Any) -> Tensor:
         if type(saved) is not Saved:
             tensor, version, original = saved
             with _private.without_torch_functions():
-                if (original := original()) is not None and _private.version_of(original) != version:
+                if (original := original()) is not None and version_of(original) != version:
                     raise RuntimeError(
                         "one of the variables needed for gradient computation has been modified by an inplace "
                         f"operation: a {list(tensor.shape)} tensor"
                     )
             return tensor
         step = self if self.is_open else self.successor()
-        step._watch_engine()
+        step.watch_engine()
         value = step.recorder.own(saved.value)
         storage = Storage(step, value, 0)
         tensor = Deferred.make(storage, (), value)
@@ -141,7 +145,7 @@ class Step:
         with _private.without_torch_functions():
             if not self.is_open:
                 return _run_on_real_tensors(op, args, kwargs)
-            self._watch_engine()
+            self.watch_engine()
             try:
                 returned = self.recorder.handle(op, args, kwargs, True)
             finally:
@@ -151,7 +155,7 @@ class Step:
                 self.flush()
             return returned
 
-    def _watch_engine(self) -> None:
+    def watch_engine(self) -> None:
         """Ends the step with a backward pass that started from a real tensor."""
         if self._depth == 0 and not self._awaits_engine and _private.is_in_backward():
             self._awaits_engine = True
@@ -245,6 +249,34 @@ class Step:
         for loan in earlier:
             loan.until = ""
 
+    def give(self, tensors: Sequence[Deferred], *, releases: bool, may_return: bool = False) -> list[Tensor]:
+        """Real tensors for these. With `may_return` they are copies, and `returned_value` knows them again."""
+        with _private.without_torch_functions():
+            values = [self.recorder.value_of(tensor) for tensor in tensors]
+            if may_return:
+                tensors = [self.recorder.new_tensor(self.recorder.record(aten.clone.default, value)) for value in values]
+            storages = list(dict.fromkeys(tensor.storage_ for tensor in tensors))
+            self._returning = values * may_return
+            self.release(given=storages) if releases else self._stop(storages, {})
+            self._returning = []
+            real = [tensor.real_tensor().detach() for tensor in tensors]
+            for tensor, value, each in zip(tensors, values, real, strict=True):
+                if (loan := self._loans.get(tensor.storage_.value)) is not None:
+                    loan.holders.append(weakref.ref(each))
+                if may_return:
+                    self._returned[id(each)] = (weakref.ref(each), version_of(each), value)
+        return real
+
+    def returned_value(self, tensor: Tensor) -> Value | None:
+        ref, version, value = self._returned.get(id(tensor), (lambda: None, 0, None))
+        return value if ref() is tensor and version_of(tensor) == version else None
+
+    def _held_values(self) -> list[Value]:
+        """The latest first."""
+        self._returned = {key: entry for key, entry in self._returned.items() if entry[0]() is not None}
+        returned = [entry[2] for entry in self._returned.values()]
+        return [*self._returning, *(storage.value for storage in reversed(self._held_storages())), *returned]
+
     def _held_storages(self) -> list[Storage]:
         self._tensors = [ref for ref in self._tensors if ref() is not None]
         self.fresh = [ref for ref in self.fresh if ref() is not None]
@@ -273,15 +305,17 @@ class Step:
         return wanted
 
     def _stop(self, given: Sequence[Storage], loans: dict[Value, _Loan], role: str = "stop") -> None:
+        if self.is_dry:
+            return self._stop_dry(given, loans)
         gradients = self._deferred_gradients()
         given = [storage for storage in dict.fromkeys([*given, *gradients.values()]) if storage.real is None]
         wanted = self.add_stop(given, loans, role)
         stop = Stop(
             wanted,
             list(self.inputs.writes),
-            self.limit(is_last=role == "end").less(self.unplanned_bytes),
+            self.limit(is_last=role == "end").less(max(self.unplanned_bytes, self.trainee.unplanned_bytes * (role != "end"))),
             sum(loan.nbytes for loan in self._loans.values()),
-            lambda: [storage.value for storage in reversed(self._held_storages())],
+            self._held_values,
             lambda: [saved.value for saved in reversed(_alive(self._saved))] if self.has_backward else [],
             role == "end",
         )
@@ -303,6 +337,18 @@ class Step:
                 deferred, leaf.grad = leaf.grad, leaf.grad.real_tensor()
                 if (loan := self._loans.get(deferred.storage_.value)) is not None:
                     loan.holders.append(weakref.ref(leaf.grad))
+
+    def _stop_dry(self, given: Sequence[Storage], loans: dict[Value, _Loan]) -> None:
+        """A single number, such as a loss that is logged, reads as 1."""
+        if given or any(value.meta.elements() > 1 or not value.meta.dtype.is_floating_point for value in loans):
+            raise GraphoptError(
+                f"{self.recorder.scope or 'the model'} reads the data of a tensor that depends on the parameters, "
+                "so its step cannot be known without running it"
+            )
+        self.add_stop(given, loans, "stop")
+        with self.suspended():
+            for value, loan in loans.items():
+                value.data, self._loans[value] = torch.ones(value.meta.shape, dtype=value.meta.dtype), loan
 
     def _give(self, storage: Storage, tensor: Tensor) -> None:
         value = storage.value
@@ -364,8 +410,10 @@ class Step:
         for holder, recipe in zip((*storages, *saved), recipes, strict=True):
             holder.value = recipe
         self.is_open = False
+        for piece in self.pieces:
+            piece.was_alone = len(self.pieces) == 1
         del self.tape, self.inputs, self.recorder, self.progress, self.leaves, self._loans
-        self._tensors, self._saved = [], []
+        self._tensors, self._saved, self._returned = [], [], {}
 
 
 def _alive(refs: Sequence[weakref.ref[Any]]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from graphopt._program import GraphoptError
-from graphopt.torch._deferred._private import version_of
+from graphopt.torch._private import version_of
 from graphopt.torch._deferred.calls import Call, Meta, input_call
 
 _serials = itertools.count()

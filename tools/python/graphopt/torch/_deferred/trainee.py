@@ -33,6 +33,9 @@ class Signature:
         return is_alike and all(own <= theirs for own, theirs in zip(self.sizes, other.sizes, strict=True))
 
 
+_ANY_CALL = Signature((), ())
+
+
 @dataclass(frozen=True)
 class _EasyStep:
     """A step that fitted in eager mode."""
@@ -42,11 +45,14 @@ class _EasyStep:
     need: int  # its peak, with any allowance
 
 
-class _Awaiting:
-    """An eager call whose backward pass has not come. It lives in that call's autograd graph."""
+class Awaiting:
+    """A call that was not deferred, and whose backward pass has not come. It lives in that call's autograd graph."""
 
-    def __init__(self, signature: Signature, held: int) -> None:
+    def __init__(self, results: Iterable[Any], signature: Signature = _ANY_CALL, held: int = 0) -> None:
         self.signature, self.held, self.is_done = signature, held, False
+        for result in results:
+            if isinstance(result, Tensor) and result.grad_fn is not None:
+                result.grad_fn.register_prehook(self)
 
     def __call__(self, _: Any) -> None:
         self.is_done = True
@@ -56,13 +62,13 @@ class Trainee:
     def __init__(self, budget: Budget, planner: Planner, is_quiet: bool = False) -> None:
         self.budget, self.planner, self._is_quiet = budget, planner, is_quiet
         self.largest_peak = 0  # in eager mode
+        self.unplanned_bytes = 0  # of the last step, which the next one must expect
         self.report: FitReport | None = None  # of the step with that peak
-        self.on_report: Callable[[Step], None] | None = None
         self.gradient_bytes: Callable[[], int] = int
         self._step: Step | None = None
         self._calls: list[tuple[Signature, int]] = []  # of that step, with the bytes held after each
         self._easy: list[_EasyStep] = []
-        self._awaiting: list[weakref.ref[_Awaiting]] = []
+        self._awaiting: list[weakref.ref[Awaiting]] = []
 
     def rates(self, device: torch.device) -> Sequence[str]:
         return _CPU_RATES if device.type == "cpu" and _private.active_fake_mode() is None else ()
@@ -100,7 +106,7 @@ class Trainee:
                 self._easy = [*self._easy[-63:], _EasyStep(list(calls), list(held), need + step.earlier_gradients)]
             elif self._awaiting:  # its first calls were taken for those of an easy step
                 self._easy = [easy for easy in self._easy if not first.is_within(easy.calls[0])]
-        self._awaiting = []
+        self._awaiting, self.unplanned_bytes = [], step.unplanned_bytes
         report = summarize(step, limit, self.planner.plans_made)
         if self.report is None and not self._is_quiet:
             say(report.line())
@@ -108,12 +114,10 @@ class Trainee:
             self.report = report
         for member in step.members:
             member.report, member.largest_peak = self.report, max(self.largest_peak, step.eager_peak)
-        if self.on_report is not None:
-            self.on_report(step)
 
     # Calls that fit as they are
 
-    def _still_awaiting(self, with_done: bool = False) -> list[_Awaiting]:
+    def _still_awaiting(self, with_done: bool = False) -> list[Awaiting]:
         calls = (ref() for ref in self._awaiting)
         return [call for call in calls if call is not None and (with_done or not call.is_done)]
 
@@ -130,9 +134,5 @@ class Trainee:
                 return easy.held[len(calls) - 1]
         return None
 
-    def await_backward(self, signature: Signature, held: int, results: Iterable[Tensor]) -> None:
-        call = _Awaiting(signature, held)
-        for result in results:
-            if result.grad_fn is not None:
-                result.grad_fn.register_prehook(call)
-        self._awaiting.append(weakref.ref(call))
+    def await_backward(self, signature: Signature, held: int, results: Iterable[Any]) -> None:
+        self._awaiting.append(weakref.ref(Awaiting(results, signature, held)))

@@ -224,6 +224,42 @@ class Checks:
         self.judge("offload's copies overlap kernels", added < 0.75 * copying, needs_numbers=True)
         self._fit_a_smaller_card(model, x, 6 << 30)
 
+    def one_line(self) -> None:
+        """A step of about 9 GiB, with all but 5 GiB of the card taken by something else."""
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        with self.device:
+            model, x = Decoder(8, 2048, 0.1).to(dtype), torch.randint(VOCABULARY, (6, 2048))
+        optimizer = torch.optim.AdamW(model.parameters())
+        torch.cuda.empty_cache()
+        ballast = torch.empty(torch.cuda.mem_get_info()[0] - (5 << 30), dtype=torch.uint8, device=self.device)
+
+        def step() -> Tensor:
+            optimizer.zero_grad()
+            (loss := model(x)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        try:
+            step()
+            self.judge("the step runs out of memory in eager mode", False)
+        except torch.OutOfMemoryError:
+            self.passed += 1
+        graphopt.torch.fit(model)
+        losses = [step() for _ in range(3)]
+        print(f"fit(model): {graphopt.torch.report(model).line()}; step {1e3 * _seconds(step):.1f} ms")
+        self.judge("the loss falls after fit(model)", bool(losses[-1] < losses[0]), needs_numbers=True)
+        del ballast
+
+    def bits_of_one_line(self) -> None:
+        model, x = self.small(self.device)
+        results = []
+        for each in (model, graphopt.torch.fit(copy.deepcopy(model), "70%", exact=True, quiet=True)):
+            torch.manual_seed(1)
+            for _ in range(2):
+                each(x).backward()
+            results.append([torch.rand(4, device=self.device), *(parameter.grad for parameter in each.parameters())])
+        self.same_bits("bits of fit(model)", *results)
+
     def _fit_a_smaller_card(self, model: nn.Module, x: Tensor, size: int) -> None:
         step, report = self.load(model, f"fit{{device_memory={size}}}")
         counts = report["passes"][0]["counts"]
@@ -277,11 +313,13 @@ def main(device: str) -> int:
         torch.use_deterministic_algorithms(True)
         checks.attempt(checks.bits_with_dropout)
         checks.attempt(checks.bits_of_updates)
+        checks.attempt(checks.bits_of_one_line)
         torch.use_deterministic_algorithms(False)
         if device == "cuda":
             checks.attempt(checks.micro_batches_through_attention)
             checks.attempt(checks.dgc_without_waiting)
             checks.attempt(checks.peaks_and_times)
+            checks.attempt(checks.one_line)
     print(f"the bridge: {checks.passed} passed, {checks.failed} failed")
     return int(checks.failed > 0)
 

@@ -21,7 +21,7 @@ def writes_views(net, h):
     h[:, 4:12] *= 2
     h.t()[3].zero_()
     flat.add_(1)
-    h[5] = h[6].sin()
+    h[5] = h[6] * 3
     return h + first.sum(1, keepdim=True) / 100
 
 
@@ -107,7 +107,7 @@ BETWEEN = {
     "custom op": lambda net, h: jittered(h).sin(),
     "gradient inside": lambda net, h: h + torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0],
     "hook": lambda net, h: (h.register_hook(lambda gradient: gradient / gradient.norm().item()), h)[1],
-    "strides": lambda net, h: h + h.t().contiguous().as_strided((len(h), 32), (1, 2)) + h.unfold(1, 1, 1)[..., 0],
+    "strides": lambda net, h: (h.t().contiguous().as_strided((len(h), 32), (1, 2)) + h.unfold(1, 1, 1)[..., 0]) / 2,
     **{each.__name__: each for each in (writes_views, writes_out, reshapes_in_place, routes, masks, reseeds, constrains)},
 }
 
@@ -135,6 +135,7 @@ def test_layers_with_state():
             super().__init__()
             torch.manual_seed(0)
             self.norm, self.lstm = nn.BatchNorm1d(32), nn.LSTM(32, 32)
+            self.gru = nn.GRU(32, 32)
             self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32))
             self.table, self.net = nn.Embedding(10, 32, sparse=True), Net()
             self.register_buffer("average", torch.zeros(32))
@@ -144,7 +145,7 @@ def test_layers_with_state():
             h = self.spectral(self.norm(self.spectral(self.norm(x)))) - self.average
             self.average.lerp_(h.detach().mean(0), 0.5)
             self.latest = h.detach()[0] + self.latest
-            return self.net(h + self.average + self.table(torch.arange(len(x)) % 10) + self.lstm(h[:4])[0].sum(0))
+            return self.net(h + self.average + self.table(torch.arange(len(x)) % 10) + self.gru(self.lstm(h[:3])[0])[0].sum(0))
 
     def run(model, step):
         loss = model(rows(seed=step))
@@ -197,13 +198,6 @@ def abandons_calls(model, step):
     return kept.detach()
 
 
-def refills_the_batch(model, step):
-    x = rows(seed=step)
-    loss = model(x)
-    x.zero_()
-    loss.backward()
-
-
 def freezes(model, step):
     model.requires_grad_().blocks[step].requires_grad_(False)
     backward(model, step)
@@ -249,7 +243,6 @@ LOOPS = [
     penalizes_gradients,
     asks_for_gradients,
     abandons_calls,
-    refills_the_batch,
     freezes,
     starts_from_a_real_tensor,
     has_hooks,
@@ -260,6 +253,15 @@ LOOPS = [
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
 def test_loops_as_people_write_them(loop):
     assert_as_eager(Net(BETWEEN["dropout"], depth=5), loop, "80%")
+
+
+def test_a_batch_that_eager_mode_would_not_save_may_be_refilled():
+    def run(model, step):
+        loss = model(x := rows(seed=step))
+        x.zero_()
+        loss.backward()
+
+    assert_as_eager(nn.Sequential(nn.Tanh(), Net()), run)
 
 
 def test_a_step_that_ends_otherwise_than_the_last_is_still_right():

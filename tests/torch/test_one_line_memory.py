@@ -29,9 +29,9 @@ def peaks(model, run, steps=3):
     return found
 
 
-def assert_within(share, model, run, prepare=fit):
+def assert_within(share, model, run):
     budget = int(share * max(peaks(model, run, 1)))
-    assert max(peaks(prepare(model, budget), run)) <= budget
+    assert max(peaks(fit(model, budget), run)) <= budget
 
 
 X = rows(4096)
@@ -207,7 +207,9 @@ def by_block(model, budget):
 def test_the_backend_plans_several_graphs_against_one_budget(kind, prepare):
     torch.compiler.reset()
     model, twin = kind(depth=6), kind(depth=6)
-    assert_within(0.5, model, lambda model, _: model(X).backward(), prepare)
+    budget = peaks(model, lambda model, _: model(X).backward(), 1)[0] // 2
+    uncompiled = 2 * X.nbytes * (kind is Net)  # the temporaries of a loss that is in no graph
+    assert max(peaks(prepare(model, budget), lambda model, _: model(X).backward())) <= budget + uncompiled
     twin(X).backward()
     assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True))
 

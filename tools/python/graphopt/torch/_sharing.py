@@ -91,7 +91,11 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def _deferring(step: Step, tensor: Tensor) -> Tensor:
     """If an earlier graph returned it, it is still that graph's value, which the plan need not keep."""
     with _private.without_torch_functions():
-        value = step.returned_value(tensor) or step.inputs.value_of(tensor)
+        if (value := step.returned_value(tensor)) is None:
+            known, value = len(step.tape.values), step.inputs.value_of(tensor)
+            # The step holds on to what the code between its graphs has made.
+            if value.number >= known and (tensor.grad_fn is not None or _private.is_in_backward()):
+                step.note_unplanned([tensor])
     return Deferred.make(Storage(step, value, 0), (), value)
 
 
@@ -138,7 +142,6 @@ class _Leave(torch.autograd.Function):
         step: Step = ctx.step if ctx.step.is_open else ctx.step.successor()
         step.watch_engine()
         wraps = [each is not None and _is_ordinary(each) and not each.requires_grad for each in gradients]
-        step.note_unplanned([each for each, wrap in zip(gradients, wraps, strict=True) if wrap])
         return None, None, *(_deferring(step, each) if wrap else each for each, wrap in zip(gradients, wraps, strict=True))
 
 

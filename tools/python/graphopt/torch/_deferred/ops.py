@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 # How many numbers these draw depends on their operands' types alone, so they can be skipped over.
 _COUNTABLE_DRAWS = ("rand", "bernoulli", "normal", "uniform", "exponential", "native_dropout", "_scaled_dot_product")
+_UNDECLARED_VIEWS = ("_unsafe_view.", "unsafe_split.", "unsafe_split_with_sizes.")
 # These update running statistics, though their schemas do not say so.
 _BATCH_NORMS = (
     "native_batch_norm",
@@ -49,7 +50,7 @@ def kind_of(op: Any) -> Kind:
         return Kind.WRITES
     if not signature.returns or has_side_effect(op):
         return Kind.IMMEDIATE
-    is_view = any(result.alias_info is not None for result in signature.returns) or op is aten._unsafe_view.default
+    is_view = any(result.alias_info is not None for result in signature.returns) or op.__name__.startswith(_UNDECLARED_VIEWS)
     return Kind.VIEW if is_view else Kind.PURE
 
 

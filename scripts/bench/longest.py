@@ -56,7 +56,7 @@ def measure(name: str) -> None:
         return longest(partial(peak_of, lambda ids: recipes.step(net, choose(ids.shape[1]), ids, ids), net), room, start)
 
     def best_recipe(length: int) -> recipes.Recipe:
-        return recipes.Recipe(layers=layers, chunk=max(CHUNK, length // 64), mlp=min(MOST_TILES, length // CHUNK))
+        return recipes.Recipe(layers=layers, chunk=CHUNK, mlp=min(MOST_TILES, length // CHUNK))
 
     eager = by_recipe(lambda _: recipes.Recipe(), 8192)
     checkpointed = by_recipe(lambda _: recipes.Recipe(layers=layers), 2 * eager)

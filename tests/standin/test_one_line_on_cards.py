@@ -56,6 +56,19 @@ def test_the_generator_moves_as_in_eager_mode_and_the_host_never_waits(card):
     assert offsets[0] == offsets[1] > 0
 
 
+def test_the_card_has_work_while_a_known_step_is_being_recorded(card):
+    model = graphopt.torch.fit(decoder(), "50%", exact=True, quiet=True)
+    shares = []
+    for _ in range(2):
+        model.zero_grad()
+        start = card.launches
+        loss = model(batch(512))
+        forward = card.launches - start
+        loss.backward()
+        shares.append(forward / (card.launches - start))
+    assert shares[0] == 0 and shares[1] > 0.1
+
+
 def test_it_offloads_if_it_is_given_host_memory(card):
     model = graphopt.torch.fit(decoder(), "30%", host_memory="1GiB", flags=["--link-bandwidth=1e12"], quiet=True)
     resident = torch.cuda.memory_allocated()

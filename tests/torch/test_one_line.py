@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import graphopt
 import graphopt.torch
 from fitting import Net, assert_as_eager, backward, block, fit, llama, rows, tokens
+from graphopt.torch._deferred import step as step_module
 
 
 def writes_views(net, h):
@@ -110,6 +111,14 @@ BETWEEN = {
     "strides": lambda net, h: (h.t().contiguous().as_strided((len(h), 32), (1, 2)) + h.unfold(1, 1, 1)[..., 0]) / 2,
     **{each.__name__: each for each in (writes_views, writes_out, reshapes_in_place, routes, masks, reseeds, constrains)},
 }
+
+
+@pytest.fixture(autouse=True, params=["at stops", "ahead"])
+def pace(request, monkeypatch):
+    """On a card, a plan runs while its step is still being recorded."""
+    if request.param == "ahead":
+        monkeypatch.setattr(step_module, "RUNS_AHEAD_ON", ("cpu",))
+        monkeypatch.setattr(step_module, "_NODES_AHEAD", 4)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

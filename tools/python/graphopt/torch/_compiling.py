@@ -1,13 +1,11 @@
 """The torch.compile backend, and the partitioner for Inductor."""
 
-import gc
 import hashlib
 import json
 import logging
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from graphopt.torch import _private
 from graphopt.torch._autocast import share_casts
 from graphopt.torch._boundary import write_joint
 from graphopt.torch._causal import restore_causal_attention
+from graphopt.torch._collector import without_collecting
 from graphopt.torch._halves import build_halves
 from graphopt.torch._pieces import Piece, find_piece
 from graphopt.torch._sharing import DeferredGraph, WholeOrPiece, shared_budget
@@ -42,7 +41,7 @@ class Partitioner(_private.CustomPartitionerFn):
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        with _without_collecting():
+        with without_collecting():
             return self._partition(gm, kwargs)
 
     def _partition(self, gm: fx.GraphModule, kwargs: dict[str, Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -115,18 +114,6 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     share_casts(gm, example_inputs)
     compiled = _private.compile_joint(gm, example_inputs, partitioner, _private.run_as_traced)
     return compiled if shared is None else WholeOrPiece(compiled, gm, shared)
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Building a graph makes many objects and no garbage, and each collection would walk the whole traced model."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:

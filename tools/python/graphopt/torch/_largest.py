@@ -82,7 +82,7 @@ def largest(
         # Asked about a card that it surely fits, the program gives its allowance without searching again.
         # Two of its parts are capped on a smaller card.
         counts = rewrite_text(lowest, f"fit{{device_memory={2**31 + 8 * counted}}}")[1]["passes"][0]["counts"]
-        return int(counted + counts["allocator_bytes"] + min(counts["context_bytes"], size // 8) + min(counts["scratch_bytes"], size // 12))
+        return int(counted + counts["allocator_bytes"] + min(counts["context_bytes"], size // 8) * 5 // 4 + min(counts["scratch_bytes"], size // 12))
 
     # Recording is quick, so it finds where to start: where eager mode would take several times the card.
     n = min(2, limit)

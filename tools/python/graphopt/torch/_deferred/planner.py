@@ -1,6 +1,7 @@
 """Keeps the patterns of a model's steps and their plans, and asks the program for a plan when none will do."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _MOST_PLANS = 16  # for one pattern
 _FIRST_SHARE, _LATER_SHARE = 0.85, 0.65
 _SCRATCH_SHARE = 0.08  # of a budget, for what kernels allocate inside themselves, which no plan sees
 _HOPELESS = 0.95  # the search varies, but not so much that this share of its lowest peak is worth another try
+_WORTH_A_TRY = 0.85  # of the free memory
 _TOO_SMALL = 0.55  # a batch with this share of the load that a plan was made for is worth a plan of its own
 
 
@@ -44,6 +46,9 @@ class Plan:
         peak = self.schedule.peak(bindings)
         return peak + self.allowance(limit, peak)
 
+    def suits(self, load: float) -> bool:
+        return load >= _TOO_SMALL * self.load or self.added_time() < 0.02
+
     def added_time(self) -> float:
         before, after = (self.report[key]["seconds"] if self.report else 0.0 for key in ("before", "after"))
         return float(after / before - 1) if before > 0 else 0.0
@@ -56,11 +61,17 @@ class _Plans:
     made: list[Plan] = field(default_factory=list)
     lowest: tuple[int, Plan] | None = None  # with the peak of the recorded ops at the time
     lowest_share: float = 1e-9  # of the recorded ops' peak, below which the program has found no plan
+    refused_load: float = math.inf  # at which it last found none
     refusal: str = ""  # what it then said of the lowest peak and its cause
+
+    def fastest_within(self, size: int, bindings: Bindings, limit: Limit) -> Plan | None:
+        fitting = [plan for plan in (self.as_recorded, *self.made) if plan.need(bindings, limit) <= size]
+        return min(fitting, key=Plan.added_time, default=None)
 
     def note_refusal(self, error: GraphoptError, recorded: int, budget: int) -> None:
         lowest = re.search(r"lowest peak found is [^(]*\((\d+) bytes", str(error))
-        self.lowest_share = max(budget + 1, int(lowest[1]) if lowest else 0) / max(recorded, 1)
+        self.lowest_share = (int(lowest[1]) if lowest else budget + 1) / max(recorded, 1)
+        self.refused_load = recorded / max(budget, 1)
         self.refusal = "".join(str(error).partition("The lowest peak")[1:])
 
 
@@ -83,8 +94,9 @@ class Planner:
         self._successors: dict[tuple[Pattern | None, int], Pattern] = {}
         self.plans_made = 0
 
-    def learn(self, tape: Tape) -> tuple[Pattern, Bindings]:
-        key, bindings = tuple(tape.forms), dict[str, Any]()
+    def learn(self, tape: Tape, *, is_fixed: bool = False) -> tuple[Pattern, Bindings]:
+        """With `is_fixed` the pattern is for this tape's lengths alone."""
+        key, bindings = (*tape.forms, *(node.call.numbers for node in tape.nodes if is_fixed)), dict[str, Any]()
         pattern = self._patterns.pop(key, None) or Pattern(tape)
         if not pattern.follows(tape, 0, bindings):
             pattern.add_witness(tape)
@@ -110,7 +122,32 @@ class Planner:
                 return pattern, bindings
         return None
 
+    def known_plan(self, pattern: Pattern, bindings: Bindings, limit: Limit) -> Plan | None:
+        """What `plan` would give, if that takes no planning."""
+        plans: _Plans | None = pattern.plans
+        best = plans and plans.fastest_within(limit.preferred, bindings, limit)
+        if plans is None or best is None:
+            return None
+        return best if best.suits(plans.as_recorded.schedule.peak(bindings) / max(limit.preferred, 1)) else None
+
     def plan(self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]) -> Plan:
+        try:
+            return self._plan(pattern, bindings, limit, device, flags)
+        except GraphoptError as error:
+            # The allowance is for an allocator that never gives memory back, as the real one does before it fails.
+            plans: _Plans = pattern.plans
+            lowest = plans.lowest_share * plans.as_recorded.schedule.peak(bindings)
+            if error.status != BUDGET_NOT_MET or not limit.is_free_memory or lowest > _WORTH_A_TRY * limit.most:
+                raise
+        return self._lowest(plans, bindings, flags)
+
+    def _lowest(self, plans: _Plans, bindings: Bindings, flags: Sequence[str]) -> Plan:
+        recorded = plans.as_recorded.schedule.peak(bindings)
+        if plans.lowest is None or not _TOO_SMALL < recorded / max(plans.lowest[0], 1) < 1 / _TOO_SMALL:
+            plans.lowest = (recorded, self._make(plans, "budget=min", bindings, flags, 0))
+        return plans.lowest[1]
+
+    def _plan(self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]) -> Plan:
         if pattern.plans is None:
             program = write_program(pattern, device)
             pattern.plans = _Plans(program, Plan(schedule_program(program, program.ops, program.outputs)))
@@ -118,16 +155,16 @@ class Planner:
         recorded = plans.as_recorded.schedule.peak(bindings)
         for size in dict.fromkeys((limit.preferred, limit.most)):
             load = recorded / max(size, 1)
-            fitting = [plan for plan in (plans.as_recorded, *plans.made) if plan.need(bindings, limit) <= size]
-            best = min(fitting, key=Plan.added_time, default=None)
-            if best is not None and (load >= _TOO_SMALL * best.load or best.added_time() < 0.02):
+            best = plans.fastest_within(size, bindings, limit)
+            if best is not None and best.suits(load):
                 return best
             is_last_resort = size == limit.most and not limit.may_exceed and best is None
             for target in _targets(plans, size, limit, is_outgrown=best is None and bool(plans.made)):
                 must_try = is_last_resort and target == size
-                if must_try and plans.refusal and target < _HOPELESS * plans.lowest_share * recorded:
+                was_refused = load >= plans.refused_load or target < _HOPELESS * plans.lowest_share * recorded
+                if must_try and plans.refusal and was_refused:
                     raise GraphoptError(f"no plan was found within {size_text(size)} ({size} bytes). {plans.refusal}", BUDGET_NOT_MET)
-                if not must_try and target < plans.lowest_share * recorded:
+                if not must_try and (target < plans.lowest_share * recorded or recorded >= plans.refused_load * target):
                     continue
                 try:
                     option = f"{'free_memory' if limit.is_free_memory else 'budget'}={max(target, 1)}"
@@ -142,9 +179,7 @@ class Planner:
                     return plan
             if best is not None:
                 return best
-        if plans.lowest is None or not _TOO_SMALL < recorded / max(plans.lowest[0], 1) < 1 / _TOO_SMALL:
-            plans.lowest = (recorded, self._make(plans, "budget=min", bindings, flags, 0))
-        return plans.lowest[1]
+        return self._lowest(plans, bindings, flags)
 
     def _make(self, plans: _Plans, budget: str, bindings: Bindings, flags: Sequence[str], load: float) -> Plan:
         program, passes = plans.program, f"simplify,fit{{{budget} {self._options}}}"

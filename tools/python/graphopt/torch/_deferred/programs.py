@@ -50,6 +50,12 @@ class _Spelling:
     stem: str
 
 
+def number_in(name: str) -> int:
+    """A value is named `STEM_NUMBER`, and passes add suffixes after a dot. -1 for one that is not from the tape."""
+    stem, _, number = name.partition(".")[0].rpartition("_")
+    return int(number) if stem and number.isdigit() else -1
+
+
 def write_program(pattern: Pattern, device: torch.device) -> Program:
     return _Writer(pattern, device).write()
 
@@ -146,7 +152,7 @@ class _Writer:
                 op = {"op": "sym.mul", "in": factors, "attrs": {"args": [{}, {}]}}
             else:
                 op = {"op": "aten.sym_size.int", "in": list(term.symbols), "attrs": {"dim": 0}}
-            name = self._computed[term] = f"length_{len(self._computed)}"
+            name = self._computed[term] = f"length{len(self._computed)}"
             result = {"out": [{"name": name, "type": "opaque"}], "facts": {"pure": True, "bytes": 0}}
             self._program.ops.append(op | result | self._phase)
         return self._computed[term]

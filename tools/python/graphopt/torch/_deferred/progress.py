@@ -5,8 +5,9 @@ has started like an earlier one, it follows the plan for that. Otherwise it is f
 keeps little else, and computes the rest again when that is needed.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.calls import Meta, stop_call
 from graphopt.torch._deferred.patterns import Bindings, Pattern
 from graphopt.torch._deferred.planner import BUDGET_NOT_MET, Plan, Planner
-from graphopt.torch._deferred.schedules import Schedule, schedule_tape
-from graphopt.torch._deferred.tape import Tape, Value, ancestors, sources
+from graphopt.torch._deferred.schedules import Run, schedule_tape
+from graphopt.torch._deferred.tape import Tape, Unavailable, Value, ancestors, sources
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Stop:
 
     wanted: list[Value]
     writes: list[Value]
-    limit: Limit
+    limit: Callable[[], Limit]
     lent_bytes: int  # what earlier stops have delivered, and is still held
     held: Callable[[], list[Value]]  # by the caller's variables
     saved: Callable[[], list[Value]]  # by autograd, and soon to be used
@@ -40,9 +41,9 @@ class _Following:
     plan: Plan
     bindings: Bindings
     limit: Limit
-    checked: int = 0  # nodes of the tape
-    segment: int = 0
-    registers: dict[Any, Any] = field(default_factory=dict)
+    allowed: int  # what the plan may need, as more lengths become known
+    checked: int  # nodes of the tape
+    run: Run
 
 
 def piece_of(wanted: Sequence[Value], writes: Sequence[Value] = ()) -> Tape:
@@ -53,16 +54,10 @@ def piece_of(wanted: Sequence[Value], writes: Sequence[Value] = ()) -> Tape:
     return piece
 
 
-def run_whole(schedule: Schedule, tape: Tape, bindings: Bindings) -> list[Tensor]:
-    registers: dict[Any, Any] = {}
-    schedule.load(0, tape, bindings, registers)
-    return schedule.run(0, registers)
-
-
 def compute_aside(values: Sequence[Value]) -> list[Tensor]:
     """With no plan, for what is small or is no part of a step."""
     piece = piece_of(values)
-    return run_whole(schedule_tape(piece, torch.device("cpu")), piece, {})
+    return Run(schedule_tape(piece, torch.device("cpu")), piece, {}).to_stop()
 
 
 class Progress:
@@ -73,21 +68,34 @@ class Progress:
         self._kept: dict[Value, int] = {}  # what a frugal step has data for, unasked, with the bytes of each
         self.peak = 0
         self.plan: Plan | None = None  # the one that matters most
+        self.limit: Limit | None = None  # that a whole step was planned for
         self.is_frugal = False
+        self.may_run_ahead = True
+
+    def run_ahead(self, limit: Callable[[], Limit]) -> None:
+        """Keeps a card busy while the rest is being recorded, if a plan for an earlier step will do."""
+        if self._following is None and self.may_run_ahead and not self._has_stopped:
+            self.may_run_ahead = False
+            if (found := self._planner.predict(self._tape)) is not None:
+                pattern, bindings = found
+                plan = self._planner.known_plan(pattern, pattern.latest | bindings, now := limit())
+                self._following = plan and self._follow(pattern, plan, bindings, now)
+        if self._following is not None and self._goes_on(self._following):
+            with contextlib.suppress(Unavailable):
+                return self._following.run.ahead()
+        self._following = None
+        return None
 
     def advance(self, stop: Stop) -> list[Tensor]:
         """Returns the data of `stop.wanted`."""
-        if not self._has_stopped:
+        if self._following is not None and not self._goes_on(self._following):
+            self._following = None
+        if self._following is None and not self._has_stopped:
             self._following = self._start(stop)
         self._has_stopped = True
-        if self._following is not None and self._goes_on(self._following, stop):
-            following = self._following
-            data = following.plan.schedule.run(following.segment, following.registers)
-            following.segment += 1
-            if stop.is_last:
-                following.pattern.latest = following.bindings
-                self._planner.note_step(following.pattern)
-            return data[: len(stop.wanted)]
+        if self._following is not None:
+            with contextlib.suppress(Unavailable):  # as when the plan wants a parameter that FSDP has not gathered
+                return self._follow_to(self._following, stop)
         self._following, self.is_frugal = None, True
         if stop.is_last:
             self._planner.note_step(self._planner.learn(self._tape)[0])
@@ -97,30 +105,34 @@ class Progress:
         found = self._planner.learn(self._tape) if stop.is_last else self._planner.predict(self._tape)
         if found is None:
             return None
-        pattern, bindings = found
+        (pattern, bindings), limit = found, stop.limit()
         try:
-            self.plan = self._planner.plan(pattern, pattern.latest | bindings, stop.limit, self._device, self._flags)
+            plan = self._planner.plan(pattern, pattern.latest | bindings, limit, self._device, self._flags)
         except GraphoptError as error:
-            if stop.is_last or error.status != BUDGET_NOT_MET:  # a step that is only expected may not come
+            # A step that is only expected may not come, and one with dynamic lengths has fewer ways to be tiled.
+            if error.status != BUDGET_NOT_MET or (stop.is_last and not bindings):
                 raise
             return None
-        return _Following(pattern, self.plan, dict(bindings), stop.limit, len(self._tape.nodes))
+        return self._follow(pattern, plan, dict(bindings), limit)
 
-    def _goes_on(self, following: _Following, stop: Stop) -> bool:
-        pattern, plan, bindings = following.pattern, following.plan, following.bindings
+    def _follow(self, pattern: Pattern, plan: Plan, bindings: Bindings, limit: Limit) -> _Following:
+        allowed = max(limit.most, plan.need(pattern.latest | bindings, limit))
+        return _Following(pattern, plan, bindings, limit, allowed, len(self._tape.nodes), Run(plan.schedule, self._tape, bindings))
+
+    def _goes_on(self, following: _Following) -> bool:
+        pattern, bindings, known = following.pattern, following.bindings, len(following.bindings)
         if not pattern.follows(self._tape, following.checked, bindings):
             return False
-        following.checked, sizes = len(self._tape.nodes), pattern.latest | bindings
-        if following.segment > 0 and plan.need(sizes, following.limit) > max(following.limit.most, self.peak):
-            return False
-        try:
-            plan.schedule.load(following.segment, self._tape, bindings, following.registers)
-        except GraphoptError:
-            if following.segment == 0 and stop.is_last:
-                raise
-            return False  # the plan wants a parameter at a time when FSDP has not gathered it
-        self.peak = max(self.peak, plan.schedule.peak(sizes))
-        return True
+        following.checked = len(self._tape.nodes)
+        return len(bindings) == known or following.plan.need(pattern.latest | bindings, following.limit) <= following.allowed
+
+    def _follow_to(self, following: _Following, stop: Stop) -> list[Tensor]:
+        data = following.run.to_stop()
+        if stop.is_last:
+            following.pattern.latest = following.bindings
+            self._planner.note_step(following.pattern)
+            self.plan, self.peak, self.limit = following.plan, following.plan.schedule.peak(following.bindings), following.limit
+        return data[: len(stop.wanted)]
 
     def _frugally(self, stop: Stop) -> list[Tensor]:
         held, saved = (stop.held(), stop.saved()) if not stop.is_last else ([], [])
@@ -156,7 +168,7 @@ class Progress:
 
     def _worth_keeping(self, candidates: list[Value], stop: Stop, roots: list[Value]) -> list[Value]:
         """The first of those that are computed anyway, up to a third of what is left of the budget."""
-        room = (stop.limit.less(stop.lent_bytes).preferred) // 3 - sum(self._kept.values())
+        room = (stop.limit().less(stop.lent_bytes).preferred) // 3 - sum(self._kept.values())
         nodes, wanted, extras = set(ancestors(roots)), {value.owner() for value in stop.wanted}, []
         for value in dict.fromkeys(candidate.owner() for candidate in candidates):
             is_new = value.node in nodes and value.data is None and value not in wanted and type(value.meta) is Meta
@@ -167,12 +179,20 @@ class Progress:
 
     def _run_piece(self, wanted: list[Value], stop: Stop) -> list[Tensor]:
         piece, beside = piece_of(wanted, stop.writes), stop.lent_bytes + sum(self._kept.values())
-        limit, bindings = stop.limit.less(beside), dict[str, Any]()
+        limit, bindings = stop.limit().less(beside), dict[str, Any]()
         plan = Plan(schedule_tape(piece, self._device))
         if plan.need(bindings, limit) > max(limit.preferred, 0):
-            pattern, bindings = self._planner.learn(piece)
-            plan = self._planner.plan(pattern, bindings, limit, self._device, self._flags)
+            plan, bindings = self._plan_piece(piece, limit)
             if self.plan is None or plan.load >= self.plan.load:
                 self.plan = plan
         self.peak = max(self.peak, beside + plan.schedule.peak(bindings))
-        return run_whole(plan.schedule, piece, bindings)
+        return Run(plan.schedule, piece, bindings).to_stop()
+
+    def _plan_piece(self, piece: Tape, limit: Limit) -> tuple[Plan, Bindings]:
+        pattern, bindings = self._planner.learn(piece)
+        try:
+            return self._planner.plan(pattern, bindings, limit, self._device, self._flags), bindings
+        except GraphoptError as error:
+            if error.status != BUDGET_NOT_MET or not bindings:
+                raise
+        return self._planner.plan(self._planner.learn(piece, is_fixed=True)[0], {}, limit, self._device, self._flags), {}

@@ -70,6 +70,8 @@ class Recorder(_private.TorchDispatchMode):
             if any(name.startswith("FSDP::") for name in self._ranges):
                 return op(*args, **kwargs)  # it frees and refills parameters, but leaves their values as they are
             is_model = is_model and not any(name.startswith("Optimizer.") for name in self._ranges)
+        if len(self.step.tape.nodes) >= self.step.next_run_ahead:
+            self.step.run_ahead()
         try:
             if kind is Kind.VIEW:
                 return self.view(op, args, kwargs)
@@ -238,6 +240,8 @@ class Recorder(_private.TorchDispatchMode):
 
     def view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         base = args[0]
+        if not isinstance(base, Deferred) and len(ops.tensors_in(args)) == 1:
+            return op(*args, **kwargs)
         if not isinstance(base, Deferred) or base.storage_.real is not None:
             return self.run_now(op, args, kwargs, reads=False)
         if op in _ALIASES:
@@ -257,8 +261,8 @@ class Recorder(_private.TorchDispatchMode):
         """Computes the operands, and runs the op on them."""
         step, tensors = self.step, ops.tensors_in([args, list(kwargs.values())])
         exposed, written = ops.exposed_operands(op, args, kwargs)
-        step.hand_over([tensor.storage_ for tensor in exposed if isinstance(tensor, Deferred)])
         deferred = [tensor for tensor in tensors if isinstance(tensor, Deferred)]
+        step.hand_over([tensor.storage_ for tensor in exposed if isinstance(tensor, Deferred)])
         data = dict(zip(map(id, deferred), step.read_all(deferred), strict=True))
 
         def real(item: Any) -> Any:

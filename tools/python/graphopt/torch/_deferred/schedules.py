@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from graphopt.torch._deferred import draws
 from graphopt.torch._deferred.calls import Hole, Meta, Template, laid_out, leaves
 from graphopt.torch._deferred.ops import OnCopies
 from graphopt.torch._deferred.patterns import Bindings
-from graphopt.torch._deferred.programs import ON_COPIES, STOP, WALL, Json, Program
+from graphopt.torch._deferred.programs import ON_COPIES, STOP, WALL, Json, Program, number_in
 from graphopt.torch._deferred.tape import Tape
 from graphopt.torch._layouts import find_owners, find_stride_readers, reads_strides, view_to_reshape
 from graphopt.torch._private import OpOverload
@@ -38,25 +38,26 @@ class Instruction:
     bases: Sequence[Name | None] = ()  # by result: the operand whose storage it shares
     generator: torch.device | None = None
     orders: dict[Name, Sequence[int]] | None = None  # of results whose strides another op reads
+    origin: int = -1  # the number on the tape of the value that it computes, or computes a tile of
+    loads: list[tuple[Name, int]] = field(default_factory=list)  # the operands that are on the tape, with their numbers
+    symbols: Sequence[Any] = ()  # and those that are symbols
+    is_write: bool = False
     frees: list[Name] = field(default_factory=list)
 
 
 class Schedule:
-    """The instructions up to each stop are a segment. `numbers` has the values that come from the tape."""
+    """`numbers` has the values whose data is on the tape: its inputs, and the results of its writes."""
 
-    def __init__(self, instructions: list[Instruction], numbers: dict[Any, int], symbols: Sequence[str] = ()) -> None:
-        self._symbols = symbols
-        self.segments: list[tuple[dict[Name, int], list[Instruction]]] = [({}, [])]
+    def __init__(self, instructions: list[Instruction], numbers: dict[Any, int], symbols: Container[Name] = ()) -> None:
+        self.instructions = instructions
         last_use: dict[Name, int] = {}
         owners: dict[Name, Name] = {}
         allocations: dict[Name, tuple[int, Size]] = {}
         ends: dict[Name, int] = {}
-        made: set[Name] = set()  # in this segment
         for at, instruction in enumerate(instructions):
-            loads, segment = self.segments[-1]
-            segment.append(instruction)
-            loads |= {name: numbers[name] for name in instruction.operands if name in numbers and name not in made}
-            made.update(instruction.results)
+            instruction.loads = [(name, numbers[name]) for name in instruction.operands if name in numbers]
+            instruction.symbols = [name for name in instruction.operands if name in symbols]
+            instruction.is_write = any(name in numbers for name in instruction.results)
             for name, size, base in zip(instruction.results, instruction.sizes, instruction.bases, strict=True):
                 if base is not None:
                     owners[name] = owners.get(base, base)
@@ -64,9 +65,6 @@ class Schedule:
                     allocations[name] = (at, size)
             for name in (*instruction.operands, *instruction.results):
                 last_use[name] = ends[owners.get(name, name)] = at
-            if instruction.template is None:
-                self.segments.append(({}, []))
-                made.clear()
         for name, at in last_use.items():
             instructions[at].frees.append(name)
         events = [(2 * at, size, 1) for at, size in allocations.values()]
@@ -84,34 +82,62 @@ class Schedule:
             self._peaks[key] = max(itertools.accumulate(sign * sizes[size] for size, sign in self._events), default=0)
         return self._peaks[key]
 
-    def load(self, segment: int, tape: Tape, bindings: Bindings, registers: dict[Name, Any]) -> None:
-        """Inputs are taken afresh for each segment, since one that is overwritten gets a copy in between."""
-        for name, number in self.segments[segment][0].items():
-            registers[name] = tape.values[number].checked_data()
-        for name in self._symbols:
-            if name in bindings and name not in registers:
-                number = bindings[name]
-                is_length = name.startswith("n")
-                registers[name] = torch.empty(number, device="meta") if is_length else float.fromhex(number) if isinstance(number, str) else number
 
-    def run(self, segment: int, registers: dict[Name, Any]) -> list[Tensor]:
-        """Returns the operands of the segment's stop."""
-        operands: list[Any] = []
-        for instruction in self.segments[segment][1]:
-            operands = [registers[name] for name in instruction.operands]
-            if (template := instruction.template) is not None:
-                device, results = instruction.generator, instruction.results
-                returned = template(operands) if device is None else draws.redraw(template, device, operands)
-                if isinstance(returned, list | tuple):
-                    registers.update(zip(results, leaves(returned), strict=True))
-                elif results:
-                    registers[results[0]] = returned
-                returned, operands = None, []
-                for name, order in instruction.orders.items() if instruction.orders else ():
-                    registers[name] = laid_out(registers[name], order)
-            for name in instruction.frees:
-                del registers[name]
+class Run:
+    """A schedule at work on one tape, which may still be growing."""
+
+    def __init__(self, schedule: Schedule, tape: Tape, bindings: Bindings) -> None:
+        self._instructions, self._values, self._bindings = schedule.instructions, tape.values, bindings
+        self._next = 0
+        self._registers: dict[Name, Any] = {}
+
+    def to_stop(self) -> list[Tensor]:
+        """Returns that stop's operands."""
+        while (instruction := self._instructions[self._next]).template is not None:
+            self._execute(instruction)
+        return self._execute(instruction)
+
+    def ahead(self) -> None:
+        """Goes on for as long as the ops have been recorded."""
+        count = len(self._values)
+        while (instruction := self._instructions[self._next]).template is not None and instruction.origin < count:
+            is_known = all(number < count for _, number in instruction.loads)
+            if not is_known or not all(map(self._bindings.__contains__, instruction.symbols)):
+                return
+            self._execute(instruction)
+
+    def _execute(self, instruction: Instruction) -> list[Any]:
+        registers, template, results = self._registers, instruction.template, instruction.results
+        for name, number in instruction.loads:  # afresh each time, since one that is overwritten gets a copy
+            registers[name] = self._values[number].checked_data()
+        for name in instruction.symbols:
+            registers[name] = _symbol_value(name, self._bindings[name])
+        operands = [registers[name] for name in instruction.operands]
+        if template is not None:
+            if instruction.is_write:  # which an abandoned plan may have done already
+                value = self._values[instruction.origin]
+                returned = value.data = template(operands) if value.data is None else value.data
+            elif instruction.generator is None:
+                returned = template(operands)
+            else:
+                returned = draws.redraw(template, instruction.generator, operands)
+            if isinstance(returned, list | tuple):
+                registers.update(zip(results, leaves(returned), strict=True))
+            elif results:
+                registers[results[0]] = returned
+            returned, operands = None, []
+            for name, order in instruction.orders.items() if instruction.orders else ():
+                registers[name] = laid_out(registers[name], order)
+        for name in instruction.frees:
+            del registers[name]
+        self._next += 1
         return operands
+
+
+def _symbol_value(name: str, number: int | str) -> Any:
+    if isinstance(number, str):
+        return float.fromhex(number)
+    return torch.empty(number, device="meta") if name.startswith("n") else number
 
 
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
@@ -153,8 +179,9 @@ def schedule_tape(tape: Tape, device: torch.device) -> Schedule:
     is_strict = any(node.call.template and reads_strides(str(node.call.template.op)) for node in tape.nodes)
     for node in tape.nodes:
         call, operands = node.call, [operand.number for operand in node.operands]
-        if call.template is None and call.results:
+        if call.role in ("parameter", "data", "write"):
             numbers[node.first] = node.first
+        if call.template is None and call.results:
             continue
         results = range(node.first, node.first + len(call.results))
         metas = {name: meta for name, meta, viewed in zip(results, call.results, call.views, strict=True) if type(meta) is Meta and viewed is None}
@@ -167,6 +194,7 @@ def schedule_tape(tape: Tape, device: torch.device) -> Schedule:
                 [None if viewed is None else operands[viewed] for viewed in call.views],
                 draws.device_of(call) if call.role == "draw" else None,
                 {name: meta.order for name, meta in metas.items()} if is_strict else None,
+                node.first,
             )
         )
     return Schedule(instructions, numbers)
@@ -202,9 +230,10 @@ def schedule_program(program: Program, ops: list[Json], outputs: list[str]) -> S
                 [bases.get(slot) for slot in range(len(results))],
                 devices.find(op.get("generator", devices.name(devices.own))) if "generator" in facts else None,
                 orders or None,
+                number_in(results[0]["name"]) if results else -1,
             )
         )
-    symbols = [each["name"] for each in program.inputs if each["name"] not in program.numbers]
+    symbols = {each["name"] for each in program.inputs} - program.numbers.keys()
     return Schedule([*instructions, Instruction(None, outputs)], program.numbers, symbols)
 
 

@@ -1,5 +1,6 @@
 """One step: the calls of a model that await a backward pass, and that pass."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphopt._program import GraphoptError
+from graphopt.torch._collector import without_collecting
 from graphopt.torch._deferred import _private, leftovers
 from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.calls import Meta, laid_out, meta_of, stop_call
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from graphopt.torch._deferred.trainee import Trainee
 
 aten = torch.ops.aten
+RUNS_AHEAD_ON = ("cuda",)  # a CPU would gain nothing, as it does the recording too
+_NODES_AHEAD = 64
 _SMALL_BYTES = 4096  # a result this small, such as a loss, is computed whether or not it is read
 
 
@@ -61,6 +65,9 @@ class Step:
         self.pieces: list[Any] = []  # the graphs of torch.compile's that it has run
         self._returned: dict[int, tuple[Any, int, Value]] = {}  # by the id of a copy: it, its version and its value
         self._returning: list[Value] = []
+        is_on_card = device.type == "cuda" and _private.active_fake_mode() is None
+        self._stream: Any = torch.cuda.current_stream(device) if is_on_card else None
+        self.next_run_ahead = _NODES_AHEAD if device.type in RUNS_AHEAD_ON and not is_dry else math.inf
         self._depth = 0  # of `recording`
         self._awaits_engine = False
 
@@ -86,7 +93,7 @@ class Step:
             return
         self._depth += 1
         try:
-            with self.recorder, torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            with without_collecting(), self.recorder, torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 yield
         finally:
             self._depth -= 1
@@ -167,13 +174,15 @@ class Step:
                 return run()
         self._awaits_engine = True
         self.count_gradients()  # many loops clear them between the two passes
-        try:
-            with self.recording():
-                returned = run()
-        except BaseException:
-            self._abort()
-            raise
-        self.finish()
+        self.progress.may_run_ahead = True
+        with without_collecting():
+            try:
+                with self.recording():
+                    returned = run()
+            except BaseException:
+                self._abort()
+                raise
+            self.finish()
         return returned
 
     # Stops
@@ -192,6 +201,24 @@ class Step:
                     yield
             finally:
                 recorder.is_suspended = was_suspended
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """All of a plan runs on one stream, whichever the caller is on when it needs data."""
+        current = self._stream and torch.cuda.current_stream(self.device)
+        if current == self._stream:
+            yield
+            return
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            yield
+        current.wait_stream(self._stream)
+
+    def run_ahead(self) -> None:
+        """The recorder calls this once the tape has `next_run_ahead` nodes."""
+        self.next_run_ahead = len(self.tape.nodes) + _NODES_AHEAD
+        with self.suspended(), self._on_own_stream():
+            self.progress.run_ahead(lambda: self._limit_for_plans(is_last=False))
 
     def flush(self) -> None:
         """Runs the writes to real tensors, and makes the gradients so far real."""
@@ -313,14 +340,14 @@ class Step:
         stop = Stop(
             wanted,
             list(self.inputs.writes),
-            self.limit(is_last=role == "end").less(max(self.unplanned_bytes, self.trainee.unplanned_bytes * (role != "end"))),
+            lambda: self._limit_for_plans(is_last=role == "end"),
             sum(loan.nbytes for loan in self._loans.values()),
             self._held_values,
             lambda: [saved.value for saved in reversed(_alive(self._saved))] if self.has_backward else [],
             role == "end",
         )
         sizes = [self.device_bytes(value.owner().meta) for value in loans]
-        with self.suspended():
+        with self.suspended(), self._on_own_stream():
             try:
                 data = self.progress.advance(stop)
             except BaseException:
@@ -358,6 +385,10 @@ class Step:
         if value not in self._loans:
             self._loans[value] = _Loan(storage.nbytes, [weakref.ref(storage.real)], is_given=True)
             storage.nbytes = 0
+
+    def _limit_for_plans(self, *, is_last: bool) -> Limit:
+        expected = 0 if is_last else self.trainee.unplanned_bytes
+        return self.limit(is_last=is_last).less(max(self.unplanned_bytes, expected))
 
     def limit(self, *, is_last: bool) -> Limit:
         peak = max(self.eager_peak, self.trainee.largest_peak)

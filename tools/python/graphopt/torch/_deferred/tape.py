@@ -14,6 +14,10 @@ from graphopt.torch._deferred.calls import Call, Meta, input_call
 _serials = itertools.count()
 
 
+class Unavailable(GraphoptError):
+    """An input no longer has the data that it had when an op on it was recorded."""
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     call: Call
@@ -42,15 +46,15 @@ class Value:
     def checked_data(self) -> Tensor:
         data, source = self.data, self.source
         assert data is not None
+        if source is None or not (self.has_changed() or data.untyped_storage().nbytes() < self.meta.nbytes):
+            return data
         what = f"a {list(self.meta.shape)} tensor that {self.node.scope or 'the model'} reads"
         if self.has_changed():
-            raise GraphoptError(f"{what} was changed in place before graphopt had done with it; change a clone")
-        if source is not None and data.untyped_storage().nbytes() < self.meta.nbytes:
-            raise GraphoptError(
-                f"{what} was freed before graphopt had done with it; under FSDP, read large results before "
-                "the backward pass, and give the root reshard_after_forward=False"
-            )
-        return data
+            raise Unavailable(f"{what} was changed in place before graphopt had done with it; change a clone")
+        raise Unavailable(
+            f"{what} was freed before graphopt had done with it; under FSDP, read large results before "
+            "the backward pass, and give the root reshard_after_forward=False"
+        )
 
     def owner(self) -> "Value":
         """The value whose storage this one shares."""

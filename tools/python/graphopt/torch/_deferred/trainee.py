@@ -96,7 +96,9 @@ class Trainee:
         step.end_call()
 
     def note_finished(self, step: Step) -> None:
-        limit, progress = step.limit(is_last=True), step.progress
+        progress = step.progress
+        limit = step.limit(is_last=True)
+        limit = progress.limit or limit if limit.is_free_memory else limit
         peak = step.eager_peak + step.unplanned_bytes
         need = peak + (progress.plan.allowance(limit, peak) if progress.plan else limit.rough_allowance(peak))
         if self._calls:

@@ -1,9 +1,11 @@
-"""The longest sequence that fits an 80 GiB card: eager, with checkpointing, with the best manual recipe, and graphopt.
+"""The longest sequence that fits an 80 GiB card: eager, with checkpointing, with the best manual recipe, and
+graphopt.
 
     scripts/bench/run longest [--models llama-1b ...]
 
-Nothing runs: all four are metered on fake tensors, by step_meter.py. The models are those of beside_recipes.py, on one
-sequence, with AdamW's state. Each peak must leave the same share of the card for the context and the allocator.
+Nothing runs: all four are metered on fake tensors, by step_meter.py. The models are those of
+beside_recipes.py, on one sequence, with AdamW's state. Each peak must leave the same share of the card for
+the context and the allocator.
 """
 
 import argparse
@@ -30,7 +32,7 @@ def peak_of(step: Callable[[Any], object], net: Any, length: int) -> int:
     net.zero_grad()
     with Meter() as meter:
         step(ids)
-    return meter.peak
+    return int(meter.peak)
 
 
 def longest(peak: Callable[[int], int], room: int, start: int) -> int:
@@ -53,7 +55,9 @@ def measure(name: str) -> None:
     layers = len(net.model.layers)
 
     def by_recipe(choose: Callable[[int], recipes.Recipe], start: int) -> int:
-        return longest(partial(peak_of, lambda ids: recipes.step(net, choose(ids.shape[1]), ids, ids), net), room, start)
+        return longest(
+            partial(peak_of, lambda ids: recipes.step(net, choose(ids.shape[1]), ids, ids), net), room, start
+        )
 
     def best_recipe(length: int) -> recipes.Recipe:
         return recipes.Recipe(layers=layers, chunk=CHUNK, mlp=min(MOST_TILES, length // CHUNK))
@@ -62,7 +66,9 @@ def measure(name: str) -> None:
     checkpointed = by_recipe(lambda _: recipes.Recipe(layers=layers), 2 * eager)
     manual = by_recipe(best_recipe, 4 * checkpointed)
     graphopt.torch.fit(net, "min", quiet=True)
-    ours = longest(partial(peak_of, lambda ids: net(input_ids=ids, labels=ids).loss.backward(), net), room, manual)
+    ours = longest(
+        partial(peak_of, lambda ids: net(input_ids=ids, labels=ids).loss.backward(), net), room, manual
+    )
     print(f"| {name} | {eager:,} | {checkpointed:,} | {manual:,} | {ours:,} |", flush=True)
 
 
@@ -70,7 +76,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     print("| Model | Eager | Checkpointing | Best recipe | graphopt |\n" + "|---" * 5 + "|")
-    # With real data transformers finds that the sequence is not packed, and builds no mask. Fake data cannot tell it.
+    # With real data transformers finds that the sequence is not packed, and builds no mask. Fake data cannot
+    # tell it.
     unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
     with FakeTensorMode(allow_non_fake_inputs=True), unpacked:
         for name in parser.parse_args().models:

@@ -1,10 +1,11 @@
-"""Fine-tune a pretrained language model with Trainer: eager, with its own checkpointing, and after `fit(model)`.
+"""Fine-tune a pretrained language model with Trainer: eager, with its own checkpointing, and after
+`fit(model)`.
 
     scripts/bench/run pretrained [MODEL] [--steps N]
 
-It runs on the CPU, for real, and trains on this project's manual. MODEL is a folder, or a name on the Hugging Face Hub.
-The budget is a quarter of eager's measured peak. The status is 1 if the peak is higher, the losses are not eager's, or
-the saved checkpoint needs graphopt.
+It runs on the CPU, for real, and trains on this project's manual. MODEL is a folder, or a name on the Hugging
+Face Hub. The budget is a quarter of eager's measured peak. The status is 1 if the peak is higher, the losses
+are not eager's, or the saved checkpoint needs graphopt.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import torch
 import transformers as hf
 
 import graphopt.torch
-from stacks import logged_losses, peak_bytes, trainer_settings
+from torch_memory import measured_peak
 
 ROWS, LENGTH = 2, 768
 LOAD = """
@@ -42,20 +43,34 @@ class MeasuredTrainer(hf.Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step, losses, start = super().training_step, [], time.perf_counter()
-        self.peaks.append(peak_bytes(lambda: losses.append(step(*args, **kwargs))))
+        self.peaks.append(measured_peak(lambda: losses.append(step(*args, **kwargs))))
         self.seconds.append(time.perf_counter() - start)
         return losses[0]
 
 
-def train(name: str, steps: int, prepare: Callable[[Any], object], folder: str) -> tuple[MeasuredTrainer, list[float]]:
+def train(
+    name: str, steps: int, prepare: Callable[[Any], object], folder: str
+) -> tuple[MeasuredTrainer, list[float]]:
     text = "".join(path.read_text() for path in sorted(Path(__file__).parents[2].glob("docs/*.md")))
     ids = hf.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
     rows = torch.tensor(ids[: steps * ROWS * LENGTH]).view(-1, LENGTH)
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prepare(model)
-    settings = trainer_settings(folder, per_device_train_batch_size=ROWS, max_steps=steps, learning_rate=1e-4)
-    job = MeasuredTrainer(model, hf.TrainingArguments(**settings), train_dataset=[{"input_ids": row, "labels": row} for row in rows])
-    return job, logged_losses(job)
+    settings = {
+        "per_device_train_batch_size": ROWS,
+        "max_steps": steps,
+        "learning_rate": 1e-4,
+        "logging_steps": 1,
+    }
+    settings |= {"use_cpu": True, "disable_tqdm": True}
+    job = MeasuredTrainer(
+        model,
+        hf.TrainingArguments(folder, report_to="none", save_strategy="no", **settings),
+        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+    )
+    job.remove_callback(hf.PrinterCallback)
+    job.train()
+    return job, [entry["loss"] for entry in job.state.log_history if "loss" in entry]
 
 
 def main() -> None:
@@ -83,10 +98,17 @@ def main() -> None:
             )
             if way.startswith("`fit"):
                 job.save_model(folder)
-                loaded = subprocess.run([sys.executable, "-c", LOAD, folder], check=True, capture_output=True, text=True)
-                is_saved = float(loaded.stdout) == sum(each.double().sum().item() for each in job.model.parameters())
+                loaded = subprocess.run(
+                    [sys.executable, "-c", LOAD, folder], check=True, capture_output=True, text=True
+                )
+                is_saved = float(loaded.stdout) == sum(
+                    each.double().sum().item() for each in job.model.parameters()
+                )
     error = max(abs(ours / theirs - 1) for ours, theirs in zip(losses, eager_losses, strict=True))
-    print(f"\nThe losses differ from eager's by at most {error:.0e}. The checkpoint loads without graphopt: {is_saved}.")
+    print(
+        f"\nThe losses differ from eager's by at most {error:.0e}. The checkpoint loads without graphopt: "
+        f"{is_saved}."
+    )
     sys.exit(int(peak > budget or error > 1e-4 or not is_saved))
 
 

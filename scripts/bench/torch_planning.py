@@ -86,7 +86,8 @@ def compare(joint: fx.GraphModule, inputs: Any, **settings: Any) -> None:
         their, our = statistics.median(theirs), statistics.median(program)
         print(
             f"| {name} | {their:.2f} s | {peak / 2**30:.0f} GiB | `{passes(peak)}` | {our:.3f} s | "
-            f"{their / our:.1f}x | {statistics.median(bridge):.2f} s | {peak_of(halves) / 2**30:.0f} GiB |",
+            f"{statistics.median(bridge):.2f} s | {their / statistics.median(bridge):.1f}x | "
+            f"{peak_of(halves) / 2**30:.0f} GiB |",
             flush=True,
         )
 
@@ -95,7 +96,7 @@ def compare(joint: fx.GraphModule, inputs: Any, **settings: Any) -> None:
         gc.freeze()  # or each collection would walk the traced model
         print(f"{len(joint.graph.nodes)} nodes")
         print(
-            "| PyTorch | Time | Peak | graphopt | Whole process | Faster by | With the bridge | Peak |\n"
+            "| PyTorch | Time | Peak | graphopt | Process | With the bridge | Faster by | Peak |\n"
             + "|---" * 8
             + "|"
         )

@@ -37,7 +37,12 @@ def test_a_model_that_runs_out_of_memory_trains_with_no_budget(card):
 
 def test_what_largest_answers_on_the_host_trains_on_the_card(card):
     with torch.device("meta"):
-        length = graphopt.torch.largest(Decoder(6, 1024, 0.0).to(torch.bfloat16), lambda n: torch.zeros(8, n, dtype=torch.long), 3 * GIB, exact=True)
+        length = graphopt.torch.largest(
+            Decoder(6, 1024, 0.0).to(torch.bfloat16),
+            lambda n: torch.zeros(8, n, dtype=torch.long),
+            3 * GIB,
+            exact=True,
+        )
     card.capacity = 3 * GIB - 3 * GIB // 8  # the stand-in has no context
     model = graphopt.torch.fit(decoder(), exact=True, quiet=True)
     train(model, [length] * 2)
@@ -70,7 +75,9 @@ def test_the_card_has_work_while_a_known_step_is_being_recorded(card):
 
 
 def test_it_offloads_if_it_is_given_host_memory(card):
-    model = graphopt.torch.fit(decoder(), "30%", host_memory="1GiB", flags=["--link-bandwidth=1e12"], quiet=True)
+    model = graphopt.torch.fit(
+        decoder(), "30%", host_memory="1GiB", flags=["--link-bandwidth=1e12"], quiet=True
+    )
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     model(batch(2048)).backward()

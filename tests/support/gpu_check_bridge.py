@@ -257,7 +257,9 @@ class Checks:
             torch.manual_seed(1)
             for _ in range(2):
                 each(x).backward()
-            results.append([torch.rand(4, device=self.device), *(parameter.grad for parameter in each.parameters())])
+            results.append(
+                [torch.rand(4, device=self.device), *(parameter.grad for parameter in each.parameters())]
+            )
         self.same_bits("bits of fit(model)", *results)
 
     def _fit_a_smaller_card(self, model: nn.Module, x: Tensor, size: int) -> None:

@@ -73,13 +73,12 @@ def test_a_budget_not_met_is_an_exception():
         compiled("graphopt", options={"passes": "fit{budget=1KiB}"})(model, None)(**make_batch())
 
 
-def test_the_manuals_examples_run_as_printed(testdata, tmp_path):
-    code = "\n".join(
-        re.findall(r"```python\n(.*?)```", (testdata.parent / "docs" / "torch.md").read_text(), re.S)
-    )
+@pytest.mark.parametrize("page", ["torch.md", "one-line.md"])
+def test_the_manuals_examples_run_as_printed(testdata, tmp_path, page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (testdata.parent / "docs" / page).read_text(), re.S))
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "small.json").exists()
+    assert (tmp_path / "small.json").exists() if page == "torch.md" else "proved" in done.stdout
 
 
 def bart(layerdrop):
@@ -91,7 +90,7 @@ def bart(layerdrop):
 
 
 def test_the_readmes_example_runs_as_printed(testdata, tmp_path, monkeypatch, tool):
-    (code,) = re.findall(r"```python\n(.*?)```", (testdata.parent / "README.md").read_text(), re.S)
+    one_line, code = re.findall(r"```python\n(.*?)```", (testdata.parent / "README.md").read_text(), re.S)
     model, batch = bart(layerdrop=0.0)
     want = model(**batch).loss
     names = {"model": model, "batch": batch, "optimizer": torch.optim.AdamW(model.parameters())}
@@ -100,6 +99,9 @@ def test_the_readmes_example_runs_as_printed(testdata, tmp_path, monkeypatch, to
     torch.testing.assert_close(names["loss"], want)
     assert model(**batch).loss < want
     tool("verify", "step.json", "small.json", "--run")
+    exec(one_line, names)
+    model(**batch).loss.backward()
+    assert graphopt.torch.report(model).verdict == "unchanged"
 
 
 def test_layers_dropped_at_random_cannot_be_exported(tmp_path):

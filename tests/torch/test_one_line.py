@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import graphopt
 import graphopt.torch
 from fitting import Net, assert_as_eager, backward, block, fit, llama, rows, tokens
-from graphopt.torch._deferred import step as step_module
+from graphopt.torch._deferred import stops
 
 
 def writes_views(net, h):
@@ -103,13 +103,20 @@ BETWEEN = {
     "list": lambda net, h: h * (1 + sum(h[0, :2].tolist()) / 10) + len(f"{h[0, 0]:.2f}{h[0]!r}") * 0,
     "checkpoint": lambda net, h: checkpoint(lambda h: F.dropout(net.blocks[0](h)), h, use_reentrant=False),
     "reentrant": lambda net, h: checkpoint(lambda h: F.dropout(net.blocks[0](h)), h, use_reentrant=True),
-    "complex": lambda net, h: torch.view_as_real(torch.fft.fft(h).conj() * torch.fft.fft(h.sin())).sum(2) / 99,
+    "complex": lambda net, h: (
+        torch.view_as_real(torch.fft.fft(h).conj() * torch.fft.fft(h.sin())).sum(2) / 99
+    ),
     "raw memory": lambda net, h: Doubled.apply(h).sin(),
     "custom op": lambda net, h: jittered(h).sin(),
     "gradient inside": lambda net, h: h + torch.autograd.grad(h.sin().sum(), h, create_graph=True)[0],
     "hook": lambda net, h: (h.register_hook(lambda gradient: gradient / gradient.norm().item()), h)[1],
-    "strides": lambda net, h: (h.t().contiguous().as_strided((len(h), 32), (1, 2)) + h.unfold(1, 1, 1)[..., 0]) / 2,
-    **{each.__name__: each for each in (writes_views, writes_out, reshapes_in_place, routes, masks, reseeds, constrains)},
+    "strides": lambda net, h: (
+        (h.t().contiguous().as_strided((len(h), 32), (1, 2)) + h.unfold(1, 1, 1)[..., 0]) / 2
+    ),
+    **{
+        each.__name__: each
+        for each in (writes_views, writes_out, reshapes_in_place, routes, masks, reseeds, constrains)
+    },
 }
 
 
@@ -117,13 +124,15 @@ BETWEEN = {
 def pace(request, monkeypatch):
     """On a card, a plan runs while its step is still being recorded."""
     if request.param == "ahead":
-        monkeypatch.setattr(step_module, "RUNS_AHEAD_ON", ("cpu",))
-        monkeypatch.setattr(step_module, "_NODES_AHEAD", 4)
+        monkeypatch.setattr(stops, "RUNS_AHEAD_ON", ("cpu",))
+        monkeypatch.setattr(stops, "_NODES_AHEAD", 4)
 
 
 @pytest.mark.parametrize("name", BETWEEN)
 def test_every_bit_is_kept(name):
-    report = assert_as_eager(Net(BETWEEN[name]), budget="85%" if name in ("checkpoint", "reentrant") else "70%")
+    report = assert_as_eager(
+        Net(BETWEEN[name]), budget="85%" if name in ("checkpoint", "reentrant") else "70%"
+    )
     assert report.peak_after <= report.budget < report.peak_before
 
 
@@ -154,7 +163,12 @@ def test_layers_with_state():
             h = self.spectral(self.norm(self.spectral(self.norm(x)))) - self.average
             self.average.lerp_(h.detach().mean(0), 0.5)
             self.latest = h.detach()[0] + self.latest
-            return self.net(h + self.average + self.table(torch.arange(len(x)) % 10) + self.gru(self.lstm(h[:3])[0])[0].sum(0))
+            return self.net(
+                h
+                + self.average
+                + self.table(torch.arange(len(x)) % 10)
+                + self.gru(self.lstm(h[:3])[0])[0].sum(0)
+            )
 
     def run(model, step):
         loss = model(rows(seed=step))
@@ -238,7 +252,9 @@ def has_hooks(model, step):
 
 def updates_in_backward(model, step):
     optimizers = {each: torch.optim.Adam([each]) for each in model.blocks[2:].parameters()}
-    hooks = [each.register_post_accumulate_grad_hook(lambda each: optimizers[each].step()) for each in optimizers]
+    hooks = [
+        each.register_post_accumulate_grad_hook(lambda each: optimizers[each].step()) for each in optimizers
+    ]
     backward(model, step)
     for hook in hooks:
         hook.remove()
@@ -287,7 +303,9 @@ def test_results_that_are_read_after_the_update_are_those_of_their_step(update):
     def run(model, step):
         output = model(**tokens(seed=step))
         output.loss.backward()
-        torch.optim.SGD(model.parameters(), 1.0).step() if update == "optimizer" else model.lm_head.weight.data.mul_(2)
+        torch.optim.SGD(
+            model.parameters(), 1.0
+        ).step() if update == "optimizer" else model.lm_head.weight.data.mul_(2)
         return output.logits.float().detach(), output.past_key_values.layers[1].keys + 0
 
     assert_as_eager(llama(), run, steps=2)
@@ -350,7 +368,9 @@ def test_it_says_once_what_it_did_and_the_report_has_the_rest(capfd, tmp_path):
         model.zero_grad()
         model(**tokens()).loss.backward()
     report = graphopt.torch.report(model)
-    assert [line for line in capfd.readouterr().err.splitlines() if "peak" in line] == [f"graphopt: {report.line()}"]
+    assert [line for line in capfd.readouterr().err.splitlines() if "peak" in line] == [
+        f"graphopt: {report.line()}"
+    ]
     assert (report.verdict, report.plans_made) == ("rounding", 1)
     assert "lm_head" in str(report)
     report.write_html(tmp_path / "page.html")

@@ -52,7 +52,9 @@ def test_a_loss_outside_the_model_is_tiled_too():
     def run(model, step):
         batch = tokens(seed=step)
         logits = model(batch["input_ids"]).logits
-        logits.log_softmax(-1).gather(2, batch["labels"][..., None]).sum((1, 2)).diff().sigmoid().mean().backward()
+        logits.log_softmax(-1).gather(2, batch["labels"][..., None]).sum(
+            (1, 2)
+        ).diff().sigmoid().mean().backward()
 
     assert_within(0.2, llama(8192), run)
 
@@ -147,7 +149,9 @@ def test_a_step_that_cannot_fit_says_why_before_it_allocates():
     model = fit(Net(), "1MiB", exact=True)
 
     def run():
-        with pytest.raises(graphopt.GraphoptError, match=r"within 1.0+ MiB.*lowest peak found is.* in blocks\.\d") as error:
+        with pytest.raises(
+            graphopt.GraphoptError, match=r"within 1.0+ MiB.*lowest peak found is.* in blocks\.\d"
+        ) as error:
             model(X).backward()
         assert error.value.status == 3
 
@@ -211,7 +215,10 @@ def test_the_backend_plans_several_graphs_against_one_budget(kind, prepare):
     uncompiled = 2 * X.nbytes * (kind is Net)  # the temporaries of a loss that is in no graph
     assert max(peaks(prepare(model, budget), lambda model, _: model(X).backward())) <= budget + uncompiled
     twin(X).backward()
-    assert all(torch.equal(ours.grad, theirs.grad) for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True))
+    assert all(
+        torch.equal(ours.grad, theirs.grad)
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True)
+    )
 
 
 def test_the_backend_shares_a_budget_between_two_calls_once_it_has_seen_them():
@@ -241,7 +248,9 @@ def test_the_largest_batch_fits_and_a_quarter_more_does_not(monkeypatch, tmp_pat
     for n, fits in ((found[0], True), (found[0] * 5 // 4, False)):
         with torch._subclasses.FakeTensorMode():
             twin = Net(depth=2)
-            graphopt.torch.export("step.json", twin, (torch.empty(n, 32),), optimizer=torch.optim.AdamW(twin.parameters()))
+            graphopt.torch.export(
+                "step.json", twin, (torch.empty(n, 32),), optimizer=torch.optim.AdamW(twin.parameters())
+            )
         try:
             graphopt.rewrite("step.json", "small.json", "fit{device_memory=256MiB}")
             assert fits
@@ -252,12 +261,19 @@ def test_the_largest_batch_fits_and_a_quarter_more_does_not(monkeypatch, tmp_pat
 def test_largest_counts_a_cards_attention_and_only_the_adapters_state():
     from peft import LoraConfig, get_peft_model
 
-    config = hf.LlamaConfig(vocab_size=1024, hidden_size=2048, intermediate_size=2048, num_hidden_layers=1, num_attention_heads=16, attention_dropout=0.1)
+    config = hf.LlamaConfig(
+        vocab_size=1024,
+        hidden_size=2048,
+        intermediate_size=2048,
+        num_hidden_layers=1,
+        num_attention_heads=16,
+        attention_dropout=0.1,
+    )
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     with pytest.raises(graphopt.GraphoptError, match="state alone take"):
         graphopt.torch.largest(model, lambda n: tokens(1, n), "200MiB")
     model = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"], lora_dropout=0.1))
-    # On a CPU, attention with dropout would hold 16 × n × n scores, which are 2 GiB at this length.
+    # On a CPU, attention with dropout would hold 16 n² scores, which are 2 GiB at this length.
     assert graphopt.torch.largest(model, lambda n: tokens(1, n), "2GiB", exact=True) > 8192
     assert all(each.is_meta and each.grad is None for each in model.parameters())

@@ -7,4 +7,14 @@ from graphopt.torch._fitting import fit, report
 from graphopt.torch._largest import largest
 from graphopt.torch._stepping import TrainingStep, load
 
-__all__ = ["FitReport", "Partitioner", "TrainingStep", "backend", "export", "fit", "largest", "load", "report"]
+__all__ = [
+    "FitReport",
+    "Partitioner",
+    "TrainingStep",
+    "backend",
+    "export",
+    "fit",
+    "largest",
+    "load",
+    "report",
+]

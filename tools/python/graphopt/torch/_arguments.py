@@ -82,18 +82,27 @@ class Signature(NamedTuple):
     arguments: dict[str, Argument]
     returns: int
     returns_many: bool
-    needs_device: bool  # it has no tensor from which to take its result's, and the ops that passes add name none
+    needs_device: (
+        bool  # it has no tensor from which to take its result's, and the ops that passes add name none
+    )
 
 
 @functools.cache
 def signature_of(op: Any) -> Signature:
     arguments = {
-        each.name: Argument(each.name, str(each.type) in ("Tensor", "Optional[Tensor]"), each.has_default_value(), each.kwarg_only)
+        each.name: Argument(
+            each.name,
+            str(each.type) in ("Tensor", "Optional[Tensor]"),
+            each.has_default_value(),
+            each.kwarg_only,
+        )
         for each in schema(op).arguments
     }
     returns = schema(op).returns
     returns_many = len(returns) > 1 or any(isinstance(result.type, torch.ListType) for result in returns)
-    is_factory = not any(each.is_tensor for each in arguments.values()) or str(op) == "graphopt.to_device.default"
+    is_factory = (
+        not any(each.is_tensor for each in arguments.values()) or str(op) == "graphopt.to_device.default"
+    )
     return Signature(arguments, len(returns), returns_many, is_factory and "device" in arguments)
 
 

@@ -1,8 +1,8 @@
 """Keeps causal attention causal in a trace.
 
-In eager mode transformers sees that a mask would only be causal, and passes `is_causal` in its place. While it is traced it
-cannot look, and builds a mask of length by length. Here the mask's vectors of positions are computed, which is cheap,
-and the comparisons between them are recognised without being carried out.
+In eager mode transformers sees that a mask would only be causal, and passes `is_causal` in its place. While
+it is traced it cannot look, and builds a mask of length by length. Here the mask's vectors of positions are
+computed, which is cheap, and the comparisons between them are recognised without being carried out.
 """
 
 import enum
@@ -16,7 +16,19 @@ from graphopt.torch._private import real_tensors, version_of
 from graphopt.torch._types import example, example_shape
 
 # With these, what holds for the positions of one length holds for those of any.
-_ON_POSITIONS = {"arange", "add", "sub", "getitem", "unsqueeze", "expand", "diff", "ne", "cumsum", "new_ones", "to"}
+_ON_POSITIONS = {
+    "arange",
+    "add",
+    "sub",
+    "getitem",
+    "unsqueeze",
+    "expand",
+    "diff",
+    "ne",
+    "cumsum",
+    "new_ones",
+    "to",
+}
 
 
 class _Mask(enum.Enum):
@@ -32,7 +44,11 @@ def restore_causal_attention(gm: fx.GraphModule) -> None:
             continue
         queries, keys = (operand.meta["example_value"] for operand in node.args[:2])
         builds_scores = queries.device.type == "cpu" and dropout != 0  # which are larger than any mask
-        if not builds_scores and str(queries.shape[-2]) == str(keys.shape[-2]) and _meaning(mask, known) is _Mask.CAUSAL:
+        if (
+            not builds_scores
+            and str(queries.shape[-2]) == str(keys.shape[-2])
+            and _meaning(mask, known) is _Mask.CAUSAL
+        ):
             node.kwargs = {**node.kwargs, "attn_mask": None, "is_causal": True}
             gm.recompile()
 
@@ -49,37 +65,60 @@ def _find_meaning(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
     value, name = node.meta.get("example_value"), getattr(node.target, "__name__", node.target)
     if isinstance(value, int | torch.SymInt):
         return example(value) if node.op == "placeholder" else None
-    if not isinstance(value, Tensor) or value.is_floating_point() or version_of(value) > 0 or node.op == "placeholder":
+    if (
+        not isinstance(value, Tensor)
+        or value.is_floating_point()
+        or version_of(value) > 0
+        or node.op == "placeholder"
+    ):
         return None
-    if name not in {*_ON_POSITIONS, "le", "gt", "eq", "and_"} or any(_meaning(each, known) is None for each in node.all_input_nodes):
+    if name not in {*_ON_POSITIONS, "le", "gt", "eq", "and_"} or any(
+        _meaning(each, known) is None for each in node.all_input_nodes
+    ):
         return None
     args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
     if value.dim() == 4 and min(example_shape(value)[2:]) > 1:
         is_static = all(isinstance(size, int) for size in value.shape)
         return _mask_of(name, args, is_static) if value.dtype == torch.bool else None
     is_of_steps = name == "ne" and node.args[0].target is torch.diff
-    if name not in _ON_POSITIONS or (name == "ne" and not is_of_steps) or any(isinstance(known[each], _Mask) for each in node.all_input_nodes):
+    if (
+        name not in _ON_POSITIONS
+        or (name == "ne" and not is_of_steps)
+        or any(isinstance(known[each], _Mask) for each in node.all_input_nodes)
+    ):
         return None
     if name == "to":
         return args[0].to(value.dtype)
     kwargs = {key: item for key, item in kwargs.items() if key != "device"}
-    return getattr(args[0], name)(*args[1:], **kwargs) if node.op == "call_method" else node.target(*args, **kwargs)
+    return (
+        getattr(args[0], name)(*args[1:], **kwargs)
+        if node.op == "call_method"
+        else node.target(*args, **kwargs)
+    )
 
 
 def _mask_of(name: str, args: Any, is_static: bool) -> _Mask | None:
     if name in ("to", "expand"):
         return args[0] if isinstance(args[0], _Mask) else None
     if name == "and_":
-        sides = [_Mask.ALL if isinstance(side, Tensor) and side.dim() == 0 and side else side for side in args]
+        sides = [
+            _Mask.ALL if isinstance(side, Tensor) and side.dim() == 0 and side else side for side in args
+        ]
         is_known = all(isinstance(side, _Mask) for side in sides)
         return (_Mask.CAUSAL if _Mask.CAUSAL in sides else _Mask.ALL) if is_known else None
     if len(args) != 2 or not all(isinstance(side, Tensor) for side in args):
         return None
     left, right = args
-    if name == "eq" and left.min() == left.max() == right.min() == right.max():  # one sequence, not several packed
+    if (
+        name == "eq" and left.min() == left.max() == right.min() == right.max()
+    ):  # one sequence, not several packed
         return _Mask.ALL
-    if name == "gt" and is_static and left.min() > right.max():  # a sliding window that is wider than the sequence
+    if (
+        name == "gt" and is_static and left.min() > right.max()
+    ):  # a sliding window that is wider than the sequence
         return _Mask.ALL
     positions = torch.arange(left.shape[-1])
-    is_causal = torch.equal(left, positions.view(1, 1, 1, -1)) and torch.equal(right, positions.view(1, 1, -1, 1))
+    is_causal = torch.equal(left, positions.view(1, 1, 1, -1)) and torch.equal(
+        right, positions.view(1, 1, -1, 1)
+    )
     return _Mask.CAUSAL if name == "le" and is_causal else None

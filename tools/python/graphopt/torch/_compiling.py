@@ -68,7 +68,10 @@ class Partitioner(_private.CustomPartitionerFn):
         piece = self.piece or find_piece()
         share = self.share or (piece.share if piece else 1.0)
         rewritten, report = rewrite_cached(
-            text, f"simplify,{self.passes}".rstrip(","), [*self.flags, f"--budget-share={share}"], f"planning a graph of {len(writer.ops):,} ops"
+            text,
+            f"simplify,{self.passes}".rstrip(","),
+            [*self.flags, f"--budget-share={share}"],
+            f"planning a graph of {len(writer.ops):,} ops",
         )
         before, after = report["before"], report["after"]
         _log.info(

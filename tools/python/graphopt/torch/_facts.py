@@ -27,7 +27,9 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     name = node.target.overloadpacket.__name__
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     # Indexing is tagged for the sake of masks, whose results have lengths that depend on the data.
-    is_gather = name == "index" and all(value is None or value.dtype in (torch.int64, torch.int32) for value in values[1:])
+    is_gather = name == "index" and all(
+        value is None or value.dtype in (torch.int64, torch.int32) for value in values[1:]
+    )
     if finds_positions or (_UNREPEATABLE.intersection(node.target.tags) and not is_gather):
         facts["selects"] = True
     is_copy = is_built_in(node.target) and name in ("clone", "_to_copy", "alias", "detach")
@@ -84,9 +86,7 @@ def host_results(op: Any) -> list[int]:
     """Efficient attention's seed is on the host, although its fake kernel puts it on the card."""
     is_attention = "efficient_attention" in op.overloadpacket.__name__
     return [
-        slot
-        for slot, result in enumerate(schema(op).returns)
-        if is_attention and "philox" in result.name
+        slot for slot, result in enumerate(schema(op).returns) if is_attention and "philox" in result.name
     ]
 
 

@@ -33,9 +33,10 @@ def fit(
 ) -> _Model:
     """Keeps the forward and backward pass of each call within `budget`. Works in place, and returns `model`.
 
-    The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has free.
-    `exact` forbids tiling, so that every bit is kept. `host_memory` allows that much to be offloaded.
-    `flags` are for the graphopt program, such as `--hardware=a100`. `quiet` leaves out the line at the first step.
+    The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has
+    free. `exact` forbids tiling, so that every bit is kept. `host_memory` allows that much to be offloaded.
+    `flags` are for the graphopt program, such as `--hardware=a100`. `quiet` leaves out the line at the first
+    step.
     """
     if not isinstance(model, nn.Module):
         raise GraphoptError(f"fit takes a torch.nn.Module, not a {type(model).__name__}")
@@ -52,7 +53,9 @@ def report(model: nn.Module) -> FitReport:
     calls = (_private.replacement_call(module) for module in model.modules())
     reports = [call.state.trainee.report for call in calls if isinstance(call, _FittedCall)]
     if not reports:
-        raise GraphoptError("graphopt.torch.fit has not been called on this model; a copy of a fitted one is not fitted")
+        raise GraphoptError(
+            "graphopt.torch.fit has not been called on this model; a copy of a fitted one is not fitted"
+        )
     if (found := next(filter(None, reports), None)) is None:
         raise GraphoptError("the model has not been through a backward pass since graphopt.torch.fit")
     return found
@@ -64,7 +67,10 @@ def fit_options(exact: bool, host_memory: object) -> str:
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """PEFT calls a model's `forward` directly, and Lightning its `training_step`. A step then starts at a child."""
+    """PEFT calls a model's `forward` directly, and Lightning its `training_step`.
+
+    A step then starts at a child.
+    """
     for child in module.children():
         is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
         yield from _callable_children(child) if is_container else [_private.unwrapped(child)]
@@ -97,7 +103,7 @@ class _FittedCall:
         self._compiled: Any = earlier._compiled if isinstance(earlier, _FittedCall) else earlier
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
+        module: Any = self._module()
         call = self._compiled or _private.own_call(module)
         if not torch.is_grad_enabled() or _private.is_being_transformed() or self.state.eager_calls:
             return call(*args, **kwargs)
@@ -113,8 +119,10 @@ class _FittedCall:
         devices = [tensor.device for tensor in (*parameters, *tensors)]
         device = next((device for device in devices if device.type != "cpu"), devices[0])
         signature = _signature_of(module, parameters, leaves, list(kwargs), device)
-        if device.type == "meta" or (held := trainee.held_if_eager(signature, device)) is not None:
-            return self._eagerly(lambda: call(*args, **kwargs), signature, 0 if device.type == "meta" else held)
+        if device.type == "meta":
+            return call(*args, **kwargs)
+        if (held := trainee.held_if_eager(signature, device)) is not None:
+            return self._eagerly(lambda: call(*args, **kwargs), signature, held)
 
         step = trainee.step_on(device)
         if id(module) not in step.scopes:
@@ -146,7 +154,11 @@ def _signature_of(
 
     autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     weights = tuple((parameter.requires_grad, parameter.dtype, parameter.shape) for parameter in parameters)
-    sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf] * (type(leaf) is int))]
+    sizes = [
+        size
+        for leaf in leaves
+        for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf] * (type(leaf) is int))
+    ]
     settings = (id(module), module.training, autocast, device, weights, *keywords, *map(setting, leaves))
     return Signature(settings, tuple(sizes))
 
@@ -177,6 +189,11 @@ class _Assignments(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == _SET_DATA and isinstance(args[1], Deferred) and not isinstance(args[0], Deferred):
             args = (args[0], args[1].real_tensor())
-        elif function in _READERS and self._step.is_open and is_plain(args[0]) and self._step.inputs.awaits_write(args[0]):
-            self._step.flush()
+        elif (
+            function in _READERS
+            and self._step.is_open
+            and is_plain(args[0])
+            and self._step.inputs.awaits_write(args[0])
+        ):
+            self._step.stops.flush()
         return function(*args, **(kwargs or {}))

@@ -10,16 +10,30 @@ from graphopt.torch._writing import Json, ProgramWriter
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
-def build_halves(gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int, for_inductor: bool) -> Halves:
+def build_halves(
+    gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: list[Json], count: int, for_inductor: bool
+) -> Halves:
     """`count` is the number of the forward pass's results."""
     sources = [node for node in gm.graph.nodes if node.op in ("placeholder", "get_attr")]
-    # PyTorch's own way to cut a joint graph copies it three times. It is needed only for what is not a plain tensor.
+    # PyTorch's own way to cut a joint graph copies it three times. It is needed only for what is not a plain
+    # tensor.
     is_plain = not writer.spell.sizes and all(map(_private.is_plain_source, sources))
-    is_plain = is_plain and all(result["type"] != "opaque" for op in ops for result in op["out"] if not op["op"].startswith(("aten.", _names.SAVE_GENERATOR)))
+    is_plain = is_plain and all(
+        result["type"] != "opaque"
+        for op in ops
+        for result in op["out"]
+        if not op["op"].startswith(("aten.", _names.SAVE_GENERATOR))
+    )
     is_plain = is_plain and not any(_private.skips_version_check(node) for node in joint.forward)
     graph = fx.Graph()
     early = [node for node in sources if not is_plain or not _private.is_tangent(node)]
-    reader = ProgramReader(graph, {writer.names[node]: graph.node_copy(node) for node in early}, writer.context, writer, for_inductor)
+    reader = ProgramReader(
+        graph,
+        {writer.names[node]: graph.node_copy(node) for node in early},
+        writer.context,
+        writer,
+        for_inductor,
+    )
     reader.analyze_aliases(ops)
     boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
     reader.add_ops(ops[:boundary])
@@ -45,12 +59,16 @@ def build_halves(gm: fx.GraphModule, joint: Joint, writer: ProgramWriter, ops: l
         return _private.finish_halves(gm, (graph, results, saved), (reader.graph, gradients))
 
     needed = {operand for node in late for operand in node.all_input_nodes}.union(gradients)
-    saved = [node for node in forward if node in needed and node.op != "get_attr" and not _private.is_tangent(node)]
+    saved = [
+        node for node in forward if node in needed and node.op != "get_attr" and not _private.is_tangent(node)
+    ]
     graph.output([*results, *gradients]).meta.update(gm.graph.output_node().meta)
     return _private.extract_halves(gm, graph, saved, count)
 
 
-def _hand_over(reader: ProgramReader, names: set[str], tangents: list[fx.Node], writer: ProgramWriter) -> list[fx.Node]:
+def _hand_over(
+    reader: ProgramReader, names: set[str], tangents: list[fx.Node], writer: ProgramWriter
+) -> list[fx.Node]:
     """Gives the backward graph its inputs. Returns the nodes of the forward graph that it takes."""
     read = {name: node for name, node in reader.nodes.items() if name in names}
     saved = [node for node in dict.fromkeys(read.values()) if node.op != "get_attr"]

@@ -1,4 +1,6 @@
-"""`largest`: the longest sequence, or the largest batch, that fits a card. Nothing is computed, and no card is needed."""
+"""`largest`: the longest sequence, or the largest batch, that fits a card. Nothing is computed, and no card
+is needed.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,7 +38,13 @@ def _own_loss(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     output = model(*args, **kwargs)
     if isinstance(output, Mapping) and output.get("loss") is not None:
         return output["loss"]
-    leaves = output.values() if isinstance(output, Mapping) else output if isinstance(output, Sequence) else [output]
+    leaves = (
+        output.values()
+        if isinstance(output, Mapping)
+        else output
+        if isinstance(output, Sequence)
+        else [output]
+    )
     first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad), None)
     return first if first is None or first.dim() == 0 else first.sum()
 
@@ -53,14 +61,18 @@ def largest(
     host_memory: int | float | str | None = None,
     limit: int = _MOST,
 ) -> int:
-    """The largest n, to within 3%, for which a fitted model's step on `make_batch(n)` fits a card of `device_memory`.
+    """The largest n, to within 3%, for which a fitted model's step on `make_batch(n)` fits a card of
+    `device_memory`.
 
-    A batch is a dict of keyword arguments, a tuple of arguments, or one tensor. The model and the batch may be on the meta
-    device. The optimizer holds `optimizer_copies` of each trained parameter, as Adam holds 2. `limit` is the most to try.
+    A batch is a dict of keyword arguments, a tuple of arguments, or one tensor. The model and the batch may
+    be on the meta device. The optimizer holds `optimizer_copies` of each trained parameter, as Adam holds 2.
+    `limit` is the most to try.
     """
     if device_memory is None and not torch.cuda.is_available():
         raise GraphoptError('there is no card here; give device_memory, such as "80GiB"')
-    size = torch.cuda.mem_get_info()[1] if device_memory is None else parse_bytes("device_memory", device_memory)
+    size = (
+        torch.cuda.mem_get_info()[1] if device_memory is None else parse_bytes("device_memory", device_memory)
+    )
     model = _private.unwrapped(model)
     passes = f"simplify,fit{{budget=min {fit_options(exact, host_memory)}}}"
 
@@ -68,7 +80,10 @@ def largest(
     state = {"name": "optimizer", "type": f"u8[{int(optimizer_copies * trained)}]", "kind": "state"}
     fixed = sum(parameter.nbytes for parameter in model.parameters()) + int((optimizer_copies + 1) * trained)
     if fixed > size:
-        raise GraphoptError(f"parameters, their gradients and the optimizer's state alone take {size_text(fixed)}", BUDGET_NOT_MET)
+        raise GraphoptError(
+            f"parameters, their gradients and the optimizer's state alone take {size_text(fixed)}",
+            BUDGET_NOT_MET,
+        )
 
     def record(n: int) -> tuple[Program, int]:
         return _record(model, make_batch(n), loss, autocast)
@@ -77,12 +92,19 @@ def largest(
         """The size of the card that the plan with the lowest peak needs."""
         program = record(n)[0]
         program.inputs.append(state)
-        lowest, report = rewrite_cached(program.text(), passes, (), f"looking for the lowest peak at n = {n:,}")
+        lowest, report = rewrite_cached(
+            program.text(), passes, (), f"looking for the lowest peak at n = {n:,}"
+        )
         counted = report["after"]["peak_bytes"] + sum(report["after"]["resident_bytes"].values())
         # Asked about a card that it surely fits, the program gives its allowance without searching again.
         # Two of its parts are capped on a smaller card.
         counts = rewrite_text(lowest, f"fit{{device_memory={2**31 + 8 * counted}}}")[1]["passes"][0]["counts"]
-        return int(counted + counts["allocator_bytes"] + min(counts["context_bytes"], size // 8) * 5 // 4 + min(counts["scratch_bytes"], size // 12))
+        return int(
+            counted
+            + counts["allocator_bytes"]
+            + min(counts["context_bytes"], size // 8) * 5 // 4
+            + min(counts["scratch_bytes"], size // 12)
+        )
 
     # Recording is quick, so it finds where to start: where eager mode would take several times the card.
     n = min(2, limit)
@@ -92,7 +114,7 @@ def largest(
 
 
 def _search(need: Callable[[int], int], n: int, limit: int, size: int, fixed: int) -> int:
-    """Interpolates between the largest n that is known to fit and the least that does not, or extrapolates."""
+    """Interpolates between the largest n that fits and the least that does not, or extrapolates."""
     below, above = (0, fixed), None
     while True:
         point = (n, need(n))
@@ -108,45 +130,74 @@ def _search(need: Callable[[int], int], n: int, limit: int, size: int, fixed: in
     return below[0]
 
 
-def _record(model: nn.Module, batch: Any, loss: Callable[..., Any], autocast: torch.dtype | None) -> tuple[Program, int]:
-    """The step as a program, and its peak in eager mode. It is recorded as if on the CPU, but with a card's kernels."""
+def _record(
+    model: nn.Module, batch: Any, loss: Callable[..., Any], autocast: torch.dtype | None
+) -> tuple[Program, int]:
+    """The step as a program, and its peak in eager mode.
+
+    It is recorded as if on the CPU, but with a card's kernels.
+    """
     trainee = Trainee(Budget(bytes=0), Planner(""), is_quiet=True)
     step = Step(trainee, HOST, is_dry=True)
     step.scopes = {id(module): name for name, module in model.named_modules()}
-    args, kwargs = ((), dict(batch)) if isinstance(batch, Mapping) else (batch if isinstance(batch, tuple | list) else (batch,), {})
+    args, kwargs = (
+        ((), dict(batch))
+        if isinstance(batch, Mapping)
+        else (batch if isinstance(batch, tuple | list) else (batch,), {})
+    )
     args, kwargs = tree_map_only(Tensor, lambda tensor: _stand_in(step, tensor, "data"), (args, kwargs))
-    weights = {name: _stand_in(step, tensor, "parameter") for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    weights = {
+        name: _stand_in(step, tensor, "parameter")
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
     modes = {module: module.training for module in model.modules()}
     try:
         if not any(modes.values()):  # as `from_pretrained` leaves it
             model.train()
-        with _private.lend_parameters(model, weights, tie_weights=True), _without_fit(model), torch.enable_grad(), step.recording(), _CardKernels():
+        with (
+            _private.lend_parameters(model, weights, tie_weights=True),
+            _without_fit(model),
+            torch.enable_grad(),
+            step.recording(),
+            _CardKernels(),
+        ):
             with torch.autocast("cpu", autocast) if autocast else nullcontext():
                 result = loss(model, *args, **kwargs)
             if not isinstance(result, Tensor) or not result.requires_grad or result.numel() != 1:
-                raise GraphoptError("the loss must be one number that depends on a trained parameter; pass loss=")
+                raise GraphoptError(
+                    "the loss must be one number that depends on a trained parameter; pass loss="
+                )
             _private.run_backward(result)
     finally:
         for module, mode in modes.items():
             module.training = mode
     gradients = [weight.grad.storage_ for weight in weights.values() if isinstance(weight.grad, Deferred)]
-    step.add_stop(list(dict.fromkeys([result.storage_, *gradients])), {}, "end")
+    step.stops.add_stop(list(dict.fromkeys([result.storage_, *gradients])), {}, "end")
     return write_program(Pattern(step.tape), HOST), step.eager_peak
 
 
 def _stand_in(step: Step, tensor: Tensor, role: str) -> Tensor:
-    """A model may look at its batch and buffers, as at a mask. One on the meta device is taken to be all ones."""
+    """A model may look at its batch and buffers, as at a mask.
+
+    One on the meta device is taken to be all ones.
+    """
     is_light = not isinstance(tensor, nn.Parameter)
     meta = make_meta(tensor.shape, tensor.stride(), 0, tensor.dtype, HOST)
     has_data = is_light and not tensor.is_meta and not is_fake(tensor)
-    data = tensor.detach().cpu() if has_data else torch.ones((), dtype=tensor.dtype, device=HOST).expand(tensor.shape)
+    data = (
+        tensor.detach().cpu()
+        if has_data
+        else torch.ones((), dtype=tensor.dtype, device=HOST).expand(tensor.shape)
+    )
     value = step.tape.add_input(meta, role, data, is_light)
     return Deferred.make(Storage(step, value, 0), (), value).requires_grad_(tensor.requires_grad)
 
 
 @contextmanager
 def _without_fit(model: nn.Module) -> Iterator[None]:
-    calls = {module: call for module in model.modules() if (call := _private.replacement_call(module)) is not None}
+    calls = {
+        module: call for module in model.modules() if (call := _private.replacement_call(module)) is not None
+    }
     try:
         for module in calls:
             _private.replace_call(module, None)
@@ -157,10 +208,14 @@ def _without_fit(model: nn.Module) -> Iterator[None]:
 
 
 class _CardKernels(TorchFunctionMode):
-    """Chooses as PyTorch does on a card, where attention never builds its scores and dropout's mask is of bytes."""
+    """Chooses as PyTorch does on a card, where attention never builds its scores and dropout's mask is of
+    bytes.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacement = {F.scaled_dot_product_attention: _attention, F.dropout: _dropout}.get(function, function)
+        replacement: Any = {F.scaled_dot_product_attention: _attention, F.dropout: _dropout}.get(
+            function, function
+        )
         return replacement(*args, **(kwargs or {}))
 
 
@@ -185,11 +240,21 @@ def _attention(
         query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
     is_fused = query.dim() == 4 and query.dtype != torch.float64
     if is_fused and query.itemsize == 2 and attn_mask is None and query.shape[-1] == value.shape[-1] <= 256:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[
+            0
+        ]
     if not is_fused or query.shape[1] != key.shape[1]:  # the efficient kernel does not share keys among heads
         with sdpa_kernel(SDPBackend.MATH):
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+            return F.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
     if attn_mask is not None:
-        bias = torch.where(attn_mask, query.new_zeros(()), -math.inf) if attn_mask.dtype == torch.bool else attn_mask
+        bias = (
+            torch.where(attn_mask, query.new_zeros(()), -math.inf)
+            if attn_mask.dtype == torch.bool
+            else attn_mask
+        )
         attn_mask = bias.to(query.dtype).expand(*query.shape[:3], key.shape[2])
-    return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_efficient_attention(
+        query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
+    )[0]

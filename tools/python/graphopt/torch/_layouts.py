@@ -15,7 +15,15 @@ from graphopt.torch._writing import Json
 aten = torch.ops.aten
 _READ_STRIDES = ("aten.as_strided", "aten._reshape_alias", "aten.view.dtype", "aten.view_as_complex")
 _KEEP_STRIDES = ("graphopt.copy", "graphopt.to_host", "graphopt.to_device")
-_TAKE_ANY_STRIDES = ("aten.", "prims.", "sym.", "graphopt.", "python.", "on_copies.aten.", "_c10d_functional.")
+_TAKE_ANY_STRIDES = (
+    "aten.",
+    "prims.",
+    "sym.",
+    "graphopt.",
+    "python.",
+    "on_copies.aten.",
+    "_c10d_functional.",
+)
 
 
 def view_to_reshape(target: Any) -> Any:

@@ -189,8 +189,18 @@ def source_of(placeholder: fx.Node) -> str:
 
 
 def strict_tracing() -> AbstractContextManager[None]:
-    """Makes Dynamo raise instead of falling back to eager mode, treat floats as constants, and skip logging."""
-    names = ("debug", "info", "warning", "error", "critical", "log", "info_once", "warning_once", "warning_advice")
+    """Makes Dynamo raise in place of falling back, treat floats as constants, and skip logging."""
+    names = (
+        "debug",
+        "info",
+        "warning",
+        "error",
+        "critical",
+        "log",
+        "info_once",
+        "warning_once",
+        "warning_advice",
+    )
     loggers = [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
     context: AbstractContextManager[None] = torch._dynamo.config.patch(
         suppress_errors=False,
@@ -201,7 +211,10 @@ def strict_tracing() -> AbstractContextManager[None]:
 
 
 def inline_regions(gm: fx.GraphModule) -> None:
-    """Opens the blocks that `nested_compile_region` marks, into which no plan could see. It takes torch 2.12."""
+    """Opens the blocks that `nested_compile_region` marks, into which no plan could see.
+
+    It takes torch 2.12.
+    """
     if hasattr(torch._dynamo.config, "inline_invoke_subgraph"):
         from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
 
@@ -337,12 +350,18 @@ def skips_version_check(node: fx.Node) -> bool:
 
 
 def finish_halves(
-    root: fx.GraphModule, forward: tuple[fx.Graph, list[Any], list[fx.Node]], backward: tuple[fx.Graph, list[Any]]
+    root: fx.GraphModule,
+    forward: tuple[fx.Graph, list[Any], list[fx.Node]],
+    backward: tuple[fx.Graph, list[Any]],
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Each graph comes with its results, and the first also with the tensors that it saves."""
     meanings, (graph, results, saved) = root.graph.output_node().meta["desc"], forward
     halves = [
-        (graph, [*results, *saved], [*meanings[: len(results)], *map(SavedForBackwardsAOTOutput, range(len(saved)))]),
+        (
+            graph,
+            [*results, *saved],
+            [*meanings[: len(results)], *map(SavedForBackwardsAOTOutput, range(len(saved)))],
+        ),
         (*backward, meanings[len(results) :]),
     ]
     for half, outputs, descriptions in halves:

@@ -70,7 +70,9 @@ class ProgramReader:
             except GraphoptError as error:
                 raise GraphoptError(f"op {position} ({op['op']}): {error}") from error
             except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
-                raise GraphoptError(f"op {position} ({op['op']}): its operands or attributes are malformed: {error!r}") from error
+                raise GraphoptError(
+                    f"op {position} ({op['op']}): its operands or attributes are malformed: {error!r}"
+                ) from error
 
     def _add_op(self, op: Json) -> None:
         operands = [name and self.nodes[name] for name in op.get("in", [])]

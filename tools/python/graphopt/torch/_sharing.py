@@ -1,7 +1,7 @@
 """One budget for all the graphs of a step under torch.compile.
 
-A graph that is only a piece of its step is not compiled. Its ops are deferred, as those of a fitted model are, and
-the step stops at its end to give Dynamo real tensors.
+A graph that is only a piece of its step is not compiled. Its ops are deferred, as those of a fitted model
+are, and the step stops at its end to give Dynamo real tensors.
 """
 
 import functools
@@ -43,7 +43,12 @@ def shared_budget(passes: str, flags: tuple[str, ...]) -> SharedBudget | None:
     """None unless the pipeline is one `fit` with a budget, and with no option that names parts of a graph."""
     found = re.fullmatch(r"\s*fit\s*\{([^{}]*)\}\s*", passes)
     options = dict(word.partition("=")[::2] for word in found[1].split()) if found else {}
-    if options.get("budget", "min") == "min" or not options.keys() <= {"budget", "tile", "host_memory", "effort"}:
+    if options.get("budget", "min") == "min" or not options.keys() <= {
+        "budget",
+        "tile",
+        "host_memory",
+        "effort",
+    }:
         return None
     budget = Budget.parse(options.pop("budget"))
     return SharedBudget(budget, " ".join(f"{key}={text}".rstrip("=") for key, text in options.items()), flags)
@@ -63,14 +68,22 @@ class DeferredGraph:
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors.values()):
             return self._gm(*args)
         devices = [tensor.device for tensor in tensors.values()]
-        step = self._shared.trainee.step_on(next((each for each in devices if each.type != "cpu"), devices[0]))
+        step = self._shared.trainee.step_on(
+            next((each for each in devices if each.type != "cpu"), devices[0])
+        )
         step.pieces.append(self)
         is_sharded = _private.is_under_fsdp()
         free = {at: each for at, each in tensors.items() if not self._is_written[at] and _is_ordinary(each)}
-        trained = {at: each for at, each in free.items() if isinstance(each, nn.Parameter) and each.requires_grad}
+        trained = {
+            at: each for at, each in free.items() if isinstance(each, nn.Parameter) and each.requires_grad
+        }
         operands = list(args)
         with step.recording():
-            for at, alias in zip(trained, _Parameters.apply(step, is_sharded, *trained.values()) if trained else (), strict=True):
+            for at, alias in zip(
+                trained,
+                _Parameters.apply(step, is_sharded, *trained.values()) if trained else (),
+                strict=True,
+            ):
                 operands[at] = alias
             for at, tensor in free.items():
                 if tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
@@ -78,7 +91,9 @@ class DeferredGraph:
             results = list(self._gm(*operands))
             del operands
             deferred = {at: each for at, each in enumerate(results) if isinstance(each, Deferred)}
-            for at, tensor in zip(deferred, _Leave.apply(step, is_sharded, *deferred.values()) if deferred else (), strict=True):
+            for at, tensor in zip(
+                deferred, _Leave.apply(step, is_sharded, *deferred.values()) if deferred else (), strict=True
+            ):
                 results[at] = tensor
         step.end_call()
         return results
@@ -91,7 +106,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def _deferring(step: Step, tensor: Tensor) -> Tensor:
     """If an earlier graph returned it, it is still that graph's value, which the plan need not keep."""
     with _private.without_torch_functions():
-        if (value := step.returned_value(tensor)) is None:
+        if (value := step.stops.returned_value(tensor)) is None:
             known, value = len(step.tape.values), step.inputs.value_of(tensor)
             # The step holds on to what the code between its graphs has made.
             if value.number >= known and (tensor.grad_fn is not None or _private.is_in_backward()):
@@ -113,7 +128,13 @@ class _Parameters(torch.autograd.Function):
         deferred = [each for each in gradients if isinstance(each, Deferred) and not each.requires_grad]
         if not deferred:
             return None, None, *gradients
-        real = dict(zip(map(id, deferred), deferred[0].storage_.step.give(deferred, releases=ctx.is_sharded), strict=True))
+        real = dict(
+            zip(
+                map(id, deferred),
+                deferred[0].storage_.step.stops.give(deferred, releases=ctx.is_sharded),
+                strict=True,
+            )
+        )
         return None, None, *(real.get(id(each), each) for each in gradients)
 
 
@@ -133,8 +154,10 @@ class _Leave(torch.autograd.Function):
     def forward(ctx: Any, step: Step, is_sharded: bool, *results: Deferred) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.step = step
-        tensors = step.give(results, releases=is_sharded, may_return=not is_sharded)
-        ctx.mark_non_differentiable(*(tensor for tensor, result in zip(tensors, results, strict=True) if not result.requires_grad))
+        tensors = step.stops.give(results, releases=is_sharded, may_return=not is_sharded)
+        ctx.mark_non_differentiable(
+            *(tensor for tensor, result in zip(tensors, results, strict=True) if not result.requires_grad)
+        )
         return tuple(tensors)
 
     @staticmethod
@@ -142,16 +165,25 @@ class _Leave(torch.autograd.Function):
         step: Step = ctx.step if ctx.step.is_open else ctx.step.successor()
         step.watch_engine()
         wraps = [each is not None and _is_ordinary(each) and not each.requires_grad for each in gradients]
-        return None, None, *(_deferring(step, each) if wrap else each for each, wrap in zip(gradients, wraps, strict=True))
+        return (
+            None,
+            None,
+            *(_deferring(step, each) if wrap else each for each, wrap in zip(gradients, wraps, strict=True)),
+        )
 
 
 class WholeOrPiece:
-    """A graph that Dynamo takes for a whole frame. It runs compiled for as long as it is alone in its steps."""
+    """A graph that Dynamo takes for a whole frame.
+
+    It runs compiled for as long as it is alone in its steps.
+    """
 
     def __init__(self, compiled: Callable[..., Any], gm: fx.GraphModule, shared: SharedBudget) -> None:
         self._compiled, self._piece, self._shared = compiled, DeferredGraph(gm, shared), shared
         results = [node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes]
-        self._has_loss = any(isinstance(each, Tensor) and each.requires_grad and each.dim() == 0 for each in results)
+        self._has_loss = any(
+            isinstance(each, Tensor) and each.requires_grad and each.dim() == 0 for each in results
+        )
 
     def __call__(self, *args: Any) -> Any:
         shared = self._shared
@@ -159,10 +191,15 @@ class WholeOrPiece:
             return self._compiled(*args)
         if shared.trainee.budget.bytes is None:  # a share of each graph's own peak is that share of their sum
             return self._piece(*args) if shared.is_in_a_step() else self._compiled(*args)
-        if (earlier := shared.compiled_call()) is not None and not earlier.is_done and not shared.has_overlapped:
+        if (
+            (earlier := shared.compiled_call()) is not None
+            and not earlier.is_done
+            and not shared.has_overlapped
+        ):
             shared.has_overlapped = True
             warnings.warn(
-                "a second call came before the first one's backward pass, so this step may exceed the budget; "
+                "a second call came before the first one's backward pass, so this step may exceed the "
+                "budget; "
                 "from the next step on, its calls share the budget",
                 GraphoptWarning,
                 stacklevel=2,

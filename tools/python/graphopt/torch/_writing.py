@@ -137,7 +137,9 @@ class ProgramWriter:
             op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts}
         )
 
-    def _facts(self, node: fx.Node, operands: list[fx.Node | None], attributes: Json, results: list[Any]) -> Json:
+    def _facts(
+        self, node: fx.Node, operands: list[fx.Node | None], attributes: Json, results: list[Any]
+    ) -> Json:
         """Repeated layers make the same calls, which are described once."""
         examples = [self._example(operand and operand.meta.get("val")) for operand in operands]
         examples += map(self._example, results)
@@ -145,21 +147,33 @@ class ProgramWriter:
         layouts = [example.layout for example in examples]
         if None in layouts or adds_nothing(node):
             return describe(node, operands, results)
-        key = (node.target, repr(attributes), *layouts, *map(storages.index, storages), *map(operands.index, operands))
+        key = (
+            node.target,
+            repr(attributes),
+            *layouts,
+            *map(storages.index, storages),
+            *map(operands.index, operands),
+        )
         if key not in self._known_facts:
             self._known_facts[key] = describe(node, operands, results)
         return self._known_facts[key]
 
     def _example(self, value: Any) -> _Example:
         if (known := self._examples.get(id(value))) is None:
-            layout, storage = "none" if value is None else None, None
+            layout: Any = "none" if value is None else None
+            storage = None
             if is_dense(value) and (layout := static_layout(value)) is not None:
                 storage = storage_id(value)
             if layout is None or layout not in self._layouts:
                 is_on_host = is_dense(value) and self.context.devices.is_host_of_a_card(value.device)
-                self._layouts[layout] = (len(self._layouts), {"type": self.spell(value)} | ({"on_host": True} if is_on_host else {}))
+                self._layouts[layout] = (
+                    len(self._layouts),
+                    {"type": self.spell(value)} | ({"on_host": True} if is_on_host else {}),
+                )
             number, keys = self._layouts[layout]
-            known = self._examples[id(value)] = _Example(value, None if layout is None else number, storage, keys)
+            known = self._examples[id(value)] = _Example(
+                value, None if layout is None else number, storage, keys
+            )
         return known
 
     def _marks(self, node: fx.Node, phase: str) -> Json:

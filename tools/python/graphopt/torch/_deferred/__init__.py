@@ -1,1 +1,1 @@
-"""Deferred execution, which is how `graphopt.torch.fit` works. docs/architecture.md has the overview."""
+"""Deferred execution, which is how `graphopt.torch.fit` works. docs/one-line.md has the overview."""

@@ -43,7 +43,9 @@ def restride(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         like = torch.empty(0, dtype=wrapper.dtype, device="meta")
         size = offset + sum((length - 1) * step for length, step in zip(shape, stride, strict=True)) + 1
-        storage = torch._C._construct_storage_from_data_pointer(0, wrapper.device, max(0, size) * like.itemsize)
+        storage = torch._C._construct_storage_from_data_pointer(
+            0, wrapper.device, max(0, size) * like.itemsize
+        )
         torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, offset, shape, stride)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
 
@@ -53,7 +55,10 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def copy_on_write(tensor: Tensor) -> Tensor | None:
-    """A copy that takes no memory until one of the two is written. None for a mapped file or a NumPy array."""
+    """A copy that takes no memory until one of the two is written.
+
+    None for a mapped file or a NumPy array.
+    """
     try:
         return None if isinstance(tensor, FakeTensor) else torch._lazy_clone(tensor.detach())
     except RuntimeError:
@@ -128,7 +133,9 @@ def calling_module() -> Any:
 def is_under_fsdp() -> bool:
     """Whether the call of a module that FSDP shards is under way."""
     frame: Any = sys._getframe(1)
-    while frame is not None and not (frame.f_code is _CALL_CODE and hasattr(frame.f_locals["self"], "_get_fsdp_state")):
+    while frame is not None and not (
+        frame.f_code is _CALL_CODE and hasattr(frame.f_locals["self"], "_get_fsdp_state")
+    ):
         frame = frame.f_back
     return frame is not None
 

@@ -1,6 +1,5 @@
 """What a step may allocate."""
 
-import math
 import numbers
 import re
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ def size_text(size: float) -> str:
 def parse_bytes(option: str, size: object) -> int:
     """A number of bytes, or a text such as `20GiB`, which the program reads."""
     if isinstance(size, numbers.Real) and 1 < float(size) < 2**62:
-        return math.floor(size)
+        return int(float(size))
     if not isinstance(size, str) or re.search(r"""[{}"'%=]|^\W*$|min""", size):
         raise GraphoptError(f'{option}: {size!r} is not a size; give bytes, or a text such as "20GiB"')
     try:
@@ -48,10 +47,15 @@ class Budget:
         if isinstance(budget, str) and budget.strip() == "min":
             return Budget(share=0.0)
         if isinstance(budget, float) and 0 < budget <= 1:
-            raise GraphoptError(f'budget: {budget} is not a number of bytes; for a share, give "{100 * budget:g}%"')
+            raise GraphoptError(
+                f'budget: {budget} is not a number of bytes; for a share, give "{100 * budget:g}%"'
+            )
         if not isinstance(budget, str) or not budget.strip().endswith("%"):
             return Budget(bytes=parse_bytes("budget", budget))
-        if not re.fullmatch(r"\s*\d*\.?\d+\s*%\s*", budget) or (share := float(budget.strip()[:-1]) / 100) == 0:
+        if (
+            not re.fullmatch(r"\s*\d*\.?\d+\s*%\s*", budget)
+            or (share := float(budget.strip()[:-1]) / 100) == 0
+        ):
             raise GraphoptError(f'budget: {budget!r} is not a share such as "50%"')
         return Budget(share=share)
 
@@ -68,9 +72,15 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        return int(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
+        return int(
+            min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+        )
     meminfo = Path("/proc/meminfo")
-    found = device.type == "cpu" and meminfo.exists() and re.search(r"MemAvailable: +(\d+) kB", meminfo.read_text())
+    found = (
+        device.type == "cpu"
+        and meminfo.exists()
+        and re.search(r"MemAvailable: +(\d+) kB", meminfo.read_text())
+    )
     if not found:
         raise GraphoptError(f"graphopt cannot tell how much memory {device} has free; give a budget")
     return 1024 * int(found[1])

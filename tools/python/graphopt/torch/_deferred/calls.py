@@ -29,14 +29,23 @@ class Meta:
 
     def layout(self) -> tuple[Any, ...]:
         """What is left if its lengths are taken away. A length of 0 or 1, and a broadcast, still show."""
-        marks = tuple(min(size, 2) if step else -1 for size, step in zip(self.shape, self.stride, strict=True))
+        marks = tuple(
+            min(size, 2) if step else -1 for size, step in zip(self.shape, self.stride, strict=True)
+        )
         return self.dtype, self.device, self.order, marks
 
     def is_like(self, other: "Meta") -> bool:
-        return (self.shape, self.dtype, self.device, self.order) == (other.shape, other.dtype, other.device, other.order)
+        return (self.shape, self.dtype, self.device, self.order) == (
+            other.shape,
+            other.dtype,
+            other.device,
+            other.order,
+        )
 
     def is_row_major(self) -> bool:
-        return self.order == tuple(sorted(self.order)) and self.nbytes == self.elements() * self.dtype.itemsize
+        return (
+            self.order == tuple(sorted(self.order)) and self.nbytes == self.elements() * self.dtype.itemsize
+        )
 
     def elements(self) -> int:
         return int(torch.Size(self.shape).numel())
@@ -49,7 +58,9 @@ class Meta:
 @functools.lru_cache(maxsize=2**16)
 def make_meta(shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: Any, device: Any) -> Meta:
     span = sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) + 1 if all(shape) else 0
-    long = iter(sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -stride[axis]))
+    long = iter(
+        sorted((axis for axis, size in enumerate(shape) if size != 1), key=lambda axis: -stride[axis])
+    )
     order = tuple(axis if size == 1 else next(long) for axis, size in enumerate(shape))
     return Meta(tuple(shape), stride, offset, dtype, device, span * dtype.itemsize, order)
 
@@ -115,7 +126,10 @@ class Template:
         return self.function(*args, **kwargs)
 
     def with_numbers(self, replace: Callable[[Any], Any]) -> "Template":
-        """Replaces each length and each scalar. Other integers, such as axes, are not numbers in this sense."""
+        """Replaces each length and each scalar.
+
+        Other integers, such as axes, are not numbers in this sense.
+        """
 
         def visit(item: Any) -> Any:
             if type(item) is list:
@@ -219,10 +233,14 @@ def infer(template: Template, operands: Sequence[Meta], role: str, may_run: bool
         return None
     storages = list(map(storage_id, examples))
     views = tuple(
-        storages.index(storage_id(result)) if isinstance(result, Tensor) and storage_id(result) in storages else None
+        storages.index(storage_id(result))
+        if isinstance(result, Tensor) and storage_id(result) in storages
+        else None
         for result in results
     )
-    metas = tuple(meta_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results)
+    metas = tuple(
+        meta_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results
+    )
     numbers: list[Number] = [size for meta in metas if type(meta) is Meta for size in meta.shape]
 
     def note(number: int | float) -> type:
@@ -237,4 +255,8 @@ def infer(template: Template, operands: Sequence[Meta], role: str, may_run: bool
 
 
 def _nesting_of(returned: Any, slots: Iterator[int]) -> Any:
-    return [_nesting_of(item, slots) for item in returned] if isinstance(returned, list | tuple) else Hole(next(slots))
+    return (
+        [_nesting_of(item, slots) for item in returned]
+        if isinstance(returned, list | tuple)
+        else Hole(next(slots))
+    )

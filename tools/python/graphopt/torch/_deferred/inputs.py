@@ -45,8 +45,11 @@ class Inputs:
 
     def _add(self, tensor: Tensor, meta: Meta, is_batch: bool, scope: str) -> Value:
         is_light = not (tensor.requires_grad or isinstance(base_of(tensor), nn.Parameter))
-        # The caller may refill a batch's memory at any time. A copy would be of all its storage, such as a data set.
-        copy = copy_on_write(tensor) if is_batch and tensor.untyped_storage().nbytes() == meta.nbytes else None
+        # The caller may refill a batch's memory at any time. A copy would be of all its storage, such as a
+        # data set.
+        copy = (
+            copy_on_write(tensor) if is_batch and tensor.untyped_storage().nbytes() == meta.nbytes else None
+        )
         data = tensor.detach() if copy is None else copy
         value = self._tape.add_input(meta, "data" if is_batch else "parameter", data, is_light, scope)
         value.source, value.version = tensor if copy is None else None, version_of(tensor)
@@ -55,14 +58,18 @@ class Inputs:
 
     def awaits_write(self, tensor: Tensor) -> bool:
         known = self._known.get(storage_id(tensor), {}) if self.writes else {}
-        return any(value in self.writes and _overlap(place, _place_of(tensor)) for place, value in known.items())
+        return any(
+            value in self.writes and _overlap(place, _place_of(tensor)) for place, value in known.items()
+        )
 
     def prepare_write(self, tensor: Tensor, *, is_deferred: bool) -> None:
         known, target = self._known.get(storage_id(tensor), {}), _place_of(tensor)
         for place, value in list(known.items()):
             is_hit = _overlap(place, target)
             # The planner orders writes only where they have the same operand.
-            is_ordered = is_deferred and place == target and not (value in self.writes and value in self._read)
+            is_ordered = (
+                is_deferred and place == target and not (value in self.writes and value in self._read)
+            )
             if self.writes and is_hit and not is_ordered:
                 self._flush()
             # Views share a count of their writes, so a tensor that is not hit would still seem changed.

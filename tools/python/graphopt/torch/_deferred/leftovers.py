@@ -1,7 +1,8 @@
 """Results that nobody has read when their step ends, such as the logits beside a loss.
 
-Each is left with a recipe: the ops that compute it, and the values that those start from. The optimizer is about to
-change the parameters, so a recipe has a copy of those that it needs, which takes memory only from their next write.
+Each is left with a recipe: the ops that compute it, and the values that those start from. The optimizer is
+about to change the parameters, so a recipe has a copy of those that it needs, which takes memory only from
+their next write.
 """
 
 import heapq
@@ -19,7 +20,8 @@ def _is_trained(value: Value) -> bool:
 def starting_points(results: Sequence[Value]) -> list[Value]:
     """What the step should keep for these. It goes back op by op, and takes the point with the fewest bytes.
 
-    A parameter counts half, as its copy is no part of the step's peak, and is never made if the result is dropped first.
+    A parameter counts half, as its copy is no part of the step's peak, and is never made if the result is
+    dropped first.
     """
     waiting: list[tuple[int, Node]] = []
     reached: dict[Node, set[Value]] = {}

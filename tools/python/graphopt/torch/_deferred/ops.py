@@ -15,7 +15,15 @@ from graphopt.torch._private import OpOverload, has_side_effect, schema
 aten = torch.ops.aten
 
 # How many numbers these draw depends on their operands' types alone, so they can be skipped over.
-_COUNTABLE_DRAWS = ("rand", "bernoulli", "normal", "uniform", "exponential", "native_dropout", "_scaled_dot_product")
+_COUNTABLE_DRAWS = (
+    "rand",
+    "bernoulli",
+    "normal",
+    "uniform",
+    "exponential",
+    "native_dropout",
+    "_scaled_dot_product",
+)
 _UNDECLARED_VIEWS = ("_unsafe_view.", "unsafe_split.", "unsafe_split_with_sizes.")
 # These update running statistics, though their schemas do not say so.
 _BATCH_NORMS = (
@@ -43,14 +51,18 @@ def kind_of(op: Any) -> Kind:
     signature = schema(op)
     if Tag.inplace_view in op.tags:
         return Kind.RESHAPES_IN_PLACE
-    takes_objects = any(argument.type.kind() in ("ClassType", "AnyType", "PyObjectType") for argument in signature.arguments)
+    takes_objects = any(
+        argument.type.kind() in ("ClassType", "AnyType", "PyObjectType") for argument in signature.arguments
+    )
     if takes_objects or op is aten.record_stream.default or op is aten._pin_memory.default:
         return Kind.IMMEDIATE
     if signature.is_mutable or op.overloadpacket.__name__ in _BATCH_NORMS:
         return Kind.WRITES
     if not signature.returns or has_side_effect(op):
         return Kind.IMMEDIATE
-    is_view = any(result.alias_info is not None for result in signature.returns) or op.__name__.startswith(_UNDECLARED_VIEWS)
+    is_view = any(result.alias_info is not None for result in signature.returns) or op.__name__.startswith(
+        _UNDECLARED_VIEWS
+    )
     return Kind.VIEW if is_view else Kind.PURE
 
 
@@ -82,14 +94,18 @@ def may_draw(op: OpOverload, given: dict[str, Any]) -> bool:
 
 
 def can_draw_later(op: OpOverload, given: dict[str, Any]) -> bool:
-    return given.get("generator") is None and (not is_built_in(op) or op.__name__.startswith(_COUNTABLE_DRAWS))
+    return given.get("generator") is None and (
+        not is_built_in(op) or op.__name__.startswith(_COUNTABLE_DRAWS)
+    )
 
 
 @functools.cache
 def out_of_place(op: OpOverload) -> OpOverload | None:
-    """`add` for `add_` or `add.out`, if there is such a twin with one result, and it draws no random numbers."""
+    """`add` for `add_` or `add.out`, if there is such a twin with one result that draws no numbers."""
     signature = schema(op)
-    written = [each for each in signature.arguments if each.alias_info is not None and each.alias_info.is_write]
+    written = [
+        each for each in signature.arguments if each.alias_info is not None and each.alias_info.is_write
+    ]
     if len(written) != 1 or len(signature.returns) != 1 or Tag.nondeterministic_seeded in op.tags:
         return None
     wanted = [(each.name, each.type) for each in signature.arguments if not each.is_out]

@@ -1,8 +1,9 @@
 """Finds that steps on batches of different lengths are one program with dynamic dimensions.
 
-Tapes with the same forms differ only in their numbers. A number that has been seen to vary becomes a multiple of a
-symbol, or of a product of two. Every later tape is held to that, number by number, so a plan that is proved for the
-program is right for the tape. A tape that disagrees becomes one more witness, and the symbols are found anew.
+Tapes with the same forms differ only in their numbers. A number that has been seen to vary becomes a multiple
+of a symbol, or of a product of two. Every later tape is held to that, number by number, so a plan that is
+proved for the program is right for the tape. A tape that disagrees becomes one more witness, and the symbols
+are found anew.
 """
 
 import itertools
@@ -25,7 +26,9 @@ class Term:
     symbols: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return "*".join([str(self.coefficient)] * (self.coefficient != 1 or not self.symbols) + list(self.symbols))
+        return "*".join(
+            [str(self.coefficient)] * (self.coefficient != 1 or not self.symbols) + list(self.symbols)
+        )
 
     def bind(self, number: Number, bindings: Bindings) -> bool:
         """Whether the term can have this value. If that takes a value for one symbol, it is bound."""
@@ -65,14 +68,23 @@ class Pattern:
         end = len(tape.forms)
         if tape.forms[start:] != self.forms[start:end]:
             return False
-        calls = dict.fromkeys(zip(self.columns[start:end], (node.call for node in tape.nodes[start:]), strict=True))
-        pairs = dict.fromkeys(pair for column, call in calls for pair in zip(column.terms, call.numbers, strict=True))
-        return all(term.bind(number, bindings) for term, number in sorted(pairs, key=lambda pair: len(pair[0].symbols)))
+        calls = dict.fromkeys(
+            zip(self.columns[start:end], (node.call for node in tape.nodes[start:]), strict=True)
+        )
+        pairs = dict.fromkeys(
+            pair for column, call in calls for pair in zip(column.terms, call.numbers, strict=True)
+        )
+        return all(
+            term.bind(number, bindings)
+            for term, number in sorted(pairs, key=lambda pair: len(pair[0].symbols))
+        )
 
     def add_witness(self, tape: Tape) -> None:
         self._witnesses.append([node.call for node in tape.nodes])
         distinct: dict[tuple[Call, ...], Column] = {}
-        self.columns = [distinct.setdefault(calls, Column(calls)) for calls in zip(*self._witnesses, strict=True)]
+        self.columns = [
+            distinct.setdefault(calls, Column(calls)) for calls in zip(*self._witnesses, strict=True)
+        ]
         lengths: dict[tuple[Any, ...], None] = {}
         for calls in distinct:
             count = sum(len(meta.shape) for meta in calls[0].results if type(meta) is Meta)
@@ -90,11 +102,16 @@ def _direction(history: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class _Symbols:
-    """A number's history is its value in each witness. Lengths whose histories are in proportion share a symbol."""
+    """A number's history is its value in each witness.
+
+    Lengths whose histories are in proportion share a symbol.
+    """
 
     def __init__(self, lengths: list[tuple[int, ...]]) -> None:
         self.histories: dict[str, tuple[Any, ...]] = {}
-        self._units: dict[tuple[int, ...], tuple[tuple[str, ...], int]] = {}  # by direction: symbols, and their multiple of it
+        self._units: dict[
+            tuple[int, ...], tuple[tuple[str, ...], int]
+        ] = {}  # by direction: symbols, and their multiple of it
         self._scalars: dict[Any, str] = {}
         multiples: dict[tuple[int, ...], int] = {}
         for history in lengths:

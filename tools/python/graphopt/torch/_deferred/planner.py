@@ -1,4 +1,4 @@
-"""Keeps the patterns of a model's steps and their plans, and asks the program for a plan when none will do."""
+"""Keeps a model's patterns and their plans, and asks the program for a plan when none will do."""
 
 import json
 import math
@@ -20,7 +20,8 @@ from graphopt.torch._deferred.tape import Tape
 BUDGET_NOT_MET = 3  # the program's exit status
 _MOST_PATTERNS = 64
 _MOST_PLANS = 16  # for one pattern
-# When lengths vary, a plan gets these shares of the budget's variable part, so that it serves longer batches too.
+# When lengths vary, a plan gets these shares of the budget's variable part, so that it serves longer batches
+# too.
 _FIRST_SHARE, _LATER_SHARE = 0.85, 0.65
 _SCRATCH_SHARE = 0.08  # of a budget, for what kernels allocate inside themselves, which no plan sees
 _HOPELESS = 0.95  # the search varies, but not so much that this share of its lowest peak is worth another try
@@ -80,7 +81,9 @@ def _targets(plans: _Plans, size: int, limit: Limit, *, is_outgrown: bool) -> li
     fixed = min(size, plans.as_recorded.schedule.fixed_bytes)
     shares = [_LATER_SHARE] * is_outgrown + [_FIRST_SHARE] if plans.program.dims else []
     usable = size if limit.is_free_memory else size - int(size * _SCRATCH_SHARE)  # that has its own allowance
-    return list(dict.fromkeys([*(min(usable, fixed + int(share * (size - fixed))) for share in shares), usable, size]))
+    return list(
+        dict.fromkeys([*(min(usable, fixed + int(share * (size - fixed))) for share in shares), usable, size])
+    )
 
 
 class Planner:
@@ -96,7 +99,10 @@ class Planner:
 
     def learn(self, tape: Tape, *, is_fixed: bool = False) -> tuple[Pattern, Bindings]:
         """With `is_fixed` the pattern is for this tape's lengths alone."""
-        key, bindings = (*tape.forms, *(node.call.numbers for node in tape.nodes if is_fixed)), dict[str, Any]()
+        key, bindings = (
+            (*tape.forms, *(node.call.numbers for node in tape.nodes if is_fixed)),
+            dict[str, Any](),
+        )
         pattern = self._patterns.pop(key, None) or Pattern(tape)
         if not pattern.follows(tape, 0, bindings):
             pattern.add_witness(tape)
@@ -118,26 +124,36 @@ class Planner:
         """An earlier step that started as this one has."""
         expected = self._successors.get(self._streak)
         for pattern in dict.fromkeys([expected, *reversed(self._steps)]):
-            if pattern is not None and pattern.follows(tape, 0, bindings := {}):
+            bindings: Bindings = {}
+            if pattern is not None and pattern.follows(tape, 0, bindings):
                 return pattern, bindings
         return None
 
     def known_plan(self, pattern: Pattern, bindings: Bindings, limit: Limit) -> Plan | None:
         """What `plan` would give, if that takes no planning."""
         plans: _Plans | None = pattern.plans
-        best = plans and plans.fastest_within(limit.preferred, bindings, limit)
+        best = plans.fastest_within(limit.preferred, bindings, limit) if plans else None
         if plans is None or best is None:
             return None
-        return best if best.suits(plans.as_recorded.schedule.peak(bindings) / max(limit.preferred, 1)) else None
+        return (
+            best if best.suits(plans.as_recorded.schedule.peak(bindings) / max(limit.preferred, 1)) else None
+        )
 
-    def plan(self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]) -> Plan:
+    def plan(
+        self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]
+    ) -> Plan:
         try:
             return self._plan(pattern, bindings, limit, device, flags)
         except GraphoptError as error:
-            # The allowance is for an allocator that never gives memory back, as the real one does before it fails.
+            # The allowance is for an allocator that never gives memory back, as the real one does before it
+            # fails.
             plans: _Plans = pattern.plans
             lowest = plans.lowest_share * plans.as_recorded.schedule.peak(bindings)
-            if error.status != BUDGET_NOT_MET or not limit.is_free_memory or lowest > _WORTH_A_TRY * limit.most:
+            if (
+                error.status != BUDGET_NOT_MET
+                or not limit.is_free_memory
+                or lowest > _WORTH_A_TRY * limit.most
+            ):
                 raise
         return self._lowest(plans, bindings, flags)
 
@@ -147,7 +163,9 @@ class Planner:
             plans.lowest = (recorded, self._make(plans, "budget=min", bindings, flags, 0))
         return plans.lowest[1]
 
-    def _plan(self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]) -> Plan:
+    def _plan(
+        self, pattern: Pattern, bindings: Bindings, limit: Limit, device: torch.device, flags: Sequence[str]
+    ) -> Plan:
         if pattern.plans is None:
             program = write_program(pattern, device)
             pattern.plans = _Plans(program, Plan(schedule_program(program, program.ops, program.outputs)))
@@ -163,8 +181,13 @@ class Planner:
                 must_try = is_last_resort and target == size
                 was_refused = load >= plans.refused_load or target < _HOPELESS * plans.lowest_share * recorded
                 if must_try and plans.refusal and was_refused:
-                    raise GraphoptError(f"no plan was found within {size_text(size)} ({size} bytes). {plans.refusal}", BUDGET_NOT_MET)
-                if not must_try and (target < plans.lowest_share * recorded or recorded >= plans.refused_load * target):
+                    raise GraphoptError(
+                        f"no plan was found within {size_text(size)} ({size} bytes). {plans.refusal}",
+                        BUDGET_NOT_MET,
+                    )
+                if not must_try and (
+                    target < plans.lowest_share * recorded or recorded >= plans.refused_load * target
+                ):
                     continue
                 try:
                     option = f"{'free_memory' if limit.is_free_memory else 'budget'}={max(target, 1)}"
@@ -181,7 +204,9 @@ class Planner:
                 return best
         return self._lowest(plans, bindings, flags)
 
-    def _make(self, plans: _Plans, budget: str, bindings: Bindings, flags: Sequence[str], load: float) -> Plan:
+    def _make(
+        self, plans: _Plans, budget: str, bindings: Bindings, flags: Sequence[str], load: float
+    ) -> Plan:
         program, passes = plans.program, f"simplify,fit{{{budget} {self._options}}}"
         text = program.text()
         flags = [*(self._flags or flags), *(f"--dim={name}={bindings[name]}" for name in program.dims)]
@@ -192,4 +217,6 @@ class Planner:
         except GraphoptError as error:
             raise GraphoptError(str(error).rpartition("standard input: fit: ")[2], error.status) from None
         document = json.loads(rewritten)
-        return Plan(schedule_program(program, document["ops"], document["outputs"]), report, text, passes, flags, load)
+        return Plan(
+            schedule_program(program, document["ops"], document["outputs"]), report, text, passes, flags, load
+        )

@@ -1,7 +1,7 @@
 """Writes a pattern as a program in graphopt JSON.
 
-A stop, where the caller needs data, becomes a `graphopt.stop` op between two walls. Nothing is known of a wall, so no
-op passes it, and a plan never runs an op that the caller has not reached yet.
+A stop, where the caller needs data, becomes a `graphopt.stop` op between two walls. Nothing is known of a
+wall, so no op passes it, and a plan never runs an op that the caller has not reached yet.
 """
 
 import json
@@ -51,7 +51,10 @@ class _Spelling:
 
 
 def number_in(name: str) -> int:
-    """A value is named `STEM_NUMBER`, and passes add suffixes after a dot. -1 for one that is not from the tape."""
+    """A value is named `STEM_NUMBER`, and passes add suffixes after a dot.
+
+    -1 for one that is not from the tape.
+    """
     stem, _, number = name.partition(".")[0].rpartition("_")
     return int(number) if stem and number.isdigit() else -1
 
@@ -66,7 +69,12 @@ class _Writer:
         dims = {name: size for name, size in pattern.example.items() if name.startswith("n")}
         # A tensor of each length, from which the program can ask for it.
         inputs = [
-            {"name": name, "type": f"u8[{name}]" if name in dims else "opaque", "on_host": True, "kind": "parameter"}
+            {
+                "name": name,
+                "type": f"u8[{name}]" if name in dims else "opaque",
+                "on_host": True,
+                "kind": "parameter",
+            }
             for name in pattern.example
         ]
         self._program = Program(inputs, [], [], {}, Context(Devices(device)), dims)
@@ -83,7 +91,9 @@ class _Writer:
         for at in reversed(range(len(calls))):
             for number in pattern.forms[at][1:] if is_needed[at] else ():
                 is_needed[producers[number][0]] = True
-        kept = {self._allocator_of(number, calls, producers) for numbers in held.values() for number in numbers}
+        kept = {
+            self._allocator_of(number, calls, producers) for numbers in held.values() for number in numbers
+        }
 
         names: list[str] = []
         for at, (column, call) in enumerate(zip(pattern.columns, calls, strict=True)):
@@ -97,14 +107,20 @@ class _Writer:
                 self._add_stop(call, [names[number] for number in held[at]])
                 continue
             spelling = self._spellings.get(column) or self._spellings.setdefault(column, self._spell(column))
-            results = [{"name": f"{spelling.stem}_{len(names) + slot}"} | each for slot, each in enumerate(spelling.results)]
+            results = [
+                {"name": f"{spelling.stem}_{len(names) + slot}"} | each
+                for slot, each in enumerate(spelling.results)
+            ]
             if call.role != "op" and call.role != "draw":
                 program.numbers[results[0]["name"]] = len(names)
             names += [result["name"] for result in results]
             if call.template is None:
                 program.inputs.append(results[0] | {"kind": call.role})
                 continue
-            used = [operands[each] if type(each) is int else each and self._name_of(each) for each in spelling.operands]
+            used = [
+                operands[each] if type(each) is int else each and self._name_of(each)
+                for each in spelling.operands
+            ]
             marks = self._phase | ({"scope": scope} if scope else {}) | ({"keep": True} if at in kept else {})
             program.ops.append(spelling.keys | {"in": used, "out": results} | marks)
         return program
@@ -146,7 +162,11 @@ class _Writer:
             return str(term.symbols[0])
         if term not in self._computed:
             if term.coefficient != 1:
-                op: Json = {"op": "sym.mul", "in": [self._name_of(Term(1, term.symbols))], "attrs": {"args": [{}, term.coefficient]}}
+                op: Json = {
+                    "op": "sym.mul",
+                    "in": [self._name_of(Term(1, term.symbols))],
+                    "attrs": {"args": [{}, term.coefficient]},
+                }
             elif len(term.symbols) > 1:
                 factors = [self._name_of(Term(1, (symbol,))) for symbol in term.symbols]
                 op = {"op": "sym.mul", "in": factors, "attrs": {"args": [{}, {}]}}
@@ -185,7 +205,9 @@ class _Writer:
             kwargs = {name: fill(item, tensors) for name, item in template.kwargs.items()}
             return graph.call_function(op, tuple(fill(template.args, tensors)), kwargs)
 
-        operands, attributes = encode_call(node_of(call.template.with_numbers(number_or_node)), self._program.context)
+        operands, attributes = encode_call(
+            node_of(call.template.with_numbers(number_or_node)), self._program.context
+        )
         example = node_of(call.template)
         name = str(op) if op is call.template.function else ON_COPIES + str(op)
         facts = {} if name.startswith(ON_COPIES) else _facts_of(call, example, tensors, operands)
@@ -197,7 +219,10 @@ class _Writer:
             slots.append(len(tensors))
         else:
             facts["pure"] = True
-        orders = [list(meta.order) if type(meta) is Meta and viewed is None else [] for meta, viewed in zip(call.results, call.views, strict=True)]
+        orders = [
+            list(meta.order) if type(meta) is Meta and viewed is None else []
+            for meta, viewed in zip(call.results, call.views, strict=True)
+        ]
         facts |= {"dim_orders": orders} if any(order != sorted(order) for order in orders) else {}
         keys = {"op": name} | ({"attrs": attributes} if attributes else {}) | {"facts": facts}
         if call.role == "draw" and device_of(call) != devices.own:
@@ -211,9 +236,17 @@ def _facts_of(call: Call, node: fx.Node, tensors: list[fx.Node], operands: list[
         for tensor, meta in zip(tensors, call.operands, strict=True):
             tensor.meta["val"] = fake_of(meta)
         results = [
-            tensors[viewed].meta["val"] if viewed is not None else fake_of(meta) if type(meta) is Meta else meta
+            tensors[viewed].meta["val"]
+            if viewed is not None
+            else fake_of(meta)
+            if type(meta) is Meta
+            else meta
             for meta, viewed in zip(call.results, call.views, strict=True)
         ]
     node.meta["val"] = fill(call.nesting, results)
     facts = describe(node, operands, results)
-    return {key: fact for key, fact in facts.items() if key not in ("pure", "random", "replayable", "generator_bytes", "dim_orders")}
+    return {
+        key: fact
+        for key, fact in facts.items()
+        if key not in ("pure", "random", "replayable", "generator_bytes", "dim_orders")
+    }

@@ -1,8 +1,8 @@
 """Computes what a step needs at each of its stops, within its budget.
 
-Most steps have one stop, at their end, and are planned whole. At an earlier stop the rest is not known yet. If the step
-has started like an earlier one, it follows the plan for that. Otherwise it is frugal: it computes what is asked for,
-keeps little else, and computes the rest again when that is needed.
+Most steps have one stop, at their end, and are planned whole. At an earlier stop the rest is not known yet.
+If the step has started like an earlier one, it follows the plan for that. Otherwise it is frugal: it computes
+what is asked for, keeps little else, and computes the rest again when that is needed.
 """
 
 import contextlib
@@ -79,7 +79,7 @@ class Progress:
             if (found := self._planner.predict(self._tape)) is not None:
                 pattern, bindings = found
                 plan = self._planner.known_plan(pattern, pattern.latest | bindings, now := limit())
-                self._following = plan and self._follow(pattern, plan, bindings, now)
+                self._following = self._follow(pattern, plan, bindings, now) if plan else None
         if self._following is not None and self._goes_on(self._following):
             with contextlib.suppress(Unavailable):
                 return self._following.run.ahead()
@@ -94,7 +94,9 @@ class Progress:
             self._following = self._start(stop)
         self._has_stopped = True
         if self._following is not None:
-            with contextlib.suppress(Unavailable):  # as when the plan wants a parameter that FSDP has not gathered
+            with contextlib.suppress(
+                Unavailable
+            ):  # as when the plan wants a parameter that FSDP has not gathered
                 return self._follow_to(self._following, stop)
         self._following, self.is_frugal = None, True
         if stop.is_last:
@@ -109,7 +111,8 @@ class Progress:
         try:
             plan = self._planner.plan(pattern, pattern.latest | bindings, limit, self._device, self._flags)
         except GraphoptError as error:
-            # A step that is only expected may not come, and one with dynamic lengths has fewer ways to be tiled.
+            # A step that is only expected may not come, and one with dynamic lengths has fewer ways to be
+            # tiled.
             if error.status != BUDGET_NOT_MET or (stop.is_last and not bindings):
                 raise
             return None
@@ -117,21 +120,36 @@ class Progress:
 
     def _follow(self, pattern: Pattern, plan: Plan, bindings: Bindings, limit: Limit) -> _Following:
         allowed = max(limit.most, plan.need(pattern.latest | bindings, limit))
-        return _Following(pattern, plan, bindings, limit, allowed, len(self._tape.nodes), Run(plan.schedule, self._tape, bindings))
+        return _Following(
+            pattern,
+            plan,
+            bindings,
+            limit,
+            allowed,
+            len(self._tape.nodes),
+            Run(plan.schedule, self._tape, bindings),
+        )
 
     def _goes_on(self, following: _Following) -> bool:
         pattern, bindings, known = following.pattern, following.bindings, len(following.bindings)
         if not pattern.follows(self._tape, following.checked, bindings):
             return False
         following.checked = len(self._tape.nodes)
-        return len(bindings) == known or following.plan.need(pattern.latest | bindings, following.limit) <= following.allowed
+        return (
+            len(bindings) == known
+            or following.plan.need(pattern.latest | bindings, following.limit) <= following.allowed
+        )
 
     def _follow_to(self, following: _Following, stop: Stop) -> list[Tensor]:
         data = following.run.to_stop()
         if stop.is_last:
             following.pattern.latest = following.bindings
             self._planner.note_step(following.pattern)
-            self.plan, self.peak, self.limit = following.plan, following.plan.schedule.peak(following.bindings), following.limit
+            self.plan, self.peak, self.limit = (
+                following.plan,
+                following.plan.schedule.peak(following.bindings),
+                following.limit,
+            )
         return data[: len(stop.wanted)]
 
     def _frugally(self, stop: Stop) -> list[Tensor]:
@@ -171,7 +189,12 @@ class Progress:
         room = (stop.limit().less(stop.lent_bytes).preferred) // 3 - sum(self._kept.values())
         nodes, wanted, extras = set(ancestors(roots)), {value.owner() for value in stop.wanted}, []
         for value in dict.fromkeys(candidate.owner() for candidate in candidates):
-            is_new = value.node in nodes and value.data is None and value not in wanted and type(value.meta) is Meta
+            is_new = (
+                value.node in nodes
+                and value.data is None
+                and value not in wanted
+                and type(value.meta) is Meta
+            )
             if is_new and value.meta.nbytes <= room:
                 extras.append(value)
                 room -= value.meta.nbytes
@@ -195,4 +218,6 @@ class Progress:
         except GraphoptError as error:
             if error.status != BUDGET_NOT_MET or not bindings:
                 raise
-        return self._planner.plan(self._planner.learn(piece, is_fixed=True)[0], {}, limit, self._device, self._flags), {}
+        return self._planner.plan(
+            self._planner.learn(piece, is_fixed=True)[0], {}, limit, self._device, self._flags
+        ), {}

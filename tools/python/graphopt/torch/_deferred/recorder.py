@@ -24,7 +24,8 @@ _calls: dict[tuple[Any, ...], Call | None] = {}
 _KNOWN_TYPES = frozenset((Deferred, Result, _private.FakeTensor, Tensor, torch.nn.Parameter))
 _ALIASES = (aten.detach.default, aten.alias.default)
 _UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)
-# These kernels first copy so many of their operands, unless they are row-major. A recorded copy can be planned.
+# These kernels first copy so many of their operands, unless they are row-major. A recorded copy can be
+# planned.
 _DENSE_OPERANDS = {
     aten.native_layer_norm.default: 1,
     aten.native_layer_norm_backward.default: 2,
@@ -46,7 +47,9 @@ class Recorder(_private.TorchDispatchMode):
         super().__init__()
         self.step = step
         self.is_suspended = False
-        self._ranges: list[str] = []  # the profiler's open ranges, by which FSDP and optimizers show themselves
+        self._ranges: list[
+            str
+        ] = []  # the profiler's open ranges, by which FSDP and optimizers show themselves
         self._fake_mode = _private.active_fake_mode()
         self._scopes: dict[int, str] = {}  # by the sequence number of an autograd node
         self.scope = ""
@@ -68,10 +71,12 @@ class Recorder(_private.TorchDispatchMode):
         kind, is_model = ops.kind_of(op), self._locate()
         if not has_deferred and self._ranges:
             if any(name.startswith("FSDP::") for name in self._ranges):
-                return op(*args, **kwargs)  # it frees and refills parameters, but leaves their values as they are
+                return op(
+                    *args, **kwargs
+                )  # it frees and refills parameters, but leaves their values as they are
             is_model = is_model and not any(name.startswith("Optimizer.") for name in self._ranges)
-        if len(self.step.tape.nodes) >= self.step.next_run_ahead:
-            self.step.run_ahead()
+        if len(self.step.tape.nodes) >= self.step.stops.next_run_ahead:
+            self.step.stops.run_ahead()
         try:
             if kind is Kind.VIEW:
                 return self.view(op, args, kwargs)
@@ -87,9 +92,9 @@ class Recorder(_private.TorchDispatchMode):
 
     def _enter_range(self, name: str) -> None:
         if name.startswith(("FSDP::post_forward", "FSDP::post_backward_accumulate")):
-            self.step.release(is_root="(" not in name)
+            self.step.stops.release(is_root="(" not in name)
         elif name.startswith("Optimizer."):
-            self.step.flush()
+            self.step.stops.flush()
         self._ranges.append(name)
 
     def _locate(self) -> bool:
@@ -144,7 +149,9 @@ class Recorder(_private.TorchDispatchMode):
             else:
                 key.append((kind, item.hex() if kind is float else item))
 
-    def find_call(self, function: Any, args: Any, kwargs: dict[str, Any], role: str = "op") -> tuple[Call, list[Value]]:
+    def find_call(
+        self, function: Any, args: Any, kwargs: dict[str, Any], role: str = "op"
+    ) -> tuple[Call, list[Value]]:
         """An argument may be a `Value` in place of a tensor."""
         key: list[Any] = [function, role, *kwargs]
         operands: list[Value] = []
@@ -155,12 +162,16 @@ class Recorder(_private.TorchDispatchMode):
         if call is None and spelt not in _calls:
             if len(_calls) > _MOST_CALLS:
                 _calls.clear()
-            call = _calls[spelt] = self._work_out(function, args, kwargs, [each.meta for each in operands], role)
+            call = _calls[spelt] = self._work_out(
+                function, args, kwargs, [each.meta for each in operands], role
+            )
         if call is None:
             raise NeedsData
         return call, operands
 
-    def _work_out(self, function: Any, args: Any, kwargs: dict[str, Any], metas: list[Meta], role: str) -> Call | None:
+    def _work_out(
+        self, function: Any, args: Any, kwargs: dict[str, Any], metas: list[Meta], role: str
+    ) -> Call | None:
         slots = iter(range(len(metas)))
 
         def holed(item: Any) -> Any:
@@ -190,7 +201,11 @@ class Recorder(_private.TorchDispatchMode):
         if call.role == "draw":
             is_real = self._fake_mode is None and not step.is_dry
             with real_tensors():
-                state = draws.generator_of(draws.device_of(call)).get_state() if is_real else torch.empty(0, dtype=torch.uint8)
+                state = (
+                    draws.generator_of(draws.device_of(call)).get_state()
+                    if is_real
+                    else torch.empty(0, dtype=torch.uint8)
+                )
                 operands = [*operands, step.inputs.value_of(state)]
             if is_real:
                 draws.skip_over(call)
@@ -212,7 +227,11 @@ class Recorder(_private.TorchDispatchMode):
         call, operands = self.find_call(op, args, kwargs)
         if op in _UNINITIALIZED and (meta := call.results[0]).nbytes == meta.elements() * meta.dtype.itemsize:
             # Its operand would have to exist whole, only to be measured.
-            return self.new_tensor(self.record(aten.empty_permuted.default, meta.shape, meta.order, dtype=meta.dtype, device=meta.device))
+            return self.new_tensor(
+                self.record(
+                    aten.empty_permuted.default, meta.shape, meta.order, dtype=meta.dtype, device=meta.device
+                )
+            )
         if call.views.count(None) < len(call.views) or Meta not in map(type, call.results):
             if Meta in map(type, call.results):
                 raise NeedsData  # it returns an operand, which its schema does not say
@@ -253,7 +272,10 @@ class Recorder(_private.TorchDispatchMode):
         if type(call.nesting) is Hole and call.results[0] is operands[0].meta:  # as in `x[:]`
             return Deferred.make(base.storage_, base.views_, operands[0])
         values = enumerate(self.add(call, operands))
-        return fill(call.nesting, [Deferred.make(base.storage_, (*base.views_, (call, slot)), value) for slot, value in values])
+        return fill(
+            call.nesting,
+            [Deferred.make(base.storage_, (*base.views_, (call, slot)), value) for slot, value in values],
+        )
 
     # Running
 
@@ -262,8 +284,8 @@ class Recorder(_private.TorchDispatchMode):
         step, tensors = self.step, ops.tensors_in([args, list(kwargs.values())])
         exposed, written = ops.exposed_operands(op, args, kwargs)
         deferred = [tensor for tensor in tensors if isinstance(tensor, Deferred)]
-        step.hand_over([tensor.storage_ for tensor in exposed if isinstance(tensor, Deferred)])
-        data = dict(zip(map(id, deferred), step.read_all(deferred), strict=True))
+        step.stops.hand_over([tensor.storage_ for tensor in exposed if isinstance(tensor, Deferred)])
+        data = dict(zip(map(id, deferred), step.stops.read_all(deferred), strict=True))
 
         def real(item: Any) -> Any:
             if isinstance(item, list | tuple) and ops.tensors_in(item):
@@ -272,12 +294,14 @@ class Recorder(_private.TorchDispatchMode):
 
         plain = [tensor for tensor in map(real, tensors) if is_plain(tensor)]
         if reads and any(map(step.inputs.awaits_write, plain)):
-            step.flush()
+            step.stops.flush()
         for tensor in filter(is_plain, map(real, written)):
             step.inputs.prepare_write(tensor, is_deferred=False)
         returned = op(*real(args), **{name: real(item) for name, item in kwargs.items()})
         if reads and deferred and isinstance(op, OpOverload) and not schema(op).is_mutable:
-            step.note_unplanned([each for each in leaves(returned) if isinstance(each, Tensor) and is_plain(each)])
+            step.note_unplanned(
+                [each for each in leaves(returned) if isinstance(each, Tensor) and is_plain(each)]
+            )
         # An op that works in place returns the very object that it was given.
         originals = {id(data[id(tensor)]): tensor for tensor in written if isinstance(tensor, Deferred)}
         if originals and isinstance(returned, tuple):

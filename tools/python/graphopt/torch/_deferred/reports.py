@@ -11,7 +11,11 @@ from graphopt.torch._deferred.planner import Plan
 if TYPE_CHECKING:
     from graphopt.torch._deferred.step import Step
 
-_VERDICTS = {"unchanged": "its ops are unchanged", "proved": "proved the same", "rounding": "proved equal up to rounding"}
+_VERDICTS = {
+    "unchanged": "its ops are unchanged",
+    "proved": "proved the same",
+    "rounding": "proved equal up to rounding",
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,8 @@ class FitReport:
 
     def line(self) -> str:
         return (
-            f"peak {size_text(self.peak_before)} -> {size_text(self.peak_after)} (budget {size_text(self.budget)}), "
+            f"peak {size_text(self.peak_before)} -> {size_text(self.peak_after)} (budget "
+            f"{size_text(self.budget)}), "
             f"modelled time {self.added_time:+.1%}, {_VERDICTS[self.verdict]}"
         )
 
@@ -48,8 +53,8 @@ class FitReport:
 
 
 def summarize(step: "Step", limit: Limit, plans_made: int) -> FitReport:
-    progress, plan = step.progress, step.progress.plan
-    details = plan and plan.report
+    progress, plan = step.stops.progress, step.stops.progress.plan
+    details = plan.report if plan else None
     entry = details["passes"][-1] if details else {}
     return FitReport(
         step.eager_peak + step.unplanned_bytes,

@@ -1,4 +1,6 @@
-"""Runs the ops of a plan, or those of a tape as they were recorded, and frees each value after its last reader."""
+"""Runs the ops of a plan, or those of a tape as they were recorded, and frees each value after its last
+reader.
+"""
 
 import ast
 import functools
@@ -39,7 +41,9 @@ class Instruction:
     generator: torch.device | None = None
     orders: dict[Name, Sequence[int]] | None = None  # of results whose strides another op reads
     origin: int = -1  # the number on the tape of the value that it computes, or computes a tile of
-    loads: list[tuple[Name, int]] = field(default_factory=list)  # the operands that are on the tape, with their numbers
+    loads: list[tuple[Name, int]] = field(
+        default_factory=list
+    )  # the operands that are on the tape, with their numbers
     symbols: Sequence[Any] = ()  # and those that are symbols
     is_write: bool = False
     frees: list[Name] = field(default_factory=list)
@@ -48,7 +52,9 @@ class Instruction:
 class Schedule:
     """`numbers` has the values whose data is on the tape: its inputs, and the results of its writes."""
 
-    def __init__(self, instructions: list[Instruction], numbers: dict[Any, int], symbols: Container[Name] = ()) -> None:
+    def __init__(
+        self, instructions: list[Instruction], numbers: dict[Any, int], symbols: Container[Name] = ()
+    ) -> None:
         self.instructions = instructions
         last_use: dict[Name, int] = {}
         owners: dict[Name, Name] = {}
@@ -58,7 +64,9 @@ class Schedule:
             instruction.loads = [(name, numbers[name]) for name in instruction.operands if name in numbers]
             instruction.symbols = [name for name in instruction.operands if name in symbols]
             instruction.is_write = any(name in numbers for name in instruction.results)
-            for name, size, base in zip(instruction.results, instruction.sizes, instruction.bases, strict=True):
+            for name, size, base in zip(
+                instruction.results, instruction.sizes, instruction.bases, strict=True
+            ):
                 if base is not None:
                     owners[name] = owners.get(base, base)
                 elif size:
@@ -70,7 +78,11 @@ class Schedule:
         events = [(2 * at, size, 1) for at, size in allocations.values()]
         events += [(2 * ends[name] + 1, size, -1) for name, (_, size) in allocations.items()]
         self._events = [event[1:] for event in sorted(events, key=operator.itemgetter(0))]
-        self.fixed_bytes = sum(size for name, (_, size) in allocations.items() if ends[name] == len(instructions) - 1 and isinstance(size, int))
+        self.fixed_bytes = sum(
+            size
+            for name, (_, size) in allocations.items()
+            if ends[name] == len(instructions) - 1 and isinstance(size, int)
+        )
         self._peaks: dict[Any, int] = {}
 
     def peak(self, bindings: Bindings) -> int:
@@ -79,7 +91,9 @@ class Schedule:
             sizes = {size: _bytes_of(size, lengths) for size in {size for size, _ in self._events}}
             if len(self._peaks) > 2**12:
                 self._peaks.clear()
-            self._peaks[key] = max(itertools.accumulate(sign * sizes[size] for size, sign in self._events), default=0)
+            self._peaks[key] = max(
+                itertools.accumulate(sign * sizes[size] for size, sign in self._events), default=0
+            )
         return self._peaks[key]
 
 
@@ -100,7 +114,9 @@ class Run:
     def ahead(self) -> None:
         """Goes on for as long as the ops have been recorded."""
         count = len(self._values)
-        while (instruction := self._instructions[self._next]).template is not None and instruction.origin < count:
+        while (
+            instruction := self._instructions[self._next]
+        ).template is not None and instruction.origin < count:
             is_known = all(number < count for _, number in instruction.loads)
             if not is_known or not all(map(self._bindings.__contains__, instruction.symbols)):
                 return
@@ -140,7 +156,12 @@ def _symbol_value(name: str, number: int | str) -> Any:
     return torch.empty(number, device="meta") if name.startswith("n") else number
 
 
-_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+}
 
 
 @functools.lru_cache(maxsize=2**12)
@@ -184,13 +205,20 @@ def schedule_tape(tape: Tape, device: torch.device) -> Schedule:
         if call.template is None and call.results:
             continue
         results = range(node.first, node.first + len(call.results))
-        metas = {name: meta for name, meta, viewed in zip(results, call.results, call.views, strict=True) if type(meta) is Meta and viewed is None}
+        metas = {
+            name: meta
+            for name, meta, viewed in zip(results, call.results, call.views, strict=True)
+            if type(meta) is Meta and viewed is None
+        }
         instructions.append(
             Instruction(
                 call.template and _reshaping(call.template),
                 operands,
                 results,
-                [metas[name].nbytes if name in metas and metas[name].device.type == device.type else 0 for name in results],
+                [
+                    metas[name].nbytes if name in metas and metas[name].device.type == device.type else 0
+                    for name in results
+                ],
                 [None if viewed is None else operands[viewed] for viewed in call.views],
                 draws.device_of(call) if call.role == "draw" else None,
                 {name: meta.order for name, meta in metas.items()} if is_strict else None,
@@ -216,8 +244,9 @@ def schedule_program(program: Program, ops: list[Json], outputs: list[str]) -> S
         if key not in templates:
             templates[key] = _template_of(op["op"], op.get("attrs", {}), absent, is_on_host, program.context)
         bases = {view["result"]: operands[view["operand"]] for view in facts.get("views", [])}
-        orders = {
-            result["name"]: (facts["dim_orders"][slot] if "dim_orders" in facts else []) or range(len(parse_type(result["type"])[1]))
+        orders: dict[Name, Sequence[int]] = {
+            result["name"]: (facts["dim_orders"][slot] if "dim_orders" in facts else [])
+            or range(len(parse_type(result["type"])[1]))
             for slot, result in enumerate(results)
             if result["name"] in as_traced and "[" in result["type"] and slot not in bases
         }
@@ -228,7 +257,9 @@ def schedule_program(program: Program, ops: list[Json], outputs: list[str]) -> S
                 [result["name"] for result in results],
                 [0 if result.get("on_host") else _size_of(result["type"]) for result in results],
                 [bases.get(slot) for slot in range(len(results))],
-                devices.find(op.get("generator", devices.name(devices.own))) if "generator" in facts else None,
+                devices.find(op.get("generator", devices.name(devices.own)))
+                if "generator" in facts
+                else None,
                 orders or None,
                 number_in(results[0]["name"]) if results else -1,
             )
@@ -237,12 +268,19 @@ def schedule_program(program: Program, ops: list[Json], outputs: list[str]) -> S
     return Schedule([*instructions, Instruction(None, outputs)], program.numbers, symbols)
 
 
-def _template_of(name: str, attributes: Json, absent: tuple[bool, ...], is_on_host: bool, context: Context) -> Template:
+def _template_of(
+    name: str, attributes: Json, absent: tuple[bool, ...], is_on_host: bool, context: Context
+) -> Template:
     slots = itertools.count()
     holes: list[Any] = [None if is_absent else Hole(next(slots)) for is_absent in absent]
     op = _names.resolve(name.removeprefix(ON_COPIES))
     if not isinstance(op, OpOverload):
         return Template(op, decode(attributes["args"], iter(holes), context), {})
     if signature_of(op).needs_device:
-        attributes = {"device": {"device": "cpu" if is_on_host else context.devices.name(context.devices.own)}} | attributes
-    return Template(OnCopies(op) if name.startswith(ON_COPIES) else view_to_reshape(op), *decode_call(op, holes, attributes, context))
+        attributes = {
+            "device": {"device": "cpu" if is_on_host else context.devices.name(context.devices.own)}
+        } | attributes
+    return Template(
+        OnCopies(op) if name.startswith(ON_COPIES) else view_to_reshape(op),
+        *decode_call(op, holes, attributes, context),
+    )

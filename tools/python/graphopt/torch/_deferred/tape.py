@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from graphopt._program import GraphoptError
-from graphopt.torch._private import version_of
 from graphopt.torch._deferred.calls import Call, Meta, input_call
+from graphopt.torch._private import version_of
 
 _serials = itertools.count()
 
@@ -59,7 +59,10 @@ class Value:
     def owner(self) -> "Value":
         """The value whose storage this one shares."""
         value = self
-        while value.data is None and (viewed := value.node.call.views[value.number - value.node.first]) is not None:
+        while (
+            value.data is None
+            and (viewed := value.node.call.views[value.number - value.node.first]) is not None
+        ):
             value = value.node.operands[viewed]
         return value
 
@@ -73,14 +76,18 @@ class Tape:
         self._copies: dict[Node, list[Value]] = {}  # of other tapes' nodes, as the next is of their values
         self._inputs: dict[Value, Value] = {}
 
-    def add(self, call: Call, operands: Sequence[Value], scope: str = "", is_backward: bool = False) -> list[Value]:
+    def add(
+        self, call: Call, operands: Sequence[Value], scope: str = "", is_backward: bool = False
+    ) -> list[Value]:
         first = len(self.values)
         node = Node(call, operands, first, scope, is_backward)
         form, is_light = [call.form], call.role != "write"
         for operand in operands:
             form.append(operand.number)
             is_light = is_light and operand.is_light
-        results = [Value(meta, node, self.serial, first + slot, is_light) for slot, meta in enumerate(call.results)]
+        results = [
+            Value(meta, node, self.serial, first + slot, is_light) for slot, meta in enumerate(call.results)
+        ]
         self.nodes.append(node)
         self.forms.append(tuple(form))
         self.values += results
@@ -103,7 +110,9 @@ class Tape:
             return self._copies[other.node][other.number - other.node.first]
         if other not in self._inputs:
             role = "data" if other.node.call.role == "data" else "parameter"
-            value = self._inputs[other] = self.add_input(other.meta, role, other.data, other.is_light, other.node.scope)
+            value = self._inputs[other] = self.add_input(
+                other.meta, role, other.data, other.is_light, other.node.scope
+            )
             value.source, value.version = other.source, other.version
         return self._inputs[other]
 

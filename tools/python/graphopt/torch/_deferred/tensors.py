@@ -15,7 +15,9 @@ from graphopt.torch._private import tree_leaves
 if TYPE_CHECKING:
     from graphopt.torch._deferred.step import Step
 
-Views = tuple[tuple[Call, int], ...]  # the calls that lead from a storage to a view, each with a result's slot
+Views = tuple[
+    tuple[Call, int], ...
+]  # the calls that lead from a storage to a view, each with a result's slot
 
 
 class Storage:
@@ -39,7 +41,7 @@ def _on_data(name: str, may_write: bool) -> Callable[..., Any]:
     """A method of `Tensor` that reads memory without going through the dispatcher."""
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
-        data = self.real_tensor() if may_write else self.storage_.step.read_all([self])[0]
+        data = self.real_tensor() if may_write else self.storage_.step.stops.read_all([self])[0]
         with self.storage_.step.suspended():
             return getattr(data.detach().requires_grad_(self.requires_grad), name)(*args, **kwargs)
 
@@ -60,7 +62,9 @@ class Deferred(Tensor):
     @staticmethod
     def make(storage: Storage, views: Views, value: Value) -> "Deferred":
         meta = value.meta
-        self: Deferred = _private.make_wrapper(Deferred, meta.shape, meta.stride, meta.offset, meta.dtype, meta.device)
+        self: Deferred = _private.make_wrapper(
+            Deferred, meta.shape, meta.stride, meta.offset, meta.dtype, meta.device
+        )
         self.storage_, self.views_, self.value_, self.version_ = storage, views, value, storage.version
         storage.step.fresh.append(weakref.ref(self))
         return self
@@ -76,7 +80,7 @@ class Deferred(Tensor):
         """From now on this tensor and its aliases are names for real memory."""
         step = self.storage_.step
         if self.storage_.real is None:
-            step.hand_over([self.storage_])
+            step.stops.hand_over([self.storage_])
         with step.suspended():
             return self.view_of(self.storage_.real)
 
@@ -84,7 +88,9 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached only outside the recorder, as from an autograd function that the caller applies."""
         steps = [leaf.storage_.step for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Deferred)]
-        return next((step for step in steps if step.is_open), steps[0]).dispatch(op, types, args, kwargs or {})
+        return next((step for step in steps if step.is_open), steps[0]).dispatch(
+            op, types, args, kwargs or {}
+        )
 
     def take_place_of(self, other: "Deferred") -> None:
         self.storage_, self.views_ = other.storage_, other.views_
@@ -134,7 +140,9 @@ class Result(Deferred):
                 result.__class__ = Deferred
             try:
                 goes_on = function is torch.autograd.grad and kwargs.get("create_graph", False)
-                return (step or steps[0].successor()).backward(lambda: function(*args, **kwargs), ends=not goes_on)
+                return (step or steps[0].successor()).backward(
+                    lambda: function(*args, **kwargs), ends=not goes_on
+                )
             finally:
                 for result in results:
                     result.__class__ = Result

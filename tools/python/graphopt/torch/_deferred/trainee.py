@@ -1,4 +1,4 @@
-"""What lasts from step to step of one fitted model: its budget, its plans, and which calls fit as they are."""
+"""What lasts from step to step of a fitted model: its budget, its plans, and which calls fit as is."""
 
 import threading
 import weakref
@@ -46,7 +46,10 @@ class _EasyStep:
 
 
 class Awaiting:
-    """A call that was not deferred, and whose backward pass has not come. It lives in that call's autograd graph."""
+    """A call that was not deferred, and whose backward pass has not come.
+
+    It lives in that call's autograd graph.
+    """
 
     def __init__(self, results: Iterable[Any], signature: Signature = _ANY_CALL, held: int = 0) -> None:
         self.signature, self.held, self.is_done = signature, held, False
@@ -75,7 +78,9 @@ class Trainee:
 
     def open_step(self) -> Step | None:
         """Autograd runs a card's backward pass on a thread of its own, which knows only this model's step."""
-        return next((step for step in (self._step, getattr(_thread, "step", None)) if step and step.is_open), None)
+        return next(
+            (step for step in (self._step, getattr(_thread, "step", None)) if step and step.is_open), None
+        )
 
     def step_on(self, device: torch.device) -> Step:
         step = self.open_step()
@@ -96,16 +101,23 @@ class Trainee:
         step.end_call()
 
     def note_finished(self, step: Step) -> None:
-        progress = step.progress
+        progress = step.stops.progress
         limit = step.limit(is_last=True)
         limit = progress.limit or limit if limit.is_free_memory else limit
         peak = step.eager_peak + step.unplanned_bytes
         need = peak + (progress.plan.allowance(limit, peak) if progress.plan else limit.rough_allowance(peak))
         if self._calls:
             first = self._calls[0][0]
-            if need <= limit.preferred and len(step.members) == 1 and not self._still_awaiting(with_done=True):
+            if (
+                need <= limit.preferred
+                and len(step.members) == 1
+                and not self._still_awaiting(with_done=True)
+            ):
                 calls, held = zip(*self._calls, strict=True)
-                self._easy = [*self._easy[-63:], _EasyStep(list(calls), list(held), need + step.earlier_gradients)]
+                self._easy = [
+                    *self._easy[-63:],
+                    _EasyStep(list(calls), list(held), need + step.earlier_gradients),
+                ]
             elif self._awaiting:  # its first calls were taken for those of an easy step
                 self._easy = [easy for easy in self._easy if not first.is_within(easy.calls[0])]
         self._awaiting, self.unplanned_bytes = [], step.unplanned_bytes
@@ -124,15 +136,21 @@ class Trainee:
         return [call for call in calls if call is not None and (with_done or not call.is_done)]
 
     def held_if_eager(self, signature: Signature, device: torch.device) -> int | None:
-        """What the step would hold after this call, if a step with calls no smaller has fitted in eager mode."""
+        """What the step would hold after this call, if one with calls no smaller has fitted eagerly."""
         if not self._easy or self.open_step() is not None:
             return None
         earlier = self._still_awaiting()
         self._awaiting = list(map(weakref.ref, earlier))
         calls = [*(call.signature for call in earlier), signature]
-        room = self.budget.in_bytes(self.largest_peak, device) + (earlier[-1].held if earlier and self.budget.is_free_memory() else 0)
+        room = self.budget.in_bytes(self.largest_peak, device) + (
+            earlier[-1].held if earlier and self.budget.is_free_memory() else 0
+        )
         for easy in self._easy:
-            if easy.need <= room and len(calls) <= len(easy.calls) and all(map(Signature.is_within, calls, easy.calls)):
+            if (
+                easy.need <= room
+                and len(calls) <= len(easy.calls)
+                and all(map(Signature.is_within, calls, easy.calls))
+            ):
                 return easy.held[len(calls) - 1]
         return None
 

@@ -1,7 +1,7 @@
 """Records ops that work in place.
 
-A write to a deferred tensor gives its storage a new value, so every op on the tape can be run again. A write to
-a real tensor, such as a gradient that accumulates, stays a write, and runs once.
+A write to a deferred tensor gives its storage a new value, so every op on the tape can be run again. A write
+to a real tensor, such as a gradient that accumulates, stays a write, and runs once.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,13 @@ aten = torch.ops.aten
     "SymInt offset) -> Tensor"
 )
 def with_part(
-    base: Tensor, part: Tensor, base_stride: list[int], base_offset: int, size: list[int], stride: list[int], offset: int
+    base: Tensor,
+    part: Tensor,
+    base_stride: list[int],
+    base_offset: int,
+    size: list[int],
+    stride: list[int],
+    offset: int,
 ) -> Tensor:
     """`base` with one view replaced. Unlike `as_strided_scatter`, it takes `base` in any layout."""
     result = torch.empty_strided(base.shape, base_stride, dtype=base.dtype, device=base.device).copy_(base)
@@ -52,7 +58,9 @@ def write(recorder: "Recorder", op: OpOverload, args: Any, kwargs: dict[str, Any
     if targets and not any(map(_is_deferred, targets)):
         sources = ops.tensors_in(list(given.values()))
         must_wait = any(
-            not each.storage_.value.is_light if _is_deferred(each) else is_plain(each) and recorder.step.inputs.awaits_write(_real(each))
+            not each.storage_.value.is_light
+            if _is_deferred(each)
+            else is_plain(each) and recorder.step.inputs.awaits_write(_real(each))
             for each in sources
         )
         is_functional = any(result.alias_info is None for result in returns)
@@ -61,7 +69,9 @@ def write(recorder: "Recorder", op: OpOverload, args: Any, kwargs: dict[str, Any
         if len(targets) == len(returns) == 1 and not is_functional and targets[0].numel() > 0:
             _write_real(recorder, op, args, kwargs, targets[0])
             return targets[0]
-    if any(_is_deferred(each) and each.dtype != each.storage_.value.meta.dtype for each in targets):  # a view of bits
+    if any(
+        _is_deferred(each) and each.dtype != each.storage_.value.meta.dtype for each in targets
+    ):  # a view of bits
         return recorder.run_now(op, args, kwargs)
 
     if len(targets) == 1 and (twin := ops.out_of_place(op)) is not None and _is_deferred(targets[0]):
@@ -87,13 +97,22 @@ def write(recorder: "Recorder", op: OpOverload, args: Any, kwargs: dict[str, Any
             _assign(recorder, target, value)
         else:
             _write_real(recorder, aten.copy_.default, (target, value), {}, target)
-    results = iter(fill(call.nesting[: len(call.nesting) - len(targets)], list(map(recorder.new_tensor, own))))
-    aliases = {frozenset(each.alias_info.before_set): each.name for each in schema(op).arguments if each.alias_info}
-    returned = [next(results) if each.alias_info is None else given[aliases[frozenset(each.alias_info.before_set)]] for each in returns]
+    results = iter(
+        fill(call.nesting[: len(call.nesting) - len(targets)], list(map(recorder.new_tensor, own)))
+    )
+    aliases = {
+        frozenset(each.alias_info.before_set): each.name for each in schema(op).arguments if each.alias_info
+    }
+    returned = [
+        next(results) if each.alias_info is None else given[aliases[frozenset(each.alias_info.before_set)]]
+        for each in returns
+    ]
     return returned[0] if len(returned) == 1 else tuple(returned) or None
 
 
-def _write_real(recorder: "Recorder", op: OpOverload, args: Any, kwargs: dict[str, Any], target: Tensor) -> None:
+def _write_real(
+    recorder: "Recorder", op: OpOverload, args: Any, kwargs: dict[str, Any], target: Tensor
+) -> None:
     inputs, real = recorder.step.inputs, _real(target)
     inputs.prepare_write(real, is_deferred=True)
     operand = inputs.target_of(real, recorder.scope)
@@ -114,7 +133,9 @@ def _assign(recorder: "Recorder", target: Deferred, value: Value) -> None:
         storage.value = recorder.record(aten.view.default, value, base.shape) if target.views_ else value
     else:
         place = (base.stride, base.offset, wanted.shape, wanted.stride, wanted.offset)
-        storage.value = recorder.record(torch.ops.graphopt.with_part.default, recorder.own(storage.value), value, *place)
+        storage.value = recorder.record(
+            torch.ops.graphopt.with_part.default, recorder.own(storage.value), value, *place
+        )
     storage.version += 1
 
 

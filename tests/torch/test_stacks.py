@@ -1,0 +1,66 @@
+"""`graphopt.torch.fit` under the libraries that people train with. `scripts/bench/run stacks` has more."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import transformers as hf
+
+import stacks
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("lora", {"dropout": 0.1}),
+        ("dpo", {}),
+        ("mixture_of_experts", {}),
+        ("lightning_fit", {"whole": True}),
+        ("vision", {}),
+    ],
+)
+def test_a_stack_trains_in_a_quarter_of_its_peak(name, settings):
+    assert stacks.judge(name, partial(stacks.STACKS[name], **settings), None)
+
+
+def test_ddp_and_fsdp_on_two_ranks(tmp_path):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "WORLD_SIZE": "2",
+        "STORE": str(tmp_path / "store"),
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, stacks.__file__, "ddp", "fsdp2"], env=environment | {"RANK": str(rank)}
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_the_example_fine_tunes_with_trainer(tmp_path, monkeypatch, capsys):
+    stacks.llama().save_pretrained(tmp_path / "model")
+    stacks.tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text(stacks.words(12 * 512, seed=0))
+    monkeypatch.setattr(sys, "argv", ["", *(str(tmp_path / name) for name in ("model", "text", "tuned"))])
+    runpy.run_path(ROOT / "docs/examples/finetune.py")
+    before, after = map(
+        float, re.search(r"peak ([\d.]+) MiB -> ([\d.]+) MiB", capsys.readouterr().out).groups()
+    )
+    assert after <= before / 4
+    original, tuned = (
+        hf.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "tuned")
+    )
+    assert not original.lm_head.weight.equal(tuned.lm_head.weight)

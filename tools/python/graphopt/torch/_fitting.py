@@ -100,11 +100,11 @@ class _FittedCall:
     def __init__(self, module: nn.Module, state: _Fitted) -> None:
         self._module, self.state = weakref.ref(module), state
         earlier = _private.replacement_call(module)
-        self._compiled: Any = earlier._compiled if isinstance(earlier, _FittedCall) else earlier
+        self.compiled: Any = earlier.compiled if isinstance(earlier, _FittedCall) else earlier
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        call = self._compiled or _private.own_call(module)
+        call = self.compiled or _private.own_call(module)
         if not torch.is_grad_enabled() or _private.is_being_transformed() or self.state.eager_calls:
             return call(*args, **kwargs)
         trainee = self.state.trainee

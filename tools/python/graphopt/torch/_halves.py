@@ -21,7 +21,7 @@ def build_halves(
     is_plain = is_plain and all(
         result["type"] != "opaque"
         for op in ops
-        for result in op["out"]
+        for result in op.get("out", [])
         if not op["op"].startswith(("aten.", _names.SAVE_GENERATOR))
     )
     is_plain = is_plain and not any(_private.skips_version_check(node) for node in joint.forward)
@@ -45,7 +45,7 @@ def build_halves(
     results, saved = nodes_of(joint.results), []
     if is_plain:
         reader.graph = fx.Graph()
-        read_late = {name for op in ops[boundary + 1 :] for name in op["in"]}
+        read_late = {name for op in ops[boundary + 1 :] for name in op.get("in", [])}
         read_late.update(writer.names[node] for node in joint.gradients if isinstance(node, fx.Node))
         saved = _hand_over(reader, read_late, joint.tangents, writer)
     reader.add_ops(ops[boundary + 1 :], boundary + 1)

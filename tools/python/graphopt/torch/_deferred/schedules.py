@@ -235,7 +235,7 @@ def schedule_program(program: Program, ops: list[Json], outputs: list[str]) -> S
     devices = program.context.devices
     for op in ops:
         if op["op"] in (WALL, STOP):
-            instructions += [Instruction(None, op["in"])] if op["op"] == STOP else []
+            instructions += [Instruction(None, op.get("in", []))] if op["op"] == STOP else []
             continue
         facts, operands, results = op.get("facts", {}), op.get("in", []), op.get("out", [])
         is_on_host = bool(results) and bool(results[0].get("on_host"))

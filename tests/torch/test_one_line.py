@@ -37,6 +37,25 @@ def writes_out(net, h):
     return h * buffer[:, :32] + grown + (values + positions / 32)[:, None]
 
 
+def reuses_a_buffer(net, h):
+    buffer, total = torch.zeros(len(h), 40), 0
+    for width in (32, 32, 16, 32):
+        tile = buffer[:, :width]
+        torch.mm(h.detach(), net.blocks[0][0].weight.detach()[:width].t(), out=tile)
+        before = buffer[:, 8:].sum(1, keepdim=True)
+        tile.mul_(0.5).t()[2].zero_()
+        total = total + tile.sin().sum(1, keepdim=True) + before
+    return h + total / 100 + buffer[:, 4:36]
+
+
+def lists_numbers(net, h):
+    numbers = (
+        torch.tensor([h.detach().mean(), h.detach().std()]),
+        torch.tensor([h[0].argmax(), h[1].argmax()]),
+    )
+    return h * numbers[0][1].reciprocal() + numbers[1].sum() / 100 + torch.tensor([h[0, 0] > 0])
+
+
 def reshapes_in_place(net, h):
     h = (h * 1).unsqueeze_(0).transpose_(1, 2).squeeze_(0).t_()
     return h + h.detach().clone().resize_(32)
@@ -115,7 +134,17 @@ BETWEEN = {
     ),
     **{
         each.__name__: each
-        for each in (writes_views, writes_out, reshapes_in_place, routes, masks, reseeds, constrains)
+        for each in (
+            writes_views,
+            writes_out,
+            reuses_a_buffer,
+            lists_numbers,
+            reshapes_in_place,
+            routes,
+            masks,
+            reseeds,
+            constrains,
+        )
     },
 }
 
@@ -280,15 +309,6 @@ def test_loops_as_people_write_them(loop):
     assert_as_eager(Net(BETWEEN["dropout"], depth=5), loop, "80%")
 
 
-def test_a_batch_that_eager_mode_would_not_save_may_be_refilled():
-    def run(model, step):
-        loss = model(x := rows(seed=step))
-        x.zero_()
-        loss.backward()
-
-    assert_as_eager(nn.Sequential(nn.Tanh(), Net()), run)
-
-
 def test_a_step_that_ends_otherwise_than_the_last_is_still_right():
     def run(model, step):
         loss = model(rows(seed=step))
@@ -327,17 +347,6 @@ def test_the_model_is_the_same_object_and_saves_as_before():
     loss.backward()
     torch.save({"loss": loss}, file := io.BytesIO())
     assert torch.load(io.BytesIO(file.getvalue()))["loss"] == loss
-
-
-def test_a_parameter_that_changes_between_the_passes_is_an_error_and_training_can_go_on():
-    model = fit(Net())
-    loss = model(rows())
-    with torch.no_grad():
-        model.blocks[0][0].bias.add_(1)
-    with pytest.raises(graphopt.GraphoptError, match=r"that blocks\.0\.0 reads was changed in place"):
-        loss.backward()
-    assert all(each.grad is None for each in model.parameters())
-    assert_as_eager(model)
 
 
 def test_the_models_own_errors_are_raised_where_they_happen():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphopt
@@ -109,6 +110,62 @@ def test_a_call_that_fits_runs_as_in_eager_mode_and_a_longer_one_does_not():
     model = fit(Net(), 5 * MIB)
     model(X[:1024]).backward()
     assert max(peaks(model, lambda model, _: sum(model(X[:1024]) for _ in range(3)).backward())) <= 5 * MIB
+
+
+class Strided(Net):
+    def forward(self, x, stride):
+        return super().forward(x[::stride])
+
+
+GROWING = {
+    "a mask": (lambda: Net(lambda net, h: h[: len(net.mask)][net.mask[: len(h)]]), None),
+    "a count": (lambda: Net(lambda net, h: h[: net.mask.sum().item()]), None),
+    "a list": (lambda: Net(lambda net, h: h[: sum(net.mask.tolist())]), None),
+    "an integer": (Strided, (16, 16, 1)),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_step_that_has_fitted_may_grow_with_its_data(name):
+    def run(model, step):
+        model.mask = torch.arange(len(X)) < (64, 64, len(X))[step]
+        (model(X, strides[step]) if strides else model(X)).backward()
+
+    make, strides = GROWING[name]
+    assert max(peaks(fit(make(), 12 * MIB), run)) <= 12 * MIB < peaks(make(), run)[-1]
+
+
+def test_a_step_may_start_deep_in_the_model():
+    model = nn.Sequential(nn.Sequential(nn.Sequential(Net())))
+    assert_within(0.4, model, lambda model, _: model[0][0][0](X).backward())
+
+
+def test_an_eager_step_may_have_checkpoints():
+    model = Net(lambda net, h: checkpoint(net.blocks[0], h, use_reentrant=False))
+    assert assert_as_eager(model, budget="1GiB").verdict == "unchanged"
+
+
+def test_a_buffer_that_is_written_slice_by_slice_is_not_copied():
+    def fills(net, h):
+        buffer = torch.zeros(len(h), 1024)
+        for start in range(0, 1024, 256):
+            buffer[:, start : start + 32] = h.detach()
+        return h + buffer.sum(1, keepdim=True) / 100
+
+    def run(model, _):
+        model(X).backward()
+
+    eager = peaks(Net(fills, 1), run, 1)[0]
+    assert peaks(fit(Net(fills, 1), 100 * eager), run, 1)[0] <= eager
+
+
+def test_a_buffer_of_which_only_a_slice_is_used_is_not_allocated():
+    def works_in_a_corner(net, h):
+        tile = torch.empty(len(h), 4096)[:, :32]
+        torch.sin(h.detach(), out=tile)
+        return h + tile.mul_(2).exp_()
+
+    assert_within(0.1, Net(works_in_a_corner), lambda model, _: model(X).backward())
 
 
 def test_hundreds_of_lengths_take_a_few_plans():
@@ -244,7 +301,9 @@ def test_the_largest_batch_fits_and_a_quarter_more_does_not(monkeypatch, tmp_pat
     found = []
     assert measured_peak(lambda: found.append(graphopt.torch.largest(model, make_batch, **options))) < MIB
     assert graphopt.torch.largest(model, make_batch, **options, limit=100) == 100
-    # The program's own answer, for a step that torch.compile has traced.
+    # The program's own answer, for a step that torch.compile has traced. Its ops come in another order and so
+    # strand another amount in the allocator, which only the stand-in's test of `largest` can judge.
+    context_and_scratch = 256 * MIB // 8 + 256 * MIB // 12
     for n, fits in ((found[0], True), (found[0] * 5 // 4, False)):
         with torch._subclasses.FakeTensorMode():
             twin = Net(depth=2)
@@ -252,10 +311,26 @@ def test_the_largest_batch_fits_and_a_quarter_more_does_not(monkeypatch, tmp_pat
                 "step.json", twin, (torch.empty(n, 32),), optimizer=torch.optim.AdamW(twin.parameters())
             )
         try:
-            graphopt.rewrite("step.json", "small.json", "fit{device_memory=256MiB}")
+            graphopt.rewrite(
+                "step.json", "small.json", f"fit{{device_memory=256MiB allowance={context_and_scratch}}}"
+            )
             assert fits
         except graphopt.GraphoptError as error:
             assert not fits and error.status == 3
+
+
+def test_largest_soon_gives_up_on_a_card_that_is_too_small():
+    def between(net, h):
+        return h + torch.ones(2**22).cumsum(0)[-32:]
+
+    tried = []
+    with torch.device("meta"):
+        model = Net(between, depth=1)
+    with pytest.raises(graphopt.GraphoptError, match="not even n = 1 fits"):
+        graphopt.torch.largest(
+            model, lambda n: tried.append(n) or torch.empty(n, 32, device="meta"), "36MiB", exact=True
+        )
+    assert len(tried) <= 10
 
 
 def test_largest_counts_a_cards_attention_and_only_the_adapters_state():

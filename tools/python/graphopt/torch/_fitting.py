@@ -1,7 +1,7 @@
 """`fit` and `report`: one line that keeps every step of a model within a budget."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +43,9 @@ def fit(
     root = _private.unwrapped(model)
     trainee = Trainee(Budget.parse(budget), Planner(fit_options(exact, host_memory), flags, quiet), quiet)
     state = _Fitted(root, trainee)
-    for module in (root, *_callable_children(root)):
+    # A step may start at any module: PEFT calls a model's `forward` directly, and Lightning its
+    # `training_step`.
+    for module in dict.fromkeys(map(_private.unwrapped, root.modules())):
         _private.replace_call(module, _FittedCall(module, state))
     return model
 
@@ -64,16 +66,6 @@ def report(model: nn.Module) -> FitReport:
 def fit_options(exact: bool, host_memory: object) -> str:
     offloads = [] if host_memory is None else [f"host_memory={parse_bytes('host_memory', host_memory)}"]
     return " ".join([*offloads, *["tile"] * (not exact)])
-
-
-def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """PEFT calls a model's `forward` directly, and Lightning its `training_step`.
-
-    A step then starts at a child.
-    """
-    for child in module.children():
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        yield from _callable_children(child) if is_container else [_private.unwrapped(child)]
 
 
 class _Fitted:
@@ -110,6 +102,8 @@ class _FittedCall:
         trainee = self.state.trainee
         if (step := trainee.open_step()) is not None and step.is_recording() and trainee in step.members:
             return _private.own_call(module)(*args, **kwargs)
+        if step is None and _private.is_in_backward():  # a checkpoint repeats a part of an eager call
+            return call(*args, **kwargs)
 
         parameters, leaves = list(module.parameters()), tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -148,17 +142,13 @@ def _signature_of(
     def setting(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.dtype, leaf.dim(), leaf.requires_grad
-        if isinstance(leaf, int | float) and not isinstance(leaf, bool):
-            return type(leaf)
-        return leaf if leaf is None or isinstance(leaf, bool | str) else object()  # which equals nothing
+        if isinstance(leaf, float):
+            return float
+        return leaf if leaf is None or isinstance(leaf, int | str) else object()  # which equals nothing
 
     autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     weights = tuple((parameter.requires_grad, parameter.dtype, parameter.shape) for parameter in parameters)
-    sizes = [
-        size
-        for leaf in leaves
-        for size in (leaf.shape if isinstance(leaf, Tensor) else [leaf] * (type(leaf) is int))
-    ]
+    sizes = [size for leaf in leaves if isinstance(leaf, Tensor) for size in leaf.shape]
     settings = (id(module), module.training, autocast, device, weights, *keywords, *map(setting, leaves))
     return Signature(settings, tuple(sizes))
 
@@ -171,8 +161,12 @@ def record_call(step: Step, arguments: list[Tensor], call: Callable[[], Any]) ->
         with step.suspended():
             for tensor in batch:
                 step.inputs.value_of(tensor, for_write=True)
-    with step.recording(), _Assignments(step):
-        return call()
+    step.is_in_call = True
+    try:
+        with step.recording(), _Assignments(step):
+            return call()
+    finally:
+        step.is_in_call = False
 
 
 _SET_DATA = Tensor.data.__set__
@@ -196,4 +190,6 @@ class _Assignments(TorchFunctionMode):
             and self._step.inputs.awaits_write(args[0])
         ):
             self._step.stops.flush()
+        if function in (Tensor.tolist, Tensor.numpy):
+            self._step.note_read([args[0]])
         return function(*args, **(kwargs or {}))

@@ -19,7 +19,7 @@ from graphopt.torch._deferred import _private
 from graphopt.torch._deferred.budgets import Budget, parse_bytes, size_text
 from graphopt.torch._deferred.calls import make_meta
 from graphopt.torch._deferred.patterns import Pattern
-from graphopt.torch._deferred.planner import BUDGET_NOT_MET, Planner
+from graphopt.torch._deferred.planner import BUDGET_NOT_MET, WORTH_A_TRY, Planner
 from graphopt.torch._deferred.programs import Program, write_program
 from graphopt.torch._deferred.step import Step
 from graphopt.torch._deferred.tensors import Deferred, Storage
@@ -99,12 +99,10 @@ def largest(
         # Asked about a card that it surely fits, the program gives its allowance without searching again.
         # Two of its parts are capped on a smaller card.
         counts = rewrite_text(lowest, f"fit{{device_memory={2**31 + 8 * counted}}}")[1]["passes"][0]["counts"]
-        return int(
-            counted
-            + counts["allocator_bytes"]
-            + min(counts["context_bytes"], size // 8) * 5 // 4
-            + min(counts["scratch_bytes"], size // 12)
-        )
+        spare = counts["allocator_bytes"] + min(counts["scratch_bytes"], size // 12)
+        # Another plan strands another amount in the allocator, so this leaves what `fit` accepts of any.
+        spare = max(spare, report["after"]["peak_bytes"] * (1 / WORTH_A_TRY - 1))
+        return int(counted + spare + min(counts["context_bytes"], size // 8) * 5 // 4)
 
     # Recording is quick, so it finds where to start: where eager mode would take several times the card.
     n = min(2, limit)
@@ -115,13 +113,16 @@ def largest(
 
 def _search(need: Callable[[int], int], n: int, limit: int, size: int, fixed: int) -> int:
     """Interpolates between the largest n that fits and the least that does not, or extrapolates."""
-    below, above = (0, fixed), None
+    below, above, earlier = (0, fixed), None, None
     while True:
         point = (n, need(n))
         below, above = (point, above) if point[1] <= size else (below, point)
         (n0, need0), (n1, need1) = (below, above) if above else ((0, fixed), below)
-        most = above[0] - 1 if above else limit
-        guess = min(most, int(n0 + (size - need0) * (n1 - n0) / max(need1 - need0, 1)))
+        if above and below[0] == 0 and earlier:  # much of the need may not depend on n
+            n0, need0 = earlier
+        earlier, most = above, above[0] - 1 if above else limit
+        slope = max((need1 - need0) / (n1 - n0), 1e-9)
+        guess = min(most, int(n0 + (size - need0) / slope))
         if below[0] == most or (below[0] > 1 / _RESOLUTION and guess < below[0] * (1 + _RESOLUTION)):
             break
         n = max(below[0] + 1, min(int(guess * (1 - _RESOLUTION / 2)) + 1, most, 16 * n))

@@ -54,15 +54,35 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def copy_on_write(tensor: Tensor) -> Tensor | None:
-    """A copy that takes no memory until one of the two is written.
+def is_shared_outside(tensor: Tensor) -> bool:
+    """Whether something other than PyTorch may have its memory, as a NumPy array or a mapped file does."""
+    return not isinstance(tensor, FakeTensor) and not tensor.untyped_storage().resizable()
 
-    None for a mapped file or a NumPy array.
-    """
-    try:
-        return None if isinstance(tensor, FakeTensor) else torch._lazy_clone(tensor.detach())
-    except RuntimeError:
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that takes no memory until one of the two is written, which then moves to new memory."""
+    if isinstance(tensor, FakeTensor) or is_shared_outside(tensor):
         return None
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # its allocator cannot share
+        return None
+
+
+def address_of(tensor: Tensor) -> int:
+    """Unlike `data_ptr`, it does not count as a write."""
+    return int(torch._C._data_address(tensor))
+
+
+@contextmanager
+def with_subclasses() -> Iterator[None]:
+    """Undoes what `torch.tensor` turns off while it reads the items of a list."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
+    ):
+        yield
 
 
 def is_in_backward() -> bool:
@@ -108,7 +128,10 @@ def without_fake_logs() -> Iterator[None]:
 def is_being_transformed() -> bool:
     """Whether a tracer, or a transform such as `vmap`, is at work on the caller."""
     return bool(
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch._C._are_functorch_transforms_active()
     )
 
 

@@ -8,8 +8,9 @@ their next write.
 import heapq
 from collections.abc import Sequence
 
-from graphopt.torch._deferred._private import base_of, copy_on_write
+from graphopt.torch._deferred._private import base_of
 from graphopt.torch._deferred.calls import Meta
+from graphopt.torch._deferred.snapshots import is_freed, take_snapshot
 from graphopt.torch._deferred.tape import Node, Tape, Value, sources
 
 
@@ -57,14 +58,15 @@ def protect(values: Sequence[Value], *, from_release: bool = False) -> None:
     """Gives the values that these start from their own data. FSDP frees memory without writing it."""
     for value in sources(values):
         assert value.data is not None
-        is_freed = value.data.untyped_storage().nbytes() < value.meta.nbytes
-        is_frozen = value.source is not None and not _is_trained(value) and not value.is_light
-        if is_freed or (value.source is None if from_release else is_frozen):
-            continue
-        if value.source is not None and value.has_changed():
-            continue  # reading the result will say so
-        copy = None if from_release else copy_on_write(value.data)
-        value.data, value.source = value.data.clone() if copy is None else copy, None
+        if is_freed(value.data) or value.has_changed() or (from_release and value.source is None):
+            continue  # reading the result will say what is wrong
+        snapshot = None if from_release else take_snapshot(value.data, is_weight=value.is_weight())
+        if snapshot is not None and snapshot.copy is not None:
+            value.data, value.source = snapshot.copy, None
+        elif from_release or _is_trained(value):
+            value.data, value.source = value.data.clone(), None
+        else:
+            value.snapshot = snapshot
 
 
 def recipes_of(results: Sequence[Value]) -> list[Value]:

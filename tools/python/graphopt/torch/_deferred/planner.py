@@ -25,7 +25,7 @@ _MOST_PLANS = 16  # for one pattern
 _FIRST_SHARE, _LATER_SHARE = 0.85, 0.65
 _SCRATCH_SHARE = 0.08  # of a budget, for what kernels allocate inside themselves, which no plan sees
 _HOPELESS = 0.95  # the search varies, but not so much that this share of its lowest peak is worth another try
-_WORTH_A_TRY = 0.85  # of the free memory
+WORTH_A_TRY = 0.85  # a lowest peak within this share of the free memory is run, whatever its allowance
 _TOO_SMALL = 0.55  # a batch with this share of the load that a plan was made for is worth a plan of its own
 
 
@@ -152,7 +152,7 @@ class Planner:
             if (
                 error.status != BUDGET_NOT_MET
                 or not limit.is_free_memory
-                or lowest > _WORTH_A_TRY * limit.most
+                or lowest > WORTH_A_TRY * limit.most
             ):
                 raise
         return self._lowest(plans, bindings, flags)

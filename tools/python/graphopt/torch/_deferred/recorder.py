@@ -47,9 +47,8 @@ class Recorder(_private.TorchDispatchMode):
         super().__init__()
         self.step = step
         self.is_suspended = False
-        self._ranges: list[
-            str
-        ] = []  # the profiler's open ranges, by which FSDP and optimizers show themselves
+        # The profiler's open ranges, by which FSDP and optimizers show themselves.
+        self._ranges: list[str] = []
         self._fake_mode = _private.active_fake_mode()
         self._scopes: dict[int, str] = {}  # by the sequence number of an autograd node
         self.scope = ""
@@ -71,9 +70,8 @@ class Recorder(_private.TorchDispatchMode):
         kind, is_model = ops.kind_of(op), self._locate()
         if not has_deferred and self._ranges:
             if any(name.startswith("FSDP::") for name in self._ranges):
-                return op(
-                    *args, **kwargs
-                )  # it frees and refills parameters, but leaves their values as they are
+                # It frees and refills parameters, but leaves their values as they are.
+                return op(*args, **kwargs)
             is_model = is_model and not any(name.startswith("Optimizer.") for name in self._ranges)
         if len(self.step.tape.nodes) >= self.step.stops.next_run_ahead:
             self.step.stops.run_ahead()
@@ -130,22 +128,31 @@ class Recorder(_private.TorchDispatchMode):
             tensor.value_, tensor.version_ = value, storage.version
         return self.own(tensor.value_)
 
+    def _operand_for(self, tensor: Tensor, use: str) -> Value:
+        """A slice of a buffer that has just been written is what was written, and needs no buffer."""
+        value = self.value_of(tensor, for_write=use == "write")
+        if use != "view" and isinstance(tensor, Deferred) and tensor.views_ and tensor.storage_.real is None:
+            meta, last = value.meta, writes.last_part(self.own(tensor.storage_.value))
+            if last and last[0] == (meta.shape, meta.stride, meta.offset) and last[1].meta.is_like(meta):
+                return last[1] if last[1].owner() is last[1] and last[1].data is None else value
+        return value
+
     def own(self, value: Value) -> Value:
         """A result of an earlier step may never have been computed."""
         return value if value.tape == self.step.tape.serial else self.step.tape.adopt([value])[0]
 
-    def _spell(self, items: Any, key: list[Any], operands: list[Value], for_write: bool) -> None:
+    def _spell(self, items: Any, key: list[Any], operands: list[Value], use: str) -> None:
         for item in items:
             kind = type(item)
             if kind is int:
                 key.append(item)
             elif kind is Value or isinstance(item, Tensor):
-                value = item if kind is Value else self.value_of(item, for_write=for_write)
+                value = item if kind is Value else self._operand_for(item, use)
                 operands.append(value)
                 key.append(value.meta)
             elif kind is list or kind is tuple or kind is torch.Size:
                 key.append((list, len(item)))
-                self._spell(item, key, operands, for_write)
+                self._spell(item, key, operands, use)
             else:
                 key.append((kind, item.hex() if kind is float else item))
 
@@ -155,9 +162,10 @@ class Recorder(_private.TorchDispatchMode):
         """An argument may be a `Value` in place of a tensor."""
         key: list[Any] = [function, role, *kwargs]
         operands: list[Value] = []
-        self._spell(args, key, operands, role == "write")
+        use = "view" if ops.kind_of(function) is Kind.VIEW else role
+        self._spell(args, key, operands, use)
         if kwargs:
-            self._spell(kwargs.values(), key, operands, role == "write")
+            self._spell(kwargs.values(), key, operands, use)
         call = _calls.get(spelt := tuple(key))
         if call is None and spelt not in _calls:
             if len(_calls) > _MOST_CALLS:
@@ -284,6 +292,10 @@ class Recorder(_private.TorchDispatchMode):
         step, tensors = self.step, ops.tensors_in([args, list(kwargs.values())])
         exposed, written = ops.exposed_operands(op, args, kwargs)
         deferred = [tensor for tensor in tensors if isinstance(tensor, Deferred)]
+        tags = op.tags if isinstance(op, OpOverload) else ()
+        step.follows_data = step.follows_data or torch.Tag.dynamic_output_shape in tags
+        if torch.Tag.data_dependent_output in tags:
+            step.note_read(tensors)
         step.stops.hand_over([tensor.storage_ for tensor in exposed if isinstance(tensor, Deferred)])
         data = dict(zip(map(id, deferred), step.stops.read_all(deferred), strict=True))
 

@@ -23,6 +23,7 @@ from graphopt.torch._deferred.ops import OnCopies
 from graphopt.torch._deferred.patterns import Bindings
 from graphopt.torch._deferred.programs import ON_COPIES, STOP, WALL, Json, Program, number_in
 from graphopt.torch._deferred.tape import Tape
+from graphopt.torch._deferred.writes import WITH_PART, with_part_in_place
 from graphopt.torch._layouts import find_owners, find_stride_readers, reads_strides, view_to_reshape
 from graphopt.torch._private import OpOverload
 from graphopt.torch._types import parse_type
@@ -49,6 +50,33 @@ class Instruction:
     frees: list[Name] = field(default_factory=list)
 
 
+def _write_parts_in_place(instructions: list[Instruction], numbers: Container[Name]) -> None:
+    """A buffer that is filled slice by slice is not copied, unless its earlier contents are read later."""
+    parts = [
+        at for at, each in enumerate(instructions) if each.template and each.template.function is WITH_PART
+    ]
+    owners: dict[Name, Name] = {}
+    ends: dict[Name, float] = {}
+    own: set[Name] = set()  # allocated on the device by this schedule
+    for at, instruction in enumerate(instructions if parts else ()):
+        for name, size, base in zip(instruction.results, instruction.sizes, instruction.bases, strict=True):
+            owners[name] = name if base is None else owners.get(base, base)
+            own.update([name] if size and base is None and name not in numbers else ())
+        for name in instruction.operands:
+            owner = owners.get(name, name)
+            # The caller may keep what a stop delivers.
+            ends[owner] = max(ends.get(owner, 0), at if instruction.template else math.inf)
+    for at in parts:
+        instruction = instructions[at]
+        whole, part = instruction.operands[:2]
+        if whole in own and ends[whole] == at and owners.get(part) != whole:
+            assert instruction.template is not None
+            instruction.template = Template(
+                with_part_in_place, instruction.template.args, instruction.template.kwargs
+            )
+            instruction.bases = [whole]
+
+
 class Schedule:
     """`numbers` has the values whose data is on the tape: its inputs, and the results of its writes."""
 
@@ -56,6 +84,7 @@ class Schedule:
         self, instructions: list[Instruction], numbers: dict[Any, int], symbols: Container[Name] = ()
     ) -> None:
         self.instructions = instructions
+        _write_parts_in_place(instructions, numbers)
         last_use: dict[Name, int] = {}
         owners: dict[Name, Name] = {}
         allocations: dict[Name, tuple[int, Size]] = {}

@@ -15,7 +15,7 @@ from graphopt.torch._deferred.calls import Meta, meta_of
 from graphopt.torch._deferred.inputs import Inputs
 from graphopt.torch._deferred.recorder import Recorder
 from graphopt.torch._deferred.stops import Loan, Stops, alive
-from graphopt.torch._deferred.tape import Node, Tape, Value
+from graphopt.torch._deferred.tape import Node, Tape, Value, ancestors
 from graphopt.torch._deferred.tensors import Deferred, Result, Saved, Storage
 from graphopt.torch._private import no_autocast, version_of
 
@@ -32,10 +32,12 @@ class Step:
         self.members = [trainee]  # all whose calls it has
         self.tape = Tape()
         self.stops = Stops(self)
-        self.inputs = Inputs(self.tape, self.stops.flush)
+        self.inputs = Inputs(self)
         self.recorder = Recorder(self)
         self.is_open = True
         self.has_backward = False
+        self.is_in_call = False  # of the model, as opposed to the caller's own ops on its results
+        self.follows_data = False  # another batch of the same shape may take more memory
         self.scopes: dict[int, str] = {}  # by the id of a module
         self.leaves: dict[int, Tensor] = {}  # by id: those that may have a deferred `grad`
         self.eager_bytes = self.eager_peak = 0  # what eager mode would hold by now, and at most
@@ -54,6 +56,15 @@ class Step:
 
     def note_unplanned(self, tensors: list[Tensor]) -> None:
         self.unplanned_bytes += sum(self.device_bytes(meta_of(tensor)) for tensor in tensors)
+
+    def note_read(self, tensors: list[Tensor]) -> None:
+        """The model's Python looks at these.
+
+        A yes or no about the batch, such as about its mask, is harmless.
+        """
+        if self.is_open and self.is_in_call and not self.follows_data:
+            with _private.without_torch_functions():
+                self.follows_data = not all(map(_is_flag_of_batch, tensors))
 
     def count_gradients(self) -> None:
         if not self.has_backward:
@@ -82,6 +93,12 @@ class Step:
             self._show_results()
         if self.is_open and self.inputs.writes and not self._awaits_engine:
             self.stops.flush()
+        self.guard_inputs()
+
+    def guard_inputs(self) -> None:
+        """Does nothing unless the caller is about to have control."""
+        if self.is_open and self._depth == 0 and not self._awaits_engine and not self.is_dry:
+            self.inputs.guard()
 
     def is_recording(self) -> bool:
         return self._depth > 0
@@ -98,8 +115,10 @@ class Step:
 
     def is_abandoned(self) -> bool:
         """Whether the caller has dropped the first call's graph, so that no backward pass can come for it."""
-        is_idle = self._depth == 0 and not _private.is_in_backward() and self._first_call_saved is not None
-        return is_idle and not alive(self._saved[: self._first_call_saved])
+        return self.is_idle() and not alive(self._saved[: self._first_call_saved])
+
+    def is_idle(self) -> bool:
+        return self._depth == 0 and not _private.is_in_backward() and self._first_call_saved is not None
 
     def _pack(self, tensor: Tensor) -> Any:
         with _private.without_torch_functions():
@@ -143,6 +162,7 @@ class Step:
                     self._show_results()
             if self.inputs.writes:  # nothing watches what reads their targets next
                 self.stops.flush()
+            self.guard_inputs()
             return returned
 
     def watch_engine(self) -> None:
@@ -156,6 +176,7 @@ class Step:
             with self.recording():
                 return run()
         self._awaits_engine = True
+        self.inputs.settle()
         self.count_gradients()  # many loops clear them between the two passes
         self.stops.progress.may_run_ahead = True
         with without_collecting():
@@ -222,6 +243,7 @@ class Step:
     def finish(self) -> None:
         if not self.is_open:
             return
+        self.inputs.settle()
         given = self._results_to_give()
         unread = [storage.value for storage in self.held_storages() if storage not in given]
         unread += [saved.value for saved in self.saved()]
@@ -243,6 +265,7 @@ class Step:
             self._close()
 
     def _close(self) -> None:
+        self.inputs.settle()
         self._show_results()
         holders: list[Storage | Saved] = [*self.held_storages(), *self.saved()]
         with self.suspended():
@@ -259,6 +282,15 @@ class Step:
         self.stops.close()
         del self.tape, self.inputs, self.recorder, self.leaves
         self._tensors, self._saved = [], []
+
+
+def _is_flag_of_batch(tensor: Tensor) -> bool:
+    if tensor.dtype != torch.bool or tensor.numel() != 1:
+        return False
+    if not isinstance(tensor, Deferred):
+        return True
+    value = tensor.storage_.value
+    return value.is_light and all(node.call.role != "draw" for node in ancestors([value]))
 
 
 def _bare(value: Value) -> Value:

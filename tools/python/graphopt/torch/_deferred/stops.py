@@ -61,6 +61,7 @@ class Stops:
     def run_ahead(self) -> None:
         """The recorder calls this once the tape has `next_run_ahead` nodes."""
         self.next_run_ahead = len(self._step.tape.nodes) + _NODES_AHEAD
+        self._step.inputs.settle()
         with self._step.suspended(), self._on_own_stream():
             self.progress.run_ahead(lambda: self._limit_for_plans(is_last=False))
 
@@ -117,6 +118,7 @@ class Stops:
 
     def release(self, *, is_root: bool = False, given: Sequence[Storage] = ()) -> None:
         """Parameters are about to be freed, so what the caller holds can no longer be computed from them."""
+        self._step.inputs.settle()
         held = [
             storage.value
             for storage in self._step.held_storages()
@@ -218,6 +220,7 @@ class Stops:
     def stop(self, given: Sequence[Storage], loans: dict[Value, Loan], role: str = "stop") -> None:
         if self._step.is_dry:
             return self._stop_dry(given, loans)
+        self._step.inputs.settle()
         gradients = self.deferred_gradients()
         given = [storage for storage in dict.fromkeys([*given, *gradients.values()]) if storage.real is None]
         wanted = self.add_stop(given, loans, role)
@@ -250,6 +253,8 @@ class Stops:
                 deferred, leaf.grad = leaf.grad, leaf.grad.real_tensor()
                 if (given_loan := self._loans.get(deferred.storage_.value)) is not None:
                     given_loan.holders.append(weakref.ref(leaf.grad))
+        if role != "end":
+            self._step.guard_inputs()
         return None
 
     def _stop_dry(self, given: Sequence[Storage], loans: dict[Value, Loan]) -> None:

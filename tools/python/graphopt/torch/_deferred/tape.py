@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from graphopt._program import GraphoptError
+from graphopt.torch._deferred._private import base_of
 from graphopt.torch._deferred.calls import Call, Meta, input_call
+from graphopt.torch._deferred.snapshots import Snapshot, is_freed, take_snapshot
 from graphopt.torch._private import version_of
 
 _serials = itertools.count()
+_LOST = -1  # a version that no tensor has
 
 
 class Unavailable(GraphoptError):
@@ -39,18 +42,53 @@ class Value:
     data: Tensor | None = None
     source: Tensor | None = None  # of an input: the caller's tensor, which must stay at `version`
     version: int = 0
+    snapshot: Snapshot | None = None  # of `data`, while the caller may write it unseen
 
     def has_changed(self) -> bool:
         return self.source is not None and version_of(self.source) != self.version
 
+    def is_weight(self) -> bool:
+        return not self.is_light and self.node.call.role != "data"
+
+    def take_snapshot(self) -> None:
+        assert self.data is not None
+        if not self.has_changed():
+            self.snapshot = take_snapshot(self.data, is_weight=self.is_weight())
+
+    def settle(self) -> bool:
+        """Ends the snapshot.
+
+        False if the caller has written the data, whose place the snapshot then takes.
+        """
+        snapshot, self.snapshot = self.snapshot, None
+        if snapshot is None:
+            return True
+        assert self.data is not None
+        if snapshot.is_of(self.data):
+            self.version = self.version if self.source is None else version_of(self.source)
+            return True
+        if snapshot.copy is None:
+            self.source, self.version = self.data if self.source is None else self.source, _LOST
+        else:
+            self.data, self.source = snapshot.copy, None
+        return False
+
     def checked_data(self) -> Tensor:
+        if self.snapshot is not None:
+            assert self.data is not None
+            if self.snapshot.is_of(self.data):
+                return self.data
+            self.settle()
         data, source = self.data, self.source
         assert data is not None
-        if source is None or not (self.has_changed() or data.untyped_storage().nbytes() < self.meta.nbytes):
+        if source is None or not (self.has_changed() or is_freed(data)):
             return data
-        what = f"a {list(self.meta.shape)} tensor that {self.node.scope or 'the model'} reads"
+        what = f"a {list(base_of(source).shape)} tensor that {self.node.scope or 'the model'} reads"
         if self.has_changed():
-            raise Unavailable(f"{what} was changed in place before graphopt had done with it; change a clone")
+            raise Unavailable(
+                f"{what} was changed in place before graphopt had done with it; change it after the backward "
+                "pass, and make calls that get none under torch.no_grad()"
+            )
         raise Unavailable(
             f"{what} was freed before graphopt had done with it; under FSDP, read large results before "
             "the backward pass, and give the root reshard_after_forward=False"
@@ -113,7 +151,7 @@ class Tape:
             value = self._inputs[other] = self.add_input(
                 other.meta, role, other.data, other.is_light, other.node.scope
             )
-            value.source, value.version = other.source, other.version
+            value.source, value.version, value.snapshot = other.source, other.version, other.snapshot
         return self._inputs[other]
 
 

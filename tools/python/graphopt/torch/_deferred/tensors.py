@@ -41,9 +41,21 @@ def _on_data(name: str, may_write: bool) -> Callable[..., Any]:
     """A method of `Tensor` that reads memory without going through the dispatcher."""
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
+        if name in ("tolist", "numpy", "__array__"):
+            self.storage_.step.note_read([self])
         data = self.real_tensor() if may_write else self.storage_.step.stops.read_all([self])[0]
         with self.storage_.step.suspended():
             return getattr(data.detach().requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+def _as_number(name: str) -> Callable[..., Any]:
+    """`torch.tensor([a, b])` calls these."""
+
+    def method(self: "Deferred") -> Any:
+        with _private.with_subclasses():
+            return getattr(Tensor, name)(self)
 
     return method
 
@@ -108,6 +120,10 @@ class Deferred(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
+    __bool__ = _as_number("__bool__")
+    __complex__ = _as_number("__complex__")
+    __float__ = _as_number("__float__")
+    __index__ = _as_number("__index__")
     tolist = _on_data("tolist", False)
     __repr__ = _on_data("__repr__", False)
     __format__ = _on_data("__format__", False)

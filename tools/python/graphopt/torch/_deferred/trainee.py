@@ -1,5 +1,6 @@
 """What lasts from step to step of a fitted model: its budget, its plans, and which calls fit as is."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from graphopt._cache import say
 from graphopt.torch._deferred import _private
@@ -18,7 +20,28 @@ from graphopt.torch._deferred.step import Step
 
 # On a CPU, arithmetic is far dearer beside memory traffic than on the card that the program assumes.
 _CPU_RATES = ("--flops=2e11", "--memory-bandwidth=2e10", "--launch-seconds=1e-5")
-_thread = threading.local()  # `step`: the one that is open, which any fitted model's call joins
+_thread = threading.local()  # `step`: a weak reference to the open one, which any fitted model's call joins
+
+
+def _step_of_thread() -> Step | None:
+    step: Step | None = _thread.step() if hasattr(_thread, "step") else None
+    return step if step and step.is_open else None
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A call that gets no backward pass leaves its step open.
+
+    An update would then copy all that it has read.
+    """
+
+    def finish_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and (step := _step_of_thread()) and step.is_idle():
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            if any(type(each) is nn.Parameter and step.inputs.has(each) for each in parameters):
+                step.finish()
+
+    register_optimizer_step_pre_hook(finish_step)
 
 
 @dataclass(frozen=True)
@@ -78,16 +101,16 @@ class Trainee:
 
     def open_step(self) -> Step | None:
         """Autograd runs a card's backward pass on a thread of its own, which knows only this model's step."""
-        return next(
-            (step for step in (self._step, getattr(_thread, "step", None)) if step and step.is_open), None
-        )
+        return self._step if self._step and self._step.is_open else _step_of_thread()
 
     def step_on(self, device: torch.device) -> Step:
         step = self.open_step()
         if step is not None and step.is_abandoned():
             step.finish()
         if step is None or not step.is_open:
-            step = _thread.step = Step(self, device)
+            step = Step(self, device)
+            _thread.step = weakref.ref(step)
+            _watch_optimizers()
         if step is not self._step:
             self._step, self._calls = step, []
             step.members += [self] if self is not step.trainee else []
@@ -111,6 +134,7 @@ class Trainee:
             if (
                 need <= limit.preferred
                 and len(step.members) == 1
+                and not step.follows_data
                 and not self._still_awaiting(with_done=True)
             ):
                 calls, held = zip(*self._calls, strict=True)
@@ -124,7 +148,9 @@ class Trainee:
         report = summarize(step, limit, self.planner.plans_made)
         if self.report is None and not self._is_quiet:
             say(report.line())
-        if self.report is None or self.report.is_frugal or step.eager_peak >= self.largest_peak:
+        # A frugal step gives way to one of about its size that was planned whole.
+        share = 0.9 if self.report is not None and self.report.is_frugal and not report.is_frugal else 1
+        if self.report is None or step.eager_peak >= share * self.largest_peak:
             self.report = report
         for member in step.members:
             member.report, member.largest_peak = self.report, max(self.largest_peak, step.eager_peak)

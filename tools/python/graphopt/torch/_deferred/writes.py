@@ -42,6 +42,34 @@ def with_part(
     return result
 
 
+WITH_PART = torch.ops.graphopt.with_part.default
+
+
+def last_part(whole: Value) -> tuple[tuple[Any, ...], Value] | None:
+    """If a write to a view gave this value: that view's size, strides and offset, and what was written."""
+    template = whole.node.call.template
+    if template is None or template.function is not WITH_PART or not whole.node.operands:
+        return None
+    size, stride, offset = template.args[4:]
+    return (tuple(size), tuple(stride), offset), whole.node.operands[1]
+
+
+def with_part_in_place(
+    base: Tensor,
+    part: Tensor,
+    base_stride: list[int],
+    base_offset: int,
+    size: list[int],
+    stride: list[int],
+    offset: int,
+) -> Tensor:
+    """For a `base` that nothing reads afterwards."""
+    if list(base.stride()) != list(base_stride):
+        return with_part(base, part, base_stride, base_offset, size, stride, offset)
+    base.as_strided(size, stride, base.storage_offset() + offset - base_offset).copy_(part)
+    return base
+
+
 def _is_deferred(tensor: Tensor) -> bool:
     return isinstance(tensor, Deferred) and tensor.storage_.real is None
 
@@ -133,9 +161,10 @@ def _assign(recorder: "Recorder", target: Deferred, value: Value) -> None:
         storage.value = recorder.record(aten.view.default, value, base.shape) if target.views_ else value
     else:
         place = (base.stride, base.offset, wanted.shape, wanted.stride, wanted.offset)
-        storage.value = recorder.record(
-            torch.ops.graphopt.with_part.default, recorder.own(storage.value), value, *place
-        )
+        whole = recorder.own(storage.value)
+        while (last := last_part(whole)) is not None and last[0] == place[2:]:
+            whole = whole.node.operands[0]  # that write is overwritten
+        storage.value = recorder.record(WITH_PART, whole, value, *place)
     storage.version += 1
 
 

@@ -1,0 +1,187 @@
+"""Whatever a script writes between a fitted model's call and its backward pass, it gets eager mode's results."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import graphopt
+from fitting import Net, assert_as_eager, fit, rows
+from torch_memory import measured_peak
+
+
+class Centred(nn.Module):
+    """It reads each of its tensors in a way that autograd saves nothing for."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+        self.teacher = nn.Linear(32, 32).requires_grad_(False)
+        self.shift = nn.Parameter(torch.zeros(32))
+        self.register_buffer("centre", torch.zeros(32))
+        self.register_buffer("average", torch.zeros(32))
+
+    def forward(self, x):
+        h = x + self.teacher(x) - self.centre + self.shift
+        self.average.lerp_(h.detach().mean(0), 0.5)
+        return self.net(h - self.average)
+
+
+def with_grad_off(tensor):
+    with torch.no_grad():
+        tensor.add_(0.5)
+
+
+WRITES = {
+    "counted": with_grad_off,
+    "data": lambda tensor: tensor.data.add_(0.5),
+    "assigned": lambda tensor: setattr(tensor, "data", tensor.data + 0.5),
+    "numpy": lambda tensor: tensor.detach().numpy().__iadd__(0.5),
+    "view": lambda tensor: tensor.data.view(-1)[3:9].fill_(2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("name", ["teacher.weight", "shift", "centre", "average"])
+def test_a_tensor_of_the_model_is_written_between_calls(name, write):
+    def run(model, step):
+        tensor = model.state_dict(keep_vars=True)[name]
+        first = model(rows(seed=step))
+        WRITES[write](tensor)
+        second = model(rows(seed=step))
+        seen = second.item()
+        WRITES[write](tensor)
+        (first + second).backward()
+        return first.detach(), seen
+
+    assert_as_eager(Centred(), run, "80%", steps=2)
+
+
+def test_what_the_model_read_is_updated_from_its_results():
+    def run(model, step):
+        loss = model(rows(seed=step))
+        with torch.no_grad():
+            model.centre.mul_(0.9).add_(loss, alpha=0.1)
+            model.centre.mul_(0.5)
+            model.teacher.bias.data.lerp_(model.centre * loss, 0.5)
+        (loss - model.centre.sum()).square().backward()
+
+    assert_as_eager(Centred(), run, "80%")
+
+
+BUFFERS = {
+    "tensor": lambda count: torch.empty(count, 32),
+    "array": lambda count: torch.from_numpy(np.empty((count, 32), np.float32)),
+    "shared": lambda count: torch.empty(count, 32).share_memory_(),
+    "slice": lambda count: torch.empty(4 * count, 32)[count : 2 * count],
+    "slice of a data set": lambda count: torch.empty(2**22, 32)[:count],
+}
+
+
+@pytest.mark.parametrize("count", [1024, 9000])
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_one_buffer_is_refilled_for_each_call(kind, count):
+    def run(model, step):
+        batch, target, loss = BUFFERS[kind](count), torch.empty(()), 0
+        array = batch.numpy() if kind == "array" else batch.data
+        for part in range(2):
+            array[:] = rows(count, step + part).numpy() if kind == "array" else rows(count, step + part)
+            target.data.fill_(part)
+            loss = loss + (model(batch) - target).square()
+        array[:] = 0
+        loss.backward()
+
+    assert_as_eager(nn.Sequential(nn.Tanh(), Net()), run, "80%", steps=2)
+
+
+def test_an_array_is_refilled_within_a_call():
+    array = np.empty(32, np.float32)
+
+    def between(net, h):
+        array[:] = torch.rand(1).item()
+        return h + torch.from_numpy(array)
+
+    assert_as_eager(Net(between))
+
+
+def test_a_numpy_view_stays_a_view():
+    model = fit(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 512)), "100%")
+    x = rows()
+    views = [tensor.detach().numpy() for tensor in (x, *model.parameters())]
+    output = model(x)
+    output.square().mean().backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    x.zero_()
+    del output
+    for view, tensor in zip(views, (x, *model.parameters()), strict=True):
+        assert view.ctypes.data == tensor.data_ptr()
+
+
+def test_adapters_are_merged_before_a_result_is_read():
+    from peft import LoraConfig, get_peft_model
+
+    def run(model, step):
+        output = model(rows(seed=step))
+        output.square().mean().backward()
+        model.merge_adapter()
+        seen = output.detach() + 0
+        model.unmerge_adapter()
+        return seen
+
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 256))
+    model = get_peft_model(layers, LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False))
+    assert_as_eager(model, run, "100%")
+
+
+@pytest.mark.parametrize("update", ["optimizer", "state"])
+def test_a_call_with_no_backward_pass_outlives_an_update(update):
+    def run(model, step):
+        state = copy.deepcopy(model.state_dict())
+        model(rows(seed=step)).backward()
+        kept = [model(rows(seed=part)).detach() for part in range(2)]
+        if update == "optimizer":
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        else:
+            model.load_state_dict({name: each * 0.9 for name, each in state.items()})
+        model(rows(seed=step)).backward()
+        return torch.tensor(kept)
+
+    assert_as_eager(Net(), run)
+
+
+def test_such_a_call_costs_the_update_no_copy_of_the_parameters():
+    model = fit(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), "100MiB")
+    x = torch.randn(8, 512)
+    model(x).sum().backward()
+    metric = model(torch.cat([x, x])).mean()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    assert measured_peak(optimizer.step) < model[0].weight.nbytes
+    assert metric.isfinite()
+
+
+def test_such_a_call_does_not_keep_its_model():
+    model = fit(Net())
+    model(rows())
+    weight = weakref.ref(model.blocks[0][0].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize("write", ["counted", "data", "numpy"])
+def test_a_write_to_a_large_weight_that_numpy_shares_is_an_error_and_training_can_go_on(write):
+    model = fit(nn.Sequential(nn.Linear(32, 1024).requires_grad_(False), nn.Linear(1024, 32), Net()))
+    model[0].weight.numpy()
+    loss = model(rows())
+    WRITES[write](model[0].weight)
+    with pytest.raises(
+        graphopt.GraphoptError, match=r"\[1024, 32\] tensor that 0 reads was changed in place"
+    ):
+        loss.backward()
+    assert all(each.grad is None for each in model.parameters())
+    assert_as_eager(model, budget="90%")

@@ -66,8 +66,8 @@ def test_the_card_has_work_while_a_known_step_is_being_recorded(card):
     shares = []
     for _ in range(2):
         model.zero_grad()
-        start = card.launches
-        loss = model(batch(512))
+        tokens, start = batch(512), card.launches
+        loss = model(tokens)
         forward = card.launches - start
         loss.backward()
         shares.append(forward / (card.launches - start))

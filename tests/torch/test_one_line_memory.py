@@ -330,7 +330,7 @@ def test_largest_soon_gives_up_on_a_card_that_is_too_small():
         graphopt.torch.largest(
             model, lambda n: tried.append(n) or torch.empty(n, 32, device="meta"), "36MiB", exact=True
         )
-    assert len(tried) <= 10
+    assert len(tried) - tried.index(max(tried)) <= 6  # those before the largest are only recorded
 
 
 def test_largest_counts_a_cards_attention_and_only_the_adapters_state():

@@ -1,4 +1,4 @@
-"""Whatever a script writes between a fitted model's call and its backward pass, it gets eager mode's results."""
+"""Whatever a script writes between a fitted model's two passes, it gets eager mode's results."""
 
 import copy
 import gc
@@ -96,6 +96,16 @@ def test_one_buffer_is_refilled_for_each_call(kind, count):
         loss.backward()
 
     assert_as_eager(nn.Sequential(nn.Tanh(), Net()), run, "80%", steps=2)
+
+
+def test_a_batch_can_grow_after_its_step():
+    batch = torch.empty(0)
+
+    def run(model, step):
+        model(batch.resize_(1024 * (step + 1), 32).copy_(rows(1024 * (step + 1)))).backward()
+        batch.resize_(0).untyped_storage().resize_(0)
+
+    assert_as_eager(Net(), run)
 
 
 def test_an_array_is_refilled_within_a_call():

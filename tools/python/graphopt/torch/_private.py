@@ -129,7 +129,8 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    shared = (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
+    return bool(own) or any(not getattr(hook, "__module__", "").startswith("graphopt.") for hook in shared)
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -95,7 +95,7 @@ class Inputs:
             self._guarded += waiting
             with self._step.suspended():
                 for value in waiting:
-                    value.take_snapshot()
+                    value.take_snapshot(is_sharded=self._step.is_sharded)
 
     def settle(self) -> None:
         """Ops are about to run, and some would take a snapshot's memory for written."""

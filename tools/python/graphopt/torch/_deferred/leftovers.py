@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from graphopt.torch._deferred._private import base_of
 from graphopt.torch._deferred.calls import Meta
-from graphopt.torch._deferred.snapshots import is_freed, take_snapshot
+from graphopt.torch._deferred.snapshots import is_freed
 from graphopt.torch._deferred.tape import Node, Tape, Value, sources
 
 
@@ -54,23 +54,38 @@ def starting_points(results: Sequence[Value]) -> list[Value]:
     return sorted(best, key=lambda value: value.number)
 
 
-def protect(values: Sequence[Value], *, from_release: bool = False) -> None:
+def _copy(value: Value) -> None:
+    assert value.data is not None
+    value.data, value.source = value.data.clone(), None
+
+
+def _intact_sources(values: Sequence[Value]) -> list[Value]:
+    """For the others, reading a result will say what is wrong."""
+    return [
+        value
+        for value in sources(values)
+        if value.data is not None
+        and value.snapshot is None
+        and not is_freed(value.data)
+        and not value.has_changed()
+    ]
+
+
+def protect_from_release(values: Sequence[Value]) -> None:
     """Gives the values that these start from their own data. FSDP frees memory without writing it."""
-    for value in sources(values):
-        assert value.data is not None
-        if is_freed(value.data) or value.has_changed() or (from_release and value.source is None):
-            continue  # reading the result will say what is wrong
-        snapshot = None if from_release else take_snapshot(value.data, is_weight=value.is_weight())
-        if snapshot is not None and snapshot.copy is not None:
-            value.data, value.source = snapshot.copy, None
-        elif from_release or _is_trained(value):
-            value.data, value.source = value.data.clone(), None
-        else:
-            value.snapshot = snapshot
+    for value in _intact_sources(values):
+        if value.source is not None:
+            _copy(value)
 
 
-def recipes_of(results: Sequence[Value]) -> list[Value]:
+def recipes_of(results: Sequence[Value], *, is_sharded: bool) -> list[Value]:
     """The same values, with no tie to the rest of their tape."""
     recipes = Tape().adopt(results)
-    protect(recipes)
+    for value in _intact_sources(recipes):
+        value.take_snapshot(is_sharded=is_sharded)
+        if value.snapshot is not None and value.snapshot.copy is not None:
+            value.source = None
+        elif _is_trained(value):
+            value.snapshot = None
+            _copy(value)
     return recipes

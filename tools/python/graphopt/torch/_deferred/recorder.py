@@ -89,6 +89,7 @@ class Recorder(_private.TorchDispatchMode):
         return self.run_now(op, args, kwargs)
 
     def _enter_range(self, name: str) -> None:
+        self.step.is_sharded = self.step.is_sharded or name.startswith("FSDP::")
         if name.startswith(("FSDP::post_forward", "FSDP::post_backward_accumulate")):
             self.step.stops.release(is_root="(" not in name)
         elif name.startswith("Optimizer."):

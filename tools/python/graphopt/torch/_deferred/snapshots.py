@@ -4,7 +4,8 @@ PyTorch counts a tensor's writes, but not those through `data` or NumPy. Most sn
 memory until it is written, so they cost nothing, and show every write.
 """
 
-from dataclasses import dataclass
+import collections
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -14,54 +15,79 @@ from graphopt.torch._deferred._private import FakeTensor, address_of, copy_on_wr
 SMALL_BYTES = 2**20
 _SMALL_WEIGHT_BYTES = 2**16  # less, since a model has many
 _LARGE_BYTES = 2**28
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """One with no copy can only tell that the data is lost."""
-
-    copy: Tensor | None
-    is_shared: bool = False
-    checksum: int = 0
+class Snapshot(Protocol):
+    copy: Tensor | None  # one with none can only tell that the data is lost
 
     def is_of(self, tensor: Tensor) -> bool:
         """Whether the tensor is still as it was."""
-        if is_freed(tensor):
-            return False
-        if self.copy is None:
-            return _checksum_of(tensor) == self.checksum
-        return (
-            address_of(self.copy) == address_of(tensor)
-            if self.is_shared
-            else have_same_data(self.copy, tensor)
-        )
+
+
+class _Shared:
+    _sharers: ClassVar[collections.Counter[int]] = collections.Counter()  # by address
+
+    def __init__(self, tensor: Tensor, copy: Tensor) -> None:
+        self.copy: Tensor | None = copy
+        self._tensor, self._storage, self._address = tensor, tensor.untyped_storage(), address_of(copy)
+        self._sharers[self._address] += 1
+
+    def is_of(self, tensor: Tensor) -> bool:
+        return address_of(tensor) == self._address
+
+    def __del__(self) -> None:
+        """PyTorch cannot resize memory that has been shared, until something has asked to write it."""
+        self.copy = None
+        self._sharers[self._address] -= 1
+        if self._sharers[self._address] == 0:
+            del self._sharers[self._address]
+            if self.is_of(self._tensor):
+                self._storage.data_ptr()
+
+
+class _Copied:
+    def __init__(self, tensor: Tensor) -> None:
+        self.copy: Tensor | None = tensor.clone()
+
+    def is_of(self, tensor: Tensor) -> bool:
+        return self.copy is not None and not is_freed(tensor) and have_same_data(self.copy, tensor)
+
+
+class _Summed:
+    copy: Tensor | None = None
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._checksum = _checksum_of(tensor)
+
+    def is_of(self, tensor: Tensor) -> bool:
+        return not is_freed(tensor) and _checksum_of(tensor) == self._checksum
 
 
 def _checksum_of(tensor: Tensor) -> int:
     bits = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    bits = bits.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[bits.itemsize])
-    return int(bits.sum(dtype=bits.dtype))
+    return int(bits.view(_INTEGERS[bits.itemsize]).sum(dtype=_INTEGERS[bits.itemsize]))
 
 
 def is_freed(tensor: Tensor) -> bool:
     """As FSDP leaves a parameter."""
-    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+    return bool(tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0)
 
 
 def have_same_data(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+    return bool(torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True))
 
 
 def take_snapshot(tensor: Tensor, *, is_weight: bool) -> Snapshot | None:
-    if isinstance(tensor, FakeTensor) or is_freed(tensor):
+    if isinstance(tensor, FakeTensor) or (whole := tensor.untyped_storage().nbytes()) == 0:
         return None
-    size, whole = tensor.nbytes, tensor.untyped_storage().nbytes()
+    size = tensor.nbytes
     # Kernels for quantized weights take an address, which counts as a write.
     if is_weight and size > SMALL_BYTES and (not tensor.is_floating_point() or tensor.itemsize == 1):
         return None
     # A write would copy all of the storage, which may be a data set.
     if (is_weight or whole <= max(2 * size, _LARGE_BYTES)) and (copy := copy_on_write(tensor)) is not None:
-        return Snapshot(copy, is_shared=True)
-    if size <= (_SMALL_WEIGHT_BYTES if is_weight else _LARGE_BYTES):
-        return Snapshot(tensor.clone())
-    return Snapshot(None, checksum=_checksum_of(tensor))
+        return _Shared(tensor, copy)
+    return (
+        _Copied(tensor) if size <= (_SMALL_WEIGHT_BYTES if is_weight else _LARGE_BYTES) else _Summed(tensor)
+    )

@@ -36,6 +36,7 @@ class Step:
         self.recorder = Recorder(self)
         self.is_open = True
         self.has_backward = False
+        self.is_sharded = _private.is_under_fsdp()
         self.is_in_call = False  # of the model, as opposed to the caller's own ops on its results
         self.follows_data = False  # another batch of the same shape may take more memory
         self.scopes: dict[int, str] = {}  # by the id of a module
@@ -269,7 +270,7 @@ class Step:
         self._show_results()
         holders: list[Storage | Saved] = [*self.held_storages(), *self.saved()]
         with self.suspended():
-            recipes = leftovers.recipes_of([each.value for each in holders])
+            recipes = leftovers.recipes_of([each.value for each in holders], is_sharded=self.is_sharded)
         for tensor in alive(self._tensors):
             if tensor.storage_.step is self:
                 tensor.storage_.value = tensor.value_ = _bare(tensor.value_)

@@ -135,7 +135,7 @@ class Stops:
         else:
             loans = {value: Loan(0, [], until="release") for value in late}
             with self._step.suspended():
-                leftovers.protect([value for value in held if not value.node.is_backward], from_release=True)
+                leftovers.protect_from_release([value for value in held if not value.node.is_backward])
         gradients = {storage.value for storage in self.deferred_gradients().values()}
         earlier = [
             loan for value, loan in self._loans.items() if loan.until == "release" and value not in loans

@@ -47,13 +47,12 @@ class Value:
     def has_changed(self) -> bool:
         return self.source is not None and version_of(self.source) != self.version
 
-    def is_weight(self) -> bool:
-        return not self.is_light and self.node.call.role != "data"
-
-    def take_snapshot(self) -> None:
+    def take_snapshot(self, *, is_sharded: bool) -> None:
+        """FSDP resizes the memory of weights, which a snapshot must therefore not share."""
         assert self.data is not None
-        if not self.has_changed():
-            self.snapshot = take_snapshot(self.data, is_weight=self.is_weight())
+        is_weight = not self.is_light and self.node.call.role != "data"
+        if not self.has_changed() and not (is_weight and is_sharded):
+            self.snapshot = take_snapshot(self.data, is_weight=is_weight)
 
     def settle(self) -> bool:
         """Ends the snapshot.

@@ -86,15 +86,16 @@ void softmax(Emitter& emit, const View& output, const View& input, Index axis, b
     emit.assign(output, weights);
     weights = output;
   }
-  const View total = emit.summed(weights, reduced_shape(input, {axis}), precision_for(input.element));
+  // An error in the total scales the whole row one way, so it is summed and divided by in float64.
+  const View total = emit.summed(weights, reduced_shape(input, {axis}), Element::F64);
   emit.assign(total, is_safe ? choose(total, 1 / total, 0) : 1 / total);
   emit.assign(output, weights * total);
 }
 
 void softmax_gradient(Emitter& emit, const View& output, const View& softmax, const View& gradient,
                       Index axis) {
-  const View mean =
-      emit.summed(softmax * gradient, reduced_shape(softmax, {axis}), precision_for(softmax.element));
+  // An error in the mean moves the whole row one way, so it is summed and subtracted in float64.
+  const View mean = emit.summed(softmax * gradient, reduced_shape(softmax, {axis}), Element::F64);
   emit.assign(output, softmax * (gradient - mean));
 }
 

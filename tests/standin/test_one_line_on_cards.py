@@ -9,9 +9,9 @@ from gpu_check_bridge import Decoder
 GIB = 2**30
 
 
-def decoder(dropout=0.0):
+def decoder(dropout=0.0, layers=6):
     with torch.device("cuda"):
-        return Decoder(6, 1024, dropout).to(torch.bfloat16)
+        return Decoder(layers, 1024, dropout).to(torch.bfloat16)
 
 
 def batch(length, rows=8):
@@ -38,13 +38,13 @@ def test_a_model_that_runs_out_of_memory_trains_with_no_budget(card):
 def test_what_largest_answers_on_the_host_trains_on_the_card(card):
     with torch.device("meta"):
         length = graphopt.torch.largest(
-            Decoder(6, 1024, 0.0).to(torch.bfloat16),
+            Decoder(2, 1024, 0.0).to(torch.bfloat16),
             lambda n: torch.zeros(8, n, dtype=torch.long),
             3 * GIB,
             exact=True,
         )
     card.capacity = 3 * GIB - 3 * GIB // 8  # the stand-in has no context
-    model = graphopt.torch.fit(decoder(), exact=True, quiet=True)
+    model = graphopt.torch.fit(decoder(layers=2), exact=True, quiet=True)
     train(model, [length] * 2)
     with pytest.raises(graphopt.GraphoptError, match="no plan was found"):
         train(model, [2 * length])

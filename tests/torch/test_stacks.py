@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
+import stack_check
 import stacks
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +28,7 @@ ROOT = Path(__file__).parents[2]
     ],
 )
 def test_a_stack_trains_in_a_quarter_of_its_peak(name, settings):
-    assert stacks.judge(name, partial(stacks.STACKS[name], **settings), None)
+    assert stack_check.judge(name, partial(stacks.STACKS[name], **settings), None)
 
 
 def test_ddp_and_fsdp_on_two_ranks(tmp_path):
@@ -39,7 +40,7 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path):
     }
     ranks = [
         subprocess.Popen(
-            [sys.executable, stacks.__file__, "ddp", "fsdp2"], env=environment | {"RANK": str(rank)}
+            [sys.executable, stack_check.__file__, "ddp", "fsdp2"], env=environment | {"RANK": str(rank)}
         )
         for rank in range(2)
     ]

@@ -1,0 +1,108 @@
+"""Runs each job of stacks.py in eager mode and in a quarter of its peak, and compares the two.
+
+scripts/bench/run stacks [NAME ...]
+torchrun --master-addr=127.0.0.1 --nproc-per-node=2 tests/support/stack_check.py ddp fsdp2
+"""
+
+import argparse
+import gc
+import time
+
+import torch
+
+from stacks import STACKS
+
+BUDGET = 0.25  # of eager's measured peak, given in bytes
+SCRATCH = 0.08  # of that peak too: the meter also counts batches and kernels' scratch
+RESIDENT_COPIES = 4  # of the weights: themselves, AdamW's two, and DDP's buckets or a reference model
+TOLERANCE, BF16_TOLERANCE, IN_BF16 = 1e-4, 5e-3, {"trainer", "trainer_resumed"}
+
+
+def peak_bytes(fn):
+    """Calls `fn`, and returns the most that it held at once of what it took from PyTorch's CPU allocator.
+
+    That includes parameters and optimizer state if `fn` creates them, and kernels' scratch tensors. The
+    allocator's own reports are used, since a TorchDispatchMode would change what torch.compile does.
+    Operators are left out of the profile, which keeps it small even when `fn` compiles.
+    """
+    from torch._C._profiler import ProfilerActivity, RecordScope
+
+    config = torch.autograd.profiler.profile(profile_memory=True).config()
+    activities = {ProfilerActivity.CPU}
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})
+    try:
+        fn()
+    finally:
+        events = torch.autograd._disable_profiler().events()
+    held = peak = 0
+    for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def measure(function, prepare):
+    """Returns the losses, the peak in bytes and the seconds of one run, with nothing compiled beforehand."""
+    torch.compiler.reset()
+    gc.collect()  # What an earlier run left would otherwise be freed on this one's account.
+    losses = []
+    start = time.perf_counter()
+    peak = peak_bytes(lambda: losses.extend(function(prepare)))
+    return losses, peak, time.perf_counter() - start
+
+
+def fitted(model, budget, passes):
+    if passes:
+        model.compile(backend="graphopt", options={"passes": passes.replace("<bytes>", str(budget))})
+        return model
+    import graphopt.torch
+
+    return graphopt.torch.fit(model, budget=budget)
+
+
+def judge(name, function, passes):
+    """Prints one line, and returns whether the stack passes."""
+    weights = []
+
+    def weigh(model):
+        weights.append(sum(p.numel() * p.element_size() for p in model.parameters()))
+        return model
+
+    expected, reference, seconds = measure(function, weigh)
+    allowed = BUDGET + SCRATCH + RESIDENT_COPIES * max(weights) / reference
+    line, faults = f"{name:22} eager {reference / 2**20:6.1f} MiB {seconds:5.1f} s", []
+    try:
+        losses, peak, seconds = measure(
+            function, lambda model: fitted(model, int(BUDGET * reference), passes)
+        )
+        difference = max(abs(a - b) / abs(a) for a, b in zip(expected, losses, strict=True))
+        line += f"   graphopt {peak / reference:.2f} of it ({allowed:.2f} allowed) {seconds:5.1f} s"
+        if peak > allowed * reference:
+            faults.append("the peak is too high")
+        if not difference <= (BF16_TOLERANCE if name in IN_BF16 else TOLERANCE):
+            faults.append(f"the losses are off by {difference:.0e}")
+    except Exception as error:
+        faults.append(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    print(line + (f"   WRONG: {'; '.join(faults)}" if faults else ""), flush=True)
+    return not faults
+
+
+def main(stacks=STACKS):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="stack", help=", ".join(stacks))
+    parser.add_argument(
+        "--passes", help="use torch.compile's backend with this pipeline; <bytes> is the budget"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(stacks):
+        parser.error(f"no such stack: {', '.join(sorted(unknown))}")
+    passed = [judge(name, stacks[name], arguments.passes) for name in arguments.names or stacks]
+    print(f"{sum(passed)} of {len(passed)} stacks pass")
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -11,35 +11,12 @@ import time
 import torch
 
 from stacks import STACKS
+from torch_memory import measured_peak
 
 BUDGET = 0.25  # of eager's measured peak, given in bytes
 SCRATCH = 0.08  # of that peak too: the meter also counts batches and kernels' scratch
 RESIDENT_COPIES = 4  # of the weights: themselves, AdamW's two, and DDP's buckets or a reference model
 TOLERANCE, BF16_TOLERANCE, IN_BF16 = 1e-4, 5e-3, {"trainer", "trainer_resumed"}
-
-
-def peak_bytes(fn):
-    """Calls `fn`, and returns the most that it held at once of what it took from PyTorch's CPU allocator.
-
-    That includes parameters and optimizer state if `fn` creates them, and kernels' scratch tensors. The
-    allocator's own reports are used, since a TorchDispatchMode would change what torch.compile does.
-    Operators are left out of the profile, which keeps it small even when `fn` compiles.
-    """
-    from torch._C._profiler import ProfilerActivity, RecordScope
-
-    config = torch.autograd.profiler.profile(profile_memory=True).config()
-    activities = {ProfilerActivity.CPU}
-    torch.autograd._prepare_profiler(config, activities)
-    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})
-    try:
-        fn()
-    finally:
-        events = torch.autograd._disable_profiler().events()
-    held = peak = 0
-    for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 def measure(function, prepare):
@@ -48,7 +25,7 @@ def measure(function, prepare):
     gc.collect()  # What an earlier run left would otherwise be freed on this one's account.
     losses = []
     start = time.perf_counter()
-    peak = peak_bytes(lambda: losses.extend(function(prepare)))
+    peak = measured_peak(lambda: losses.extend(function(prepare)))
     return losses, peak, time.perf_counter() - start
 
 

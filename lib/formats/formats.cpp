@@ -31,6 +31,28 @@ std::map<std::string, InputKeys> read_input_keys(const Program& program) {
   return by_input;
 }
 
+std::map<std::string, std::string> read_decompositions(const Program& program) {
+  std::map<std::string, std::string> bodies;
+  if (program.envelope.format != Format::Graphopt) return bodies;
+  Document document;
+  const auto list = document.parse(program.envelope.json).find("decompositions");
+  for (const Node entry : list && list->is_list() ? list->items() : std::vector<Node>()) {
+    if (!entry.is_object() || !entry.find("into"))
+      continue;  // an older file may have its own use for the key
+    std::string signature = std::string(entry["op"].string()) + to_json(entry["attrs"].value());
+    for (const Node type : entry["in"].items()) (signature += ' ') += to_string(parse_type(type.string()));
+    bodies[signature] = entry["into"].compact();
+  }
+  return bodies;
+}
+
+std::string call_signature(const Program& program, const Op& op) {
+  std::string signature = op.name + to_json(op.attributes);
+  for (const ValueId operand : op.operands)
+    (signature += ' ') += to_string(operand == kNone ? Type() : program.sized_type_of(operand));
+  return signature;
+}
+
 void write_program(const Program& program, const Sink& sink) {
   program.envelope.format == Format::Pir ? write_pir(program, sink) : write_graphopt_json(program, sink);
 }

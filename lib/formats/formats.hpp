@@ -20,6 +20,11 @@ Program read_program(std::string file);
 using InputKeys = std::map<std::string, std::string>;
 std::map<std::string, InputKeys> read_input_keys(const Program& program);
 
+/// The programs that a file gives in place of calls that the runtime has no kernels for, as JSON. They are
+/// found by `call_signature`.
+std::map<std::string, std::string> read_decompositions(const Program& program);
+std::string call_signature(const Program& program, const Op& op);
+
 /// Writes a program in the format that it was read from.
 void write_program(const Program& program, const Sink& sink);
 std::string write_program(const Program& program);

@@ -8,6 +8,11 @@
 namespace graphopt {
 
 Program read_pir(OpList& file);
+
+/// The block of one of an op's regions, as a program of its own. Its inputs are the block's arguments and
+/// then `op.captured`, each declared by a `data` op. Its last op is still the block's `yield`.
+Program read_pir_region(const Program& program, const Op& op, std::size_t region);
+
 void write_pir(const Program& program, const Sink& sink);
 
 /// `1.matmul` in a file is `pd_op.matmul` in a program.

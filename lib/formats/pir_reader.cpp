@@ -16,25 +16,43 @@ std::vector<Node> result_nodes(Node op) {
 
 class PirReader {
  public:
-  explicit PirReader(OpList& file)
-      : file_(file), program_{.dialect = Dialect::Paddle, .envelope = {.format = Format::Pir}} {}
+  PirReader() : program_{.dialect = Dialect::Paddle, .envelope = {.format = Format::Pir}} {}
 
-  Program read(Node block) && {
-    program_.ops.reserve(file_.size());
-    program_.values.reserve(file_.size());
+  Program read(OpList& file, Node block) && {
+    program_.ops.reserve(file.size());
+    program_.values.reserve(file.size());
     if (!block.items("args").empty()) block["args"].fail("the top block must have no arguments");
-    file_.for_each(block["ops"], [&](Node node) {
-      Op& op = program_.ops.emplace_back(read_op(node));
+    file.for_each(block["ops"], [&](Node node) {
+      Op& op = program_.ops.emplace_back(read_op(node, file.keep(node.compact())));
       op.source.fingerprint = fingerprint(program_, op);
     });
+    return std::move(program_);
+  }
+
+  Program read_region(Node block, const Program& outer, const Op& owner) && {
+    for (const Node argument : block.items("args"))
+      declare_input(argument["#"].integer(), read_pir_type(argument["TT"]));
+    for (const ValueId value : owner.captured)
+      declare_input(outer.values[value].number, outer.type_of(value));
+    for (const Node node : block.items("ops")) program_.ops.push_back(read_op(node, node.compact()));
     return std::move(program_);
   }
 
  private:
   using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
 
-  Op read_op(Node node) {
-    Op op{.name = expand_op_name(node["#"].string()), .source = {file_.keep(node.compact())}};
+  void declare_input(std::int64_t number, const Type& type) {
+    const auto value = static_cast<ValueId>(program_.values.size());
+    const TypeId type_id = program_.types.intern(type);
+    program_.values.push_back({.number = number, .type = type_id, .sized = type_id});
+    ids_[number] = value;
+    program_.ops.push_back({.name = "pd_op.data",
+                            .results = {value},
+                            .attributes = {pir::string("name", fmt::format("outer{}", value))}});
+  }
+
+  Op read_op(Node node, SharedText text) {
+    Op op{.name = expand_op_name(node["#"].string()), .source = {std::move(text)}};
     for (const Node operand : node.items("I")) op.operands.push_back(use(operand["%"]));
     if (const auto regions = node.find("regions")) {
       LocalIds locals;
@@ -147,7 +165,6 @@ class PirReader {
     return fmt::format("outer {}", std::ranges::find(outer.captured, value) - outer.captured.begin());
   }
 
-  OpList& file_;
   Program program_;
   std::unordered_map<std::string, TypeId> types_;
   std::unordered_map<std::int64_t, ValueId> ids_;
@@ -160,6 +177,12 @@ Node only_item(Node list, std::string_view what) {
 
 }  // namespace
 
+Program read_pir_region(const Program& program, const Op& op, std::size_t region) {
+  Document document;
+  const Node blocks = document.parse(op.source.text.view())["regions"].item(region)["blocks"];
+  return PirReader().read_region(only_item(blocks, "block"), program, op);
+}
+
 Program read_pir(OpList& file) {
   const Node root = file.frame();
   const std::string_view text = file.text();
@@ -167,7 +190,7 @@ Program read_pir(OpList& file) {
   const std::int64_t version = root["base_code"]["version"].integer();
   const Node region = only_item(root["program"]["regions"], "region");
   const Node block = only_item(region["blocks"], "block");
-  Program program = PirReader(file).read(block);
+  Program program = PirReader().read(file, block);
   program.envelope = {.format = Format::Pir,
                       .version = version,
                       .json = root.text(JsonStyle::Compact, block["ops"]),

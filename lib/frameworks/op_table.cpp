@@ -56,9 +56,23 @@ const OpRecord& OpTable::at(std::string_view name) const {
 }
 
 std::vector<std::string> OpTable::tileable() const {
+  return names_where([](const OpRecord& record) { return static_cast<bool>(record.tiling); });
+}
+
+std::vector<std::string> OpTable::runnable() const {
+  return names_where([](const OpRecord& record) {
+    const Facts& facts = record.facts;
+    return record.lower || facts.exchange != Exchange::None || facts.is_copy() ||
+           facts.kind == OpKind::Pack || facts.kind == OpKind::Unpack || facts.kind == OpKind::Wait ||
+           facts.kind == OpKind::SaveGenerator || facts.effect == Effect::Input ||
+           facts.effect == Effect::Output;
+  });
+}
+
+std::vector<std::string> OpTable::names_where(bool (*holds)(const OpRecord&)) const {
   std::vector<std::string> names;
   for (const auto& [name, record] : records_) {
-    if (record.tiling) names.push_back(name);
+    if (holds(record)) names.push_back(name);
   }
   std::ranges::sort(names);
   return names;

@@ -133,14 +133,16 @@ class OpTable {
   /// Also null if the op does not match the signature, as when another release defines it otherwise.
   [[nodiscard]] const OpRecord* match(const Op& op) const;
 
-  /// The full names of the ops that can be cut into tiles, in order.
+  /// The full names, in order, of the ops that can be cut into tiles, and of those that the runtime executes.
   [[nodiscard]] std::vector<std::string> tileable() const;
+  [[nodiscard]] std::vector<std::string> runnable() const;
 
  private:
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
   };
 
+  [[nodiscard]] std::vector<std::string> names_where(bool (*holds)(const OpRecord&)) const;
   [[nodiscard]] std::string qualified(std::string_view name) const;
 
   std::string prefix_;

@@ -25,16 +25,16 @@ using Total = std::conditional_t<std::is_integral_v<T>, Index, double>;
 
 template <typename T>
 GRAPHOPT_PORTABLE T identity_of(Reduction reduction) {
-  if (reduction == Reduction::Sum) return 0;
-  if constexpr (std::is_integral_v<T>) return INT64_MIN;
-  return static_cast<T>(-INFINITY);
+  if (reduction == Reduction::Sum || reduction == Reduction::Product) return reduction == Reduction::Product;
+  return convert<T>(reduction == Reduction::Maximum ? -HUGE_VAL : HUGE_VAL);
 }
 
 template <typename T>
 GRAPHOPT_PORTABLE T combine(Reduction reduction, T a, T b) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
   if (reduction == Reduction::Sum) return T(Wrapping(a) + Wrapping(b));
-  return a > b ? a : b;
+  if (reduction == Reduction::Product) return T(Wrapping(a) * Wrapping(b));
+  return reduction == Reduction::Maximum ? extreme_of<true>(a, b) : extreme_of<false>(a, b);
 }
 
 template <typename T>
@@ -141,10 +141,12 @@ GRAPHOPT_PORTABLE void run_item(const Scatter& scatter, const View* views, Index
     if (index < 0 || index >= target.dims[last]) return report_bad_index(views[2], scatter.op);
     const Index to = target_row + index * target.strides[last];
     const Index from = source_row + j * source.strides[last];
-    if (scatter.adds) {
-      store(target, to, load<double>(target, to) + load<double>(source, from));
-    } else {
+    if (scatter.reduction == Reduction::None) {
       copy_element(target, to, source, from);
+    } else if (target.element <= Element::I64) {
+      store(target, to, combine(scatter.reduction, load<Index>(target, to), load<Index>(source, from)));
+    } else {
+      store(target, to, combine(scatter.reduction, load<double>(target, to), load<double>(source, from)));
     }
   }
 }
@@ -152,77 +154,135 @@ GRAPHOPT_PORTABLE void run_item(const Scatter& scatter, const View* views, Index
 GRAPHOPT_PORTABLE Index count_of(const Scan& /*scan*/, const View* views) { return count_of_rows(views[0]); }
 
 template <typename T>
-GRAPHOPT_PORTABLE void scan_row(const View* views, Index row) {
+GRAPHOPT_PORTABLE void scan_row(Reduction reduction, const View* views, Index row) {
   const Index length = views[0].dims[views[0].rank - 1];
-  T sum = 0;
+  T total = identity_of<T>(reduction);
   for (Index j = row * length; j < (row + 1) * length; ++j) {
-    sum = combine(Reduction::Sum, sum, load<T>(views[1], views[1].locate(j)));
-    store(views[0], views[0].locate(j), sum);
+    total = combine(reduction, total, load<T>(views[1], views[1].locate(j)));
+    store(views[0], views[0].locate(j), total);
   }
 }
 
-GRAPHOPT_PORTABLE void run_item(const Scan& /*scan*/, const View* views, Index row) {
-  views[0].element <= Element::I64 ? scan_row<Index>(views, row) : scan_row<double>(views, row);
+GRAPHOPT_PORTABLE void run_item(const Scan& scan, const View* views, Index row) {
+  views[0].element <= Element::I64 ? scan_row<Index>(scan.reduction, views, row)
+                                   : scan_row<double>(scan.reduction, views, row);
+}
+
+GRAPHOPT_PORTABLE Index count_of(const Sort& /*sort*/, const View* views) { return count_of_rows(views[0]); }
+
+/// Heapsort, which needs no memory. Equal values are ordered by position, which makes it stable.
+template <typename T>
+GRAPHOPT_PORTABLE void sort_row(bool descends, const View* views, Index row) {
+  const int last = views[0].rank - 1;
+  const Index length = views[0].dims[last];
+  const Index step = views[0].strides[last];
+  Index* order = static_cast<Index*>(views[0].data) + views[0].locate(row * length);
+  const Index values = views[1].locate(row * length);
+  const auto is_less = [](T a, T b) {
+    return a < b || (a == a && b != b);
+  };  // NOLINT(misc-redundant-expression)
+  const auto precedes = [&](Index i, Index j) {
+    const auto a = load<T>(views[1], values + (descends ? j : i) * views[1].strides[last]);
+    const auto b = load<T>(views[1], values + (descends ? i : j) * views[1].strides[last]);
+    return is_less(a, b) || (!is_less(b, a) && i < j);
+  };
+  const auto sift_down = [&](Index item, Index hole, Index size) {
+    for (Index child = 2 * hole + 1; child < size; hole = child, child = 2 * hole + 1) {
+      if (child + 1 < size && precedes(order[child * step], order[(child + 1) * step])) ++child;
+      if (precedes(order[child * step], item)) break;
+      order[hole * step] = order[child * step];
+    }
+    order[hole * step] = item;
+  };
+  for (Index i = length - 1; i >= 0; --i) sift_down(i, i, length);
+  for (Index size = length - 1; size > 0; --size) {
+    const Index item = order[size * step];
+    order[size * step] = order[0];
+    sift_down(item, 0, size);
+  }
+}
+
+GRAPHOPT_PORTABLE void run_item(const Sort& sort, const View* views, Index row) {
+  views[1].element <= Element::I64 ? sort_row<Index>(sort.descends, views, row)
+                                   : sort_row<double>(sort.descends, views, row);
 }
 
 /// The part of an image's axis that one pooled position covers.
 struct Reach {
   Index begin;
   Index end;
-  Index padded_size;
 
-  GRAPHOPT_PORTABLE Reach(const Pool& pool, const Window& window, Index position, Index pooled, Index image) {
-    begin = pool.is_adaptive ? position * image / pooled : position * window.stride - window.padding;
-    end = pool.is_adaptive ? ((position + 1) * image + pooled - 1) / pooled : begin + window.size;
-    padded_size = (end < image + window.padding ? end : image + window.padding) - begin;
-    begin = begin < 0 ? 0 : begin;
+  GRAPHOPT_PORTABLE Reach(bool is_adaptive, const Window& window, Index position, Index pooled, Index image) {
+    begin = is_adaptive ? position * image / pooled : position * window.stride - window.padding;
+    end = is_adaptive ? ((position + 1) * image + pooled - 1) / pooled
+                      : begin + (window.size - 1) * window.dilation + 1;
+    if (begin < 0) begin += (window.dilation - 1 - begin) / window.dilation * window.dilation;
     end = end > image ? image : end;
   }
 };
 
-GRAPHOPT_PORTABLE Index count_of(const Pool& /*pool*/, const View* views) {
-  return views[0].dims[0] * views[0].dims[1];
+GRAPHOPT_PORTABLE Index count_of(const MaxPool& /*pool*/, const View* views) {
+  return count_of_rows(views[0]);
 }
 
-GRAPHOPT_PORTABLE Index locate_pixel(const View& view, Index image, Index channel, Index row, Index column) {
-  return view.offset + image * view.strides[0] + channel * view.strides[1] + row * view.strides[2] +
-         column * view.strides[3];
-}
-
-/// An item is a plane. The gradient is added to the image.
-GRAPHOPT_PORTABLE void run_item(const Pool& pool, const View* views, Index plane) {
+GRAPHOPT_PORTABLE void run_item(const MaxPool& pool, const View* views, Index row) {
   const View& pooled = views[0];
   const View& image = views[1];
-  const Index n = plane / pooled.dims[1];
-  const Index channel = plane % pooled.dims[1];
-  for (Index y = 0; y < pooled.dims[2]; ++y) {
-    const Reach rows(pool, pool.rows, y, pooled.dims[2], image.dims[2]);
-    for (Index x = 0; x < pooled.dims[3]; ++x) {
-      const Reach columns(pool, pool.columns, x, pooled.dims[3], image.dims[3]);
-      const Index at = locate_pixel(pooled, n, channel, y, x);
-      const auto size =
-          static_cast<float>(pool.counts_padding ? rows.padded_size * columns.padded_size
-                                                 : (rows.end - rows.begin) * (columns.end - columns.begin));
-      float result = pool.kind == Pool::Kind::Maximum ? -INFINITY : 0;
-      Index position = rows.begin * image.dims[3] + columns.begin;
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        for (Index column = columns.begin; column < columns.end; ++column) {
-          const Index pixel = locate_pixel(image, n, channel, row, column);
-          const auto value = load<float>(image, pixel);
-          if (pool.kind == Pool::Kind::Maximum) {
-            position = value > result ? row * image.dims[3] + column : position;
-            result = value > result || std::isnan(value) ? value : result;
-          } else if (pool.kind == Pool::Kind::Average) {
-            result += value / size;
-          } else {
-            store(image, pixel, value + load<float>(pooled, at) / size);
-          }
+  const auto reach = [&](int axis, Index position) {
+    return Reach(pool.is_adaptive, pool.windows[axis], position, pooled.dims[2 + axis], image.dims[2 + axis]);
+  };
+  const Reach deep = reach(0, row / pooled.dims[3] % pooled.dims[2]);
+  const Reach down = reach(1, row % pooled.dims[3]);
+  const Index volume =
+      image.locate(row / (pooled.dims[2] * pooled.dims[3]) * image.dims[2] * image.dims[3] * image.dims[4]);
+  const Index maxima = pooled.locate(row * pooled.dims[4]);
+  const Index positions = views[2].locate(row * pooled.dims[4]);
+  for (Index column = 0; column < pooled.dims[4]; ++column) {
+    const Reach across = reach(2, column);
+    double largest = -HUGE_VAL;
+    Index position = (deep.begin * image.dims[3] + down.begin) * image.dims[4] + across.begin;
+    for (Index z = deep.begin; z < deep.end; z += pool.windows[0].dilation) {
+      for (Index y = down.begin; y < down.end; y += pool.windows[1].dilation) {
+        const Index line = volume + z * image.strides[2] + y * image.strides[3];
+        for (Index x = across.begin; x < across.end; x += pool.windows[2].dilation) {
+          const auto value = load<double>(image, line + x * image.strides[4]);
+          // Arithmetic, as a branch here would be a guess.
+          position += Index{value > largest} * ((z * image.dims[3] + y) * image.dims[4] + x - position);
+          largest = std::isnan(value) ? value : (value > largest ? value : largest);
         }
       }
-      if (pool.kind != Pool::Kind::AverageGradient) store(pooled, at, result);
-      if (pool.kind == Pool::Kind::Maximum)
-        store(views[2], locate_pixel(views[2], n, channel, y, x), position);
     }
+    store(pooled, maxima + column * pooled.strides[4], largest);
+    store(views[2], positions + column * views[2].strides[4], position);
+  }
+}
+
+GRAPHOPT_PORTABLE Index count_of(const Resample& /*resample*/, const View* views) {
+  return count_of_rows(views[0]);
+}
+
+GRAPHOPT_PORTABLE void run_item(const Resample& resample, const View* views, Index row) {
+  const View& output = views[0];
+  const View& input = views[1];
+  const auto* starts = static_cast<const Index*>(views[2].data);
+  const auto* columns = static_cast<const Index*>(views[3].data);
+  const auto* weights = static_cast<const double*>(views[4].data);
+  const int last = output.rank - 1;
+  const Index to = output.locate(row * output.dims[last]);
+  const Index from = input.locate(row * output.dims[last]);
+  for (int axis = last - 1; axis > resample.axis; --axis) row /= output.dims[axis];
+  row %= output.dims[resample.axis];
+  for (Index x = 0; x < output.dims[last]; ++x) {
+    const Index* taps = starts + (resample.axis == last ? x : row);
+    const Index line = from + x * input.strides[last];
+    if (taps[1] == taps[0] + 1 && weights[*taps] == 1 && output.element == input.element) {
+      copy_element(output, to + x * output.strides[last], input, line + columns[*taps] * resample.stride);
+      continue;
+    }
+    double sum = 0;
+    for (Index tap = taps[0]; tap < taps[1]; ++tap)
+      sum += weights[tap] * load<double>(input, line + columns[tap] * resample.stride);
+    store(output, to + x * output.strides[last], sum);
   }
 }
 

@@ -1,53 +1,85 @@
 #include "kernels/emitter.hpp"
 
 #include <algorithm>
+#include <numbers>
+
+#include "kernels/bodies.hpp"
 
 namespace graphopt::kernels {
+namespace {
+
+constexpr Index kMostKnownBytes = 256;
+constexpr std::size_t kMostKernels = 2'000'000;
+
+template <typename T>
+View add_vector(Emitter& emit, Element element, const std::vector<T>& values) {
+  const View view = emit.allocate(Buffer::Region::Resident, element, {std::ssize(values)});
+  emit.set_contents(view.buffer, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
+  return view;
+}
+
+}  // namespace
 
 View Emitter::allocate(Buffer::Region region, Element element, const Dims& dims, const Dims& order) {
   const View view = dense_view(static_cast<BufferId>(buffers.size()), element, dims, order);
-  buffers.push_back({region, view.elements() * bytes_of(element)});
+  Buffer& buffer = buffers.emplace_back(Buffer{region, view.elements() * bytes_of(element)});
+  if (region != Buffer::Region::Resident && buffer.bytes <= kMostKnownBytes)
+    buffer.known.emplace(static_cast<std::size_t>(buffer.bytes), '\0');
   return view;
 }
 
-View Emitter::constant(const std::vector<Index>& values) {
-  const View view = allocate(Buffer::Region::Resident, Element::I64, {std::ssize(values)});
-  buffers.back().contents.assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Index));
-  return view;
+void Emitter::set_contents(BufferId buffer, std::string contents) {
+  if (std::ssize(contents) <= kMostKnownBytes) buffers[buffer].known = contents;
+  buffers[buffer].contents = std::move(contents);
+}
+
+View Emitter::constant(const std::vector<Index>& values) { return add_vector(*this, Element::I64, values); }
+View Emitter::real_constant(const std::vector<double>& values) {
+  return add_vector(*this, Element::F64, values);
+}
+
+View Emitter::iota(Index count, Element element) {
+  const View positions = scratch({count}, element);
+  emit({Sequence{}, {positions}});
+  return positions;
+}
+
+std::optional<std::vector<double>> Emitter::known_values(const View& view) const {
+  if (!view || !buffers[view.buffer].known || view.elements() > kMostKnownBytes) return std::nullopt;
+  std::string bytes = *buffers[view.buffer].known;
+  if (view.extent() * bytes_of(view.element) > std::ssize(bytes)) return std::nullopt;
+  View held = view;
+  held.data = bytes.data();
+  std::vector<double> values;
+  for (Index i = 0; i < view.elements(); ++i) values.push_back(load<double>(held, held.locate(i)));
+  return values;
 }
 
 void Emitter::emit(Kernel kernel) {
-  std::vector<BufferId> sources;
   for (const View& view : kernel.views) {
     if (!view) fail("an operand or a result is missing");
     const Buffer& buffer = buffers[view.buffer];
     if (view.extent() * bytes_of(view.element) > buffer.bytes) fail("it reaches beyond a tensor's end");
     if (buffer.region == Buffer::Region::Host) fail("it computes on a tensor that is on the host");
   }
-  const auto* map = std::get_if<Map>(&kernel.parameters);
-  const std::size_t inputs =
-      map != nullptr ? kernel.views.size() : std::min<std::size_t>(2, kernel.views.size());
-  for (std::size_t i = 0; i < inputs; ++i)
-    std::ranges::copy(buffers[kernel.views[i].buffer].sources, std::back_inserter(sources));
-  if (kernel.views[0].element == Element::I64 || kernel.views[0].element == Element::I32) {
-    std::ranges::sort(sources);
-    buffers[kernel.views[0].buffer].sources.assign(sources.begin(),
-                                                   std::unique(sources.begin(), sources.end()));
-  }
-  if (map == nullptr || kernel.views[0].elements() > 0) kernels.push_back(std::move(kernel));
+  if (kernels.size() == kMostKernels)
+    fail("the program needs more than the limit of {} kernels", kMostKernels);
+  if (std::holds_alternative<Map>(kernel.parameters) && kernel.views[0].elements() == 0) return;
+  follow_inputs(kernel, buffers);
+  fold(kernel, buffers);
+  kernels.push_back(std::move(kernel));
 }
 
 void Emitter::assign(const View& output, const Formula& formula) {
   const View& input = formula.node().view;
-  const bool is_there = input && input.buffer == output.buffer && input.offset == output.offset &&
-                        input.shape() == output.shape() && input.is_contiguous() && output.is_contiguous();
+  const bool is_there = input && is_same(input, output);
   if (!is_there) emit(make_map({{output, formula}}));
 }
 
-void Emitter::sum(const Assignments& assignments, double scale) {
-  Kernel kernel = make_map(assignments, Reduction::Sum, scale);
+void Emitter::reduce(const Assignments& assignments, Reduction reduction, double scale) {
+  Kernel kernel = make_map(assignments, reduction, scale);
   if (kernel.views[0].elements() > 0) return emit(std::move(kernel));
-  for (const auto& [output, formula] : assignments) assign(output, 0 * scale);
+  for (const auto& [output, formula] : assignments) assign(output, identity_of<double>(reduction) * scale);
 }
 
 View Emitter::computed(const Formula& formula, const Dims& dims, Element element) {
@@ -74,8 +106,8 @@ View Emitter::reshape(const View& view, const Dims& dims) {
 void Emitter::limit_indices(const View& index, Index limit) {
   if (!index || is_float(index.element) || index.element == Element::Bool)
     fail("its indices must be whole numbers");
-  for (const BufferId source : buffers[index.buffer].sources) {
-    Index& known = buffers[source].limit;
+  for (const BufferId source : buffers[index.buffer].suggestion.sources) {
+    Index& known = buffers[source].suggestion.limit;
     known = known == 0 ? limit : std::min(known, limit);
   }
 }
@@ -94,14 +126,15 @@ void Emitter::gather(const View& output, const View& source, const std::vector<L
   emit({gather, std::move(views)});
 }
 
-void Emitter::scatter(const View& target, Index axis, const View& index, const View& source, bool adds) {
+void Emitter::scatter(const View& target, Index axis, const View& index, const View& source,
+                      Reduction reduction) {
   if (target.element != source.element) fail("it writes another element type than its target's");
   Dims shape = target.shape();
   shape[static_cast<std::size_t>(target.axis(axis))] =
       index.broadcast(broadcast_dims(index.shape(), Dims(shape.size(), 1))).dim(axis);
   limit_indices(index, target.dim(axis));
   if (target.elements() == 0) return;
-  emit({Scatter{adds, op},
+  emit({Scatter{reduction, op},
         {target.transposed(axis, -1), source.broadcast(shape).transposed(axis, -1), status,
          index.broadcast(shape).transposed(axis, -1)}});
 }
@@ -112,10 +145,24 @@ void Emitter::draw(const View& output, Sequence sequence, const View& stream) {
   if (!stream) assign(generator, generator + 1);
 }
 
-void Emitter::suggest(const View& view, Buffer::Start start, double value) {
-  if (!view) return;
-  buffers[view.buffer].start = start;
-  buffers[view.buffer].start_value = value;
+void Emitter::draw_seed(const View& seed, const View& stream) {
+  assign(seed, stream ? stream : generator);
+  if (!stream) assign(generator, generator + 1);
+}
+
+// The Box-Muller transform.
+void Emitter::draw_normal(const View& output, const Formula& mean, const Formula& deviation,
+                          const View& stream) {
+  const View pairs = scratch({2, output.elements()});
+  draw(pairs, {Sequence::Kind::Uniform}, stream);
+  const auto half = [&](Index which) { return pairs.selected(0, which).reshaped(output.shape()); };
+  const Formula normal =
+      sqrt_of(log_of(1 - half(0)) * -2) * call(Function::Cos, half(1) * (2 * std::numbers::pi));
+  assign(output, normal * deviation + mean);
+}
+
+void Emitter::suggest(const View& view, Suggestion::Range range) {
+  if (view) buffers[view.buffer].suggestion.range = range;
 }
 
 }  // namespace graphopt::kernels

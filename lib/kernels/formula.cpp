@@ -11,11 +11,6 @@ bool is_constant(const Formula& formula, double value) {
   return formula.node().function == Function::Constant && formula.node().constant == value;
 }
 
-bool is_same(const View& a, const View& b) {
-  return a.buffer == b.buffer && a.element == b.element && a.offset == b.offset && a.shape() == b.shape() &&
-         std::equal(a.strides, a.strides + a.rank, b.strides);
-}
-
 class Assembler {
  public:
   Map map;
@@ -32,7 +27,13 @@ class Assembler {
       }
       step.a = static_cast<std::uint8_t>(views.size());
       views.push_back(node.view);
-    } else if (!node.operands.empty()) {
+    } else if (node.operands.empty()) {
+      for (int i = 0; i < map.size; ++i) {
+        if (map.code[i].function == Function::Constant &&
+            from_bits<Index>(map.code[i].constant) == from_bits<Index>(node.constant))
+          return static_cast<std::uint8_t>(i);
+      }
+    } else {
       step.a = step.b = step.c = add(node.operands[0]);
       if (node.operands.size() > 1) step.b = add(node.operands[1]);
       if (node.operands.size() > 2) step.c = add(node.operands[2]);
@@ -98,6 +99,7 @@ Formula operator*(const Formula& a, const Formula& b) {
 
 Formula power(const Formula& base, const Formula& exponent) {
   if (is_constant(exponent, 1)) return base;
+  if (is_constant(exponent, 0.5)) return sqrt_of(base);
   if (is_constant(exponent, 2)) return base * base;
   if (is_constant(exponent, 3)) return base * base * base;
   return {Function::Power, {base, exponent}};

@@ -40,10 +40,14 @@ inline Formula less(F a, F b) { return {Function::Less, {a, b}}; }
 inline Formula at_most(F a, F b) { return {Function::LessOrEqual, {a, b}}; }
 inline Formula equal(F a, F b) { return {Function::Equal, {a, b}}; }
 inline Formula maximum(F a, F b) { return {Function::Maximum, {a, b}}; }
+inline Formula minimum(F a, F b) { return {Function::Minimum, {a, b}}; }
 inline Formula choose(F test, F if_true, F if_false) { return {Function::Select, {test, if_true, if_false}}; }
 inline Formula call(Function function, F a) { return {function, {a}}; }
 inline Formula exp_of(F a) { return call(Function::Exp, a); }
 inline Formula sqrt_of(F a) { return call(Function::Sqrt, a); }
+inline Formula log_of(F a) { return call(Function::Log, a); }
+inline Formula floor_of(F a) { return call(Function::Floor, a); }
+inline Formula magnitude(F a) { return call(Function::Absolute, a); }
 Formula operator*(const Formula& a, const Formula& b);
 Formula power(const Formula& base, const Formula& exponent);
 

@@ -9,7 +9,7 @@
 namespace graphopt::kernels {
 
 inline constexpr int kMostViews = 12;
-inline constexpr int kMostInstructions = 40;
+inline constexpr int kMostInstructions = 48;
 inline constexpr int kMostOutputs = 3;
 
 /// Its operands are earlier instructions; for a load, `a` is a view.
@@ -21,7 +21,7 @@ struct Instruction {
   double constant = 0;
 };
 
-enum class Reduction : std::uint8_t { None, Sum, Maximum };
+enum class Reduction : std::uint8_t { None, Sum, Product, Maximum, Minimum };
 
 /// Evaluates formulas at each element. The views are the outputs and then the inputs, all of one shape. With
 /// a reduction, the axes along which the outputs have stride 0 are reduced.
@@ -75,12 +75,25 @@ struct Collective {
   bool gathers = false;
 };
 
+/// Goes on at another kernel of the same op. Views: a scalar, without which it always does, and with which it
+/// does if that is 0.
+struct Jump {
+  std::uint32_t target = 0;
+};
+
+/// One of the stacks, in host memory, by which a branch or a loop hands tensors to its gradient. Views: a
+/// contiguous tensor.
+struct Stack {
+  enum class Action : std::uint8_t { Push, Pop, HasElements } action = Action::Push;
+  std::uint32_t id = 0;
+};
+
 // The rest run a body, in bodies.hpp, once for each of `count` items.
 
 /// Views: output, source, status, then the indices. All but the status have the output's shape; each index
 /// moves through the source by its stride. One that is out of range gives 0, and sets the status.
 struct Gather {
-  static constexpr int kMostIndices = 4;
+  static constexpr int kMostIndices = kMostRank;
   int indices = 0;
   Index limits[kMostIndices] = {};   // NOLINT(modernize-avoid-c-arrays)
   Index strides[kMostIndices] = {};  // NOLINT(modernize-avoid-c-arrays)
@@ -88,23 +101,35 @@ struct Gather {
   std::int32_t op = 0;               ///< For the status.
 };
 
-/// target[..., index[..., j]] = or += source[..., j], for each j in turn, so that no sum depends on timing.
-/// Views: target, source, status, index.
+/// Combines source[..., j] into target[..., index[..., j]], for each j in turn, so that no sum depends on
+/// timing. With no reduction it overwrites. Views: target, source, status, index.
 struct Scatter {
-  bool adds = false;
+  Reduction reduction = Reduction::None;
   std::int32_t op = 0;
 };
 
-/// Running sums along the last axis. Views: output, input.
-struct Scan {};
+/// A running reduction along the last axis. Views: output, input.
+struct Scan {
+  Reduction reduction = Reduction::Sum;
+};
 
-/// Views: pooled, image, and for a maximum its positions in each plane, all NCHW. `AverageGradient` writes
-/// the image.
-struct Pool {
-  enum class Kind : std::uint8_t { Maximum, Average, AverageGradient } kind = Kind::Maximum;
-  Window rows, columns;
+/// The order of each row, which is stable and has NaN as the largest. Views: positions in int64, values.
+struct Sort {
+  bool descends = false;
+};
+
+/// Views: pooled, image, and the positions of the maxima in each volume, all NCDHW.
+struct MaxPool {
+  Window windows[3];  // NOLINT(modernize-avoid-c-arrays)
   bool is_adaptive = false;
-  bool counts_padding = false;
+};
+
+/// Multiplies one axis by a sparse matrix in CSR form. Views: output, input, then the matrix's row starts,
+/// columns and weights. The input has the output's shape, stays at the start of that axis, and moves along it
+/// by `stride`.
+struct Resample {
+  int axis = 0;
+  Index stride = 0;
 };
 
 /// Fills a dense tensor in the order of its memory. Views: output, and for random values their stream's
@@ -120,17 +145,25 @@ struct Sequence {
 };
 
 struct Kernel {
-  std::variant<Map, Gemm, Convolution, TopK, Collective, Gather, Scatter, Scan, Pool, Sequence> parameters;
+  std::variant<Map, Gemm, Convolution, TopK, Collective, Jump, Stack, Gather, Scatter, Scan, Sort, MaxPool,
+               Resample, Sequence>
+      parameters;
   std::vector<View> views;
 };
+
+/// The executor does these itself, as they involve the host.
+template <typename Parameters>
+inline constexpr bool kIsForExecutor = std::is_same_v<Parameters, Collective> ||
+                                       std::is_same_v<Parameters, Jump> || std::is_same_v<Parameters, Stack>;
 
 inline bool may_write(const Kernel& kernel, std::size_t view) {
   if (const auto* map = std::get_if<Map>(&kernel.parameters))
     return view < static_cast<std::size_t>(map->outputs);
   if (const auto* convolution = std::get_if<Convolution>(&kernel.parameters))
     return view == static_cast<std::size_t>(convolution->finds);
-  if (const auto* pool = std::get_if<Pool>(&kernel.parameters))
-    return (view == 1) == (pool->kind == Pool::Kind::AverageGradient);
+  if (std::holds_alternative<MaxPool>(kernel.parameters)) return view != 1;
+  if (const auto* stack = std::get_if<Stack>(&kernel.parameters)) return stack->action != Stack::Action::Push;
+  if (std::holds_alternative<Jump>(kernel.parameters)) return false;
   return view == 0;
 }
 

@@ -9,8 +9,8 @@ View scalar(Emitter& emit, const View& parameter, const Formula& formula) {
 }
 
 void suggest_start(Emitter& emit, const View& rate, std::initializer_list<View> moments) {
-  emit.suggest(rate, Buffer::Start::Exactly, 1e-3);
-  for (const View& moment : moments) emit.suggest(moment, Buffer::Start::Exactly, 0);
+  emit.suggest(rate, {1e-3, 1e-3});
+  for (const View& moment : moments) emit.suggest(moment, {0, 0});
 }
 
 }  // namespace

@@ -5,9 +5,7 @@ namespace {
 
 View iota(Emitter& emit, const View& vector) {
   if (vector.rank != 1) fail("it needs a vector");
-  const View positions = emit.scratch(vector.shape(), Element::I64);
-  emit.emit({Sequence{}, {positions}});
-  return positions;
+  return emit.iota(vector.dims[0]);
 }
 
 // A separate kernel, so that positions are compared as integers and not as floats.
@@ -42,7 +40,7 @@ View concatenate_padded(Emitter& emit, const View& output, const std::vector<Pad
     const Formula length = count ? Formula(count) : Formula(static_cast<double>(vector.elements()));
     const View positions = iota(emit, vector);
     emit.assign(positions, end + choose(less(positions, length), positions, 0));
-    emit.scatter(output, 0, positions, vector, false);
+    emit.scatter(output, 0, positions, vector, Reduction::None);
     emit.assign(end, end + length);
   }
   pad(emit, {output, end});
@@ -52,7 +50,7 @@ View concatenate_padded(Emitter& emit, const View& output, const std::vector<Pad
 void add_at(Emitter& emit, const View& target, const View& positions, const Padded& items) {
   const View terms = items.count ? emit.scratch(items.vector.shape(), items.vector.element) : items.vector;
   if (items.count) emit.assign(terms, choose(valid_mask(emit, items), items.vector, 0));
-  emit.scatter(target, 0, positions, terms, true);
+  emit.scatter(target, 0, positions, terms, Reduction::Sum);
 }
 
 }  // namespace graphopt::kernels

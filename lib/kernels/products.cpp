@@ -1,4 +1,4 @@
-// Matrix products, convolutions and pooling.
+// Matrix products, and what is made of them.
 
 #include <algorithm>
 #include <limits>
@@ -29,15 +29,53 @@ std::optional<Gemm::Matrix> as_matrix(const View& view) {
   return std::nullopt;
 }
 
-void require_reduced_precision(const View& view) {
-  require(is_float(view.element) && view.element != Element::F64, name_of(view.element));
+/// The axes of `factor` in the order of `letters`, with size 1 for those that it lacks.
+View arranged(const Lettered& factor, const std::string& letters) {
+  View view = dense_view(factor.view.buffer, factor.view.element, Dims(letters.size(), 1));
+  view.offset = factor.view.offset;
+  for (std::size_t i = 0; i < letters.size(); ++i) {
+    view.strides[i] = 0;
+    for (std::size_t axis = 0; axis < factor.letters.size(); ++axis) {
+      if (factor.letters[axis] != letters[i]) continue;
+      if (view.strides[i] != 0 && view.dims[i] != factor.view.dims[axis])
+        fail("a diagonal's axes differ in size");
+      view.dims[i] = factor.view.dims[axis];
+      view.strides[i] += factor.view.strides[axis];  // a repeated letter takes a diagonal
+    }
+  }
+  return view;
 }
 
-void require_window(const Window& window) {
-  constexpr Index kMost = 1 << 24;
-  if (std::min({window.size, window.stride, window.dilation}) < 1 || window.padding < 0 ||
-      std::max({window.size, window.stride, window.dilation, window.padding}) > kMost)
-    fail("a size, stride, dilation or padding is out of range");
+bool has(const std::string& letters, char letter) { return letters.find(letter) != std::string::npos; }
+
+/// One batched matrix product. `needed` are the letters that must not be summed over yet.
+Lettered contract_pair(Emitter& emit, const Lettered& a, const Lettered& b, const std::string& needed) {
+  enum Role : std::uint8_t { Batch, Row, Column, Shared };
+  std::array<std::string, 4> letters;
+  std::array<Dims, 4> sizes;
+  for (const char letter : a.letters + b.letters) {
+    const bool is_in_both = has(a.letters, letter) && has(b.letters, letter);
+    const Role role =
+        !has(needed, letter) ? Shared : (is_in_both ? Batch : (has(a.letters, letter) ? Row : Column));
+    if (has(letters.at(role), letter)) continue;
+    letters.at(role) += letter;
+    sizes.at(role).push_back(broadcast_dims(arranged(a, {letter}).shape(), arranged(b, {letter}).shape())[0]);
+  }
+  const auto shape_of = [&](Role rows, Role columns) {
+    Dims shape = sizes[Batch];
+    for (const Role role : {rows, columns})
+      shape.insert(shape.end(), sizes.at(role).begin(), sizes.at(role).end());
+    return shape;
+  };
+  const auto as_matrices = [&](const Lettered& factor, Role rows, Role columns) {
+    const View view = arranged(factor, letters[Batch] + letters.at(rows) + letters.at(columns));
+    return emit.reshape(view.broadcast(shape_of(rows, columns)),
+                        {product(sizes[Batch]), product(sizes.at(rows)), product(sizes.at(columns))});
+  };
+  Lettered result{emit.scratch(shape_of(Row, Column), precision_for(a.view.element)),
+                  letters[Batch] + letters[Row] + letters[Column]};
+  matmul(emit, as_matrices(result, Row, Column), as_matrices(a, Row, Shared), as_matrices(b, Shared, Column));
+  return result;
 }
 
 }  // namespace
@@ -79,64 +117,50 @@ void matmul(Emitter& emit, const View& output, const View& a, const View& b, dou
   if (is_staged) emit.assign(output, c.reshaped(output.shape()));
 }
 
-void convolve(Emitter& emit, Convolution convolution, const View& image, const View& filter,
-              const View& features) {
-  if (image.rank != 4 || filter.rank != 4 || features.rank != 4)
-    cannot_run("it has a kernel only for two dimensions");
-  convolution.rows.size = filter.dims[2];
-  convolution.columns.size = filter.dims[3];
-  const auto positions = [](const Window& window, Index size) {
-    require_window(window);
-    const Index room = size + 2 * window.padding - window.dilation * (window.size - 1) - 1;
-    return room < 0 ? 0 : room / window.stride + 1;
-  };
-  const Index groups = convolution.groups;
-  const Dims expected{image.dims[0], filter.dims[0], positions(convolution.rows, image.dims[2]),
-                      positions(convolution.columns, image.dims[3])};
-  if (groups < 1 || filter.dims[0] % groups != 0 || image.dims[1] % groups != 0 ||
-      image.dims[1] / groups != filter.dims[1] || features.shape() != expected || features.elements() == 0 ||
-      image.elements() == 0)
-    fail("an image of {} and a filter of {} do not give {}", image.shape(), filter.shape(), features.shape());
-
-  const std::array given{image, filter, features};
-  const auto found = static_cast<std::size_t>(convolution.finds);
-  std::vector<View> views;
-  for (const View& view : given) {
-    require_reduced_precision(view);
-    to_int(view.elements());
-    const bool needs_room = views.size() == found && !(view.is_contiguous() && view.element == Element::F32);
-    views.push_back(needs_room ? emit.scratch(view.shape()) : emit.contiguous(view, Element::F32));
+// The groups' sizes are data, so each group is a whole product with the other groups' part masked.
+void grouped_matmul(Emitter& emit, const View& output, const View& a, const View& b, const View& ends) {
+  if (!ends) return matmul(emit, output, a, b);
+  const bool splits_columns = a.rank == 3;
+  const bool splits_shared = output.rank == 3;
+  const View& split = splits_columns ? b : a;
+  const Index length = split.dim(splits_columns || splits_shared ? 1 : 0);
+  const View positions = emit.iota(length);
+  const View is_member = emit.scratch({length}, Element::Bool);
+  const View part = emit.scratch(split.shape(), precision_for(split.element));
+  const View other = splits_shared ? emit.scratch(b.shape(), part.element) : View();
+  const View total = emit.computed(0, output.shape(), part.element);
+  for (Index group = 0; group < ends.dim(0); ++group) {
+    const Formula start = group == 0 ? Formula(0) : ends.selected(0, group - 1);
+    emit.assign(is_member, at_most(start, positions) * less(positions, ends.selected(0, group)));
+    emit.assign(part,
+                choose(splits_columns || splits_shared ? is_member : is_member.unsqueezed(1), split, 0));
+    if (splits_shared) {
+      emit.assign(other, choose(is_member.unsqueezed(1), b, 0));
+      matmul(emit, total.selected(0, group), part, other);
+    } else {
+      matmul(emit, total, splits_columns ? a.selected(0, group) : part,
+             splits_columns ? part : b.selected(0, group), 1, 1);
+    }
   }
-  emit.emit({convolution, views});
-  emit.assign(given.at(found), views[found]);
+  emit.assign(output, total);
 }
 
-void pool(Emitter& emit, const Pool& pool, const View& pooled, const View& image, const View& positions) {
-  require_reduced_precision(image);
-  require_window(pool.rows);
-  require_window(pool.columns);
-  if (image.rank != 4 || pooled.rank != 4 || image.dims[0] != pooled.dims[0] ||
-      image.dims[1] != pooled.dims[1] || (positions && positions.shape() != pooled.shape()))
-    fail("pooling {} does not give {}", image.shape(), pooled.shape());
-  to_int(std::max({image.dims[2], image.dims[3], pooled.dims[2], pooled.dims[3]}));
-  std::vector<View> views{pooled, image};
-  if (pool.kind == Pool::Kind::Maximum)
-    views.push_back(positions ? positions : emit.scratch(pooled.shape(), Element::I32));
-  if (pool.kind == Pool::Kind::AverageGradient) emit.assign(image, 0);
-  emit.emit({pool, views});
-}
-
-void max_pool_gradient(Emitter& emit, const View& image_gradient, const View& gradient,
-                       const View& positions) {
-  const auto planes = [](const View& view) {
-    return Dims{view.dim(0), view.dim(1), view.dim(2) * view.dim(3)};
-  };
-  View target = image_gradient;
-  if (!target.is_contiguous()) target = emit.scratch(target.shape(), target.element);
-  emit.assign(target, 0);
-  emit.scatter(target.reshaped(planes(target)), 2, emit.reshape(positions, planes(positions)),
-               emit.reshape(gradient, planes(gradient)), true);
-  emit.assign(image_gradient, target);
+void contract(Emitter& emit, const Lettered& output, std::vector<Lettered> factors) {
+  const auto is_spelt = [](const Lettered& each) { return each.view.rank == std::ssize(each.letters); };
+  if (factors.empty() || !is_spelt(output) || !std::ranges::all_of(factors, is_spelt))
+    fail("its equation does not fit its tensors");
+  while (factors.size() > 1) {
+    std::string needed = output.letters;
+    for (std::size_t i = 2; i < factors.size(); ++i) needed += factors[i].letters;
+    factors[1] = contract_pair(emit, factors[0], factors[1], needed);
+    factors.erase(factors.begin());
+  }
+  std::string letters;
+  for (const char letter : output.letters + factors[0].letters) {
+    if (!has(letters, letter)) letters += letter;
+  }
+  emit.assign(output.view, 0);  // what is off a diagonal
+  emit.sum({{arranged(output, letters), arranged(factors[0], letters)}});
 }
 
 }  // namespace graphopt::kernels

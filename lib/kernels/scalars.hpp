@@ -67,14 +67,15 @@ GRAPHOPT_PORTABLE To convert(From from) {
   } else if constexpr (std::is_class_v<To>) {
     return To(static_cast<float>(from));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    return static_cast<To>(from > From(-9e18) && from < From(9e18) ? static_cast<Index>(from) : 0);
+    if (from > From(-0x1p63) && from < From(0x1p63)) return static_cast<To>(static_cast<Index>(from));
+    return static_cast<To>(from > 0 ? INT64_MAX : (from < 0 ? INT64_MIN : 0));
   } else {
     return static_cast<To>(from);
   }
 }
 
 inline bool is_supported(Element element) {
-  return element <= Element::I64 ? element < Element::U16 || element > Element::U64
+  return element <= Element::I64 ? element != Element::U16 && element != Element::U32
                                  : element >= Element::F16 && element <= Element::F64;
 }
 
@@ -87,6 +88,7 @@ GRAPHOPT_PORTABLE auto with_pointer(const View& view, const Visit& visit) {
     case Element::I8: return visit(static_cast<std::int8_t*>(view.data));
     case Element::I16: return visit(static_cast<std::int16_t*>(view.data));
     case Element::I32: return visit(static_cast<std::int32_t*>(view.data));
+    case Element::U64:  // which only the seeds of attention's dropout are
     case Element::I64: return visit(static_cast<std::int64_t*>(view.data));
     case Element::F16: return visit(static_cast<Float16*>(view.data));
     case Element::BF16: return visit(static_cast<BFloat16*>(view.data));
@@ -152,11 +154,14 @@ enum class Function : std::uint8_t {
   Divide,
   Power,
   Maximum,
+  Minimum,
   Less,
   LessOrEqual,
   Equal,
   And,
   Or,
+  Xor,
+  Remainder,  ///< With the sign of the dividend.
   Select,
   Absolute,
   Sqrt,
@@ -164,27 +169,91 @@ enum class Function : std::uint8_t {
   Log,
   Tanh,
   Erf,
+  Floor,
+  Round,  ///< To even on a tie.
+  // The rest are rare, and are computed in float64.
   Sin,
   Cos,
+  Tan,
+  Asin,
+  Acos,
+  Atan2,
+  Sinh,
+  Cosh,
+  Asinh,
+  Acosh,
+  Atanh,
+  Expm1,
+  Log1p,
+  Erfc,
+  LogGamma,
 };
+
+GRAPHOPT_PORTABLE double rare_function(Function function, double a, double b) {
+  switch (function) {
+    case Function::Sin: return sin(a);
+    case Function::Cos: return cos(a);
+    case Function::Tan: return tan(a);
+    case Function::Asin: return asin(a);
+    case Function::Acos: return acos(a);
+    case Function::Atan2: return atan2(a, b);
+    case Function::Sinh: return sinh(a);
+    case Function::Cosh: return cosh(a);
+    case Function::Asinh: return asinh(a);
+    case Function::Acosh: return acosh(a);
+    case Function::Atanh: return atanh(a);
+    case Function::Expm1: return expm1(a);
+    case Function::Log1p: return log1p(a);
+    case Function::Erfc: return erfc(a);
+    default: return lgamma(a);
+  }
+}
+
+/// Whole numbers divide towards zero, and give 0 where the machine would trap.
+template <typename T>
+GRAPHOPT_PORTABLE T quotient(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b == 0 || b == -1) return T(static_cast<std::uint64_t>(a) * static_cast<std::uint64_t>(b));
+  }
+  return a / b;
+}
+
+template <typename T>
+GRAPHOPT_PORTABLE T remainder_of(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    return b == 0 || b == -1 ? 0 : a % b;
+  } else {
+    return std::fmod(a, b);
+  }
+}
+
+/// The larger, or the smaller, of two values. A NaN wins.
+template <bool kLarger, typename T>
+GRAPHOPT_PORTABLE T extreme_of(T a, T b) {
+  return (kLarger ? a > b : a < b) || a != a ? a : b;  // NOLINT(misc-redundant-expression)
+}
 
 /// Calls `visit` with `function` as a callable of three values, of which it uses as many as it needs.
 template <typename T, typename Visit>
 GRAPHOPT_PORTABLE void with_function(Function function, const Visit& visit) {
-  using Real = std::conditional_t<std::is_integral_v<T>, double, T>;
-  using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  constexpr bool kIsWhole = std::is_integral_v<T>;
+  using Real = std::conditional_t<kIsWhole, double, T>;
+  using Wrapping = std::conditional_t<kIsWhole, std::uint64_t, T>;
   switch (function) {
     case Function::Add: return visit([](T a, T b, T) { return T(Wrapping(a) + Wrapping(b)); });
     case Function::Subtract: return visit([](T a, T b, T) { return T(Wrapping(a) - Wrapping(b)); });
     case Function::Multiply: return visit([](T a, T b, T) { return T(Wrapping(a) * Wrapping(b)); });
-    case Function::Divide: return visit([](T a, T b, T) { return convert<T>(Real(a) / Real(b)); });
+    case Function::Divide: return visit([](T a, T b, T) { return quotient(a, b); });
     case Function::Power: return visit([](T a, T b, T) { return convert<T>(std::pow(Real(a), Real(b))); });
-    case Function::Maximum: return visit([](T a, T b, T) { return a > b || std::isnan(Real(a)) ? a : b; });
+    case Function::Maximum: return visit([](T a, T b, T) { return extreme_of<true>(a, b); });
+    case Function::Minimum: return visit([](T a, T b, T) { return extreme_of<false>(a, b); });
     case Function::Less: return visit([](T a, T b, T) { return T(a < b); });
     case Function::LessOrEqual: return visit([](T a, T b, T) { return T(a <= b); });
     case Function::Equal: return visit([](T a, T b, T) { return T(a == b); });
     case Function::And: return visit([](T a, T b, T) { return T(convert<Index>(a) & convert<Index>(b)); });
     case Function::Or: return visit([](T a, T b, T) { return T(convert<Index>(a) | convert<Index>(b)); });
+    case Function::Xor: return visit([](T a, T b, T) { return T(convert<Index>(a) ^ convert<Index>(b)); });
+    case Function::Remainder: return visit([](T a, T b, T) { return remainder_of(a, b); });
     case Function::Select: return visit([](T a, T b, T c) { return a != 0 ? b : c; });
     case Function::Absolute:
       return visit([](T a, T, T) { return a <= 0 ? T(Wrapping(0) - Wrapping(a)) : a; });
@@ -193,9 +262,12 @@ GRAPHOPT_PORTABLE void with_function(Function function, const Visit& visit) {
     case Function::Log: return visit([](T a, T, T) { return convert<T>(std::log(Real(a))); });
     case Function::Tanh: return visit([](T a, T, T) { return convert<T>(hyperbolic_tangent(Real(a))); });
     case Function::Erf: return visit([](T a, T, T) { return convert<T>(error_function(Real(a))); });
-    case Function::Sin: return visit([](T a, T, T) { return convert<T>(std::sin(Real(a))); });
-    case Function::Cos: return visit([](T a, T, T) { return convert<T>(std::cos(Real(a))); });
-    default: return;
+    case Function::Floor: return visit([](T a, T, T) { return kIsWhole ? a : T(std::floor(Real(a))); });
+    case Function::Round: return visit([](T a, T, T) { return kIsWhole ? a : T(std::nearbyint(Real(a))); });
+    case Function::Load:
+    case Function::Constant: return;
+    default:
+      return visit([=](T a, T b, T) { return convert<T>(rare_function(function, double(a), double(b))); });
   }
 }
 

@@ -109,6 +109,39 @@ View View::unsqueezed(Index number) const {
   return reshaped(longer);
 }
 
+View View::moved(Index from, Index to) const {
+  Dims order;
+  for (int i = 0; i < rank; ++i) {
+    if (i != axis(from)) order.push_back(i);
+  }
+  order.insert(order.begin() + axis(to), axis(from));
+  return permuted(order);
+}
+
+View View::diagonal(Index shift, Index first, Index second) const {
+  if (axis(first) == axis(second)) fail("a diagonal needs two different axes");
+  shift = std::clamp(shift, -dim(first), dim(second));
+  const Index length =
+      std::min(dim(first) + std::min<Index>(shift, 0), dim(second) - std::max<Index>(shift, 0));
+  View result =
+      sliced(first, std::max<Index>(-shift, 0), length).sliced(second, std::max<Index>(shift, 0), length);
+  result =
+      result.moved(std::max(axis(first), axis(second)), -1).moved(std::min(axis(first), axis(second)), -1);
+  --result.rank;
+  result.strides[result.rank - 1] += result.strides[result.rank];
+  return result;
+}
+
+View View::windows(Index number, Index size, Index step) const {
+  if (size < 0 || size > dim(number) || step < 1)
+    fail("axis {} of {} has no windows of {} in steps of {}", number, shape(), size, step);
+  View result = sliced(number, 0, (dim(number) - size) / step + 1, step).unsqueezed(-1);
+  result.dims[rank] = size;
+  result.strides[rank] = strides[axis(number)];
+  product(result.shape());
+  return result;
+}
+
 View View::broadcast(const Dims& to) const {
   View result = with_dims(*this, to);
   for (int i = 0; i < rank; ++i) {
@@ -152,6 +185,15 @@ View dense_view(BufferId buffer, Element element, const Dims& dims, const Dims& 
     stride *= std::max<Index>(view.dims[at], 1);
   }
   return view;
+}
+
+bool is_same(const View& a, const View& b) {
+  if (a.buffer != b.buffer || a.element != b.element || a.offset != b.offset || a.shape() != b.shape())
+    return false;
+  for (int i = 0; i < a.rank; ++i) {
+    if (a.dims[i] > 1 && a.strides[i] != b.strides[i]) return false;
+  }
+  return true;
 }
 
 Dims broadcast_dims(const Dims& first, const Dims& second) {

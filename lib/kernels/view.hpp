@@ -61,6 +61,10 @@ struct View {
   [[nodiscard]] View between(Index number, Index start, Index end, Index step = 1) const;  ///< As in Python.
   [[nodiscard]] View selected(Index number, Index position) const;  ///< It may count from the end.
   [[nodiscard]] View unsqueezed(Index number) const;
+  [[nodiscard]] View moved(Index from, Index to) const;  ///< One axis, with the others kept in order.
+  [[nodiscard]] View diagonal(Index shift, Index first, Index second) const;  ///< It is the last axis.
+  [[nodiscard]] View windows(Index number, Index size, Index step) const;  ///< Each is along the last axis.
+  [[nodiscard]] View at_least_vector() const { return rank == 0 && buffer != kNone ? unsqueezed(0) : *this; }
   [[nodiscard]] View broadcast(const Dims& to) const;
 
   /// Absent if the strides do not allow it.
@@ -69,6 +73,9 @@ struct View {
 
 /// Dense, with the axes in `order` from the outermost in; row-major if that is empty.
 View dense_view(BufferId buffer, Element element, const Dims& dims, const Dims& order = {});
+
+/// Whether they are the same elements in the same order.
+bool is_same(const View& a, const View& b);
 
 Dims broadcast_dims(const Dims& first, const Dims& second);
 Index product(const Dims& dims);

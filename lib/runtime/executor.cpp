@@ -10,6 +10,8 @@ namespace {
 
 using Kind = Command::Kind;
 
+constexpr std::int64_t kMostLoopTurns = 100'000;
+
 /// Calls `move(at in the buffer, at in the row-major tensor, count)`, in bytes, for each contiguous run of
 /// `view`.
 template <typename Move>
@@ -98,12 +100,53 @@ void Executor::exchange(const kernels::Collective& collective, const std::vector
   bytes_sent_ += static_cast<std::int64_t>(bytes);
 }
 
+void Executor::use_stack(const kernels::Stack& stack, const View& view) {
+  using Action = kernels::Stack::Action;
+  std::vector<std::string>& entries = stacks_[stack.id];
+  backend_->finish();
+  if (stack.action == Action::Push) return entries.push_back(read(view).bytes);
+  if (stack.action == Action::HasElements)
+    return write(view, {{}, std::string(1, entries.empty() ? '\0' : '\1')});
+  if (entries.empty() || std::ssize(entries.back()) != view.elements() * bytes_of(view.element))
+    fail("a stack is asked for a tensor that was not put on it");
+  write(view, {{}, std::move(entries.back())});
+  entries.pop_back();
+}
+
+/// The command to issue next, which after a jump is not the one that follows.
+Executor::Cursor Executor::after(Cursor command) {
+  const kernels::Kernel* kernel = command->kind == Kind::Launch ? &executable_.kernels[command->id] : nullptr;
+  const auto* jump = kernel == nullptr ? nullptr : std::get_if<kernels::Jump>(&kernel->parameters);
+  if (jump == nullptr) return command + 1;
+  if (!kernel->views.empty()) {
+    backend_->finish();
+    if (read(kernel->views[0]).bytes[0] != 0) return command + 1;
+  }
+  const OpId op = command->op;
+  if (jump->target <= command->id) {
+    if (++loop_turns_ > kMostLoopTurns)
+      cannot_run("{}: the step's loops have not ended after {} turns", program_.place(op), kMostLoopTurns);
+    while (command->kind != Kind::Launch || command->id != jump->target) --command;
+    return command;
+  }
+  // Later ops count on the waits among the kernels that are passed over.
+  for (; command != executable_.commands.end() && command->op == op; ++command) {
+    if (command->kind == Kind::Free || (command->kind == Kind::Launch && command->id == jump->target)) break;
+    if (command->kind == Kind::Wait) backend_->wait(command->queue, command->id);
+  }
+  return command;
+}
+
 void Executor::issue(const Command& command, const StepOptions& options) {
   switch (command.kind) {
     case Kind::Launch: {
       const kernels::Kernel& kernel = executable_.kernels[command.id];
-      const auto* collective = std::get_if<kernels::Collective>(&kernel.parameters);
-      return collective == nullptr ? backend_->launch(kernel) : exchange(*collective, kernel.views);
+      if (const auto* collective = std::get_if<kernels::Collective>(&kernel.parameters))
+        return exchange(*collective, kernel.views);
+      if (const auto* stack = std::get_if<kernels::Stack>(&kernel.parameters))
+        return use_stack(*stack, kernel.views[0]);
+      if (!std::holds_alternative<kernels::Jump>(kernel.parameters)) backend_->launch(kernel);
+      return;
     }
     case Kind::Copy:
       return backend_->copy(address_of(command.id), address_of(command.from), bytes_in(command.id));
@@ -116,15 +159,16 @@ void Executor::issue(const Command& command, const StepOptions& options) {
 }
 
 std::int64_t Executor::step(const StepOptions& options) {
-  bytes_sent_ = 0;
+  bytes_sent_ = loop_turns_ = 0;
+  stacks_.clear();
   const EventId start = executable_.events;
   EventId next_event = start + 1;
   std::vector<const Command*> timed;  // each has the next two events around it
   if (options.times != nullptr) backend_->record(Queue::Compute, start);
-  auto command = executable_.commands.begin();
+  auto command = executable_.commands.cbegin();
   for (OpId op = 0; op < program_.op_count(); ++op) {
     bool has_worked = false;
-    for (; command != executable_.commands.end() && command->op == op; ++command) {
+    for (; command != executable_.commands.end() && command->op == op; command = after(command)) {
       const bool is_work = command->kind == Kind::Launch || command->kind == Kind::Copy;
       const bool is_timed = is_work && options.times != nullptr;
       if (is_timed) backend_->record(timed.emplace_back(&*command)->queue, next_event++);

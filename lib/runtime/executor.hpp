@@ -57,7 +57,11 @@ class Executor {
     return static_cast<std::size_t>(executable_.buffers[buffer].bytes);
   }
   void exchange(const kernels::Collective& collective, const std::vector<View>& views);
+  void use_stack(const kernels::Stack& stack, const View& view);
   void issue(const Command& command, const StepOptions& options);
+
+  using Cursor = std::vector<Command>::const_iterator;
+  Cursor after(Cursor command);
 
   const Program& program_;
   Executable executable_;
@@ -65,6 +69,8 @@ class Executor {
       backend_;  ///< It is destroyed first, as its queues may still refer to the kernels.
   Ranks* ranks_ = nullptr;
   std::int64_t bytes_sent_ = 0;
+  std::int64_t loop_turns_ = 0;
+  std::map<std::uint32_t, std::vector<std::string>> stacks_;
   Footprint footprint_;
   std::array<std::byte*, 4> regions_{};
 };

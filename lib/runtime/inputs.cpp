@@ -17,10 +17,12 @@ std::pair<double, double> range_for(const Value& value, const View& view, const 
   const auto around = [](double middle, double deviation) {
     return std::pair(middle - deviation * std::numbers::sqrt3, middle + deviation * std::numbers::sqrt3);
   };
-  if (buffer.start != Buffer::Start::Any)
-    return around(buffer.start_value, buffer.start == Buffer::Start::Near ? 0.05 : 0);
+  const auto& [range, limit, sources] = buffer.suggestion;
+  // A fraction is for a real number, and would only become 0.
+  if (range && (is_float(view.element) || range->low == std::trunc(range->low)))
+    return {range->low, range->high};
   if (!is_float(view.element)) {
-    if (buffer.limit > 0) return {0, static_cast<double>(buffer.limit)};
+    if (limit > 0) return {0, static_cast<double>(limit)};
     return around(value.origin == Origin::State ? 0 : 1, 0);  // a counter, or a mask that hides nothing
   }
   if (value.origin == Origin::State) return {0.5, 1.5};  // it may be a variance

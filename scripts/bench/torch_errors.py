@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from torch_differences import differences_from_eager
+
 from torch_models import TINY
 
 

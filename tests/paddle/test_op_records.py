@@ -4,10 +4,6 @@ An op with a lowering needs a case that calls it. A gradient op is reached throu
 an op that works in place shares the record of the one that does not.
 """
 
-import json
-import re
-from pathlib import Path
-
 import numpy as np
 import paddle
 import pytest
@@ -15,92 +11,11 @@ from paddle.base.core import serialize_pir_program
 from paddle.nn import functional as fn
 from safetensors.numpy import load_file, save_file
 
-M, IMAGE = (5, 7), (2, 4, 6, 5)
-ops = paddle._C_ops
-
-
-def positions(x, limit):
-    x = x * 1
-    x.stop_gradient = True
-    return paddle.clip(paddle.abs(x) * limit / 2, 0, limit - 1).astype("int64")
-
-
-def batch_norm(x, weight, bias):
-    norm = ops.batch_norm if paddle.in_dynamic_mode() else ops.batch_norm_
-    return norm(x, paddle.zeros([4]), paddle.ones([4]), weight, bias, False, 0.9, 1e-5, "NCHW", False, False)[
-        0
-    ]
-
-
-def optimizer_step(name):
-    def step(w, g):
-        rate, first, second = paddle.full([1], 0.1), g * 0.5, g * g
-        if name == "sgd":
-            return ops.sgd_(w * 1, rate, g, None, False)[0]
-        if name == "momentum":
-            return ops.momentum_(w * 1, g, first, rate, None, 0.9, True, "l2_decay", 0.1, False, 1.0)[0]
-        state = (
-            w * 1,
-            g,
-            rate,
-            first,
-            second,
-            None,
-            paddle.full([1], 0.81),
-            paddle.full([1], 0.98),
-            None,
-            None,
-        )
-        decay = (1.0, 0.1, True) if name == "adamw" else ()
-        return getattr(ops, f"{name}_")(*state, 0.9, 0.99, 1e-3, *decay, False, 1000, False, False, False)[0]
-
-    return step
-
-
-# Each is a function, and the shapes of its random arguments. These are also differentiated.
-WITH_GRADIENTS = {
-    "arithmetic": (lambda a, b: (a + b) * b - b, M, (7,)),
-    "activations": (lambda a: fn.relu(a) + paddle.tanh(a) + fn.sigmoid(a) + fn.gelu(a) + fn.gelu(a, True), M),
-    "scale": (lambda a: paddle.scale(a, 2.5, 1, bias_after_scale=False), M),
-    "shapes": (lambda a: a.reshape([7, 1, 5]).squeeze(1).unsqueeze(0).transpose([2, 0, 1]).flatten(1), M),
-    "reductions": (lambda a: a.sum(1) + a.mean([1, 3], keepdim=True).sum() / 9, IMAGE),
-    "matmul": (lambda a, b: paddle.matmul(a, b, transpose_y=True), (3, *M), (4, 7)),
-    "conv": (lambda a, w: fn.conv2d(a, w, stride=2, padding=1), IMAGE, (3, 4, 3, 2)),
-    "depthwise": (
-        lambda a, w: ops.depthwise_conv2d(a, w, [1, 1], [1, 1], "EXPLICIT", 4, [1, 1], "NCHW"),
-        IMAGE,
-        (4, 1, 3, 3),
-    ),
-    "pool": (lambda a: fn.max_pool2d(a, 2) + fn.avg_pool2d(a, 2), IMAGE),
-    "batch_norm": (batch_norm, IMAGE, (4,), (4,)),
-    "layer_norm": (lambda a, w, b: fn.layer_norm(a, 7, w, b), M, (7,), (7,)),
-    "softmax": (lambda a: fn.softmax(a, 0), M),
-    "cross_entropy": (lambda a: fn.cross_entropy(a, positions(a.sum(1), 7), reduction="none"), M),
-    "dropout": (lambda a: fn.dropout(a, 0.25, training=False, mode="downscale_in_infer"), M),
-    "embedding": (lambda w: fn.embedding(positions(w, 5), w, padding_idx=2), M),
-}
-FORWARD_ONLY = {
-    "unary": (
-        lambda a: paddle.sqrt(paddle.abs(a)) * paddle.sign(a) + paddle.exp(a) + paddle.clip(a, -0.5, 0.2),
-        M,
-    ),
-    "binary": (lambda a, b: paddle.where(a >= b, paddle.maximum(a, -b), a / b), M, M),
-    "add_n": (lambda a, b: paddle.add_n([a, b, paddle.full_like(a, 3)]), M, M),
-    "in_place": (lambda a, b: ops.relu_(ops.add_(a * 1, b)), M, M),
-    "assign": (lambda a, b: ops.assign_out_(a, b * 1), M, M),
-    "shape": (lambda a: paddle.shape(a).astype("float32") + paddle.randint(3, 4, [2]).astype("float32"), M),
-    "slice": (lambda a: paddle.concat([paddle.slice(a, [1], [1], [-2]), a], 1), M),
-    "split": (lambda a: paddle.split(a, [1, 3], 1)[1] + paddle.split(a, 4, 1)[2], IMAGE),
-    "gather": (lambda a, b: paddle.gather(a, positions(b, 7), 1), M, (9,)),
-    "scatter": (lambda a, b: paddle.scatter(a, paddle.topk(a, 3)[1], b), (9,), (3,)),
-    "norms": (lambda a: ops.clip_by_norm(a, 0.5) * ops.squared_l2_norm(a), M),
-    **{name: (optimizer_step(name), M, M) for name in ("sgd", "momentum", "adam", "adamw")},
-}
-CASES = WITH_GRADIENTS | FORWARD_ONLY
+from paddle_op_cases import CASES, RANDOM, WITH_GRADIENTS, ops
 
 
 def build(name, path):
-    function, *shapes = CASES[name]
+    function, *shapes = CASES.get(name) or [RANDOM[name]]
     program = paddle.static.Program()
     paddle.enable_static()
     try:
@@ -139,21 +54,40 @@ def test_a_lowering_agrees_with_paddle(tool, device, name):
         )
 
 
+@pytest.mark.parametrize("name", RANDOM)
+def test_draws_have_paddles_distribution(tool, device, name):
+    build(name, tool.folder / "in.json")
+    tool("run", "in.json", device, "--save=results")
+    paddle.seed(0)
+    own, want = (
+        np.sort(each, None)
+        for each in (load_file(tool.folder / "results")["output:y0"], RANDOM[name]().numpy())
+    )
+    gaps = np.searchsorted(own, want, "right") - np.searchsorted(want, want, "right")
+    assert np.abs(gaps).max() <= 3.81 * own.size**0.5  # Kolmogorov and Smirnov's bound, at odds of 1e-6
+
+
 def test_every_op_with_a_lowering_has_a_case(tool):
-    path = tool.folder / "in.json"
-    judged = set()
-    for name in CASES:
-        build(name, path)
-        judged |= {op["op"].rstrip("_") for op in tool.ops(path)}
-    table = Path(__file__).parents[2] / "lib/frameworks/paddle/op_table.inc"
-    names = re.findall(r'^\{"(\w+)", Effect::(?!Input|Output)', table.read_text(), re.MULTILINE)
-    # A refusal lists each op that has no lowering by its name alone. The first op ensures a refusal.
-    document = json.loads(path.read_text())
-    document["program"]["regions"][0]["blocks"][0]["ops"] = [
-        {"#": f"1.{name}"} for name in ["unknown", *names]
-    ]
-    path.write_text(json.dumps(document))
-    refusal = tool("run", path, "--device=cpu", status=4).stderr
-    lowered = {f"pd_op.{name}" for name in names} - {line.strip() for line in refusal.splitlines()}
-    assert "pd_op.matmul_grad" in lowered
-    assert {name.rstrip("_") for name in lowered} - judged == set()
+    """Control flow is judged in test_runtime.py, and transfers and collectives by the passes that add them."""
+    judged = {
+        "if",
+        "while",
+        "data",
+        "feed",
+        "memcpy",
+        "memcpy_d2h",
+        "memcpy_h2d",
+        "all_gather",
+        "all_reduce",
+        "c_allreduce_sum",
+    }
+    for name in CASES | RANDOM:
+        build(name, tool.folder / "in.json")
+        judged |= {op["op"].removeprefix("pd_op.").rstrip("_") for op in tool.ops("in.json")}
+    lowered = {
+        name.removeprefix("pd_op.").rstrip("_")
+        for name in tool.json("--list-ops")
+        if name.startswith("pd_op.")
+    }
+    assert "matmul_grad" in lowered
+    assert lowered - judged == set()

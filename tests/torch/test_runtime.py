@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch_differences import differences_from_eager
 
 import graphopt.torch
 from halves import assert_halves_equal_the_whole
 from runtime_cases import KERNELS, write_kernel_case
-from torch_differences import differences_from_eager
 from torch_models import TINY
 
 

@@ -50,6 +50,7 @@ struct Arguments {
   std::size_t top = 8;
   bool timing = false;
   bool lists_passes = false;
+  bool lists_ops = false;
   bool completes = false;
   bool json = false;
   bool no_verify = false;
@@ -79,6 +80,7 @@ Status run(const Arguments& arguments);
 
 /// Runs `command` as one of the ranks that mpirun started, if it did.
 Status among_ranks(Arguments arguments, Status (*command)(const Arguments&));
+Status list_ops(const Arguments& arguments);
 Status list_passes(const Arguments& arguments);
 
 /// How messages call a file.

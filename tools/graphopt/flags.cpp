@@ -163,6 +163,7 @@ void add_rewrite_options(CLI::App& app, Arguments& arguments) {
   app.add_flag("--timing", arguments.timing, "Log how long each pass takes");
   app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
   app.add_flag("--list-passes", arguments.lists_passes, "Describe the passes and their options");
+  app.add_flag("--list-ops", arguments.lists_ops, "List the ops that the runtime executes");
   app.add_option("--help-pass", arguments.help_pass, "Describe one pass")->type_name("NAME");
   app.add_flag("--completion", arguments.completes, "Print a completion script for bash");
   app.set_version_flag("--version", "graphopt " GRAPHOPT_VERSION);

@@ -135,6 +135,7 @@ int dispatch(std::vector<std::string> words) {
     write_file("-", completion_script(flags_by_command()));
     return 0;
   }
+  if (arguments.lists_ops) return static_cast<int>(list_ops(arguments));
   if (arguments.lists_passes || !arguments.help_pass.empty()) return static_cast<int>(list_passes(arguments));
   if (std::ranges::count(arguments.files, "") > 0)
     fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());

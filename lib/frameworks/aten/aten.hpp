@@ -13,9 +13,15 @@ const Framework& framework();
 
 // The op families, a file each.
 void add_elementwise_ops(OpTable& ops);
+void add_activation_ops(OpTable& ops);
+void add_filling_ops(OpTable& ops);
 void add_view_ops(OpTable& ops);
 void add_indexing_ops(OpTable& ops);
+void add_reduction_ops(OpTable& ops);
 void add_layer_ops(OpTable& ops);
+void add_norm_ops(OpTable& ops);
+void add_image_ops(OpTable& ops);
+void add_attention_ops(OpTable& ops);
 void add_graphopt_ops(OpTable& ops);
 
 inline constexpr const char* kForeignOptimizer = "its optimizer op is not one that graphopt.torch exports";
@@ -36,5 +42,11 @@ inline bool is_operand(const AttributeValue& value) {
 inline bool is_operand(const Lowering& call, std::string_view attribute) {
   return call.attribute(attribute) != nullptr && is_operand(*call.attribute(attribute));
 }
+
+/// Arguments that may each be a tensor or a number, by their names from operand `first` on. One that is left
+/// out, or None, gives nothing.
+std::vector<std::optional<Formula>> arguments(const Lowering& call,
+                                              std::initializer_list<std::string_view> names, Slot first = 0);
+Formula argument(const Lowering& call, std::string_view name, Slot slot);
 
 }  // namespace graphopt::aten

@@ -1,4 +1,7 @@
-// ATen ops that treat each element alone, and those that fill a tensor.
+// ATen's arithmetic, comparisons and copies: ops that treat each element alone.
+
+#include <cfloat>
+#include <numbers>
 
 #include "frameworks/aten/aten.hpp"
 #include "frameworks/aten/tiling.hpp"
@@ -6,116 +9,107 @@
 namespace graphopt::aten {
 namespace {
 
-/// The attribute `name` if that is a number, and otherwise the operand in `slot`.
-Formula tensor_or_number(const Lowering& call, Slot slot, std::string_view name) {
-  if (call.attribute(name) != nullptr && !is_operand(call, name)) return call.real(name);
-  if (!call.operand(slot).view) return call.number(slot);
-  return call.in(slot);
-}
-
 /// `name` with a tensor or a number for its second argument, in place or not.
 void add_binary(OpTable& ops, std::string_view name, Formula (*formula)(F, F), OpRecord record = {}) {
   record.lower = elementwise([=](Lowering& call) {
-    return formula(call.in(0), tensor_or_number(call, 1, "other") * call.real("alpha", 1));
+    return formula(
+        argument(call, "self", 0),
+        argument(call, "other", call.attribute("self") == nullptr ? 1 : 0) * call.real("alpha", 1));
   });
   if (!record.tiling) record.tiling = tiling::pointwise();
   ops.add(fmt::format("{0} {0}.Tensor {0}.Scalar {0}_.Tensor {0}_.Scalar", name), record);
 }
 
-LoweringRule fill_with(double value) {
-  return elementwise([=](Lowering& /*call*/) { return Formula(value); });
+LoweringRule binary(Formula (*formula)(F, F)) {
+  return elementwise([=](Lowering& call) { return formula(call.in(0), argument(call, "other", 1)); });
 }
 
-/// With an argument, which is operand `slot` if it is not a number.
-LoweringRule fill_with(const char* name, Slot slot) {
-  return elementwise([=](Lowering& call) { return tensor_or_number(call, slot, name); });
+Formula rounded_division(Lowering& call) {
+  const Formula divisor = argument(call, "other", 1);
+  const std::string rounding = call.text("rounding_mode");
+  if (rounding == "floor") return floor_quotient(call.in(0), divisor);
+  return rounding == "trunc" ? truncated(call.in(0) / divisor) : call.in(0) / divisor;
 }
 
-void arange(Lowering& call) {
-  Slot next = 0;
-  const auto argument = [&](std::string_view name, double fallback) {
-    return is_operand(call, name) ? call.number(next++) : call.real(name, fallback);
+Formula clamp(Lowering& call, const std::optional<Formula>& low, const std::optional<Formula>& high) {
+  const Formula raised = low ? maximum(call.in(0), *low) : call.in(0);
+  return high ? minimum(raised, *high) : raised;
+}
+
+Formula clamp_both(Lowering& call) {
+  const auto bounds = arguments(call, {"min", "max"}, 1);
+  return clamp(call, bounds[0], bounds[1]);
+}
+
+Formula nan_to_num(Lowering& call) {
+  const View x = call.in(0);
+  double largest = x.element == Element::F64 ? DBL_MAX : FLT_MAX;
+  if (x.element == Element::F16 || x.element == Element::BF16)
+    largest = x.element == Element::F16 ? 65504 : 0x1.fep127;
+  const Formula end = choose(less(0, x), call.real("posinf", largest), call.real("neginf", -largest));
+  return choose(is_nan(x), call.real("nan", 0), choose(is_infinite(x), end, x));
+}
+
+Formula log_add_exp(F a, F b) {
+  return maximum(a, b) + call(Function::Log1p, exp_of(choose(equal(a, b), 0, magnitude(a - b) * -1)));
+}
+
+/// For an op that writes its result into an operand.
+LoweringRule into_operand(Slot slot, Formula (*formula)(Lowering&)) {
+  return [=](Lowering& call) {
+    call.emit.assign(call.in(slot), formula(call));
+    call.set(0, call.in(slot));
   };
-  const double start = argument("start", 0);
-  argument("end", 0);
-  call.emit.emit({Sequence{Sequence::Kind::Count, start, argument("step", 1)}, {call.out()}});
 }
 
-void dropout(Lowering& call) {
-  const double keep = call.flag("train", true) ? 1 - call.real("p") : 1;
-  if (call.flag("train", true)) {
-    call.emit.draw(call.out(1), {Sequence::Kind::Bernoulli, 0, keep}, call.stream());
-  } else {
-    call.emit.assign(call.out(1), 1);
-  }
-  call.emit.assign(call.out(), call.in(0) * call.out(1) * (keep == 0 ? 0 : 1 / keep));
-}
-
-void refine_dropout(const OpContext& call, Facts& facts) {
-  if (facts.effect == Effect::Pure && call.op.get("train", true)) facts.effect = Effect::Random;
-}
-
-bool append_without_dropout(Builder& builder, const Op& op) {
-  if (op.results.size() != 2 || op.operands.empty()) return false;
-  append(builder, {.name = "aten.clone.default", .operands = {op.operands[0]}, .results = {op.results[0]}});
-  fill_other_results(builder, op, op.operands[0]);
-  return true;
-}
-
-Formula silu_backward(Lowering& call) {
-  const Formula gate = sigmoid(call.in(1));
-  return call.in(0) * gate * (1 + call.in(1) * (1 - gate));
-}
-
-void copy_in_place(Lowering& call) {
-  call.emit.assign(call.in(0), call.in(1));
-  call.set(0, call.in(0));
-}
-
-}  // namespace
-
-void add_elementwise_ops(OpTable& ops) {
+void add_functions(OpTable& ops) {
   const TilingRuleMaker pointwise = tiling::pointwise();
-  const TilingRuleMaker linear = tiling::pointwise({{0}});
-  ops.add("abs", {.lower = unary(Function::Absolute), .tiling = pointwise});
-  ops.add("sqrt", {.lower = unary(Function::Sqrt), .tiling = pointwise});
-  ops.add("exp", {.lower = unary(Function::Exp), .tiling = pointwise});
-  ops.add("log", {.lower = unary(Function::Log), .tiling = pointwise});
-  ops.add("erf", {.lower = unary(Function::Erf), .tiling = pointwise});
-  ops.add("sin", {.lower = unary(Function::Sin), .tiling = pointwise});
-  ops.add("cos", {.lower = unary(Function::Cos), .tiling = pointwise});
-  ops.add("neg", {.lower = unary([](F x) { return x * -1; }), .tiling = linear});
-  ops.add("reciprocal", {.lower = unary([](F x) { return 1 / x; }), .tiling = pointwise});
-  ops.add("rsqrt", {.lower = unary([](F x) { return 1 / sqrt_of(x); }), .tiling = pointwise});
-  ops.add("logical_not", {.lower = unary([](F x) { return equal(x, 0); }), .tiling = pointwise});
-  ops.add("clone _to_copy lift_fresh_copy", {.may_copy = true,
-                                             .lower = unary([](F x) { return x; }),
-                                             .takes_padding = true,
-                                             .tiling = tiling::conversion});
-  ops.add("prims::convert_element_type", {.tiling = tiling::conversion});
-  ops.add("copy", {.lower = fill_with("src", 1), .tiling = tiling::copy_into});
-  ops.add("copy_", {.lower = copy_in_place});
+  for (const auto& [name, function] :
+       std::initializer_list<std::pair<const char*, Function>>{{"abs", Function::Absolute},
+                                                               {"sqrt", Function::Sqrt},
+                                                               {"exp", Function::Exp},
+                                                               {"expm1", Function::Expm1},
+                                                               {"log", Function::Log},
+                                                               {"log1p", Function::Log1p},
+                                                               {"erf", Function::Erf},
+                                                               {"erfc", Function::Erfc},
+                                                               {"sin", Function::Sin},
+                                                               {"cos", Function::Cos},
+                                                               {"tan", Function::Tan},
+                                                               {"asin", Function::Asin},
+                                                               {"acos", Function::Acos},
+                                                               {"sinh", Function::Sinh},
+                                                               {"cosh", Function::Cosh},
+                                                               {"floor", Function::Floor},
+                                                               {"round", Function::Round}})
+    ops.add(name, {.lower = unary(function), .tiling = pointwise});
+  ops.add("asinh", {.lower = unary(Function::Asinh)});
+  ops.add("acosh", {.lower = unary(Function::Acosh)});
+  ops.add("atanh", {.lower = unary(Function::Atanh)});
+  ops.add("lgamma", {.lower = unary(Function::LogGamma)});
+  ops.add("trunc", {.lower = unary(truncated)});
+  const auto add = [&](std::string_view names, Formula (*formula)(F)) {
+    ops.add(names, {.lower = unary(formula), .tiling = pointwise});
+  };
+  add("atan", arctangent);
+  add("ceil", ceiling);
+  add("sign sgn", sign_of);
+  add("isnan", is_nan);
+  add("isinf", is_infinite);
+  add("exp2", [](F x) { return power(2, x); });
+  add("log2", [](F x) { return log_of(x) / std::numbers::ln2; });
+  add("log10", [](F x) { return log_of(x) / std::numbers::ln10; });
+  add("reciprocal", [](F x) { return 1 / x; });
+  add("rsqrt", [](F x) { return 1 / sqrt_of(x); });
+  add("logical_not", [](F x) { return equal(x, 0); });
+  ops.add("neg", {.lower = unary([](F x) { return x * -1; }), .tiling = tiling::pointwise({{0}})});
+  ops.add("bitwise_not",
+          {.lower = elementwise([](C c) { return complement(c.in(0)); }), .tiling = pointwise});
+  ops.add("nan_to_num", {.lower = elementwise(nan_to_num), .tiling = pointwise});
+}
 
-  ops.add("relu", {.lower = unary([](F x) { return maximum(x, 0); }), .tiling = pointwise});
-  ops.add(
-      "threshold_backward",
-      {.lower = elementwise([](C c) { return choose(at_most(c.in(1), c.real("threshold")), 0, c.in(0)); }),
-       .tiling = linear});
-  ops.add("tanh", {.lower = unary(Function::Tanh), .tiling = pointwise});
-  ops.add("tanh_backward",
-          {.lower = elementwise([](C c) { return c.in(0) * (1 - power(c.in(1), 2)); }), .tiling = linear});
-  ops.add("sigmoid", {.lower = unary(sigmoid), .tiling = pointwise});
-  ops.add("sigmoid_backward",
-          {.lower = elementwise([](C c) { return c.in(0) * (1 - c.in(1)) * c.in(1); }), .tiling = linear});
-  ops.add("silu", {.lower = unary([](F x) { return x * sigmoid(x); }), .tiling = pointwise});
-  ops.add("silu_backward", {.lower = elementwise(silu_backward), .tiling = linear});
-  ops.add("gelu", {.lower = elementwise([](C c) { return gelu(c.in(0), c.text("approximate") == "tanh"); }),
-                   .tiling = pointwise});
-  ops.add("gelu_backward", {.lower = elementwise([](C c) {
-                              return c.in(0) * gelu_slope(c.in(1), c.text("approximate") == "tanh");
-                            }),
-                            .tiling = linear});
-
+void add_arithmetic(OpTable& ops) {
+  const TilingRuleMaker pointwise = tiling::pointwise();
   // A file may call an addition a copy if it adds zeros. The proof checks that it does.
   const Facts commutes{.commutes = true};
   add_binary(ops, "add", [](F a, F b) { return a + b; },
@@ -123,9 +117,46 @@ void add_elementwise_ops(OpTable& ops) {
   add_binary(ops, "sub", [](F a, F b) { return a - b; }, {.tiling = tiling::subtraction});
   add_binary(ops, "mul", [](F a, F b) { return a * b; },
              {.facts = commutes, .takes_padding = true, .tiling = tiling::multiplication});
-  add_binary(ops, "div", [](F a, F b) { return a / b; }, {.tiling = linear});
+  add_binary(ops, "div", [](F a, F b) { return a / b; }, {.tiling = tiling::pointwise({{0}})});
   add_binary(ops, "maximum", maximum, {commutes});
-  add_binary(ops, "minimum", [](F a, F b) { return maximum(a * -1, b * -1) * -1; }, {commutes});
+  add_binary(ops, "minimum", minimum, {commutes});
+  ops.add("rsub.Scalar",
+          {.lower = elementwise([](C c) { return argument(c, "other", 1) - c.in(0) * c.real("alpha", 1); }),
+           .tiling = pointwise});
+  ops.add("div.Tensor_mode div.Scalar_mode", {.lower = elementwise(rounded_division)});
+  ops.add("floor_divide", {.lower = binary(floor_quotient)});
+  ops.add("remainder.Tensor remainder.Scalar", {.lower = binary(modulo)});
+  ops.add("fmod.Tensor fmod.Scalar", {.lower = binary([](F a, F b) {
+                                        return Formula(Function::Remainder, {a, b});
+                                      })});
+  ops.add("pow.Tensor_Scalar pow.Tensor_Tensor",
+          {.lower = elementwise([](C c) { return power(c.in(0), argument(c, "exponent", 1)); }),
+           .tiling = pointwise});
+  ops.add("pow.Scalar",
+          {.lower = elementwise([](C c) { return power(c.real("self"), c.in(0)); }), .tiling = pointwise});
+  ops.add("atan2", {.lower = binary([](F a, F b) {
+                      return Formula(Function::Atan2, {a, b});
+                    }),
+                    .tiling = pointwise});
+  ops.add("atan2.out", {.lower = into_operand(2, [](C c) {
+                          return Formula(Function::Atan2, {c.in(0), c.in(1)});
+                        })});
+  ops.add("logaddexp", {.lower = binary(log_add_exp), .tiling = pointwise});
+  ops.add("xlogy.Tensor",
+          {.lower = binary([](F a, F b) { return choose(is_true(a) + is_nan(b), a * log_of(b), 0); }),
+           .tiling = pointwise});
+  ops.add("lerp.Scalar lerp.Tensor",
+          {.lower = elementwise([](C c) { return c.in(0) + argument(c, "weight", 2) * (c.in(1) - c.in(0)); }),
+           .tiling = pointwise});
+  ops.add("clamp clamp.Tensor", {.lower = elementwise(clamp_both), .tiling = pointwise});
+  ops.add("clamp_min", {.lower = elementwise([](C c) { return clamp(c, argument(c, "min", 1), {}); }),
+                        .tiling = pointwise});
+  ops.add("clamp_max", {.lower = elementwise([](C c) { return clamp(c, {}, argument(c, "max", 1)); }),
+                        .tiling = pointwise});
+}
+
+void add_logic(OpTable& ops) {
+  const Facts commutes{.commutes = true};
   add_binary(ops, "eq", equal, {commutes});
   add_binary(ops, "ne", [](F a, F b) { return 1 - equal(a, b); }, {commutes});
   add_binary(ops, "lt", less);
@@ -134,56 +165,55 @@ void add_elementwise_ops(OpTable& ops) {
   add_binary(ops, "ge", [](F a, F b) { return at_most(b, a); });
   add_binary(ops, "bitwise_and", [](F a, F b) { return Formula(Function::And, {a, b}); }, {commutes});
   add_binary(ops, "bitwise_or", [](F a, F b) { return Formula(Function::Or, {a, b}); }, {commutes});
-  ops.add("logical_and logical_or logical_xor bitwise_xor.Tensor", {.facts = commutes, .tiling = pointwise});
-  ops.add("rsub.Scalar",
-          {.lower = elementwise([](C c) { return c.real("other") - c.in(0) * c.real("alpha", 1); }),
-           .tiling = pointwise});
-  ops.add("pow.Tensor_Scalar", {.lower = elementwise([](C c) { return power(c.in(0), c.real("exponent")); }),
-                                .tiling = pointwise});
+  const auto add = [&](std::string_view name, Formula (*formula)(F, F)) {
+    ops.add(name, {.facts = commutes, .lower = binary(formula), .tiling = tiling::pointwise()});
+  };
+  add("bitwise_xor.Tensor", [](F a, F b) { return Formula(Function::Xor, {a, b}); });
+  add("logical_and", [](F a, F b) { return is_true(a) * is_true(b); });
+  add("logical_or", [](F a, F b) { return is_true(a) + is_true(b); });
+  add("logical_xor", [](F a, F b) { return is_true(a) - is_true(b); });
+  ops.add("bitwise_xor.Scalar", {.lower = ops.at("aten.bitwise_xor.Tensor").lower});
   ops.add("where.self", {.lower = elementwise([](C c) { return choose(c.in(0), c.in(1), c.in(2)); }),
                          .tiling = tiling::pointwise({{1, 2}})});
-  ops.add("masked_fill.Scalar",
-          {.lower = elementwise([](C c) { return choose(c.in(1), c.real("value"), c.in(0)); }),
-           .tiling = tiling::masked_fill});
+  const LoweringRule masked_fill =
+      elementwise([](C c) { return choose(c.in(1), argument(c, "value", 2), c.in(0)); });
+  ops.add("masked_fill.Scalar", {.lower = masked_fill, .tiling = tiling::masked_fill});
+  ops.add("masked_fill.Tensor", {.lower = masked_fill, .tiling = tiling::pointwise()});
+}
 
-  ops.add(
-      "acos asin atan atan2 bitwise_not ceil clamp clamp.Tensor clamp_max clamp_min cosh elu erfc exp2 expm1 "
-      "floor "
-      "hardsigmoid hardswish hardtanh isinf isnan leaky_relu lerp.Scalar lerp.Tensor log10 log1p log2 "
-      "log_sigmoid_forward logaddexp masked_fill.Tensor mish nan_to_num pow.Scalar pow.Tensor_Tensor round "
-      "sgn sign sinh "
-      "softplus tan xlogy.Tensor",
-      {.tiling = pointwise});
-  ops.add(
-      "elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward "
-      "log_sigmoid_backward mish_backward softplus_backward",
-      {.tiling = linear});
+}  // namespace
 
-  ops.add("ones new_ones", {.lower = fill_with(1), .tiling = tiling::fill(1)});
-  ops.add("ones_like",
-          {.lower = fill_with(1), .tiling = tiling::fill(1), .decompose = tiling::scalar_ones_as_constant});
-  ops.add("zeros zeros_like new_zeros", {.lower = fill_with(0), .tiling = tiling::fill(0.0)});
-  ops.add("empty.memory_format empty_permuted empty_like new_empty new_empty_strided",
-          {.lower = fill_with(0)});
-  ops.add("full new_full", {.lower = elementwise([](C c) { return Formula(c.real("fill_value")); }),
-                            .tiling = tiling::fill("fill_value")});
-  ops.add("full_like",
-          {.lower = fill_with("fill_value", 1), .takes_padding = true, .tiling = tiling::fill("fill_value")});
-  ops.add("scalar_tensor", {.lower = fill_with("s", 0), .tiling = tiling::fill("s")});
-  ops.add("fill.Scalar", {.lower = fill_with("value", 1), .tiling = tiling::fill("value")});
-  ops.add("fill.Tensor", {.lower = fill_with("value", 1)});
-  ops.add("arange arange.start arange.start_step", {.lower = arange});
+std::vector<std::optional<Formula>> arguments(const Lowering& call,
+                                              std::initializer_list<std::string_view> names, Slot first) {
+  std::vector<std::optional<Formula>> found;
+  for (const std::string_view name : names) {
+    std::optional<Formula>& each = found.emplace_back();
+    if (call.op.attribute(name) != nullptr && !is_operand(call, name)) {
+      if (call.attribute(name) != nullptr) each = call.real(name);
+    } else if (const Slot slot = first++; slot < call.op.operands.size() && call.op.operands[slot] != kNone) {
+      each = call.operand(slot).view ? Formula(call.in(slot)) : Formula(call.number(slot));
+    }
+  }
+  return found;
+}
 
-  ops.add("rand rand_like", {.facts = {.effect = Effect::Random}, .lower = [](C c) {
-                               c.emit.draw(c.out(), {Sequence::Kind::Uniform}, c.stream());
-                             }});
-  ops.add("native_dropout", {.refine = refine_dropout,
-                             .lower = dropout,
-                             .decompose = tiling::dropout_as_mask,
-                             .append_for_inference = append_without_dropout});
-  ops.add("native_dropout_backward",
-          {.lower = elementwise([](C c) { return c.in(0) * c.in(1) * c.real("scale"); }), .tiling = linear});
-  ops.add("rrelu_with_noise rrelu_with_noise_", {.facts = {.writes = {1}}});
+Formula argument(const Lowering& call, std::string_view name, Slot slot) {
+  const std::optional<Formula> found = arguments(call, {name}, slot)[0];
+  if (!found) fail("it has no operand {}, nor an attribute '{}'", slot, name);
+  return *found;
+}
+
+void add_elementwise_ops(OpTable& ops) {
+  add_functions(ops);
+  add_arithmetic(ops);
+  add_logic(ops);
+  const LoweringRule conversion = unary([](F x) { return x; });
+  ops.add("clone _to_copy lift_fresh_copy",
+          {.may_copy = true, .lower = conversion, .takes_padding = true, .tiling = tiling::conversion});
+  ops.add("prims::convert_element_type", {.lower = conversion, .tiling = tiling::conversion});
+  ops.add("copy",
+          {.lower = elementwise([](C c) { return argument(c, "src", 1); }), .tiling = tiling::copy_into});
+  ops.add("copy_", {.lower = into_operand(0, [](C c) { return Formula(c.in(1)); })});
 }
 
 }  // namespace graphopt::aten

@@ -59,7 +59,7 @@ void adam(Lowering& call) {
             call.in(3),      call.in(4), {betas[0].real().value_or(NAN), betas[1].real().value_or(NAN)},
             call.real("eps")};
   (call.flag("decoupled_weight_decay") ? step.decoupled_decay : step.decay) = call.real("weight_decay");
-  call.emit.suggest(call.in(5), Buffer::Start::Exactly, 0);
+  call.emit.suggest(call.in(5), {0, 0});
   call.emit.assign(call.in(5), call.in(5) + 1);
   const View count = call.emit.contiguous(call.in(5), Element::F64);
   descend(call.emit, step, {power(step.betas[0], count), power(step.betas[1], count)});

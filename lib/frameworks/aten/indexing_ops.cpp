@@ -6,102 +6,126 @@
 namespace graphopt::aten {
 namespace {
 
-// NumPy's advanced indexing. The axes of the indices replace the indexed axes: in their place if those are
-// adjacent, and otherwise in front.
-void index(Lowering& call) {
-  const View source = call.in(0);
-  std::vector<Emitter::Lookup> lookups;
-  std::vector<int> axes;
-  int axis = 0;
-  for (const AttributeValue& item : call.items("indices")) {
-    if (is_operand(item)) {
-      const View indices = call.in(static_cast<Slot>(1 + axes.size()));
-      require(indices.element != Element::Bool, "indexing by a mask");
-      lookups.push_back({indices, source.dim(axis), source.strides[axis]});
-      axes.push_back(axis);
-    }
-    ++axis;
+/// The list `indices`, whose tensors are the operands from 1 on.
+std::vector<View> index_list(const Lowering& call) {
+  std::vector<View> indices;
+  Slot next = 1;
+  for (const AttributeValue& item : call.items("indices"))
+    indices.push_back(is_operand(item) ? call.in(next++) : View());
+  return indices;
+}
+
+void index_put(Lowering& call) {
+  const std::vector<View> indices = index_list(call);
+  const View values = call.in(static_cast<Slot>(call.op.operands.size() - 1));
+  const bool adds = call.flag("accumulate");
+  if (indices.empty() || indices.back().element != Element::Bool || call.op.operands.size() != 3) {
+    call.emit.assign(call.out(), call.in(0));
+    return put_at(call.emit, call.out(), indices, values, adds ? Reduction::Sum : Reduction::None);
   }
-  if (axes.empty()) fail("it has no index");
-  View start = source;
-  for (std::size_t i = axes.size(); i-- > 0;) start = start.selected(axes[i], 0);
-  const int place = axes.back() - axes.front() + 1 == std::ssize(axes) ? axes.front() : 0;
-  for (Emitter::Lookup& lookup : lookups) {
-    for (int i = place; i < start.rank; ++i) lookup.index = lookup.index.unsqueezed(-1);
+  View mask = indices.back();
+  const Index inner = call.in(0).rank - (std::ssize(indices) - 1) - mask.rank;
+  for (Index i = 0; i < inner; ++i) mask = mask.unsqueezed(-1);
+  if (values.rank <= inner || values.elements() == 1) {
+    const View each = values.elements() == 1 ? values.reshaped({}) : values;
+    return call.emit.assign(call.out(), choose(mask, adds ? call.in(0) + each : each, call.in(0)));
   }
-  while (start.rank < call.out().rank) start = start.unsqueezed(place);
-  call.emit.gather(call.out(), start, lookups, true);
+  require(!adds && indices.size() == 1 && values.rank == inner + 1, "such values under a mask");
+  put_in_turn(call.emit, call.out(), call.in(0), mask, values);
 }
 
-void pad(Lowering& call) {
-  const Dims amounts = call.integers("pad");
-  View inside = call.out();
-  View source = call.in(0);
-  call.emit.assign(inside, call.real("value", 0));
-  for (std::size_t i = 0; i + 1 < amounts.size(); i += 2) {
-    const Index axis = -1 - static_cast<Index>(i / 2);
-    const auto amount = [&](std::size_t at) { return std::clamp(amounts[at], -kMostBytes, kMostBytes); };
-    const Index cut = std::max<Index>(-amount(i), 0);
-    source = source.sliced(axis, cut, source.dim(axis) - cut + std::min<Index>(amount(i + 1), 0));
-    inside = inside.sliced(axis, std::max<Index>(amount(i), 0), source.dim(axis));
-  }
-  call.emit.assign(inside, source);
+/// The padding at the start of each axis, from a list that has both ends and the last axis first.
+Dims padding_before(const Lowering& call, std::string_view name) {
+  const Dims amounts = call.integers(name);
+  Dims before;
+  for (std::size_t i = amounts.size() / 2; i-- > 0;) before.push_back(amounts[2 * i]);
+  return before;
 }
 
-/// For each row its class, with 0 for one that is ignored, and that row's weight in the loss.
-std::pair<View, View> read_targets(Lowering& call, const View& scores, const View& targets,
-                                   const View& class_weights) {
-  require(scores.rank == 2, "scores that are not a matrix");
-  const Formula is_ignored = equal(targets, static_cast<double>(call.integer("ignore_index")));
-  const View classes = call.emit.computed(choose(is_ignored, 0, targets), targets.shape(), Element::I64);
-  const View weights =
-      call.emit.scratch(targets.shape(), class_weights ? class_weights.element : Element::F32);
-  if (class_weights) take(call.emit, weights, class_weights, 0, classes);
-  call.emit.assign(weights, choose(is_ignored, 0, class_weights ? Formula(weights) : Formula(1)));
-  return {classes.unsqueezed(1), weights};
+void add_padding(OpTable& ops, std::string_view kind, Border border) {
+  const auto padding = [=](const Lowering& call) {
+    return padding_by(border, padding_before(call, "padding"));
+  };
+  ops.add(fmt::format("{0}_pad1d {0}_pad2d {0}_pad3d", kind),
+          {.lower = [=](C c) { resample(c.emit, padding(c), c.out(), c.in(0)); }});
+  ops.add(fmt::format("{0}_pad1d_backward {0}_pad2d_backward {0}_pad3d_backward", kind),
+          {.lower = [=](C c) { resample_gradient(c.emit, padding(c), c.out(), c.in(0)); }});
 }
 
-constexpr Index kNoReduction = 0;
-constexpr Index kMeanReduction = 1;
-
-void nll_loss(Lowering& call) {
-  const auto [classes, weights] = read_targets(call, call.in(0), call.in(1), call.optional(2));
-  const View picked = call.emit.scratch(weights.shape(), call.in(0).element);
-  take_along(call.emit, picked.unsqueezed(1), call.in(0), 1, classes);
-  const Formula losses = choose(weights, picked * weights * -1, 0);
-  const View loss = call.emit.scratch({});
-  const View total_weight = call.emit.scratch({});
-  call.emit.sum({{loss, losses}, {total_weight, weights}});
-  call.emit.assign(call.out(1), total_weight);
-  const Index reduction = call.integer("reduction");
-  const Formula divisor = reduction == kMeanReduction ? Formula(total_weight) : Formula(1);
-  call.emit.assign(call.out(), reduction == kNoReduction ? losses : loss / divisor);
+void gather(Lowering& call) {
+  take_along(call.emit, call.out().at_least_vector(), call.in(0).at_least_vector(), call.integer("dim"),
+             call.in(1).at_least_vector());
 }
 
-void nll_loss_backward(Lowering& call) {
-  const auto [classes, weights] = read_targets(call, call.out(), call.in(2), call.optional(3));
-  const Formula slope = call.integer("reduction") == kMeanReduction ? call.in(0) / call.in(4) : call.in(0);
-  const View slopes =
-      call.emit.computed(choose(weights, slope * weights * -1, 0), weights.shape(), call.out().element);
-  call.emit.assign(call.out(), 0);
-  call.emit.scatter(call.out(), 1, classes, slopes.unsqueezed(1), false);
+void scatter_into(Lowering& call, const View& target, const View& values, Reduction reduction) {
+  put_along(call.emit, target.at_least_vector(), call.integer("dim"), call.in(1).at_least_vector(), values,
+            reduction);
 }
 
-void scatter(Lowering& call, bool adds) {
-  const Index axis = call.integer("dim");
-  const View positions = call.in(1);
-  View source = call.in(2);
-  View target = call.out();
-  call.emit.assign(target, call.in(0));
-  for (int i = 0; i < target.rank; ++i) {
-    source = source.sliced(i, 0, positions.dim(i));
-    if (i != target.axis(axis)) target = target.sliced(i, 0, positions.dim(i));
-  }
-  call.emit.scatter(target, axis, positions, source, adds);
+void scatter(Lowering& call, Reduction reduction) {
+  const View values = call.attribute("value") == nullptr
+                          ? call.in(2)
+                          : call.emit.computed(argument(call, "value", 2), {}, call.out().element);
+  call.emit.assign(call.out(), call.in(0));
+  scatter_into(call, call.out(), values, reduction);
+}
+
+void scatter_reduce(Lowering& call) {
+  const std::string name = call.text("reduce");
+  Reduction reduction = name == "prod" ? Reduction::Product : Reduction::Sum;
+  if (name == "amax" || name == "amin") reduction = name == "amax" ? Reduction::Maximum : Reduction::Minimum;
+  const bool includes_self = call.flag("include_self", true);
+  const View output = call.out();
+  call.emit.assign(output, call.in(0));
+  // Overwriting first starts each maximum or minimum from one of its own terms.
+  if (!includes_self)
+    scatter_into(
+        call, output,
+        name.starts_with('a') ? call.in(2) : call.emit.computed(name == "prod" ? 1 : 0, {}, output.element),
+        Reduction::None);
+  scatter_into(call, output, call.in(2), reduction);
+  if (name != "mean") return;
+  const View counts = call.emit.computed(includes_self ? 1 : 0, output.shape(), Element::I64);
+  scatter_into(call, counts, call.emit.computed(1, {}, Element::I64), Reduction::Sum);
+  call.emit.assign(output, is_float(output.element) ? output / maximum(counts, 1)
+                                                    : floor_quotient(output, maximum(counts, 1)));
+}
+
+void index_add(Lowering& call) {
+  View values = call.in(2).at_least_vector();
+  if (call.real("alpha", 1) != 1)
+    values = call.emit.computed(values * call.real("alpha"), values.shape(), values.element);
+  call.emit.assign(call.out(), call.in(0));
+  put(call.emit, call.out().at_least_vector(), call.integer("dim"), call.in(1).at_least_vector(), values,
+      Reduction::Sum);
+}
+
+void stack(Lowering& call) {
+  const Index axis = call.integer("dim", 0);
+  if (call.out().dim(axis) != std::ssize(call.op.operands)) fail("its operands do not fill its result");
+  for (Slot slot = 0; slot < call.op.operands.size(); ++slot)
+    call.emit.assign(call.out().selected(axis, slot), call.in(slot));
+}
+
+void repeat(Lowering& call) {
+  if (call.out().elements() == 0) return;
+  const auto [whole, unit] = as_repetition(call.out(), call.in(0));
+  call.emit.assign(whole, unit);
+}
+
+void roll(Lowering& call) {
+  const Dims axes = call.integers("dims");
+  if (!axes.empty())
+    return resample(call.emit, rolling(axes, call.integers("shifts")), call.out(), call.in(0));
+  const View flat = call.emit.scratch({call.in(0).elements()}, call.in(0).element);
+  resample(call.emit, rolling({0}, call.integers("shifts")), flat,
+           call.emit.reshape(call.in(0), flat.shape()));
+  call.emit.assign(call.out(), flat.reshaped(call.result_shape()));
 }
 
 void topk(Lowering& call) {
-  lower_top_k(call, call.op.operands.size() > 1 ? call.in(1) : call.emit.constant({call.integer("k")}));
+  lower_top_k(call, call.op.operands.size() > 1 ? call.in(1) : call.emit.constant({call.integer("k")}),
+              call.integer("dim", -1));
 }
 
 void cat(Lowering& call) {
@@ -116,8 +140,47 @@ void cat(Lowering& call) {
 }
 
 void embedding_backward(Lowering& call) {
-  require(!call.flag("scale_grad_by_freq"), "scale_grad_by_freq");
-  embedding_gradient(call.emit, call.out(), call.in(0), call.in(1), call.integer("padding_idx"));
+  const View table = call.out();
+  embedding_gradient(call.emit, table, call.in(0), call.in(1), call.integer("padding_idx"));
+  if (!call.flag("scale_grad_by_freq")) return;
+  const View counts = call.emit.computed(0, {table.dim(0), 1});
+  put(call.emit, counts, 0, call.in(1), call.emit.computed(1, {}), Reduction::Sum);
+  call.emit.assign(table, table / maximum(counts, 1));
+}
+
+// Indices that are padding, or that are past the last bag, go to a spare bag.
+void embedding_bag(Lowering& call) {
+  constexpr Index kMean = 1;
+  constexpr Index kMaximum = 2;
+  Emitter& emit = call.emit;
+  const View indices = call.in(1);
+  const Index bags = call.out().dim(0);
+  const Index mode = call.integer("mode", 0);
+  emit.suggest(call.in(2), {0, 0});
+  const View bag = emit.summed(at_most(call.in(2).unsqueezed(1), emit.iota(indices.dim(0))), indices.shape(),
+                               Element::I64);
+  if (call.out(1).elements() == bag.elements()) emit.assign(call.out(1), bag - 1);
+  emit.assign(bag, choose(equal(indices, call.real("padding_idx", -1)), static_cast<double>(bags), bag - 1));
+  const auto by_bag = [&](const View& values, double start, Reduction reduction) {
+    const View totals = emit.computed(start, {bags + 1, values.dim(1)}, values.element);
+    put(emit, totals, 0, bag, values, reduction);
+    return totals;
+  };
+  const View rows = emit.scratch({indices.dim(0), call.in(0).dim(1)}, call.in(0).element);
+  take(emit, rows, call.in(0), 0, indices);
+  if (call.optional(3)) emit.assign(rows, rows * call.in(3).unsqueezed(1));
+  const View sizes = by_bag(emit.computed(1, {1, 1}, Element::I64), 0, Reduction::Sum).sliced(0, 0, bags);
+  const View totals =
+      mode == kMaximum ? by_bag(rows, -HUGE_VAL, Reduction::Maximum) : by_bag(rows, 0, Reduction::Sum);
+  emit.assign(call.out(), choose(sizes, totals.sliced(0, 0, bags) / (mode == kMean ? Formula(sizes) : 1), 0));
+  for (const Slot slot : {2U, 3U}) emit.assign(call.out(slot), 0);
+  if (call.out(2).elements() >= bags) emit.assign(call.out(2).sliced(0, 0, bags), sizes.selected(1, 0));
+  if (mode != kMaximum) return;
+  const View best = emit.scratch(rows.shape(), rows.element);
+  take(emit, best, totals, 0, bag);
+  const View winners =
+      emit.computed(choose(equal(rows, best), indices.unsqueezed(1), 0), rows.shape(), Element::I64);
+  emit.assign(call.out(3).sliced(0, 0, bags), by_bag(winners, 0, Reduction::Maximum).sliced(0, 0, bags));
 }
 
 }  // namespace
@@ -126,26 +189,42 @@ void add_indexing_ops(OpTable& ops) {
   ops.add("embedding", {.lower = [](C c) { take(c.emit, c.out(), c.in(0), 0, c.in(1)); },
                         .tiling = tiling::spelt(".d * *d", {{0}})});
   ops.add("embedding_dense_backward", {.lower = embedding_backward, .tiling = tiling::embedding_backward});
-  ops.add("gather", {.lower = [](C c) { take_along(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); },
-                     .tiling = tiling::gather});
-  ops.add("index.Tensor _unsafe_index.Tensor", {.lower = index});
-  ops.add("index_select", {.length_role = LengthRole::Lookup,
-                           .lower = [](C c) { take(c.emit, c.out(), c.in(0), c.integer("dim"), c.in(1)); },
-                           .takes_padding = true,
-                           .tiling = tiling::index_select});
-  ops.add("scatter.src",
-          {.lower = [](C c) { scatter(c, false); }, .takes_padding = true, .tiling = tiling::scatter});
-  ops.add("scatter_add", {.lower = [](C c) { scatter(c, true); }, .tiling = tiling::scatter});
-  ops.add("scatter.value", {.tiling = tiling::scatter});
-  ops.add("stack", {.tiling = tiling::stack});
+  ops.add("_embedding_bag", {.lower = embedding_bag});
+  ops.add("gather", {.lower = gather, .tiling = tiling::gather});
+  ops.add("index.Tensor _unsafe_index.Tensor",
+          {.lower = [](C c) { take_at(c.emit, c.out(), c.in(0), index_list(c)); }});
+  ops.add("index_put _unsafe_index_put", {.lower = index_put});
+  ops.add("index_select",
+          {.length_role = LengthRole::Lookup,
+           .lower = [](C c) { take(c.emit, c.out(), c.in(0).at_least_vector(), c.integer("dim"), c.in(1)); },
+           .takes_padding = true,
+           .tiling = tiling::index_select});
+  ops.add("index_add", {.lower = index_add});
+  ops.add(
+      "scatter.src scatter.value",
+      {.lower = [](C c) { scatter(c, Reduction::None); }, .takes_padding = true, .tiling = tiling::scatter});
+  ops.add("scatter_add", {.lower = [](C c) { scatter(c, Reduction::Sum); }, .tiling = tiling::scatter});
+  ops.add("scatter_reduce.two", {.lower = scatter_reduce});
+  ops.add("masked_scatter", {.lower = [](C c) { put_in_turn(c.emit, c.out(), c.in(0), c.in(1), c.in(2)); }});
   ops.add("topk", {.facts = {.kind = OpKind::Select}, .length_role = LengthRole::TopK, .lower = topk});
-  ops.add("constant_pad_nd", {.lower = pad, .tiling = tiling::pad});
-  ops.add("nll_loss_forward",
-          {.lower = nll_loss, .tiling = tiling::nll_loss, .decompose = tiling::mean_loss_as_sum});
-  ops.add("nll_loss_backward", {.lower = nll_loss_backward, .tiling = tiling::nll_loss_backward});
+
   ops.add(
       "cat",
       {.length_role = LengthRole::Concatenation, .lower = cat, .takes_padding = true, .tiling = tiling::cat});
+  ops.add("stack", {.lower = stack, .tiling = tiling::stack});
+  ops.add("repeat", {.lower = repeat});
+  ops.add("flip", {.lower = [](C c) { resample(c.emit, flipping(c.integers("dims")), c.out(), c.in(0)); }});
+  ops.add("roll", {.lower = roll});
+  ops.add("triu",
+          {.lower = [](C c) { keep_triangle(c.emit, c.out(), c.in(0), c.integer("diagonal", 0), true); }});
+  ops.add("tril",
+          {.lower = [](C c) { keep_triangle(c.emit, c.out(), c.in(0), c.integer("diagonal", 0), false); }});
+  ops.add(
+      "constant_pad_nd",
+      {.lower = [](C c) { pad_with(c.emit, c.out(), c.in(0), padding_before(c, "pad"), c.real("value", 0)); },
+       .tiling = tiling::pad});
+  add_padding(ops, "reflection", Border::Reflect);
+  add_padding(ops, "replication", Border::Replicate);
 }  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function in an aggregate
 
 }  // namespace graphopt::aten

@@ -66,6 +66,63 @@ void select_scatter(Lowering& call, const Formula& rest, Slot selected) {
   call.emit.assign(call.out().selected(call.integer("dim"), call.integer("index")), call.in(selected));
 }
 
+/// The elements of `base`'s storage that the attributes stride and storage_offset select, in that shape.
+View strided(const Lowering& call, const View& base, const Dims& shape) {
+  View view = dense_view(base.buffer, base.element, shape);
+  const Dims strides = call.integers("stride");
+  const Index room = call.emit.buffers[base.buffer].bytes / bytes_of(base.element);
+  view.offset = call.integer("storage_offset", base.offset);
+  bool fits = strides.size() == shape.size() && view.offset >= 0 && view.offset <= room;
+  for (int axis = 0; fits && view.elements() > 0 && axis < view.rank; ++axis) {
+    view.strides[axis] = view.dims[axis] == 1 ? 0 : strides[static_cast<std::size_t>(axis)];
+    fits = view.strides[axis] >= 0 && view.strides[axis] <= room / std::max<Index>(view.dims[axis] - 1, 1);
+  }
+  if (!fits || view.extent() > room) fail("its strides reach beyond its operand's storage");
+  return view;
+}
+
+// The strides are those of the operand's storage, so it is copied to the same place in a new one.
+void as_strided_scatter(Lowering& call) {
+  View copy = call.in(0);
+  copy.buffer =
+      call.emit.scratch({call.emit.buffers[copy.buffer].bytes / bytes_of(copy.element)}, copy.element).buffer;
+  call.emit.assign(copy, call.in(0));
+  call.emit.assign(strided(call, copy, call.in(1).shape()), call.in(1));
+  call.emit.assign(call.out(), copy);
+}
+
+View diagonal_of(const Lowering& call, const View& view) {
+  return view.diagonal(call.integer("offset", 0), call.integer("dim1", 0), call.integer("dim2", 1));
+}
+
+void diagonal_scatter(Lowering& call) {
+  call.emit.assign(call.out(), call.in(0));
+  call.emit.assign(diagonal_of(call, call.out()), call.in(1));
+}
+
+void unfold(Lowering& call) {
+  const View windows = call.in(0).at_least_vector().windows(call.integer("dimension"), call.integer("size"),
+                                                            call.integer("step"));
+  call.set(0, call.in(0).rank == 0 ? windows.selected(0, 0) : windows);
+}
+
+void transpose(Lowering& call) {
+  call.set(0, call.in(0).rank == 0 ? call.in(0)
+                                   : call.in(0).transposed(call.integer("dim0"), call.integer("dim1")));
+}
+
+/// What a tensor's layout says, which is known while the program is compiled.
+LoweringRule layout_number(Index (*number)(const Lowering&, const View&)) {
+  return [=](Lowering& call) { call.result().numbers = {{static_cast<double>(number(call, call.in(0)))}}; };
+}
+
+Index is_contiguous(const Lowering& call, const View& view) {
+  const AttributeValue* format = call.attribute("memory_format");
+  const bool has_channels_last =
+      format != nullptr && to_json(*format).find("channels_last") != std::string::npos;
+  return has_channels_last ? view.rank >= 4 && view.moved(1, -1).is_contiguous() : view.is_contiguous();
+}
+
 void unbind(Lowering& call) {
   for (Slot slot = 0; slot < call.op.results.size(); ++slot)
     call.set(slot, call.in(0).selected(call.integer("dim", 0), slot));
@@ -87,6 +144,13 @@ void assert_scalar(Lowering& call) {
   if (call.number(0) == 0) fail("{}", call.text("assert_msg"));
 }
 
+// As a lookup that is out of range unless the condition holds, which ends the step with the op's place.
+void assert_async(Lowering& call) {
+  const View position = call.emit.computed(equal(call.in(0).reshaped({}), 0), {}, Element::I64);
+  call.emit.emit(
+      {Gather{1, {1}, {0}, false, call.emit.op}, {position, position, call.emit.status, position}});
+}
+
 void refine_assert(const OpContext& /*call*/, Facts& facts) {
   if (facts.effect == Effect::Ordered) facts.kind = OpKind::Assert;
 }
@@ -99,7 +163,7 @@ void add_view_ops(OpTable& ops) {
   const Facts view{.views = {{0, 0}}};
   ops.add("view _unsafe_view", {.facts = view, .lower = reshape, .tiling = tiling::reshape("size")});
   ops.add("reshape", {.facts = view, .lower = reshape, .tiling = tiling::reshape("shape")});
-  ops.add("squeeze", {.facts = view, .lower = reshape});
+  ops.add("squeeze lift_fresh", {.facts = view, .lower = reshape});
   ops.add("unsqueeze squeeze.dim squeeze.dims",
           {.facts = view, .lower = reshape, .tiling = tiling::reshape()});
   ops.add("alias detach",
@@ -111,10 +175,7 @@ void add_view_ops(OpTable& ops) {
   ops.add("t", {.facts = view,
                 .lower = [](C c) { c.set(0, c.in(0).rank < 2 ? c.in(0) : c.in(0).transposed()); },
                 .tiling = tiling::transposition});
-  ops.add("transpose.int",
-          {.facts = view,
-           .lower = [](C c) { c.set(0, c.in(0).transposed(c.integer("dim0"), c.integer("dim1"))); },
-           .tiling = tiling::transposition});
+  ops.add("transpose.int", {.facts = view, .lower = transpose, .tiling = tiling::transposition});
   ops.add("permute", {.facts = view,
                       .lower = [](C c) { c.set(0, c.in(0).permuted(c.integers("dims"))); },
                       .tiling = tiling::transposition});
@@ -122,6 +183,13 @@ void add_view_ops(OpTable& ops) {
           {.facts = view, .length_role = LengthRole::Prefix, .lower = slice, .tiling = tiling::slice});
   ops.add("split.Tensor split_with_sizes", {.facts = view, .lower = split, .tiling = tiling::split});
   ops.add("tensor_split.sections", {.facts = view, .lower = split, .tiling = tiling::tensor_split});
+  ops.add("unsafe_split.Tensor unsafe_split_with_sizes", {.facts = view, .lower = split});
+  ops.add("as_strided",
+          {.facts = view, .lower = [](C c) { c.set(0, strided(c, c.in(0), c.result_shape())); }});
+  ops.add("as_strided_scatter", {.lower = as_strided_scatter});
+  ops.add("diagonal", {.facts = view, .lower = [](C c) { c.set(0, diagonal_of(c, c.in(0))); }});
+  ops.add("diagonal_scatter", {.lower = diagonal_scatter});
+  ops.add("unfold", {.facts = view, .lower = unfold});
   ops.add("select.int", {.facts = view, .lower = select, .tiling = tiling::select});
   ops.add("slice_scatter", {.lower = slice_scatter});
   ops.add("slice_backward", {.lower = slice_backward, .tiling = tiling::slice_backward});
@@ -130,13 +198,13 @@ void add_view_ops(OpTable& ops) {
           {.lower = [](C c) { select_scatter(c, 0, 0); }, .tiling = tiling::select_backward});
   ops.add("unbind.int", {.facts = view, .lower = unbind, .tiling = tiling::select});
   ops.add(
-      "_conj _neg_view _reshape_alias adjoint as_strided broadcast_to chunk conj diagonal dsplit.array "
-      "dsplit.int expand_as flatten.using_ints hsplit.array hsplit.int imag lift_fresh linalg_diagonal mH mT "
+      "_conj _neg_view _reshape_alias adjoint broadcast_to chunk conj dsplit.array "
+      "dsplit.int expand_as flatten.using_ints hsplit.array hsplit.int imag linalg_diagonal mH mT "
       "matrix_H moveaxis.int moveaxis.intlist movedim.int movedim.intlist narrow narrow.Tensor numpy_T "
       "positive ravel real reshape_as resolve_conj resolve_neg slice_inverse split.sizes swapaxes swapdims "
       "tensor_split.indices tensor_split.tensor_indices_or_sections to.device to.dtype "
-      "to.dtype_layout to.other unflatten.int unfold unsafe_chunk unsafe_split.Tensor "
-      "unsafe_split_with_sizes view.dtype view_as view_as_complex view_as_real vsplit.array vsplit.int",
+      "to.dtype_layout to.other unflatten.int unsafe_chunk "
+      "view.dtype view_as view_as_complex view_as_real vsplit.array vsplit.int",
       {view});
   // Views of sparse, nested and dual tensors, and conversions that may return their operand.
   ops.add(
@@ -147,8 +215,16 @@ void add_view_ops(OpTable& ops) {
   ops.add("_c10d_functional::wait_tensor", {.lower = reshape});
 
   ops.add("sym_size.int",
-          {.lower = [](C c) { c.result().numbers = {{static_cast<double>(c.in(0).dim(c.integer("dim")))}}; },
+          {.lower = layout_number([](const Lowering& c, const View& x) { return x.dim(c.integer("dim")); }),
            .decompose = tiling::size_from_input});
+  ops.add("sym_stride.int", {.lower = layout_number([](const Lowering& c, const View& x) {
+                               return x.strides[x.axis(c.integer("dim"))];
+                             })});
+  ops.add("sym_numel",
+          {.lower = layout_number([](const Lowering& /*c*/, const View& x) { return x.elements(); })});
+  ops.add("sym_storage_offset",
+          {.lower = layout_number([](const Lowering& /*c*/, const View& x) { return x.offset; })});
+  ops.add("sym_is_contiguous", {.lower = layout_number(is_contiguous)});
   ops.add("_local_scalar_dense", {.lower = [](C c) { c.result() = c.operand(0); }});
   ops.add("sym::add", size_function(std::plus()));
   ops.add("sym::sub", size_function(std::minus()));
@@ -167,7 +243,7 @@ void add_view_ops(OpTable& ops) {
 
   ops.add("_assert_scalar", {.refine = refine_assert, .lower = assert_scalar});
   ops.add("_assert_tensor_metadata", {.refine = refine_assert, .lower = [](C /*c*/) {}});
-  ops.add("_assert_async _assert_async.msg", {.refine = refine_assert});
+  ops.add("_assert_async _assert_async.msg", {.refine = refine_assert, .lower = assert_async});
 }
 
 }  // namespace graphopt::aten

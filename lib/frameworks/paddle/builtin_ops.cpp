@@ -52,7 +52,7 @@ void add_builtin_ops(OpTable& ops) {
 
   ops.add("assign", {.facts = {.kind = OpKind::Copy}, .tiling = tiling::conversion, .gradient = identity});
   ops.add("assign_out_", {.lower = assign_out});
-  ops.add("share_data", {.gradient = identity});
+  ops.add("share_data", {.lower = [](C c) { c.set(0, c.in(0)); }, .gradient = identity});
   ops.add("memcpy", {.facts = {.kind = OpKind::Copy}, .refine = refine_memcpy});
   ops.add("memcpy_d2h", {.facts = {.kind = OpKind::ToHost}});
   ops.add("memcpy_h2d", {.facts = {.kind = OpKind::ToDevice}});

@@ -13,12 +13,6 @@ bool may_work_in_place(const std::string& name) {
   return record->facts.effect == Effect::Unknown || !record->facts.writes.empty();
 }
 
-Facts undefined_op_facts(const Op& op) {
-  const bool writes = may_work_in_place(op.name) || std::ranges::any_of(op.nested_ops, may_work_in_place);
-  return {.effect = writes ? Effect::Unknown : Effect::Ordered,
-          .kind = op.name.ends_with("_grad") ? OpKind::Gradient : OpKind::Other};
-}
-
 Facts facts_of(const OpContext& call) {
   const Op& op = call.op;
   Facts facts = call.record.facts;
@@ -66,6 +60,12 @@ void declare(Program& program, OpId id) {
 }
 
 }  // namespace
+
+Facts undefined_op_facts(const Op& op) {
+  const bool writes = may_work_in_place(op.name) || std::ranges::any_of(op.nested_ops, may_work_in_place);
+  return {.effect = writes ? Effect::Unknown : Effect::Ordered,
+          .kind = op.name.ends_with("_grad") ? OpKind::Gradient : OpKind::Other};
+}
 
 bool uses_stored_statistics(const Op& op) {
   return op.get("use_global_stats", false) ||

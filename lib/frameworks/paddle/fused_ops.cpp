@@ -56,12 +56,47 @@ double feedforward_flops(const OpContext& call) {
   return 4 * element_count(operand_type(call, {"x"})) * axis_size(operand_type(call, {"linear1_weight"}), 1);
 }
 
+// Paddle has the length before the heads, pads the log-sum-exp, and lines a causal mask up with the last key.
+Attention flash_attention_of(const Lowering& call, const View& output, const View& log_sum,
+                             const View& seed) {
+  const View query = call.in(0).transposed(1, 2);
+  require(!call.flag("causal") || call.in(0).dim(1) == call.in(1).dim(1),
+          "a causal mask between two lengths");
+  return {query,
+          call.in(1).transposed(1, 2),
+          call.in(2).transposed(1, 2),
+          named(call, "attn_mask"),
+          output.transposed(1, 2),
+          log_sum.sliced(2, 0, query.dim(2)),
+          1 / std::sqrt(static_cast<double>(query.dim(3))),
+          call.flag("causal"),
+          call.flag("is_test") ? 0 : call.real("dropout"),
+          seed.selected(0, 0)};
+}
+
+void flash_attn(Lowering& call) {
+  require(!call.flag("return_softmax"), "return_softmax");
+  for (const Slot slot : {2U, 3U}) call.emit.assign(call.out(slot), 0);
+  const Attention attention = flash_attention_of(call, call.out(), call.out(2), call.out(3));
+  if (attention.dropout > 0)
+    call.emit.draw_seed(attention.seed, call.optional(3) ? call.in(3).selected(0, 0) : View());
+  attend(call.emit, attention);
+}
+
+void flash_attn_grad(Lowering& call) {
+  const auto result = [&](Slot slot) { return call.out(slot) ? call.out(slot).transposed(1, 2) : View(); };
+  attention_gradient(call.emit, flash_attention_of(call, call.in(3), call.in(4), call.in(5)),
+                     call.in(7).transposed(1, 2), {result(0), result(1), result(2)});
+}
+
 }  // namespace
 
 void add_fused_ops(OpTable& ops) {
   ops.add(
       "flash_attn flash_attn_qkvpacked flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention",
       {.refine = refine_flash_attention, .skips_result = flash_attention_skips, .flops = attention_flops});
+  ops["flash_attn"].lower = flash_attn;
+  ops.add("flash_attn_grad", {.lower = flash_attn_grad});
   ops.add("flash_attn_v3 flash_attn_v3_varlen flashmask_attention_v2", {.flops = attention_flops});
   ops.add("memory_efficient_attention fused_dot_product_attention", {.flops = attention_flops});
   ops.add("fused_attention", {.skips_result = fused_attention_skips, .flops = fused_attention_flops});

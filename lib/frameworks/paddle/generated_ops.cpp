@@ -82,6 +82,7 @@ void inherit_rules(OpTable& ops, std::string_view name) {
     if (!record.flops) record.flops = plain->flops;
     if (!record.gradient) record.gradient = plain->gradient;
     if (!record.tiling) record.tiling = plain->tiling;
+    if (!record.lower) record.lower = plain->lower;
     if (plain->signature) record.signature->gradient_attributes = plain->signature->gradient_attributes;
   }
   const OpRecord* forward =

@@ -40,7 +40,7 @@ void adam(Lowering& call) {
     step.rate_scale = call.real("lr_ratio", 1);
     descend(call.emit, step, {one_number(call, 6), one_number(call, 7)});
     for (const Slot i : {0U, 1U}) {
-      call.emit.suggest(call.in(6 + i), Buffer::Start::Exactly, step.betas.at(i));
+      call.emit.suggest(call.in(6 + i), {step.betas.at(i), step.betas.at(i)});
       if (!call.flag("use_global_beta_pow"))
         call.emit.assign(call.in(6 + i), call.in(6 + i) * step.betas.at(i));
     }

@@ -90,8 +90,11 @@ std::vector<ValueId> unpack(Builder& builder, ValueId tuple) {
 }  // namespace
 
 const Framework& framework() {
-  static const OpTable kOps("pd_op.", {add_builtin_ops, add_elementwise_ops, add_tensor_ops, add_layer_ops,
-                                       add_fused_ops, add_optimizer_ops, add_generated_defaults});
+  static const OpTable kOps(
+      "pd_op.",
+      {add_builtin_ops, add_control_ops, add_elementwise_ops, add_activation_ops, add_filling_ops,
+       add_tensor_ops, add_indexing_ops, add_reduction_ops, add_layer_ops, add_norm_ops, add_loss_ops,
+       add_image_ops, add_fused_ops, add_optimizer_ops, add_shape_rules, add_generated_defaults});
   static const Framework kPaddle{
       .ops = kOps,
       .describe = describe,

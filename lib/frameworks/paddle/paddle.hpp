@@ -15,11 +15,21 @@ void describe(Program& program, const std::vector<OpId>& producers);
 
 // The op families, a file each.
 void add_builtin_ops(OpTable& ops);
+void add_control_ops(OpTable& ops);
 void add_elementwise_ops(OpTable& ops);
+void add_activation_ops(OpTable& ops);
+void add_filling_ops(OpTable& ops);
 void add_tensor_ops(OpTable& ops);
+void add_indexing_ops(OpTable& ops);
+void add_reduction_ops(OpTable& ops);
 void add_layer_ops(OpTable& ops);
+void add_norm_ops(OpTable& ops);
+void add_loss_ops(OpTable& ops);
+void add_image_ops(OpTable& ops);
 void add_fused_ops(OpTable& ops);
 void add_optimizer_ops(OpTable& ops);
+
+void add_shape_rules(OpTable& ops);
 
 /// Fills in, from Paddle's own op definitions, what the families leave out. It comes after them.
 void add_generated_defaults(OpTable& ops);
@@ -34,8 +44,27 @@ GradientRule first_gradient(const FirstGradient& rule);
 
 /// The contents of a `full` op of one number, or of a `full_int_array`. Empty for any other value.
 Integers constant_integers(const OpContext& call, Slot operand);
+
+/// The same of any operand that constants and shapes decide.
+Integers known_integers(const OpContext& call, Slot operand);
 std::optional<double> constant_number(const OpContext& call, ValueId value);
 Integers broadcast_dims(Integers a, Integers b);
+Integers last_two(const Integers& dims);
+
+/// The facts of an op that has no definition, from its name and the ops in its regions.
+Facts undefined_op_facts(const Op& op);
+
+/// An operand by its name in the signature; absent if the op has none such.
+View named(const Lowering& call, std::string_view operand);
+
+/// With the channels on axis 1, wherever the attribute `data_format` puts them.
+View channels_first(const Lowering& call, const View& view);
+
+/// The attribute `values`, as a constant of that shape.
+View listed_values(Lowering& call, const Dims& shape);
+
+/// Writes a gradient, summed over the axes along which its operand was broadcast to `like`. It may be absent.
+void store_gradient(Lowering& call, const View& result, F terms, const View& like);
 
 /// Whether a batch norm, or its gradient, leaves its running statistics alone.
 bool uses_stored_statistics(const Op& op);

@@ -36,6 +36,24 @@ Integers broadcast_dims(Integers a, Integers b) {
   return a;
 }
 
+Integers last_two(const Integers& dims) {
+  return dims.size() < 2 ? Integers{} : Integers(dims.end() - 2, dims.end());
+}
+
+View named(const Lowering& call, std::string_view operand) {
+  return call.optional(framework().ops.at(call.op.name).signature->operand(operand));
+}
+
+View channels_first(const Lowering& call, const View& view) {
+  const std::string format = call.text("data_format");
+  return view && view.rank > 2 && format.ends_with('C') ? view.moved(-1, 1) : view;
+}
+
+void store_gradient(Lowering& call, const View& result, F terms, const View& like) {
+  if (!result) return;
+  result.shape() == like.shape() ? call.emit.assign(result, terms) : call.emit.sum({{result, terms}});
+}
+
 double element_count(const Type& type) { return static_cast<double>(type.elements()); }
 
 double axis_size(const Type& type, std::size_t axis) {

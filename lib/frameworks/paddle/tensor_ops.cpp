@@ -1,16 +1,10 @@
-// Paddle's ops that reshape, index and reduce tensors.
+// Paddle's ops that reshape, slice, join and repeat tensors.
 
 #include "frameworks/paddle/paddle.hpp"
 #include "frameworks/paddle/tiling.hpp"
 
 namespace graphopt::paddle {
 namespace {
-
-Dims whole_numbers(const Lowering& call, Slot slot) {
-  Dims numbers;
-  for (const double number : call.numbers(slot)) numbers.push_back(convert<Index>(number));
-  return numbers;
-}
 
 void refine_shape(const OpContext& call, Facts& facts) {
   if (call.op.operands[0] != kNone) facts.kind = OpKind::ShapeOf;
@@ -30,30 +24,158 @@ void reshape(Lowering& call, Slot operand) {
   call.emit.assign(call.out_in_place().reshaped(source.shape()), source);
 }
 
+/// A part of a tensor. Strides are positive, so an axis that is to be read backwards is listed.
+struct Part {
+  View view;
+  Dims reversed;
+};
+
+/// By the attribute `axes`, and operands from `starts` on: the starts, the ends and perhaps the steps.
+Part part_of(const Lowering& call, const View& whole, Slot starts, bool has_steps) {
+  const Dims axes = call.integers("axes");
+  const Dims first = call.whole_numbers(starts);
+  const Dims ends = call.whole_numbers(starts + 1);
+  const Dims steps = has_steps ? call.whole_numbers(starts + 2) : Dims(axes.size(), 1);
+  if (first.size() != axes.size() || ends.size() != axes.size() || steps.size() != axes.size())
+    fail("it needs a start and an end for each axis");
+  Part part{whole};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    if (steps[i] >= 0) {
+      part.view = part.view.between(axes[i], first[i], ends[i], steps[i]);
+      continue;
+    }
+    const Index size = whole.dim(axes[i]);
+    const auto place = [&](Index at) { return std::clamp<Index>(at < 0 ? at + size : at, -1, size - 1); };
+    const Index step = -std::max(steps[i], -size - 1);
+    const Index count = (std::max<Index>(place(first[i]) - place(ends[i]), 0) + step - 1) / step;
+    part.view = part.view.sliced(axes[i], count == 0 ? 0 : place(first[i]) - (count - 1) * step, count, step);
+    part.reversed.push_back(axes[i]);
+  }
+  return part;
+}
+
+void read_part(Lowering& call, const View& output, const Part& part) {
+  resample(call.emit, flipping(part.reversed), output.reshaped(part.view.shape()), part.view);
+}
+
+void write_part(Lowering& call, const Part& part, const View& values) {
+  resample(call.emit, flipping(part.reversed), part.view, values.broadcast(part.view.shape()));
+}
+
 void slice(Lowering& call) {
   if (call.pads()) {
-    require(whole_numbers(call, 1) == Dims{0}, "a computed end with a start other than 0");
+    require(call.whole_numbers(1) == Dims{0}, "a computed end with a start other than 0");
     call.result().count = take_prefix(call.emit, call.out(), call.in(0), call.in(2));
     return;
   }
   require(!call.operand(0).count, "an operand whose size depends on the data");
+  // As in a loop over a sequence, the one element to take may be known only when the step runs.
   const Dims axes = call.integers("axes");
-  const Dims starts = whole_numbers(call, 1);
-  const Dims ends = whole_numbers(call, 2);
-  if (starts.size() != axes.size() || ends.size() != axes.size())
-    fail("it needs a start and an end for each axis");
-  View part = call.in(0);
-  for (std::size_t i = 0; i < axes.size(); ++i) part = part.between(axes[i], starts[i], ends[i]);
-  call.emit.assign(call.out().reshaped(part.shape()), part);
+  const Lowered& starts = call.operand(1);
+  const View start = starts.members.size() == 1 ? starts.members[0].vector : starts.view;
+  if (axes.size() == 1 && call.integers("decrease_axis") == axes && start && !starts.numbers &&
+      !call.emit.known_values(start))
+    return take(call.emit, call.out(), call.in(0), axes[0], start.reshaped({}), true);
+  read_part(call, call.out(), part_of(call, call.in(0), 1, false));
 }
 
-void split_along(Lowering& call, Slot axis_operand) {
-  const auto axis = convert<Index>(call.number(axis_operand));
-  Index start = 0;
-  for (const View& part : call.out_members()) {
-    call.emit.assign(part, call.in(0).sliced(axis, start, part.dim(axis)));
-    start += part.dim(axis);
+void slice_grad(Lowering& call, bool has_steps) {
+  call.emit.assign(call.out(), 0);
+  const Part part = part_of(call, call.out(), 2, has_steps);
+  write_part(call, part, call.in(1).reshaped(part.view.shape()));
+}
+
+/// What is assigned to a part broadcasts to it as it is indexed, which is without the axes that it loses.
+View as_assigned(const Lowering& call, const View& values, const View& part) {
+  Dims lost = call.integers("decrease_axes");
+  std::ranges::sort(lost);
+  View view = values;
+  if (!call.integers("none_axes").empty() && view.elements() == part.elements())
+    return view.reshaped(part.shape());
+  while (view.rank > part.rank - std::ssize(lost) && view.dim(0) == 1) view = view.selected(0, 0);
+  while (view.rank < part.rank - std::ssize(lost)) view = view.unsqueezed(0);
+  for (const Index axis : lost) view = view.rank < part.rank ? view.unsqueezed(axis) : view;
+  return view;
+}
+
+void set_value(Lowering& call, const View& values, Slot starts) {
+  call.emit.assign(call.out_in_place(), call.in(0));
+  const Part part = part_of(call, call.out(), starts, true);
+  write_part(call, part, as_assigned(call, values, part.view));
+}
+
+void set_value_with_tensor_grad(Lowering& call) {
+  const Part part = part_of(call, call.in(1), 2, true);
+  if (call.out(1)) {
+    const View terms = call.emit.scratch(part.view.shape(), part.view.element);
+    read_part(call, terms, part);
+    call.emit.sum({{as_assigned(call, call.out(1), terms), terms}});
   }
+  if (!call.out(0)) return;
+  call.emit.assign(call.out(0), call.in(1));
+  call.emit.assign(part_of(call, call.out(0), 2, true).view, 0);
+}
+
+/// Cuts `whole` into the members of result 0. `like` gives the sizes of those that are not computed.
+void split_into_members(Lowering& call, const View& whole, Index axis, const std::vector<View>& like = {}) {
+  const std::vector<View> parts = call.out_members();
+  Index start = 0;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const View& model = i < like.size() ? like[i] : parts[i];
+    if (model.elements() == 0) continue;
+    if (parts[i]) call.emit.assign(parts[i], whole.sliced(axis, start, model.dim(axis)));
+    start += model.dim(axis);
+  }
+}
+
+void stack(Lowering& call) {
+  const std::vector<View> parts = call.members(0);
+  if (call.out().dim(call.integer("axis")) != std::ssize(parts)) fail("its operands do not fill its result");
+  for (Index i = 0; const View& part : parts)
+    call.emit.assign(call.out().selected(call.integer("axis"), i++), part);
+}
+
+void unstack(Lowering& call, Slot whole) {
+  for (Index i = 0; const View& part : call.out_members()) {
+    const View layer = call.in(whole).selected(call.integer("axis"), i++);
+    if (part) call.emit.assign(part, layer);
+  }
+}
+
+void meshgrid(Lowering& call) {
+  const std::vector<View> vectors = call.members(0);
+  const std::vector<View> grids = call.out_members();
+  for (std::size_t i = 0; i < std::min(grids.size(), vectors.size()); ++i)
+    call.emit.assign(grids[i], along(vectors[i], grids[i], static_cast<Index>(i)));
+}
+
+void add_repetition(OpTable& ops, const std::string& name, bool by_element) {
+  ops.add(name, {.lower = [=](C c) {
+            const auto [whole, unit] = as_repetition(c.out(), c.in(0), by_element);
+            c.emit.assign(whole, unit);
+          }});
+  ops.add(name + "_grad", {.lower = [=](C c) {
+            const auto [whole, unit] = as_repetition(c.in(1), c.out(), by_element);
+            c.emit.sum({{unit, whole}});
+          }});
+}
+
+View diagonal_of(const Lowering& call, const View& view) {
+  return view.diagonal(call.integer("offset"), call.integer("axis1"), call.integer("axis2"));
+}
+
+void diagonal_grad(Lowering& call) {
+  call.emit.assign(call.out(), 0);
+  call.emit.assign(diagonal_of(call, call.out()), call.in(1));
+}
+
+void roll(Lowering& call, Slot input, Index sign) {
+  Dims shifts = call.whole_numbers(input + 1);
+  for (Index& shift : shifts) shift = std::max(shift, -INT64_MAX) * sign;
+  const Dims axes = call.integers("axis");
+  const Dims shape = axes.empty() ? Dims{call.out().elements()} : call.result_shape();
+  resample(call.emit, rolling(axes.empty() ? Dims{0} : axes, shifts), call.out().reshaped(shape),
+           call.in(input).reshaped(shape));
 }
 
 ValueId split_gradient(Builder& builder, const Op& op, ValueId gradient, const Type& type) {
@@ -79,7 +201,7 @@ Integers transpose_shape(const OpContext& call) {
 }
 
 Integers concat_shape(const OpContext& call) {
-  const Integers given = constant_integers(call, 1);
+  const Integers given = known_integers(call, 1);
   if (given.size() != 1) return {};
   Integers dims;
   for (const Type& part : call.type(call.op.operands[0]).members) {
@@ -94,33 +216,8 @@ Integers concat_shape(const OpContext& call) {
 }
 
 void concat(Lowering& call) {
-  if (!call.pads())
-    return concatenate(call.emit, call.out(), call.members(0), convert<Index>(call.number(1)));
+  if (!call.pads()) return concatenate(call.emit, call.out(), call.members(0), call.whole_number(1));
   call.result().count = concatenate_padded(call.emit, call.out(), call.operand(0).members);
-}
-
-void scatter(Lowering& call) {
-  require(call.in(0).rank == 1, "anything but a vector");
-  call.emit.assign(call.out_in_place(), call.in(0));
-  if (call.flag("overwrite", true)) return call.emit.scatter(call.out(), 0, call.in(1), call.in(2), false);
-  call.emit.scatter(call.out(), 0, call.in(1), call.emit.computed(0, {}, call.out().element), false);
-  add_at(call.emit, call.out(), call.in(1), call.padded(2));
-}
-
-void add_over_axes(Lowering& call, bool takes_mean) {
-  sum_over(call.emit, call.out(), call.in(0), call.in(0), whole_numbers(call, 1), takes_mean);
-}
-
-void spread_over_axes(Lowering& call, bool takes_mean) {
-  const View gradient = call.in(1).reshaped(reduced_shape(call.out(), whole_numbers(call, 2)));
-  const double share = static_cast<double>(gradient.elements()) / static_cast<double>(call.out().elements());
-  call.emit.assign(call.out(), gradient * (takes_mean ? share : 1));
-}
-
-void clip_by_norm(Lowering& call) {
-  const View squares = call.emit.summed(power(call.in(0), 2), {});
-  const double limit = call.real("max_norm");
-  call.emit.assign(call.out(), call.in(0) * (limit / maximum(sqrt_of(squares), limit)));
 }
 
 }  // namespace
@@ -128,8 +225,10 @@ void clip_by_norm(Lowering& call) {
 void add_tensor_ops(OpTable& ops) {
   const Facts reshapes{.kind = OpKind::Reshape};
   const LoweringRule reshape_first = [](C c) { reshape(c, 0); };
-  ops.add("shape64",
-          {.refine = refine_shape, .lower = [](C c) { c.set_integers(c.operand(0).view.shape()); }});
+  const LoweringRule shape = [](C c) { c.set_integers(c.operand(0).view.shape()); };
+  ops.add("shape64", {.refine = refine_shape, .lower = shape});
+  ops.add("shape", {.lower = shape});
+  ops.add("numel", {.lower = [](C c) { c.set_integers({c.in(0).elements()}); }});
   ops.add("reshape reshape_ flatten flatten_ squeeze unsqueeze",
           {.facts = reshapes, .lower = reshape_first, .tiling = tiling::reshape});
   ops.add("squeeze_", {.lower = reshape_first});
@@ -141,35 +240,47 @@ void add_tensor_ops(OpTable& ops) {
                         .tiling = tiling::transpose});
   ops.add("transpose_grad",
           {.lower = [](C c) { c.emit.assign(c.out().permuted(c.integers("perm")), c.in(0)); }});
-  ops.add("flip", {.gradient = undone_by("flip")});
+  ops.add("flip", {.lower = [](C c) { resample(c.emit, flipping(c.integers("axis")), c.out(), c.in(0)); },
+                   .gradient = undone_by("flip")});
+  ops.add("roll", {.lower = [](C c) { roll(c, 0, 1); }});
+  ops.add("roll_grad", {.lower = [](C c) { roll(c, 1, -1); }});
+  ops.add("diagonal", {.lower = [](C c) { c.emit.assign(c.out(), diagonal_of(c, c.in(0))); }});
+  ops.add("diagonal_grad", {.lower = diagonal_grad});
+  ops.add("triu triu_grad",
+          {.lower = [](C c) { keep_triangle(c.emit, c.out(), c.in(0), c.integer("diagonal"), true); }});
+  ops.add("tril tril_grad",
+          {.lower = [](C c) { keep_triangle(c.emit, c.out(), c.in(0), c.integer("diagonal"), false); }});
 
   ops.add(
       "slice",
       {.length_role = LengthRole::Prefix, .lower = slice, .takes_padding = true, .tiling = tiling::slice});
+  ops.add("slice_grad", {.lower = [](C c) { slice_grad(c, false); }});
+  ops.add("strided_slice", {.lower = [](C c) { read_part(c, c.out(), part_of(c, c.in(0), 1, true)); }});
+  ops.add("strided_slice_grad", {.lower = [](C c) { slice_grad(c, true); }});
+  ops.add("set_value", {.lower = [](C c) { set_value(c, listed_values(c, c.integers("shape")), 1); }});
+  ops.add("set_value_with_tensor", {.lower = [](C c) { set_value(c, c.in(1), 2); }});
+  ops.add("set_value_with_tensor_grad", {.lower = set_value_with_tensor_grad});
+
   ops.add("concat", {.shape = concat_shape,
                      .length_role = LengthRole::Concatenation,
                      .lower = concat,
                      .tiling = tiling::concat});
-  ops.add("split", {.lower = [](C c) { split_along(c, 2); }});
-  ops.add("split_with_num",
-          {.lower = [](C c) { split_along(c, 1); }, .gradient = first_gradient(split_gradient)});
-  ops.add("unbind", {.gradient = undone_by("stack")});
-  ops.add("gather",
-          {.length_role = LengthRole::Lookup,
-           .lower = [](C c) { take(c.emit, c.out(), c.in(0), convert<Index>(c.number(2)), c.in(1)); },
-           .takes_padding = true});
-  ops.add("scatter", {.lower = scatter, .takes_padding = true});
-  ops.add("topk", {.length_role = LengthRole::TopK, .lower = [](C c) { lower_top_k(c, c.in(1)); }});
+  ops.add("concat_grad",
+          {.lower = [](C c) { split_into_members(c, c.in(1), c.whole_number(2), c.members(0)); }});
+  ops.add("split", {.lower = [](C c) { split_into_members(c, c.in(0), c.whole_number(2)); }});
+  ops.add("split_with_num", {.lower = [](C c) { split_into_members(c, c.in(0), c.whole_number(1)); },
+                             .gradient = first_gradient(split_gradient)});
+  ops.add("split_grad", {.lower = concat});
+  ops.add("stack unstack_grad", {.lower = stack});
+  ops.add("stack_grad", {.lower = [](C c) { unstack(c, 1); }});
+  ops.add("unstack", {.lower = [](C c) { unstack(c, 0); }});
+  ops.add("unbind", {.lower = [](C c) { unstack(c, 0); }, .gradient = undone_by("stack")});
 
-  ops.add("sum", {.lower = [](C c) { add_over_axes(c, false); }, .tiling = tiling::sum});
-  ops.add("sum_grad", {.lower = [](C c) { spread_over_axes(c, false); }});
-  ops.add("mean", {.lower = [](C c) { add_over_axes(c, true); }, .tiling = tiling::reduction});
-  ops.add("mean_grad", {.lower = [](C c) { spread_over_axes(c, true); }});
-  ops.add("logsumexp max", {.tiling = tiling::reduction});
-  ops.add("take_along_axis", {.tiling = tiling::along_axis});
-  ops.add("squared_l2_norm",
-          {.lower = [](C c) { sum_over(c.emit, c.out(), power(c.in(0), 2), c.in(0), {}, false); }});
-  ops.add("clip_by_norm", {.lower = clip_by_norm});
+  ops.add("expand expand_as", {.lower = [](C c) { c.emit.assign(c.out(), c.in(0)); }});
+  ops.add("expand_grad expand_as_grad", {.lower = [](C c) { store_gradient(c, c.out(), c.in(1), c.in(1)); }});
+  ops.add("meshgrid", {.lower = meshgrid});
+  add_repetition(ops, "tile", false);
+  add_repetition(ops, "repeat_interleave", true);
 }
 
 }  // namespace graphopt::paddle

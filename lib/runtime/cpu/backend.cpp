@@ -58,9 +58,6 @@ void run(const kernels::TopK& /*top_k*/, const std::vector<View>& views) {
                    static_cast<Index>(ranked[static_cast<std::size_t>(i < k ? i : 0)] & 0xffffffffU));
 }
 
-// The machine makes these calls itself.
-void run(const kernels::Collective& /*collective*/, const std::vector<View>& /*views*/) {}
-
 class Worker {
  public:
   explicit Worker(int delay_microseconds) : delay_(delay_microseconds) {}
@@ -158,7 +155,11 @@ class CpuBackend final : public Backend {
 
   void launch(const kernels::Kernel& kernel) override {
     compute_.add([&kernel] {
-      std::visit([&](const auto& parameters) { run(parameters, kernel.views); }, kernel.parameters);
+      std::visit(
+          [&]<typename Parameters>(const Parameters& parameters) {
+            if constexpr (!kernels::kIsForExecutor<Parameters>) run(parameters, kernel.views);
+          },
+          kernel.parameters);
     });
   }
 

@@ -133,6 +133,15 @@ Total<T> reduce_block(const T* terms, Index count) {
   return lanes[0];
 }
 
+template <typename T>
+Total<T> reduce_block(Reduction reduction, const T* terms, Index count) {
+  if (reduction == Reduction::Sum) return reduce_block<Reduction::Sum>(terms, count);
+  if (reduction == Reduction::Maximum) return reduce_block<Reduction::Maximum>(terms, count);
+  auto total = identity_of<Total<T>>(reduction);
+  for (Index j = 0; j < count; ++j) total = combine<Total<T>>(reduction, total, terms[j]);
+  return total;
+}
+
 /// A unit of work is a block of a row of results, or one result if the last axis is reduced.
 struct WorkPartition {
   const View& output;
@@ -165,9 +174,7 @@ void reduce_unit(const Map& map, const std::vector<View>& views, const WorkParti
         Total<T>* total = totals[output].data();
         const T* terms = evaluator.result(output);
         if (partition.reduces_last) {
-          *total = combine(map.reduction, *total,
-                           map.reduction == Reduction::Sum ? reduce_block<Reduction::Sum>(terms, count)
-                                                           : reduce_block<Reduction::Maximum>(terms, count));
+          *total = combine(map.reduction, *total, reduce_block(map.reduction, terms, count));
         } else {
           const Reduction reduction = map.reduction;
           for (Index j = 0; j < count; ++j) total[j] = combine<Total<T>>(reduction, total[j], terms[j]);

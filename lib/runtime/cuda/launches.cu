@@ -136,7 +136,7 @@ void launch_own(const Kernel& kernel, Workspace workspace, cudaStream_t stream) 
       [&](const auto& parameters) {
         using Parameters = std::decay_t<decltype(parameters)>;
         if constexpr (!std::is_same_v<Parameters, Gemm> && !std::is_same_v<Parameters, Convolution> &&
-                      !std::is_same_v<Parameters, Collective>)
+                      !kIsForExecutor<Parameters>)
           launch(parameters, views, workspace, stream);
       },
       kernel.parameters);

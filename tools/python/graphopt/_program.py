@@ -1,5 +1,6 @@
 """Finds the graphopt executable, runs it, and returns its JSON reports."""
 
+import functools
 import json
 import os
 import shutil
@@ -47,6 +48,12 @@ def find_program() -> str:
     if found is None:
         raise GraphoptError("the graphopt program was not found: put it on the PATH or set GRAPHOPT")
     return found
+
+
+@functools.cache
+def runnable_ops() -> frozenset[str]:
+    """The names of the ops that the bundled runtime executes, without `.default`."""
+    return frozenset(_report(["--list-ops"], []))
 
 
 def _report(

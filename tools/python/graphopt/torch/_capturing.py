@@ -20,6 +20,7 @@ from graphopt.torch._layerdrop import FoldLayerDrop
 from graphopt.torch._paths import CALL, LOSS, MODEL, Path, Roots, look_up, parse_source
 from graphopt.torch._side_effects import find_changes
 from graphopt.torch._sizes import derive_sizes
+from graphopt.torch._transformers import install_output_hooks, restore_grouped_products
 
 aten = torch.ops.aten
 _NO_GRADIENT = "the loss depends on no parameter that requires a gradient"
@@ -97,6 +98,7 @@ def capture(
 
         _private.inline_regions(gm)
         restore_causal_attention(gm)
+        restore_grouped_products(gm)
         share_casts(gm, examples)
         return _private.compile_joint(gm, examples, partition, without_gradients)
 
@@ -117,6 +119,7 @@ def capture(
         try:
             trace(step)
         except _private.Unsupported:
+            install_output_hooks(model)
             trace(step_with_every_layer)  # only as a fallback, since its mode slows tracing down
     except _private.BackendCompilerFailed as failure:
         if not captures:

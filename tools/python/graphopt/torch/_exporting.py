@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from graphopt._program import GraphoptError, Report, StrPath, rewrite_text
 from graphopt.torch._batches import call_of, fixed_arguments, tensor_names
 from graphopt.torch._capturing import Capture, capture
+from graphopt.torch._decomposing import decompositions_for
 from graphopt.torch._devices import Devices
 from graphopt.torch._optimizers import WORKAROUND, describe_update
 from graphopt.torch._paths import CALL, spell
@@ -77,7 +78,8 @@ def export(
         "assumes": traced.assumes,
     }
     outputs = [joint.results[0], *of_parameters.values(), *of_arguments.values()]
-    text = writer.text([writer.names[node] for node in outputs], torch=header)
+    extras = {"decompositions": found} if (found := decompositions_for(writer)) else {}
+    text = writer.text([writer.names[node] for node in outputs], torch=header, **extras)
     if writer.has_checkpoints:
         text = rewrite_text(text, "apply-checkpoints")[0]
     return rewrite_text(text, "simplify", target=path)[1]

@@ -28,7 +28,15 @@ def _product_with_packed_weight(left: Tensor, *_: Any, out_val: Tensor, **__: An
 
 _OWN_FORMULAS: dict[str, Callable[..., int]] = (
     dict.fromkeys(
-        ["_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "_scaled_mm_v2", "_int_mm"], _product
+        [
+            "grouped_mm",
+            "_grouped_mm",
+            "_scaled_grouped_mm",
+            "_scaled_grouped_mm_v2",
+            "_scaled_mm_v2",
+            "_int_mm",
+        ],
+        _product,
     )
     | dict.fromkeys(["addbmm", "_addmm_activation"], _product_after_bias)
     | dict.fromkeys(
@@ -43,7 +51,7 @@ def _formula(packet: Any) -> Any:
     """An op's FLOP formula. The CPU's fused attention has none, and takes that of the GPU's."""
     name = packet.__name__
     twin = getattr(torch.ops.aten, name.replace("_for_cpu", ""), None) if "_for_cpu" in name else None
-    own = _OWN_FORMULAS.get(name) if str(packet).startswith("aten.") else None
+    own = _OWN_FORMULAS.get(name) if str(packet).startswith(("aten.", "graphopt.")) else None
     return own or flop_registry.get(packet) or flop_registry.get(twin)
 
 

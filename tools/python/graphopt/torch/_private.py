@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
@@ -23,8 +24,8 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._ops import _OpNamespace as OpNamespace
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import is_sym_node, make_fx
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes
@@ -92,6 +93,23 @@ def no_autocast() -> AbstractContextManager[None]:
     """Turns autocast off for every kind of device."""
     context: AbstractContextManager[None] = torch._C._DisableAutocast()
     return context
+
+
+def decompose(
+    function: Callable[..., Any], examples: list[Tensor], keeps: Callable[[OpOverload], bool]
+) -> fx.Graph:
+    """Traces `function` without writes, and with every op decomposed that can be, but those that it `keeps`."""
+    table = {
+        op: rule
+        for op, rule in {**decomposition_table, **core_aten_decompositions()}.items()
+        if not keeps(op)
+    }
+    with real_tensors(), no_autocast(), FakeTensorMode(), torch.no_grad():
+        fakes = [torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in examples]
+        traced = make_fx(function, table)(*fakes)
+        traced = make_fx(torch.func.functionalize(traced), table)(*fakes)
+    traced.graph.eliminate_dead_code()
+    return traced.graph
 
 
 def fake_mode_of(example: Any) -> Any:

@@ -1,0 +1,125 @@
+"""Programs whose course or shapes are decided as they run, on the runtime and in stock Paddle."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.nn import functional as fn
+from paddle.static import InputSpec
+from paddle.static.nn import cond, while_loop
+from safetensors.numpy import load_file, save_file
+
+import graphopt.paddle
+
+
+def branches(x, w):
+    return cond(x.sum() > 0, lambda: paddle.tanh(x @ w).sum(1), lambda: (x * x).mean(1) + w.sum())
+
+
+def loop(x, w):
+    """It turns until the values have grown, and swaps two of its variables."""
+    step = lambda i, a, b: (i + 1, b * 1.5 + paddle.tanh(a @ w), a)  # noqa: E731
+    i, a, b = while_loop(lambda i, a, b: a.abs().sum() < 40, step, [paddle.zeros([], "int64"), x, x * 2])
+    return a - b * i.astype("float32")
+
+
+def nested(x, w):
+    def step(i, total):
+        return i + 1, cond(x[i].sum() > 0, lambda: total + x[i] @ w, lambda: total * 0.5)
+
+    return while_loop(lambda i, _: i < 3, step, [paddle.zeros([], "int64"), x[0] * 1])[1]
+
+
+def write(path, function, differentiates):
+    """Returns a function that runs the program in Paddle."""
+    program = paddle.static.Program()
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(program):
+            x, w = paddle.static.data("x", [3, 4]), paddle.static.data("w", [4, 4])
+            x.stop_gradient = w.stop_gradient = not differentiates
+            results = [function(x, w)]
+            if differentiates:
+                results += paddle.static.gradients(results[0].sum(), [x, w])
+    finally:
+        paddle.disable_static()
+    graphopt.paddle.save_program(
+        path.with_suffix(""), program, {f"y{i}": result for i, result in enumerate(results)}
+    )
+
+    return graphopt.paddle.load(path, path.with_suffix("")).step
+
+
+@pytest.mark.parametrize(
+    ("function", "differentiates"),
+    [(branches, False), (branches, True), (loop, False), (loop, True), (nested, False)],
+)
+def test_if_and_while_agree_with_paddle(tool, device, function, differentiates):
+    in_paddle = write(tool.folder / "in.json", function, differentiates)
+    random = np.random.default_rng(0)
+    x, w = (random.normal(size=shape).astype(np.float32) for shape in ((3, 4), (4, 4)))
+    for factor in (1, -1, 100):  # each branch, and a loop that never turns
+        inputs = {"x": x * factor, "w": w / max(factor, 1)}
+        save_file(inputs, tool.folder / "inputs")
+        tool("run", "in.json", device, "--inputs=inputs", "--save=results", "--poison", "--steps=2")
+        results = load_file(tool.folder / "results")
+        for name, want in in_paddle(inputs).items():
+            np.testing.assert_allclose(results[f"output:{name}"], want, rtol=1e-4, atol=1e-5)
+
+
+def test_a_loop_that_never_ends_is_reported(tool):
+    write(
+        tool.folder / "in.json",
+        lambda x, _: while_loop(lambda a: a.sum() == a.sum(), lambda a: [a * -1], [x])[0],
+        False,
+    )
+    assert "have not ended after 100000 turns" in tool("run", "in.json", "--device=cpu", status=4).stderr
+
+
+class Reader(nn.Layer):
+    """It makes its positions and its mask from the shape of its input, as ERNIE and GPT do."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(50, 16), nn.Embedding(40, 16)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0)
+
+    def forward(self, x):
+        rows, length = paddle.shape(x)[0], paddle.shape(x)[1]
+        places = paddle.arange(length).unsqueeze(0).expand([rows, length])
+        mask = paddle.triu(paddle.full([length, length], -1e4), 1).unsqueeze([0, 1])
+        hidden = self.layer(self.words(x) + self.places(places), mask.tile([rows, 1, 1, 1]))
+        return hidden[:, : length // 2].reshape([-1, 16])
+
+
+class Segmenter(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2D(3, 4, 3, 2, 1), nn.Conv2D(7, 2, 3)
+
+    def forward(self, x):
+        large = fn.interpolate(fn.max_pool2d(self.down(x), 2), paddle.shape(x)[2:], mode="bilinear")
+        return self.up(fn.pad(paddle.concat([x, large], 1), [1, 1, 2, 0], "reflect")).argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "shape"),
+    [
+        (Reader, InputSpec([None, None], "int64", "x"), (3, 11)),
+        (Segmenter, InputSpec([None, 3, None, None], name="x"), (2, 3, 13, 18)),
+    ],
+)
+def test_an_export_with_dynamic_shapes_runs_at_the_bound_sizes(tool, device, kind, spec, shape):
+    paddle.seed(0)
+    layer, x = kind(), (paddle.rand(shape) * 50).astype(spec.dtype)
+    layer.eval()
+    expected = layer(x).numpy()
+    paddle.jit.save(layer, str(tool.folder / "model"), [spec])
+    save_file({"x": x.numpy()} | {p.name: p.numpy() for p in layer.parameters()}, tool.folder / "inputs")
+    dims = [f"--dim=x.{axis}={size}" for axis, size in enumerate(shape) if spec.shape[axis] == -1]
+    assert (
+        "made up" not in tool("run", "model.json", device, *dims, "--inputs=inputs", "--save=results").stderr
+    )
+    np.testing.assert_allclose(
+        load_file(tool.folder / "results")["output:fetch_name_0"], expected, rtol=1e-4, atol=1e-5
+    )

@@ -1,5 +1,5 @@
-// Scaled dot-product attention. Scores are computed for one item of the batch at a time, to bound scratch
-// memory.
+// Scaled dot-product attention, a block of queries at a time. That bounds scratch memory, and under a causal
+// mask it leaves out the keys that come after the block.
 
 #include <algorithm>
 
@@ -8,62 +8,96 @@
 namespace graphopt::kernels {
 namespace {
 
-/// [batch, heads, ...] as [batch, groups, heads of a group, ...].
-View by_key_head(const View& view, const Attention& attention) {
-  return in_groups(view, attention.key.dim(1));
-}
+/// Some queries of one item of the batch, in all heads, and the keys that they see.
+struct Block {
+  Index number, item, first, rows, keys;
+
+  [[nodiscard]] View of_queries(const View& view) const {
+    return view.selected(0, item).sliced(1, first, rows);
+  }
+  [[nodiscard]] View of_keys(const View& view) const { return view.selected(0, item).sliced(1, 0, keys); }
+  [[nodiscard]] View of_pairs(const View& view) const { return of_queries(view).sliced(2, 0, keys); }
+};
 
 /// The parts of attention that its gradient repeats.
 class Scorer {
  public:
   Scorer(Emitter& emit, const Attention& attention) : emit_(emit), attention_(attention) {
     if (attention.query.rank != 4) fail("its query must have four axes");
-    scores = emit.scratch({attention.query.dims[1], attention.query.dims[2], attention.key.dim(2)},
-                          precision_for(attention.query.element));
-    if (attention.is_causal) positions_ = emit.iota(std::max(scores.dims[1], scores.dims[2]), Element::F32);
-    if (attention.dropout > 0) is_kept_ = emit.scratch(scores.shape(), Element::Bool);
+    query = widened(attention.query);
     key = for_each_head(attention.key);
     value = for_each_head(attention.value);
+    if (attention.is_causal) positions_ = emit.iota(std::max(query.dims[2], keys_), Element::F32);
+    if (attention.dropout > 0) is_kept_ = room();
   }
 
-  /// Fills `scores` with an item's products, and returns them as masked.
-  Formula masked_scores(Index item) {
-    matmul(emit_, scores, attention_.query.selected(0, item), key.selected(0, item).transposed(),
-           attention_.scale);
+  /// In the precision that is computed in.
+  View widened(const View& view) {
+    return view.element == precision_for(view.element) ? view : emit_.contiguous(view, Element::F32);
+  }
+
+  template <typename Visit>
+  void for_each_block(const Visit& visit) const {
+    Index number = 0;
+    for (Index item = 0; item < query.dims[0] && query.elements() > 0; ++item) {
+      for (Index first = 0; first < query.dims[2]; first += rows_) {
+        const Index rows = std::min(rows_, query.dims[2] - first);
+        visit(
+            Block{number++, item, first, rows, attention_.is_causal ? std::min(first + rows, keys_) : keys_});
+      }
+    }
+  }
+
+  /// Scratch memory for any block, with `width` numbers for each query, or else one for each key.
+  View room(Index width = 0) {
+    return emit_.scratch({heads_ * rows_ * (width > 0 ? width : keys_)}, query.element);
+  }
+  [[nodiscard]] View part(const View& room, const Block& block, Index width) const {
+    return room.sliced(0, 0, heads_ * block.rows * width).reshaped({heads_, block.rows, width});
+  }
+
+  /// Fills `scores` with a block's products, and returns them as masked.
+  Formula masked(const View& scores, const Block& block) {
+    matmul(emit_, scores, block.of_queries(query), block.of_keys(key).transposed(), attention_.scale);
     Formula result = scores;
     if (attention_.mask) {
-      const Dims shape{attention_.query.dims[0], scores.dims[0], scores.dims[1], scores.dims[2]};
-      const View mask = attention_.mask.broadcast(shape).selected(0, item);
+      const View mask =
+          block.of_pairs(attention_.mask.broadcast({query.dims[0], heads_, query.dims[2], keys_}));
       result = mask.element == Element::Bool ? choose(mask, result, -HUGE_VAL) : result + mask;
     }
-    if (!positions_) return result;
-    const View rows = positions_.sliced(0, 0, scores.dims[1]).unsqueezed(1);
-    return choose(at_most(positions_.sliced(0, 0, scores.dims[2]), rows), result, -HUGE_VAL);
+    if (!attention_.is_causal) return result;
+    const View rows = positions_.sliced(0, block.first, block.rows).unsqueezed(1);
+    return choose(at_most(positions_.sliced(0, 0, block.keys), rows), result, -HUGE_VAL);
   }
 
-  /// What dropout multiplies an item's weights by.
-  Formula dropout_factor(Index item) {
-    if (!is_kept_) return 1;
+  /// `weights`, as dropout leaves them. A block's mask is drawn by `draw_mask`.
+  [[nodiscard]] Formula dropped(F weights, const Block& block) const {
     const double keep = 1 - attention_.dropout;
-    emit_.draw(is_kept_, {Sequence::Kind::Bernoulli, 0, keep}, emit_.substream(attention_.seed, item));
-    return is_kept_ * (keep > 0 ? 1 / keep : 0);
+    return is_kept_ ? weights * part(is_kept_, block, block.keys) * (keep > 0 ? 1 / keep : 0) : weights;
   }
 
-  View scores;
-  View key, value;  ///< With a head for each of the query's.
+  void draw_mask(const Block& block) {
+    if (!is_kept_) return;
+    emit_.draw(part(is_kept_, block, block.keys), {Sequence::Kind::Bernoulli, 0, 1 - attention_.dropout},
+               emit_.substream(attention_.seed, block.number));
+  }
+
+  View query, key, value;  ///< Widened, and all with the query's heads.
 
  private:
   View for_each_head(const View& shared) {
-    Dims shape = shared.shape();
-    if (shared.dim(1) == attention_.query.dims[1]) return shared;
-    shape[1] = attention_.query.dims[1];
-    const View repeated = emit_.scratch(shape, scores.element);
-    emit_.assign(by_key_head(repeated, attention_), shared.unsqueezed(2));
+    if (shared.dim(1) == heads_) return widened(shared);
+    const View repeated = emit_.scratch({shared.dim(0), heads_, keys_, shared.dim(3)}, query.element);
+    emit_.assign(in_groups(repeated, shared.dim(1)), shared.unsqueezed(2));
     return repeated;
   }
 
   Emitter& emit_;
   const Attention& attention_;
+  Index heads_ = attention_.query.dim(1);
+  Index keys_ = attention_.key.dim(2);
+  Index rows_ = std::min(attention_.query.dim(2),
+                         std::max<Index>(attention_.query.dim(2) / 16, attention_.is_causal ? 64 : 256));
   View positions_;
   View is_kept_;
 };
@@ -72,49 +106,63 @@ class Scorer {
 
 void attend(Emitter& emit, const Attention& attention) {
   Scorer scorer(emit, attention);
-  const View scores = scorer.scores;
-  const View sums = emit.scratch({scores.dims[0], scores.dims[1], attention.output.dim(3)}, scores.element);
-  for (Index item = 0; item < attention.query.dims[0] && sums.elements() > 0; ++item) {
-    emit.assign(scores, scorer.masked_scores(item));
-    const View largest = row_offsets(emit, scores, {-1});
-    emit.assign(scores, exp_of(scores - largest));
-    const View total = emit.summed(scores, largest.shape(), scores.element);
-    emit.assign(scores, scores * scorer.dropout_factor(item));
-    matmul(emit, sums, scores, scorer.value.selected(0, item));
-    emit.assign(attention.output.selected(0, item), choose(total, sums / total, 0));
+  const Index width = attention.output.dim(3);
+  const std::array rooms{scorer.room(), scorer.room(width), scorer.room(1), scorer.room(1)};
+  scorer.for_each_block([&](const Block& block) {
+    const View scores = scorer.part(rooms[0], block, block.keys);
+    const View sums = scorer.part(rooms[1], block, width);
+    const View largest = scorer.part(rooms[2], block, 1);
+    const View total = scorer.part(rooms[3], block, 1);
+    const Formula masked = scorer.masked(scores, block);
+    emit.reduce({{largest, masked}}, Reduction::Maximum);
+    emit.assign(largest, choose(is_infinite(largest), 0, largest));
+    emit.assign(scores, exp_of(masked - largest));
+    emit.sum({{total, scores}});
+    scorer.draw_mask(block);
+    emit.assign(scores, scorer.dropped(scores, block));
+    matmul(emit, sums, scores, block.of_keys(scorer.value));
+    emit.assign(block.of_queries(attention.output), choose(total, sums / total, 0));
     if (attention.log_sum)
-      emit.assign(attention.log_sum.selected(0, item).unsqueezed(-1),
+      emit.assign(block.of_queries(attention.log_sum.unsqueezed(-1)),
                   choose(total, log_of(total) + largest, 0));
-  }
+  });
 }
 
 void attention_gradient(Emitter& emit, const Attention& attention, const View& gradient,
                         const std::array<View, 4>& results) {
   Scorer scorer(emit, attention);
-  const View weights = scorer.scores;
-  const View slopes = emit.scratch(weights.shape(), weights.element);
-  const View mean = emit.scratch(reduced_shape(weights, {-1}), weights.element);
-  const auto room_for = [&](const View& result, const View& like) {
-    return result && result.shape() == like.shape() ? result : emit.scratch(like.shape(), weights.element);
+  const std::array rooms{scorer.room(), scorer.room(), scorer.room(1)};
+  const auto total_for = [&](const View& result, const View& like) {
+    const bool fits = result && result.shape() == like.shape() && result.element == like.element;
+    const View total = fits ? result : emit.scratch(like.shape(), like.element);
+    emit.assign(total, 0);
+    return total;
   };
-  const View of_key = room_for(results[1], scorer.key);
-  const View of_value = room_for(results[2], scorer.value);
-  for (Index item = 0; item < attention.query.dims[0] && gradient.elements() > 0; ++item) {
-    const auto of_item = [&](const View& view) { return view.selected(0, item); };
-    emit.assign(weights, exp_of(scorer.masked_scores(item) - of_item(attention.log_sum).unsqueezed(-1)));
-    const Formula factor = scorer.dropout_factor(item);
-    matmul(emit, slopes, of_item(gradient), of_item(scorer.value).transposed());
-    emit.sum({{mean, of_item(gradient) * of_item(attention.output)}});
-    emit.assign(slopes, weights * (slopes * factor - mean));
-    emit.assign(weights, weights * factor);
-    matmul(emit, of_item(of_value), weights.transposed(), of_item(gradient));
-    matmul(emit, of_item(of_key), slopes.transposed(), of_item(attention.query), attention.scale);
-    if (results[0]) matmul(emit, of_item(results[0]), slopes, of_item(scorer.key), attention.scale);
-    if (results[3]) emit.assign(of_item(results[3]), slopes);
-  }
-  for (const auto& [result, by_head] : {std::pair(results[1], of_key), std::pair(results[2], of_value)}) {
-    if (result && !is_same(result, by_head))
-      emit.sum({{result.unsqueezed(2), by_key_head(by_head, attention)}});
+  const View slope = scorer.widened(gradient);
+  const std::array totals{total_for(results[0], scorer.query), total_for(results[1], scorer.key),
+                          total_for(results[2], scorer.value)};
+  if (results[3]) emit.assign(results[3], 0);
+  scorer.for_each_block([&](const Block& block) {
+    const View weights = scorer.part(rooms[0], block, block.keys);
+    const View slopes = scorer.part(rooms[1], block, block.keys);
+    const View mean = scorer.part(rooms[2], block, 1);
+    emit.assign(weights,
+                exp_of(scorer.masked(weights, block) - block.of_queries(attention.log_sum.unsqueezed(-1))));
+    scorer.draw_mask(block);
+    matmul(emit, slopes, block.of_queries(slope), block.of_keys(scorer.value).transposed());
+    emit.sum({{mean, block.of_queries(slope) * block.of_queries(attention.output)}});
+    emit.assign(slopes, weights * (scorer.dropped(slopes, block) - mean));
+    emit.assign(weights, scorer.dropped(weights, block));
+    matmul(emit, block.of_queries(totals[0]), slopes, block.of_keys(scorer.key), attention.scale, 1);
+    matmul(emit, block.of_keys(totals[1]), slopes.transposed(), block.of_queries(scorer.query),
+           attention.scale, 1);
+    matmul(emit, block.of_keys(totals[2]), weights.transposed(), block.of_queries(slope), 1, 1);
+    if (results[3]) emit.assign(block.of_pairs(results[3]), slopes);
+  });
+  for (std::size_t i = 0; i < totals.size(); ++i) {
+    const View& result = results.at(i);
+    if (result && !is_same(result, totals.at(i)))
+      emit.sum({{result.unsqueezed(2), in_groups(totals.at(i), result.dim(1))}});
   }
 }
 

@@ -81,7 +81,6 @@ Lettered contract_pair(Emitter& emit, const Lettered& a, const Lettered& b, cons
 }  // namespace
 
 void matmul(Emitter& emit, const View& output, const View& a, const View& b, double alpha, double beta) {
-  require(is_float(output.element), name_of(output.element));
   const Index m = output.dim(-2);
   const Index n = output.dim(-1);
   const Index k = a.dim(-1);
@@ -89,8 +88,8 @@ void matmul(Emitter& emit, const View& output, const View& a, const View& b, dou
     fail("{} times {} is not {}", a.shape(), b.shape(), output.shape());
   if (output.elements() == 0) return;
   if (k == 0) return emit.assign(output, beta == 0 ? Formula(0) : output * beta);
-  if (output.element == Element::F64) {  // a plain sum: slow, but enough for a reference
-    const View sums = emit.scratch(output.shape(), Element::F64);
+  if (output.element == Element::F64 || !is_float(output.element)) {  // a plain sum: slow, but seldom needed
+    const View sums = emit.scratch(output.shape(), output.element);
     emit.sum({{sums.unsqueezed(-2), a.unsqueezed(-1) * b.unsqueezed(-3)}}, alpha);
     return emit.assign(output, beta == 0 ? Formula(sums) : sums + output * beta);
   }

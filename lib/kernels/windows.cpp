@@ -6,8 +6,7 @@
 
 #include <fmt/ranges.h>
 
-#include "kernels/images.hpp"
-#include "kernels/indexing.hpp"
+#include "kernels/layers.hpp"
 
 namespace graphopt::kernels {
 namespace {
@@ -86,6 +85,27 @@ void convolve_evenly_padded(Emitter& emit, Finds finds, std::vector<Window> wind
                       : convolve_volumes(emit, planes, windows[0], given);
 }
 
+// For the types that have no kernel: a plain sum for each tap, over [batch, groups, outputs, channels, ...].
+void convolve_by_taps(Emitter& emit, Finds finds, const std::vector<Window>& windows, Index groups,
+                      const Triple& given) {
+  const auto found = static_cast<std::size_t>(finds);
+  const View room = emit.scratch({given.at(found).elements()}, given.at(found).element);
+  emit.assign(given.at(found), 0);
+  for (Index tap = 0; tap < product({given[1].dims + 2, given[1].dims + given[1].rank}); ++tap) {
+    Triple parts{in_groups(given[0], groups).unsqueezed(2), in_groups(given[1].unsqueezed(0), groups),
+                 in_groups(given[2], groups).unsqueezed(3)};
+    for (Index axis = 4, rest = tap; const Window& window : windows) {
+      narrow_to_tap(parts[0], parts[2], axis, window, rest % window.size);
+      parts[1] = parts[1].sliced(axis++, rest % window.size, 1);
+      rest /= window.size;
+    }
+    const View& target = parts.at(found);
+    const View sums = room.sliced(0, 0, target.elements()).reshaped(target.shape());
+    emit.sum({{sums, parts.at((found + 1) % 3) * parts.at((found + 2) % 3)}});
+    emit.assign(target, target + sums);
+  }
+}
+
 /// The layer's windows with their sizes. Throws unless the shapes fit them.
 std::vector<Window> checked_windows(const ConvolutionLayer& layer, const Triple& given) {
   const auto& [image, filter, features] = given;
@@ -109,12 +129,12 @@ std::vector<Window> checked_windows(const ConvolutionLayer& layer, const Triple&
 }
 
 void solve(Emitter& emit, const ConvolutionLayer& layer, Finds finds, const Triple& given) {
-  for (const View& view : given)
-    require(is_float(view.element) && view.element != Element::F64, name_of(view.element));
   std::vector<Window> windows = checked_windows(layer, given);
   if (std::ranges::any_of(given, [](const View& view) { return view.elements() == 0; }))
     return emit.assign(given.at(static_cast<std::size_t>(finds)), 0);
   const auto& [image, filter, features] = given;
+  if (image.element == Element::F64 || !is_float(image.element))
+    return convolve_by_taps(emit, finds, windows, layer.groups, given);
   bool is_even = true;
   for (std::size_t i = 0; i < windows.size(); ++i)
     is_even &= positions_of(windows[i], image.dims[2 + i], windows[i].padding) == features.dims[2 + i];

@@ -10,10 +10,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import diffusers
+import timm
 import torch
 import transformers as hf
+from torch.nn import functional as fn
 
 import graphopt.torch
+from architectures import Step
 from graphopt._program import find_program
 from torch_models import Loss, Recipe, llama
 
@@ -41,6 +45,29 @@ def resnet() -> Recipe:
     return Loss(net).train(), lambda: {
         "pixel_values": torch.randn(4, 3, 224, 224),
         "labels": torch.randint(1000, (4,)),
+    }
+
+
+def mobilenet() -> Recipe:
+    net = timm.create_model("mobilenetv2_100")
+    return Step(net, lambda net, x, y: fn.cross_entropy(net(x), y)), lambda: {
+        "x": torch.randn(8, 3, 224, 224),
+        "y": torch.randint(1000, (8,)),
+    }
+
+
+def unet() -> Recipe:
+    """The denoiser of DDPM, at half its width."""
+    net = diffusers.UNet2DModel(
+        block_out_channels=(64, 128, 128),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=64,
+    )
+    return Step(net, lambda net, x, t, noise: fn.mse_loss(net(x, t).sample, noise)), lambda: {
+        "x": torch.randn(8, 3, 32, 32),
+        "t": torch.randint(1000, (8,)),
+        "noise": torch.randn(8, 3, 32, 32),
     }
 
 
@@ -83,6 +110,8 @@ def main() -> None:
         compare("GPT-2", transformer(), Path(folder))
         compare("Llama", llama(4, 384, 1024, 6, 4096, 4, 256, 0.0), Path(folder))
         compare("ResNet-50", resnet(), Path(folder))
+        compare("MobileNetV2", mobilenet(), Path(folder))
+        compare("U-Net", unet(), Path(folder))
 
 
 if __name__ == "__main__":

@@ -150,7 +150,7 @@ def faults(calls: list[Call], folder: Path, device: str = "--device=cpu") -> lis
     done = program.run(folder, device)
     if done.returncode == 0:
         results = load_file(folder / "results")
-        found = ([name and results[f"output:{name}"] for name in names] for names in outputs)
+        found = ([results.get(f"output:{name}") for name in names] for names in outputs)
         return [_fault(call, own) for call, own in zip(calls, found, strict=True)]
     if len(calls) == 1:
         return [" ".join(done.stderr.split())]
@@ -163,6 +163,8 @@ def faults(calls: list[Call], folder: Path, device: str = "--device=cpu") -> lis
 
 def _fault(call: Call, found: list[Any]) -> str | None:
     name = call.op.overloadpacket.__name__
+    if [own is None for own in found] != [want is None for want in call.expected]:
+        return "a result is missing"
     pairs = [
         (own, torch.as_tensor(want, dtype=own.dtype))
         for own, want in zip(found, call.expected, strict=True)

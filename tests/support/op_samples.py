@@ -131,7 +131,7 @@ def _is_real(call: Call) -> bool:
 
 
 def sampled_calls(most_samples: int | None = None, most_calls: int | None = None) -> dict[Any, list[Call]]:
-    """By op, for Core ATen and all else that has a lowering. The limits are for each OpInfo, and for each op."""
+    """By op, for Core ATen and all else with a lowering. The limits are for each OpInfo and each op."""
     torch.manual_seed(0)
     recorder = _Recorder(most_calls)
     with warnings.catch_warnings():

@@ -64,7 +64,7 @@ def recurrent(mode, gates, lengths=False):
     """Two layers in two directions, over 5 steps of a batch of 3."""
 
     def run(x, h, *weights):
-        # Going backwards, Paddle's gradient takes a short sequence to start from zeros, whatever its state is.
+        # Paddle's gradient takes a short sequence to start backwards from zeros, whatever its state is.
         h = h * (0 if lengths else 1)
         state = [h, h * 0.5] if mode == "LSTM" else [h]
         if paddle.in_dynamic_mode():

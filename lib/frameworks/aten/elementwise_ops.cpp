@@ -50,6 +50,12 @@ Formula nan_to_num(Lowering& call) {
   return choose(is_nan(x), call.real("nan", 0), choose(is_infinite(x), end, x));
 }
 
+Formula raise_to_power(Lowering& call) {
+  const Formula exponent = argument(call, "exponent", 1);
+  const Formula result = power(call.in(0), exponent);
+  return is_float(call.out().element) ? result : choose(equal(call.in(0), 0) * less(exponent, 0), 0, result);
+}
+
 Formula log_add_exp(F a, F b) {
   return maximum(a, b) + call(Function::Log1p, exp_of(choose(equal(a, b), 0, magnitude(a - b) * -1)));
 }
@@ -129,9 +135,7 @@ void add_arithmetic(OpTable& ops) {
   ops.add("fmod.Tensor fmod.Scalar", {.lower = binary([](F a, F b) {
                                         return Formula(Function::Remainder, {a, b});
                                       })});
-  ops.add("pow.Tensor_Scalar pow.Tensor_Tensor",
-          {.lower = elementwise([](C c) { return power(c.in(0), argument(c, "exponent", 1)); }),
-           .tiling = pointwise});
+  ops.add("pow.Tensor_Scalar pow.Tensor_Tensor", {.lower = elementwise(raise_to_power), .tiling = pointwise});
   ops.add("pow.Scalar",
           {.lower = elementwise([](C c) { return power(c.real("self"), c.in(0)); }), .tiling = pointwise});
   ops.add("atan2", {.lower = binary([](F a, F b) {

@@ -19,7 +19,8 @@ LoweringRule fill_with(const char* name) {
 void arange(Lowering& call) {
   Slot next = 0;
   const auto bound = [&](std::string_view name, double fallback) {
-    return is_operand(call, name) ? call.number(next++) : call.real(name, fallback);
+    const double number = is_operand(call, name) ? call.number(next++) : call.real(name, fallback);
+    return call.out().element == Element::I64 ? std::trunc(number) : number;
   };
   const double start = bound("start", 0);
   bound("end", 0);

@@ -54,7 +54,13 @@ void add_max_pool(OpTable& ops, const std::string& name, Index axes, bool tiles 
 using ResamplingRule = std::function<Resampling(const Lowering&)>;
 
 LoweringRule resampled(const ResamplingRule& rule) {
-  return [=](C c) { resample(c.emit, rule(c), c.out(), c.in(0)); };
+  return [=](Lowering& call) {
+    if (is_float(call.out().element)) return resample(call.emit, rule(call), call.out(), call.in(0));
+    // A mean of whole numbers is truncated, so one that is whole must not come out a hair too small.
+    const View reals = call.emit.scratch(call.result_shape(), Element::F64);
+    resample(call.emit, rule(call), reals, call.emit.contiguous(call.in(0), Element::F64));
+    call.emit.assign(call.out(), reals * (1 + 1e-12));
+  };
 }
 
 void add_with_backward(OpTable& ops, const std::string& name, const ResamplingRule& rule) {

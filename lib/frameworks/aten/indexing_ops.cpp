@@ -30,8 +30,9 @@ void index_put(Lowering& call) {
     const View each = values.elements() == 1 ? values.reshaped({}) : values;
     return call.emit.assign(call.out(), choose(mask, adds ? call.in(0) + each : each, call.in(0)));
   }
-  require(!adds && indices.size() == 1 && values.rank == inner + 1, "such values under a mask");
+  require(indices.size() == 1 && values.rank == inner + 1, "such values under a mask");
   put_in_turn(call.emit, call.out(), call.in(0), mask, values);
+  if (adds) call.emit.assign(call.out(), choose(mask, call.out() + call.in(0), call.out()));
 }
 
 /// The padding at the start of each axis, from a list that has both ends and the last axis first.

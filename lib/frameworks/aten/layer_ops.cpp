@@ -7,8 +7,11 @@ namespace graphopt::aten {
 namespace {
 
 void addmm_into(Lowering& call, const View& output) {
-  call.emit.assign(output, call.real("beta", 1) == 0 ? Formula(0) : call.in(0) * call.real("beta", 1));
-  matmul(call.emit, output, call.in(1), call.in(2), call.real("alpha", 1), 1);
+  const auto factor = [&](std::string_view name) {
+    return is_float(output.element) ? call.real(name, 1) : std::trunc(call.real(name, 1));
+  };
+  call.emit.assign(output, factor("beta") == 0 ? Formula(0) : call.in(0) * factor("beta"));
+  matmul(call.emit, output, call.in(1), call.in(2), factor("alpha"), 1);
 }
 
 void addmm_out(Lowering& call) {

@@ -106,6 +106,16 @@ void batch_norm_backward(Lowering& call, Slot gradient, bool trains) {
                 trains);
 }
 
+// The operands are the gradient, the direction, the length and the direction's norm.
+void weight_norm_backward(Lowering& call) {
+  const View direction = call.in(1);
+  const View norm = along(call.in(3), direction, call.integer("dim"));
+  const View overlap = call.emit.summed(call.in(0) * direction, norm.shape(), norm.element);
+  call.emit.assign(call.out(1).reshaped(norm.shape()), overlap / norm);
+  call.emit.assign(call.out(0), call.in(2).reshaped(norm.shape()) / norm *
+                                    (call.in(0) - direction * overlap / (norm * norm)));
+}
+
 void log_softmax(Lowering& call) {
   call.emit.assign(call.out(),
                    log_sum_exp(call.emit, call.in(0), {call.integer("dim")}).subtract_from(call.in(0)));
@@ -123,6 +133,7 @@ void add_norm_ops(OpTable& ops) {
           {.lower = layer_norm_backward, .tiling = tiling::layer_norm_backward});
   ops.add("_fused_rms_norm", {.lower = rms_norm});
   ops.add("_fused_rms_norm_backward", {.lower = rms_norm_backward});
+  ops.add("_weight_norm_interface_backward", {.lower = weight_norm_backward});
   ops.add("native_group_norm", {.lower = group_norm});
   ops.add("native_group_norm_backward", {.lower = group_norm_backward});
 

@@ -64,9 +64,10 @@ void distances(Emitter& emit, const View& output, const View& a, const View& b, 
 
 void pdist(Lowering& call) {
   const View rows = call.in(0);
+  const View pairs = call.out();
   Index start = 0;
   for (Index later = rows.dim(0) - 1; later > 0; start += later--) {
-    distances(call.emit, call.out().sliced(0, start, later), rows.sliced(0, rows.dim(0) - later, later),
+    distances(call.emit, pairs.sliced(0, start, later), rows.sliced(0, rows.dim(0) - later, later),
               rows.selected(0, -1 - later), call.real("p", 2));
   }
 }
@@ -82,6 +83,13 @@ void histc(Lowering& call) {
                                       values.shape(), Element::F64);
   call.emit.sum({{call.out().unsqueezed(1),
                   equal(bin, call.emit.iota(call.out().dim(0)).unsqueezed(1)) * at_most(values, high)}});
+}
+
+void bincount(Lowering& call) {
+  const View weights =
+      call.emit.computed(call.optional(1) ? Formula(call.in(1)) : 1, call.in(0).shape(), call.out().element);
+  call.emit.assign(call.out(), 0);
+  put(call.emit, call.out(), 0, call.in(0), weights, Reduction::Sum);
 }
 
 /// The number of boundaries that are before each value. Their axis is the last.
@@ -125,6 +133,7 @@ void add_reduction_ops(OpTable& ops) {
             distances(c.emit, c.out(), c.in(0).unsqueezed(-2), c.in(1).unsqueezed(-3), c.real("p"));
           }});
   ops.add("_pdist_forward", {.lower = pdist});
+  ops.add("bincount", {.lower = bincount});
   ops.add("histc", {.lower = histc});
   ops.add("searchsorted.Tensor", {.lower = [](C c) { search_sorted(c, c.in(0), c.in(1)); }});
   ops.add("bucketize.Tensor", {.lower = [](C c) { search_sorted(c, c.in(1), c.in(0)); }});

@@ -72,10 +72,11 @@ View strided(const Lowering& call, const View& base, const Dims& shape) {
   const Dims strides = call.integers("stride");
   const Index room = call.emit.buffers[base.buffer].bytes / bytes_of(base.element);
   view.offset = call.integer("storage_offset", base.offset);
-  bool fits = strides.size() == shape.size() && view.offset >= 0 && view.offset <= room;
-  for (int axis = 0; fits && view.elements() > 0 && axis < view.rank; ++axis) {
-    view.strides[axis] = view.dims[axis] == 1 ? 0 : strides[static_cast<std::size_t>(axis)];
-    fits = view.strides[axis] >= 0 && view.strides[axis] <= room / std::max<Index>(view.dims[axis] - 1, 1);
+  const Index most = view.elements() == 0 ? kMostBytes : room;
+  bool fits = strides.size() == shape.size() && view.offset >= 0 && view.offset <= most;
+  for (int axis = 0; fits && axis < view.rank; ++axis) {
+    const Index stride = view.strides[axis] = strides[static_cast<std::size_t>(axis)];
+    fits = stride >= 0 && stride <= (view.dims[axis] > 1 ? most / (view.dims[axis] - 1) : kMostBytes);
   }
   if (!fits || view.extent() > room) fail("its strides reach beyond its operand's storage");
   return view;

@@ -81,25 +81,21 @@ class Convolver {
     return floats.data();
   }
 
-  static float* plane(const View& view, Index image, Index channel) {
-    return floats_of(view) + (image * view.dims[1] + channel) * view.dims[2] * view.dims[3];
-  }
-
   // One image's features, and its patches under a 1 by 1 filter, are matrices as they stand.
   [[nodiscard]] RowMajor features_of(Index group, const Tile& tile) const {
     if (tile.images > 1) return {workspace(), columns_of(tile)};
-    return {plane(features_, tile.image, group * outputs_) + tile.row * width_, pixels_};
+    return {plane_of(features_, tile.image, group * outputs_) + tile.row * width_, pixels_};
   }
   [[nodiscard]] bool needs_unfolding(const Tile& tile) const { return tile.images > 1 || !is_pointwise(); }
   [[nodiscard]] RowMajor patches_of(Index channel, const Tile& tile) const {
     if (needs_unfolding(tile)) return {workspace() + outputs_ * columns_of(tile), columns_of(tile)};
-    return {plane(image_, tile.image, channel) + tile.row * width_, pixels_};
+    return {plane_of(image_, tile.image, channel) + tile.row * width_, pixels_};
   }
 
   void move_features(Index group, const Tile& tile, RowMajor matrix, bool to_matrix) const {
     for (Index i = 0; tile.images > 1 && i < tile.images; ++i) {
       for (Index output = 0; output < outputs_; ++output) {
-        float* own = plane(features_, tile.image + i, group * outputs_ + output);
+        float* own = plane_of(features_, tile.image + i, group * outputs_ + output);
         float* part = matrix.data + output * matrix.stride + i * pixels_;
         std::copy_n(to_matrix ? own : part, pixels_, to_matrix ? part : own);
       }
@@ -118,11 +114,10 @@ class Convolver {
       float* to = patches.data + line * patches.stride;
       const Index y_shift = line % taps_ / across.size * down.dilation - down.padding;
       const Index x_shift = line % across.size * across.dilation - across.padding;
-      const Index begin = std::min(width_, divide_up(std::max<Index>(-x_shift, 0), step));
-      const Index end = std::clamp(divide_up(std::max<Index>(image_width - x_shift, 0), step), begin, width_);
+      const auto [begin, end] = positions_inside(x_shift, step, image_width, width_);
       if (unfolds) std::fill_n(to, columns_of(tile), 0.0F);
       for (Index i = 0; i < tile.images; ++i) {
-        float* pixels = plane(image_, tile.image + i, first_channel + line / taps_);
+        float* pixels = plane_of(image_, tile.image + i, first_channel + line / taps_);
         for (Index row = tile.row; row < tile.row + tile.rows; ++row, to += width_) {
           const Index y = row * down.stride + y_shift;
           if (y >= 0 && y < height && begin < end)
@@ -173,7 +168,7 @@ class Convolver {
     product(patches, transposed(filter_of(group)), features, patch_, columns_of(tile), outputs_, 0);
     if (!needs_unfolding(tile)) return;
     for (Index i = 0; tile.row == 0 && i < tile.images; ++i)
-      std::fill_n(plane(image_, tile.image + i, group * channels_),
+      std::fill_n(plane_of(image_, tile.image + i, group * channels_),
                   channels_ * image_.dims[2] * image_.dims[3], 0.0F);
     move_patches(group * channels_, channels_, tile, patches, false);
   }
@@ -209,10 +204,11 @@ class Convolver {
 }  // namespace
 
 void run(const Convolution& convolution, const std::vector<View>& views) {
-  Convolver(convolution, views).run();
+  is_depthwise(convolution, views) ? run_depthwise(convolution, views) : Convolver(convolution, views).run();
 }
 
 std::size_t workspace_for(const Convolution& convolution, const std::vector<View>& views) {
+  if (is_depthwise(convolution, views)) return workspace_for_depthwise(convolution, views);
   return sizeof(float) * Convolver(convolution, views).workspace_floats();
 }
 

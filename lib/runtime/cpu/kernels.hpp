@@ -3,6 +3,7 @@
 // The CPU's loops around the kernel bodies. Work is divided by the sizes alone, never by the number of
 // threads, so the bits of a result do not depend on that.
 
+#include <algorithm>
 #include <exception>
 
 #include "kernels/bodies.hpp"
@@ -49,6 +50,11 @@ void run(const kernels::Convolution& convolution, const std::vector<View>& views
 /// For each thread.
 std::size_t workspace_for(const kernels::Convolution& convolution, const std::vector<View>& views);
 
+// The same for a convolution that has a faster way.
+bool is_depthwise(const kernels::Convolution& convolution, const std::vector<View>& views);
+void run_depthwise(const kernels::Convolution& convolution, const std::vector<View>& views);
+std::size_t workspace_for_depthwise(const kernels::Convolution& convolution, const std::vector<View>& views);
+
 /// Loads OpenBLAS, which a run that needs no products then does not wait for. Throws if it is not installed,
 /// or if there is no room for the buffers of this many threads.
 void load_blas(int threads);
@@ -57,5 +63,16 @@ void load_blas(int threads);
 void multiply(const kernels::Gemm& gemm, float* c, const float* a, const float* b);
 
 inline float* floats_of(const View& view) { return static_cast<float*>(view.data) + view.offset; }
+
+/// Of a contiguous NCHW tensor.
+inline float* plane_of(const View& view, Index image, Index channel) {
+  return floats_of(view) + (image * view.dims[1] + channel) * view.dims[2] * view.dims[3];
+}
+
+/// The range of i, up to `count`, for which `shift` + `step` i is within an axis of that size.
+inline std::pair<Index, Index> positions_inside(Index shift, Index step, Index size, Index count) {
+  const Index begin = std::min(count, divide_up(std::max<Index>(-shift, 0), step));
+  return {begin, std::clamp(divide_up(std::max<Index>(size - shift, 0), step), begin, count)};
+}
 
 }  // namespace graphopt::runtime::cpu

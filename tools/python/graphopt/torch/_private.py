@@ -98,7 +98,7 @@ def no_autocast() -> AbstractContextManager[None]:
 def decompose(
     function: Callable[..., Any], examples: list[Tensor], keeps: Callable[[OpOverload], bool]
 ) -> fx.Graph:
-    """Traces `function` without writes, and with every op decomposed that can be, but those that it `keeps`."""
+    """Traces `function` without writes, and with all ops decomposed but those that it `keeps`."""
     table = {
         op: rule
         for op, rule in {**decomposition_table, **core_aten_decompositions()}.items()

@@ -103,11 +103,17 @@ void conserve_elements(Type& type, const std::vector<std::size_t>& axes, const T
 }  // namespace
 
 void infer_sizes(Program& program, const SizeRule& rule) {
+  // An output's gradient may be declared before the output is computed, so it follows each change of that.
+  std::multimap<ValueId, ValueId> gradients;
+  for (const ValueId input : program.inputs) {
+    const ValueId output = primal_output(program, program.values[input]);
+    if (output == kNone) continue;
+    gradients.emplace(output, input);
+    program.values[input].sized = program.values[output].sized;
+  }
   for (const Op& op : program.ops) {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
-      if (const ValueId output = primal_output(program, program.values[result]); output != kNone)
-        program.values[result].sized = program.values[output].sized;
       if (program.values[result].is_input() || !program.sized_type_of(result).is_dynamic()) continue;
       Type type = program.sized_type_of(result);
       if (rule) rule(op, slot, type);
@@ -121,6 +127,8 @@ void infer_sizes(Program& program, const SizeRule& rule) {
         conserve_elements(type, axes, program.sized_type_of(op.operands[0]));
       }
       program.values[result].sized = program.types.intern(type);
+      for (auto [each, end] = gradients.equal_range(result); each != end; ++each)
+        program.values[each->second].sized = program.values[result].sized;
     }
   }
 }

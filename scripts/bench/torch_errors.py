@@ -1,19 +1,20 @@
-"""The largest relative difference in a step's results between the runtime and PyTorch's eager mode."""
+"""How far a step of each stock architecture is from float64, in PyTorch's eager mode and on the runtime."""
 
 import tempfile
 from pathlib import Path
 
-from torch_differences import differences_from_eager
-
-from torch_models import TINY
+from architectures import ARCHITECTURES
+from torch_float64 import distances_from_float64, overall
 
 
 def main() -> None:
-    print("| Model | Without an update | With Momentum |\n|---|---|---|")
-    for name in TINY:
-        with tempfile.TemporaryDirectory() as folder:
-            found = [differences_from_eager(name, Path(folder), updates) for updates in (False, True)]
-        print(f"| {name} | {' | '.join(f'{max(each.values()):.1e}' for each in found)} |", flush=True)
+    print("| Kind | Architecture | PyTorch | graphopt run | Ratio |\n|---|---|---|---|---|")
+    for kind, names in ARCHITECTURES.items():
+        for name in names:
+            with tempfile.TemporaryDirectory() as folder:
+                found = overall(distances_from_float64(name, Path(folder)))
+            errors = f"{found.pytorch / found.norm:.1e} | {found.runtime / found.norm:.1e}"
+            print(f"| {kind} | {name} | {errors} | {found.runtime / found.pytorch:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ import paddle
 import pytest
 from paddle.base.core import serialize_pir_program
 from paddle.nn import functional as fn
+from paddle.static import InputSpec
 from safetensors.numpy import load_file, save_file
 
+import graphopt.paddle
 from paddle_op_cases import CASES, RANDOM, WITH_GRADIENTS, ops
+from pir import NewPir
 
 
 def build(name, path):
@@ -54,6 +57,77 @@ def test_a_lowering_agrees_with_paddle(tool, device, name):
         )
 
 
+class Parts(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([5, 7])
+
+    def forward(self, x):
+        return sum(CASES[name][0](x * self.weight).sin().sum() for name in ("split in parts", "unstack", "flip and roll"))
+
+
+def test_the_gradients_that_only_the_backward_pass_writes_agree_with_paddles(tool, device):
+    layer, x = Parts(), paddle.randn([5, 7])
+    path = graphopt.paddle.save_forward(tool.folder / "model", layer, [InputSpec([5, 7], name="x")], lambda y: y)
+    tool.rewrite("backward{loss=loss}", path)
+    assert "pd_op.split_grad" in [op["op"] for op in tool.ops()]
+    save_file({"x": x.numpy(), layer.weight.name: layer.weight.numpy()}, tool.folder / "inputs")
+    tool("run", "out.json", device, "--inputs=inputs", "--save=results", "--poison")
+    layer(x).backward()
+    found = load_file(tool.folder / "results")[f"output:{layer.weight.name}@GRAD"]
+    np.testing.assert_allclose(found, layer.weight.grad.numpy(), rtol=1e-4, atol=1e-5)
+
+
+def attention(q, k, v):
+    q, k, v = (each.transpose([0, 2, 1, 3]) for each in (q, k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)))
+    scores = q @ k.transpose([0, 1, 3, 2]) / 8**0.5 + paddle.triu(paddle.full([6, 6], -1e9), 1)
+    return (fn.softmax(scores) @ v).transpose([0, 2, 1, 3])
+
+
+# Paddle builds these only where it has a GPU's kernel. Each has its formula, its attributes, and the types of its
+# operands and of its other results. Then come the operands of the op and of its gradient, by their positions among
+# all those, the result and the result's gradient.
+WRITTEN_OUT = {
+    "flash_attn": (
+        attention,
+        {"causal": True, "dropout": 0.0},
+        [(2, 6, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8)],
+        [None, ("f32", [2, 4, 128]), ("i64", [2])],
+        ([0, 1, 2, None, None], [0, 1, 2, 3, 5, 6, None, 7]),
+    ),
+    "rms_norm": (
+        lambda x, w: x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 0.1) * w,
+        {"normalized_shape": [7], "epsilon": 0.1},
+        [(5, 7), (7,)],
+        [("f32", [5])],
+        ([0, 1], [0, 1, 3, 4]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_a_gpus_op_agrees_with_its_formula(tool, device, name):
+    formula, attributes, shapes, others, (forward, backward) = WRITTEN_OUT[name]
+    paddle.seed(0)
+    arguments = [paddle.to_tensor(paddle.randn(shape), stop_gradient=False) for shape in shapes]
+    result = formula(*arguments)
+    gradient = paddle.randn(result.shape)
+    program = NewPir()
+    values = [program.data(f"x{i}", shape) for i, shape in enumerate(shapes)]
+    values += program.add(name, [i if i is None else values[i] for i in forward], [("f32", result.shape), *others], attributes)
+    values.append(program.data("gradient", result.shape))
+    types = [("f32", shape) for shape in shapes]
+    found = program.add(f"{name}_grad", [i if i is None else values[i] for i in backward], types, attributes)
+    for i, value in enumerate([values[len(shapes)], *found]):
+        program.add("fetch", [value], [[("f32", result.shape), *types][i]], {"name": f"y{i}", "col": i})
+    program.write(tool.folder / "in.json")
+    save_file({f"x{i}": x.numpy() for i, x in enumerate(arguments)} | {"gradient": gradient.numpy()}, tool.folder / "inputs")
+    tool("run", "in.json", device, "--inputs=inputs", "--save=results", "--poison")
+    results = load_file(tool.folder / "results")
+    for i, want in enumerate([result, *paddle.grad(result, arguments, gradient)]):
+        np.testing.assert_allclose(results[f"output:y{i}"], want.numpy(), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", RANDOM)
 def test_draws_have_paddles_distribution(tool, device, name):
     build(name, tool.folder / "in.json")
@@ -68,19 +142,9 @@ def test_draws_have_paddles_distribution(tool, device, name):
 
 
 def test_every_op_with_a_lowering_has_a_case(tool):
-    """Control flow is judged in test_runtime.py, and transfers and collectives by the passes that add them."""
-    judged = {
-        "if",
-        "while",
-        "data",
-        "feed",
-        "memcpy",
-        "memcpy_d2h",
-        "memcpy_h2d",
-        "all_gather",
-        "all_reduce",
-        "c_allreduce_sum",
-    }
+    """Control flow is judged in test_control_flow.py, and copies and collectives with the passes."""
+    judged = {"if", "while", "feed", "memcpy", "memcpy_d2h", "memcpy_h2d", "all_gather", "all_reduce", "c_allreduce_sum"}
+    judged |= {"data", "fetch", "split_grad", *WRITTEN_OUT, *(f"{name}_grad" for name in WRITTEN_OUT)}
     for name in CASES | RANDOM:
         build(name, tool.folder / "in.json")
         judged |= {op["op"].removeprefix("pd_op.").rstrip("_") for op in tool.ops("in.json")}

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 import graphopt.paddle
 import paddle_models
+from paddle_classifiers import save_step
 from paddle_float64 import distances_from_float64
 
 EPSILON = np.finfo(np.float32).eps
@@ -29,6 +30,14 @@ def test_a_step_is_about_as_near_to_float64_as_paddles(tool, device, name):
         return FACTOR * (d.paddle + EPSILON * d.norm)
 
     assert {key: d for key, d in distances.items() if not d.runtime <= limit(key, d)} == {}
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v3_small", "shufflenet_v2_x0_25", "squeezenet1_1"])
+def test_a_classifier_gives_the_same_bits_after_fit(tool, device, name):
+    """`scripts/generate/coverage.py` tries them all."""
+    path = save_step(name, tool.folder / "model")
+    assert tool.rewrite("fit{budget=min}", path)["changed"]
+    assert tool.json("verify", path, "out.json", "--run", device, "--poison")["verdict"] == "equal"
 
 
 def test_dgc_gives_what_it_gives_in_paddle(tool, device):

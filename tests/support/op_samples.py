@@ -23,7 +23,7 @@ LAYOUT_QUERIES = (aten.sym_numel.default, aten.sym_storage_offset.default, aten.
 COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # Slow to sample, and they add no call of an op that is wanted here. The last needs a GPU.
 LEFT_OUT = ("linalg.", "sparse", "special.", "jiterator")
-MOST_ELEMENTS = 200_000
+MOST_BYTES = 2**20
 
 
 def find_op(name: str) -> Any:
@@ -52,9 +52,9 @@ def _equivalents(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
     if name.endswith("_") and hasattr(getattr(aten, name[:-1], None), overload):
         yield getattr(getattr(aten, name[:-1]), overload), args, kwargs
     scalar = overload.replace("Tensor", "Scalar")
-    if len(args) > 1 and scalar != overload and hasattr(op.overloadpacket, scalar):
-        if isinstance(args[1], Tensor) and args[1].dim() == 0:
-            yield getattr(op.overloadpacket, scalar), (args[0], args[1].item(), *args[2:]), kwargs
+    has_number = len(args) > 1 and isinstance(args[1], Tensor) and args[1].dim() == 0
+    if has_number and scalar != overload and hasattr(op.overloadpacket, scalar):
+        yield getattr(op.overloadpacket, scalar), (args[0], args[1].item(), *args[2:]), kwargs
     if op is aten._embedding_bag_forward_only.default:
         yield aten._embedding_bag.default, args, kwargs
     if op is aten.dropout.default:
@@ -72,9 +72,8 @@ def _equivalents(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, most_calls: int | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.most_calls = most_calls
         self.wanted = {*core_ops(), *filter(has_lowering, all_ops())}
         self.calls: dict[Any, list[Call]] = defaultdict(list)
         self.seen: set[str] = set()
@@ -82,7 +81,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if all(each.layout == torch.strided and each.numel() <= MOST_ELEMENTS for each in tensors):
+        if all(each.layout == torch.strided and each.untyped_storage().nbytes() <= MOST_BYTES for each in tensors):
             for call in _equivalents(op, args, kwargs):
                 self.record(*call)
         if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -93,7 +92,7 @@ class _Recorder(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if op not in self.wanted or len(self.calls[op]) == self.most_calls:
+        if op not in self.wanted:
             return
         key = repr(
             (op, tree_map_only(Tensor, lambda each: (each.dtype, each.shape, each.stride()), (args, kwargs)))
@@ -130,10 +129,14 @@ def _is_real(call: Call) -> bool:
     )
 
 
+def _thinned(items: list[Any], most: int | None) -> list[Any]:
+    return items[:: -(-len(items) // most)] if most and items else items
+
+
 def sampled_calls(most_samples: int | None = None, most_calls: int | None = None) -> dict[Any, list[Call]]:
     """By op, for Core ATen and all else with a lowering. The limits are for each OpInfo and each op."""
     torch.manual_seed(0)
-    recorder = _Recorder(most_calls)
+    recorder = _Recorder()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for dtype in DTYPES:
@@ -141,9 +144,10 @@ def sampled_calls(most_samples: int | None = None, most_calls: int | None = None
                 if dtype not in info.supported_dtypes("cpu") or info.name.startswith(LEFT_OUT):
                     continue
                 trains = dtype.is_floating_point and info.supports_autograd
-                for sample in islice(info.sample_inputs("cpu", dtype, requires_grad=trains), most_samples):
+                samples = info.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False)
+                for sample in _thinned([*islice(samples, most_samples and 8 * most_samples)], most_samples):
                     with contextlib.suppress(
                         RuntimeError, NotImplementedError
                     ):  # not all can be differentiated
                         _run_sample(info, sample, recorder)
-    return {op: kept for op, calls in recorder.calls.items() if (kept := [*filter(_is_real, calls)])}
+    return {op: _thinned(kept, most_calls) for op, calls in recorder.calls.items() if (kept := [*filter(_is_real, calls)])}

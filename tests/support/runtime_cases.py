@@ -10,6 +10,7 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
 M = (37, 70)  # neither fills a vector register, and they are not multiples of each other
 LONG = (3, 40_000)  # more than one block, and more than one task
 IMAGE = (3, 4, 13, 11)
+VOLUME = (2, 3, 5, 7, 6)
 HEADS = (2, 3, 17, 8)
 
 ELEMENTWISE = {
@@ -78,6 +80,12 @@ ELEMENTWISE = {
     ),
     "strided": case(lambda a, b: a.t()[::2, 1:] * b[:, :-1], M, (35, 37)),
     "empty": case(lambda a: a[:0].sum(0) + a.sum(0), M),
+    "rare_functions": case(
+        lambda a, b: (a / 9).asin() + (a / 4).tan() + a.sinh() * b.asinh() + a.atan2(b) + a.expm1() + (a * a).log1p(), M, M
+    ),
+    "rounding": case(lambda a, b: (a * 3).floor() + (a * 3).round() * a.minimum(b) + (a * 3) % (b * b + 1), M, M),
+    "activations": case(lambda a: fn.hardswish(a * 3) + fn.mish(a) + fn.elu(a) + fn.softplus(a) + fn.relu6(a * 4), M),
+    "decomposed": case(lambda a: fn.smooth_l1_loss(fn.glu(a), a[:, 35:], reduction="none"), M),
     "scalar": case(lambda a: a * a, ()),
 }
 
@@ -87,6 +95,7 @@ WHOLE_NUMBERS = {
     "i8_wraps": case(lambda a: whole(a, 100, torch.int8) * 3, M),
     "u8": case(lambda a: whole(a, 255, torch.uint8) & whole(a * 2, 255, torch.uint8), M),
     "bool": case(lambda a, b: (whole(a, 3) == whole(b, 3)) | (whole(a, 2) != 0).logical_not(), M, M),
+    "quotients": case(lambda a, b: ((whole(a, 99) - 50) // (whole(b, 9) + 1)) ^ (whole(a, 99) % 7), M, M),
     "count": case(lambda a: (a > 0).sum(1), LONG),
     "cumsum": case(lambda a: (a > 0).cumsum(0) + torch.arange(3, 143, 2), M),
 }
@@ -96,6 +105,11 @@ REDUCTIONS = {
     "sum_rows": case(lambda a: a.sum(1), LONG),
     "sum_columns": case(lambda a: a.sum(0, keepdim=True), (300, 700)),
     "mean_apart": case(lambda a: a.mean((0, 2)), IMAGE),
+    "extremes": case(lambda a: a.amax(1) * a.min(1).values + a.argmax(1), LONG),
+    "product": case(lambda a: (a.detach() / 9 + 1).prod(0) * (a.detach() / 9 + 1).cumprod(1), M),
+    "variance": case(lambda a: a.var((0, 2)) + a.logsumexp((0, 2)), IMAGE),
+    "sort": case(lambda a: a.sort(0, descending=True).values + a.topk(3).values.sum(1, keepdim=True), (37, 700)),
+    "sort_ties": case(lambda a: whole(a, 5).argsort(stable=True), M),
     "softmax": case(lambda a: (10 * a).softmax(-1), M),
     "softmax_middle": case(lambda a: a.softmax(1), IMAGE),
     "log_softmax": case(lambda a: (10 * a).log_softmax(-1), M),
@@ -106,6 +120,7 @@ REDUCTIONS = {
     "loss_of_each": case(lambda a: fn.cross_entropy(a, whole(a[:, 0], 70), reduction="none"), M),
     "layer_norm": case(lambda a, w, b: fn.layer_norm(a + 5, (13, 11), w, b), IMAGE, (13, 11), (13, 11)),
     "layer_norm_plain": case(lambda a: fn.layer_norm(a, (70,)), M),
+    "group_norm": case(lambda a, w, b: fn.group_norm(a, 2, w, b), IMAGE, (4,), (4,)),
     "batch_norm": case(lambda a, w, b: batch_norm(a, w, b, True), IMAGE, (4,), (4,)),
     "batch_norm_stored": case(lambda a, w, b: batch_norm(a, w, b, False), IMAGE, (4,), (4,)),
 }
@@ -122,11 +137,18 @@ PRODUCTS = {
     "attention": case(attention, HEADS, (2, 3, 21, 8), (2, 3, 21, 8)),
     "attention_causal": case(lambda q, k, v: attention(q, k, v, causal=True), HEADS, HEADS, HEADS),
     "attention_masked": case(lambda q, k, m: attention(q, k, k, m > -1), HEADS, HEADS, (2, 1, 17, 17)),
+    "attention_grouped": case(
+        partial(fn.scaled_dot_product_attention, is_causal=True, enable_gqa=True), (2, 4, 150, 8), *[(2, 2, 150, 8)] * 2
+    ),
     "conv": case(lambda a, w, b: fn.conv2d(a, w, b, padding=1), IMAGE, (6, 4, 3, 3), (6,)),
     "conv_strided": case(lambda a, w: fn.conv2d(a, w, None, (2, 3), (3, 1)), IMAGE, (5, 4, 7, 2)),
     "conv_dilated": case(lambda a, w: fn.conv2d(a, w, padding=2, dilation=(2, 3)), IMAGE, (5, 4, 3, 3)),
     "conv_grouped": case(lambda a, w: fn.conv2d(a, w, groups=2), IMAGE, (6, 2, 3, 3)),
     "conv_depthwise": case(lambda a, w: fn.conv2d(a, w, padding=1, groups=4), IMAGE, (4, 1, 3, 3)),
+    "conv_depthwise_strided": case(lambda a, w: fn.conv2d(a, w, None, (2, 3), 2, (1, 2), 4), (19, 4, 33, 31), (4, 1, 5, 3)),
+    "conv_1d": case(lambda a, w: fn.conv1d(a, w, None, 2, 3), (3, 4, 50), (5, 4, 7)),
+    "conv_3d": case(lambda a, w: fn.conv3d(a, w, None, (2, 1, 1), 1), VOLUME, (5, 3, 3, 2, 3)),
+    "conv_transposed": case(lambda a, w: fn.conv_transpose2d(a, w, None, 2, 1, 1, 2), IMAGE, (4, 3, 3, 3)),
     "conv_pointwise": case(fn.conv2d, IMAGE, (9, 4, 1, 1)),
     "conv_tiled": case(lambda a, w: fn.conv2d(a, w, padding=1), (2, 3, 80, 70), (4, 3, 3, 3)),
     "conv_channels_last": case(
@@ -134,6 +156,17 @@ PRODUCTS = {
     ),
     "max_pool": case(lambda a: fn.max_pool2d(a, 3, 2, 1), IMAGE),
     "max_pool_ties": case(lambda a: fn.max_pool2d(a.relu(), (2, 3), ceil_mode=True), IMAGE),
+    "max_pool_3d": case(lambda a: fn.max_pool3d(a, 2, 1, 1, (1, 2, 2)), VOLUME),
+    "max_pool_adaptive": case(lambda a: fn.adaptive_max_pool2d(a, (5, 4)), IMAGE),
+}
+
+RESAMPLING = {
+    "average_pool": case(lambda a: fn.avg_pool2d(a, 3, 2, 1, True, False), IMAGE),
+    "average_pool_adaptive": case(lambda a: fn.adaptive_avg_pool3d(a, (2, 4, 3)), VOLUME),
+    "reflect": case(lambda a: fn.pad(a, (3, 1, 0, 2), "reflect"), IMAGE),
+    "flip_and_roll": case(lambda a: a.flip(0, 2).roll((2, -3), (1, 3)), IMAGE),
+    "bicubic": case(lambda a: fn.interpolate(a, (20, 7), mode="bicubic"), IMAGE),
+    "grid_sample": case(lambda a, at: fn.grid_sample(a, at, "bilinear", "reflection", False), IMAGE, (3, 5, 6, 2)),
 }
 
 
@@ -150,6 +183,8 @@ INDEXING = {
     "gather": case(lambda a, i: a.gather(1, whole(i, 70)), M, (30, 90)),
     "index": case(lambda a, i: a.detach()[whole(i, 3)[:, :1], :, whole(i, 13) - 13], IMAGE, (5, 6)),
     "index_select": case(lambda a, i: a.detach().index_select(1, whole(i, 70)), M, (9,)),
+    "index_put": case(lambda a, b, i: a.index_put((whole(i, 37),), b, True), M, (50, 70), (50,)),
+    "scatter_maximum": case(lambda a, i: a.scatter_reduce(1, whole(i, 70), i, "amax"), M, (37, 90)),
     "top_k": case(lambda a: a.detach().flatten().topk(100).indices, LONG),
     "cat": case(lambda a, b: torch.cat([a, b.t(), a[:, :0]], -1), M, (5, 37)),
     "split": case(lambda a: a.split(30, 1)[0] * a.split([10, 30, 30], 1)[2] + a[3, :30], M),
@@ -162,7 +197,6 @@ LOW_AND_HIGH_PRECISION = {
     for name, known in (ELEMENTWISE | REDUCTIONS | PRODUCTS | INDEXING).items()
     if name in ("broadcast", "gelu", "softmax", "layer_norm", "linear", "conv", "attention", "embedding")
     for dtype in (torch.bfloat16, torch.float16, torch.float64)
-    if dtype != torch.float64 or name not in ("linear", "conv", "attention")
 }
 
 OPTIMIZERS = {
@@ -176,7 +210,7 @@ OPTIMIZERS = {
     ).items()
 }
 
-KERNELS = ELEMENTWISE | WHOLE_NUMBERS | REDUCTIONS | PRODUCTS | INDEXING | LOW_AND_HIGH_PRECISION | OPTIMIZERS
+KERNELS = ELEMENTWISE | WHOLE_NUMBERS | REDUCTIONS | PRODUCTS | RESAMPLING | INDEXING | LOW_AND_HIGH_PRECISION | OPTIMIZERS
 
 
 class _Probe(nn.Module):

@@ -1,6 +1,7 @@
 """The records of ATen ops, held to PyTorch's schemas and kernels.
 
-An op with a lowering needs a line in CASES: its arguments, with any keywords last as a dict.
+PyTorch's OpInfo samples call most ops. One with a lowering that they do not call needs a line in CASES.
+`scripts/generate/coverage.py` tries all the samples, and this tries some of each.
 """
 
 import json
@@ -10,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from graphopt.torch._names import _SCALAR
+from aten_calls import Call, faults
+from op_samples import all_ops, core_ops, find_op, has_lowering, sampled_calls
 
 aten = torch.ops.aten
 ELEMENTS = {torch.float32: "f32", torch.int64: "i64", torch.bool: "bool"}
@@ -21,136 +23,47 @@ def normal(*shape):
     return torch.randn(shape, generator=GENERATOR)
 
 
-def integers(limit, *shape):
-    return torch.randint(limit, shape, generator=GENERATOR)
-
-
-A, B, ROW, IMAGE, FILTER = normal(5, 7), normal(5, 7), normal(7), normal(2, 4, 6, 5), normal(3, 4, 3, 2)
-I, J, LABELS = integers(5, 5, 7), integers(5, 5, 7), integers(7, 5)  # noqa: E741
+A, ROW, IMAGE, MANY = normal(5, 7), normal(7), normal(2, 4, 6, 5), normal(100, 100)
+I, J = (torch.randint(5, (5, 7), generator=GENERATOR) for _ in range(2))  # noqa: E741
 CHANNELS = (normal(4), normal(4), normal(4), normal(4).abs())  # weight, bias, mean and variance
-WINDOW = ([2, 1], [1, 0], [1, 1], False, [0, 0], 1)
-POOLED, POSITIONS = aten.max_pool2d_with_indices(IMAGE, [2, 2])
-HEADS = (normal(2, 3, 6, 4), normal(2, 3, 6, 4), normal(2, 3, 6, 4))
+HEADS = (normal(2, 4, 70, 8), normal(2, 2, 90, 8), normal(2, 2, 90, 8), 0.0, True)
 ATTENDED = aten._scaled_dot_product_flash_attention_for_cpu(*HEADS)
-NORMED = aten.native_layer_norm(A, [7], ROW, ROW, 1e-5)
-BATCH = aten._native_batch_norm_legit_functional(IMAGE, *CHANNELS, True, 0.1, 1e-5)
+LEFT, RIGHT, ENDS = normal(8, 12), normal(12, 16), torch.tensor([4, 4, 8], dtype=torch.int32)
 
-
-def each(names, *arguments):
-    return dict.fromkeys(names.split(), arguments)
-
-
-def overloads(names, a, b, number):
-    tensors = {f"{name}{end}.Tensor": (a, b) for name in names.split() for end in ("", "_")}
-    return tensors | {name.replace(".Tensor", ".Scalar"): (a, number) for name in tensors}
-
-
-CASES = {
-    **each("abs exp erf sin cos neg reciprocal relu tanh sigmoid silu gelu clone lift_fresh_copy", A),
-    **each("sqrt log rsqrt", A.abs()),
-    **each("maximum minimum copy copy_ tanh_backward sigmoid_backward silu_backward gelu_backward", A, B),
-    **overloads("add sub mul div", A, B, 2.5),
-    **overloads("eq ne lt le gt ge bitwise_and bitwise_or", I, J, 3),
-    **each("rsub.Scalar pow.Tensor_Scalar full_like fill.Scalar", A, 3.0),
-    **each("ones_like zeros_like empty_like rand_like", normal(100, 100)),
-    **each("ones zeros empty.memory_format rand", [100, 100]),
-    **each("new_ones new_zeros new_empty view _unsafe_view reshape", A, [7, 5]),
-    **each("alias detach t squeeze sum mean linalg_vector_norm unbind.int", A),
-    **each("unsqueeze squeeze.dim cumsum sym_size.int", normal(5, 1, 7), 1),
-    **each("squeeze.dims sum.dim_IntList mean.dim", normal(5, 1, 7), [1, 2]),
-    **each("_softmax _log_softmax", A, 0, False),
-    **each("_softmax_backward_data _log_softmax_backward_data", A, B, 1, torch.float32),
-    **each("index.Tensor _unsafe_index.Tensor", A, [None, LABELS]),
-    "logical_not": (I,),
-    "_to_copy": (A * 9, {"dtype": torch.int64}),
-    "threshold_backward": (A, B, 0.5),
-    "where.self": (A > 0, A, B),
-    "masked_fill.Scalar": (A, B > 0, -torch.inf),
-    "full": ([2, 3], 1.5),
-    "new_full": (A, [2, 3], 1.5),
-    "new_empty_strided": (A, [2, 3], [3, 1]),
-    "scalar_tensor": (1.5,),
-    "fill.Tensor": (A, normal()),
-    "arange": (9,),
-    "arange.start": (2, 9),
-    "arange.start_step": (2, 9, 3),
-    "native_dropout": (A, 0.5, False),
-    "native_dropout_backward": (A, B > 0, 2.0),
-    "expand": (ROW, [3, 7]),
-    "transpose.int": (IMAGE, 1, -1),
-    "permute": (IMAGE, [2, 0, 3, 1]),
-    "slice.Tensor": (A, 1, 1, -1, 2),
-    "select.int": (A, 1, -2),
-    "split.Tensor": (A, 3, 1),
-    "tensor_split.sections": (A, 3, 1),
-    "empty_permuted": ([2, 3], [1, 0]),
-    "split_with_sizes": (A, [1, 4]),
-    "_local_scalar_dense": (normal(),),
-    "_assert_tensor_metadata": (A, [5, 7]),
-    "embedding": (A, I),
-    "embedding_dense_backward": (A.T.contiguous(), I[0], 5, 2, False),
-    "gather": (A, 0, I),
-    "index_select": (A, 1, LABELS),
-    "scatter.src": (A, 1, LABELS[:, None].contiguous(), B),
-    "scatter_add": (A, 0, I, B),
-    "topk": (ROW, 3),
-    "constant_pad_nd": (A, [1, -2], 0.5),
-    "nll_loss_forward": (A, LABELS, None, 1, -100),
-    "nll_loss_backward": (normal(), A, LABELS, None, 1, -100, torch.tensor(5.0)),
-    "cat": ([A, B], 1),
-    "slice_scatter": (A, normal(5, 3), 1, 1, 7, 2),
-    "slice_backward": (normal(5, 3), [5, 7], 1, 1, 7, 2),
-    "select_scatter": (A, ROW, 0, -1),
-    "select_backward": (ROW, [5, 7], 0, 2),
-    "mm": (A, normal(7, 3)),
-    "bmm": (normal(2, 5, 7), normal(2, 7, 3)),
-    "addmm": (normal(3), A, normal(7, 3), {"beta": 0.5, "alpha": 2}),
-    "addmm.out": (normal(3), A, normal(7, 3), {"beta": 0.5, "alpha": 2, "out": normal(5, 3)}),
-    "convolution": (IMAGE, FILTER, normal(3), *WINDOW),
-    "convolution_backward": (normal(2, 3, 3, 4), IMAGE, FILTER, [3], *WINDOW, [True] * 3),
-    "max_pool2d_with_indices": (IMAGE, [2, 2]),
-    "max_pool2d_with_indices_backward": (POOLED, IMAGE, [2, 2], [2, 2], [0, 0], [1, 1], False, POSITIONS),
-    "_scaled_dot_product_flash_attention_for_cpu": HEADS,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (
-        normal(2, 3, 6, 4),
-        *HEADS,
-        *ATTENDED,
-        0.0,
-        False,
-    ),
-    "_safe_softmax": (A, 1),
-    "native_layer_norm": (A, [7], ROW, ROW, 1e-5),
-    "native_layer_norm_backward": (B, A, [7], *NORMED[1:], ROW, ROW, [True] * 3),
-    "_native_batch_norm_legit_functional": (IMAGE, *CHANNELS, True, 0.1, 1e-5),
-    "_native_batch_norm_legit_no_training": (IMAGE, *CHANNELS, 0.1, 1e-5),
-    "native_batch_norm_backward": (
-        IMAGE.sin(),
-        IMAGE,
-        CHANNELS[0],
-        *CHANNELS[2:],
-        *BATCH[1:3],
-        True,
-        1e-5,
-        [True] * 3,
-    ),
-    "_c10d_functional::wait_tensor": (A,),
-}
+# An op, and then its arguments.
+CASES = [
+    *((f"{name}_.Tensor", I, J) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *((f"{name}_.Scalar", I, 3) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    ("clamp_max", A, 0.5),
+    ("lift_fresh_copy", A),
+    ("fill.Tensor", A, normal()),
+    ("unsafe_split_with_sizes", A, [1, 4]),
+    ("_unsafe_index.Tensor", A, [None, I]),
+    ("_unsafe_index_put", A, [I, J], A, True),
+    ("rand_like", MANY),
+    ("randperm", 100),
+    ("normal_functional", MANY, 1.0, 2.0),
+    ("bernoulli.p", MANY, 0.3),
+    ("bernoulli.Tensor", MANY, MANY.sigmoid() / 2),
+    ("_batch_norm_no_update", IMAGE, *CHANNELS, 0.1, 1e-5),
+    ("_batch_norm_with_update_functional", IMAGE, *CHANNELS, 0.1, 1e-5),
+    ("_native_batch_norm_legit.no_stats", IMAGE, *CHANNELS[:2], True, 0.1, 1e-5),
+    ("_weight_norm_interface_backward", IMAGE.sin(), IMAGE, normal(1, 1, 1, 5), normal(1, 1, 1, 5).abs(), 3),
+    ("_scaled_dot_product_flash_attention_for_cpu", *HEADS),
+    ("_scaled_dot_product_flash_attention_for_cpu_backward", HEADS[0].sin(), *HEADS[:3], *ATTENDED, *HEADS[3:]),
+    ("_grouped_mm", LEFT, normal(3, 12, 16), ENDS),
+    ("_grouped_mm", normal(3, 4, 12), RIGHT, ENDS * 2),
+    ("_grouped_mm", LEFT, RIGHT, ENDS + 4),
+    ("_assert_async", torch.tensor(True)),
+    ("_assert_async.msg", torch.tensor([2]), "it holds"),
+    ("_assert_tensor_metadata", A, [5, 7]),
+    ("_c10d_functional::wait_tensor", A),
+]
 SIZE_FUNCTIONS = {
     name: getattr(operator, name)
     for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "ge", "gt", "le", "lt"]
 }
 SIZE_FUNCTIONS |= {"sym_max": torch.sym_max, "sym_min": torch.sym_min}
-
-
-def find_op(name):
-    namespace, _, name = name.rpartition("::")
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
-
-
-def all_ops():
-    names = torch._C._dispatch_get_all_op_names()
-    return [find_op(name) for name in sorted(names) if name.startswith(("aten::", "_c10d_functional::"))]
 
 
 def value(name, tensor):
@@ -181,57 +94,35 @@ def number_as_tensor(name):
     return [entry("aten.scalar_tensor.default", [name], [value("out", normal())], {"s": {}})]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_lowering_agrees_with_pytorch(tool, device, name):
-    op, arguments = find_op(name), list(CASES[name])
-    keywords = arguments.pop() if isinstance(arguments[-1], dict) else {}
-    given = (
-        dict(zip((argument.name for argument in op._schema.arguments), arguments, strict=False)) | keywords
-    )
-    inputs, operands, attrs = {}, [], {}
+@pytest.fixture(scope="module")
+def calls():
+    by_op = sampled_calls(most_samples=6, most_calls=30)
+    for name, *arguments in CASES:
+        by_op.setdefault(find_op(name), []).append(Call.make(find_op(name), *arguments))
+    return by_op
 
-    def encode(item):
-        if isinstance(item, torch.Tensor):
-            operands.append(f"x{len(inputs)}")
-            inputs[operands[-1]] = item.contiguous().clone()
-            return {}
-        if isinstance(item, torch.dtype) or item == -torch.inf:
-            return {"float" if item == -torch.inf else "dtype": str(item).removeprefix("torch.")}
-        return list(map(encode, item)) if isinstance(item, list) else item
 
-    for key, item in given.items():
-        is_tensor = str(next(a.type for a in op._schema.arguments if a.name == key)) in (
-            "Tensor",
-            "Optional[Tensor]",
-        )
-        if is_tensor and item is None:
-            operands.append(None)
-        elif is_tensor:
-            encode(item)
-        else:
-            attrs[key] = encode(item)
+def test_lowerings_agree_with_pytorch(tool, device, calls):
+    """A form of an op may be refused, but no result may be wrong."""
+    failing = {}
+    for op in filter(has_lowering, calls):
+        failing[op] = [fault for fault in faults(calls[op], tool.folder, device) if fault]
+        assert len(failing[op]) < len(calls[op]), failing[op]
+    assert {op: found for op in failing if (found := [f for f in failing[op] if "has no kernel" not in f])} == {}
+    passing = [op for op in core_ops() if failing.get(op) == []]
+    assert len(passing) >= 0.95 * len(core_ops())
 
-    result = op(
-        **{key: item.clone() if isinstance(item, torch.Tensor) else item for key, item in given.items()}
-    )
-    if isinstance(result, int | float):
-        ops = [entry(op, operands, [{"name": "n", "type": "opaque"}], attrs), *number_as_tensor("n")]
-        assert run(tool, inputs, ops, ["out"], device)[0].item() == result
-        return
-    expected = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
-    results = [value(f"y{i}", tensor) for i, tensor in enumerate(expected)]
-    found = run(
-        tool, inputs, [entry(op, operands, results, attrs)], [item["name"] for item in results], device
-    )
-    for own, want in zip(found, expected, strict=True):
-        if "empty" in name:  # whose contents are unspecified
-            assert (own.shape, own.dtype) == (want.shape, want.dtype)
-        elif "rand" in name:  # another generator, so the distributions are compared
-            torch.testing.assert_close(
-                own.flatten().sort().values, want.flatten().sort().values, atol=0.05, rtol=0
-            )
-        else:
-            torch.testing.assert_close(own, want, atol=1e-5, rtol=1e-5)
+
+def test_a_wrong_result_is_noticed(tool):
+    call = Call.make(aten.cumsum.default, A.T, 1)
+    skewed = Call(aten.rand.default, {"size": [100, 100]}, [MANY.sigmoid()])
+    wrong = Call(call.op, call.given, [call.expected[0] * 1.001])
+    assert [fault is None for fault in faults([call, wrong, skewed], tool.folder)] == [True, False, False]
+
+
+def test_an_assertion_on_data_ends_the_step(tool):
+    (fault,) = faults([Call(aten._assert_async.default, {"self": torch.tensor(False)}, [])], tool.folder)
+    assert "aten._assert_async.default" in fault
 
 
 def test_log_softmax_loses_no_digits_to_large_scores(tool, device):
@@ -264,15 +155,13 @@ def test_an_assertion_on_sizes_fails_as_in_pytorch(tool):
     assert "too short" in tool("run", program(4), "--device=cpu", status=2).stderr
 
 
-def test_every_op_with_a_lowering_has_a_case(tool):
-    """graphopt's own ops are judged by the optimizers' and DGC's tests in test_runtime.py."""
-    names = {str(op) for op in all_ops()} | _SCALAR.keys()
-    # A refusal lists each op that has no lowering by its name alone. The first op ensures a refusal.
-    ops = [{"op": name} for name in ["acme.unknown", *sorted(names)]]
-    refusal = tool("run", write(tool.folder / "in.json", [], ops, []), "--device=cpu", status=4).stderr
-    lowered = names - {line.strip() for line in refusal.splitlines()}
-    judged = {str(find_op(name)) for name in CASES} | {f"sym.{name}" for name in SIZE_FUNCTIONS}
-    assert lowered ^ judged == {"aten._assert_scalar.default"}
+def test_every_op_with_a_lowering_has_a_case(tool, calls):
+    """The fused ops of cards are judged in tests/standin, and collectives and graphopt's own ops with DGC."""
+    unjudged = {str(op) for op in all_ops() if has_lowering(op) and op not in calls and op.namespace == "aten"}
+    attention = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
+    elsewhere = [*attention, *(f"{name}_backward" for name in [*attention, "_fused_rms_norm"]), "_assert_scalar"]
+    assert unjudged == {f"aten.{name}.default" for name in elsewhere}
+    assert {name for name in tool.json("--list-ops") if name.startswith("sym.")} == {f"sym.{name}" for name in SIZE_FUNCTIONS}
 
 
 def test_a_result_aliases_an_operand_exactly_where_its_schema_says(tool):

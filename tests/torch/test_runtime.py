@@ -1,5 +1,6 @@
 """The bundled runtime, held to PyTorch's eager mode."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,34 +9,57 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch_differences import differences_from_eager
+from torch.nn import functional as fn
 
 import graphopt.torch
 from halves import assert_halves_equal_the_whole
-from runtime_cases import KERNELS, write_kernel_case
+from architectures import BY_NAME
+from runtime_cases import KERNELS
+from torch_float64 import distances_from_float64, overall
 from torch_models import TINY
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_a_kernel_agrees_with_pytorch(tool, device, name):
-    flags = write_kernel_case(tool.folder, name)
-    tool(
-        "run",
-        f"{name}.json",
-        device,
-        f"--inputs={name}.inputs",
-        f"--expect={name}.expected",
-        "--poison",
-        *flags,
-    )
+EPSILON = torch.finfo(torch.float32).eps
+FACTOR = 4  # two orders of summation, or two BLAS libraries, differ in their error by about 2
 
 
-@pytest.mark.parametrize("updates", [False, True])
-@pytest.mark.parametrize("name", TINY)
-def test_a_model_agrees_with_pytorch(tool, device, name, updates):
-    errors = differences_from_eager(name, tool.folder, updates, device)
-    assert len(errors) > 20
-    assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
+@pytest.mark.parametrize("name", BY_NAME)
+def test_a_stock_step_is_about_as_near_to_float64_as_pytorchs(tool, device, name):
+    distances = distances_from_float64(name, tool.folder, device)
+    whole = overall(distances)
+    assert len(distances) > 10
+    assert whole.pytorch < 1e-4 * whole.norm  # or anything would pass
+    # A tensor of a few numbers may be exact in PyTorch by luck, so each is allowed the step's usual error too.
+    usual = max(whole.pytorch / whole.norm, EPSILON)
+    assert {key: d for key, d in distances.items() if not d.runtime <= FACTOR * (d.pytorch + usual * d.norm)} == {}
+
+
+def test_a_decomposition_survives_rewriting_and_what_has_none_is_counted(tool):
+    model, x = torch.nn.Linear(6, 8), torch.randn(50, 6)
+
+    def export(loss):
+        graphopt.torch.export(tool.folder / "in.json", model, (x,), loss=loss)
+        return json.loads((tool.folder / "in.json").read_text())
+
+    program = export(lambda net, x: fn.glu(net(x).sin()).cos().sum())
+    assert [entry["op"] for entry in program["decompositions"]] == ["aten.glu.default", "aten.glu_backward.default"]
+    tool.rewrite("fit{budget=min}", "in.json")
+    assert tool.json("verify", "in.json", "out.json", "--run", "--device=cpu")["verdict"] == "equal"
+
+    export(lambda net, x: net(x).median(1).values.sum() + net(x * 2).median(0).values.sum() + x.cummax(0).values.sum())
+    refusal = tool("run", "in.json", "--device=cpu", status=4).stderr
+    assert refusal.splitlines()[1:] == ["  aten.cummax.default (1 call)", "  aten.median.dim (2 calls)"]
+
+
+def test_made_up_inputs_suit_the_ops_that_read_them(tool):
+    def loss(net, counts, chances, cosines, rows, hidden):
+        scores = net(counts.log() + (counts + 1e-3).rsqrt() + cosines.acos()).masked_fill(hidden, -torch.inf)
+        return fn.binary_cross_entropy(scores.softmax(1)[rows], chances) + (1 - chances).log().mean()
+
+    batch = (*torch.rand(3, 5, 6), torch.zeros(5, dtype=torch.long), torch.zeros(5, 6, dtype=torch.bool))
+    graphopt.torch.export(tool.folder / "in.json", torch.nn.Linear(6, 6), batch, loss=loss)
+    for seed in range(3):
+        assert tool.json("verify", "in.json", "in.json", "--run", "--device=cpu", f"--seed={seed}")["verdict"] == "equal"
 
 
 @pytest.fixture(scope="module", params=TINY)
@@ -127,6 +151,7 @@ def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
 
 
 def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, testdata):
+    """It holds each case of runtime_cases.py to PyTorch."""
     script = testdata.parent / "scripts" / "gpu-check"
     subprocess.run([script, "pack", tmp_path], env=os.environ | {"GRAPHOPT_IS_BUILT": "1"}, check=True)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 60 * 2**20
@@ -145,7 +170,7 @@ def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, tes
         env=os.environ | {"PYTHON": sys.executable},
     )
     assert done.returncode == 1
-    assert "FAILED tanh\n" in done.stdout
+    assert re.findall("FAILED (.*)", done.stdout) == ["tanh"], done.stdout
     assert "is beside a kernel" in done.stdout
     assert re.search(r"the bridge: \d+ passed, 0 failed", done.stdout)
     assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 10} passed, 1 failed\n")

@@ -55,27 +55,25 @@ void group_norm_backward(Lowering& call) {
       {groups.of_tensor(call.out(0)), groups.of_vector(call.out(1)), groups.of_vector(call.out(2))});
 }
 
-/// The forms of batch norm agree on their first five operands and three results. cuDNN's has other names for
-/// its attributes, and a functional one returns the running statistics as its last two results.
+/// The forms of batch norm agree on their first five operands and three results. A functional one returns the
+/// running statistics as its last two results.
 void batch_norm(Lowering& call, bool trains, bool is_functional = false) {
-  const char* epsilon = call.attribute("eps") != nullptr ? "eps" : "epsilon";
   const auto next_mean = static_cast<Slot>(call.op.results.size() - (is_functional ? 2 : 0));
   for (Slot slot = 1; slot < next_mean; ++slot) call.emit.assign(call.out(slot), 0);
   if (!trains) {
     normalize(call.emit, call.out(),
               per_channel({call.in(0), call.optional(1), call.optional(2), call.in(3),
-                           call.inverse_deviation(call.in(4), epsilon)}));
+                           call.inverse_deviation(call.in(4), "eps")}));
     if (is_functional)
       call.emit.assign({{call.out(next_mean), call.in(3)}, {call.out(next_mean + 1), call.in(4)}});
     return;
   }
   const Norm norm = per_channel({call.in(0), call.optional(1), call.optional(2), call.out(1), call.out(2)});
   const View variance =
-      run_norm(call.emit, call.out(), norm, call.real(epsilon)).reshaped({norm.input.dim(1)});
+      run_norm(call.emit, call.out(), norm, call.real("eps")).reshaped({norm.input.dim(1)});
   if (!call.optional(3)) return;
   const double count = static_cast<double>(norm.input.elements()) / static_cast<double>(norm.input.dim(1));
-  const double rate =
-      call.real(call.attribute("momentum") != nullptr ? "momentum" : "exponential_average_factor");
+  const double rate = call.real("momentum");
   call.emit.assign(
       {{is_functional ? call.out(next_mean) : call.in(3), call.in(3) * (1 - rate) + call.out(1) * rate},
        {is_functional ? call.out(next_mean + 1) : call.in(4),
@@ -97,11 +95,11 @@ bool append_stored_batch_norm(Builder& builder, const Op& op) {
   return true;
 }
 
-void batch_norm_backward(Lowering& call, Slot gradient, bool trains) {
+void batch_norm_backward(Lowering& call, bool trains) {
   const View inverse_deviation = trains ? call.in(6) : call.inverse_deviation(call.in(4), "eps");
   const Norm norm =
-      per_channel({call.in(1 - gradient), call.optional(2), {}, call.in(trains ? 5 : 3), inverse_deviation});
-  norm_gradient(call.emit, norm, call.in(gradient),
+      per_channel({call.in(1), call.optional(2), {}, call.in(trains ? 5 : 3), inverse_deviation});
+  norm_gradient(call.emit, norm, call.in(0),
                 {call.out(0), per_channel(call.out(1), norm.input), per_channel(call.out(2), norm.input)},
                 trains);
 }
@@ -147,10 +145,8 @@ void add_norm_ops(OpTable& ops) {
   ops.add("_batch_norm_with_update_functional", {.lower = functional});
   ops.add("_native_batch_norm_legit_no_training _batch_norm_no_update",
           {.lower = [](C c) { batch_norm(c, false); }});
-  ops.add("native_batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, 0, c.flag("train")); }});
-  ops.add("batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, 0, c.flag("update")); }});
-  ops.add("native_batch_norm cudnn_batch_norm", {.lower = as_asked});
-  ops.add("cudnn_batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, 1, true); }});
+  ops.add("native_batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, c.flag("train")); }});
+  ops.add("batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, c.flag("update")); }});
   ops.add("_fused_moving_avg_obs_fq_helper fused_moving_avg_obs_fake_quant",
           {.facts = {.writes = {3, 4, 5, 6}}});
 

@@ -41,6 +41,18 @@ View flat_positions(Emitter& emit, const View& target, const std::vector<View>& 
   return positions;
 }
 
+/// `mask` broadcasts along the last `inner` axes of the target.
+void put_under_mask(Emitter& emit, const View& target, const View& mask, Index inner, const View& values,
+                    bool adds) {
+  View spread = values.elements() == 1 ? values.reshaped({}) : values;
+  if (spread.rank > inner) {
+    require(spread.rank == inner + 1 && mask.rank == target.rank, "such values under a mask");
+    spread = emit.scratch(target.shape(), target.element);
+    put_in_turn(emit, spread, target, mask, values);
+  }
+  emit.assign(target, choose(mask, adds ? target + spread : spread, target));
+}
+
 }  // namespace
 
 View along(const View& vector, const View& like, Index axis) {
@@ -115,6 +127,13 @@ void take_at(Emitter& emit, const View& output, const View& source, const std::v
 // Both sides become matrices, with a row for each position.
 void put_at(Emitter& emit, const View& target, const std::vector<View>& indices, const View& values,
             Reduction reduction) {
+  const auto is_given = [](const View& index) { return static_cast<bool>(index); };
+  if (std::ranges::count_if(indices, is_given) == 1 && indices.back().element == Element::Bool) {
+    View mask = indices.back();
+    const Index inner = target.rank - (std::ssize(indices) - 1) - mask.rank;
+    for (Index i = 0; i < inner; ++i) mask = mask.unsqueezed(-1);
+    return put_under_mask(emit, target, mask, inner, values, reduction == Reduction::Sum);
+  }
   const IndexedAxes indexed(target, indices);
   const Index count = std::ssize(indexed.axes);
   View rows = target;

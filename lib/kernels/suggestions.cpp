@@ -53,11 +53,23 @@ bool takes_sign_from_operands(const Instruction& step) {
          step.function == Function::Divide || (step.function == Function::Multiply && step.a != step.b);
 }
 
+void note_factors(const Map& map, const Instruction& step, const std::vector<View>& views,
+                  std::vector<Buffer>& buffers) {
+  const Instruction& a = map.code[step.a];
+  const Instruction& b = map.code[step.b];
+  if (step.function != Function::Multiply || a.function != Function::Load || b.function != Function::Load)
+    return;
+  Buffer& first = buffers[views[a.a].buffer];
+  Buffer& second = buffers[views[b.a].buffer];
+  if (first.bytes != second.bytes) (first.bytes < second.bytes ? first : second).suggestion.is_factor = true;
+}
+
 void follow_map(const Map& map, const std::vector<View>& views, std::vector<Buffer>& buffers) {
   std::vector<Sources> sources(static_cast<std::size_t>(map.size));
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Instruction& step = map.code[i];
     if (step.function == Function::Load) sources[i] = buffers[views[step.a].buffer].suggestion.sources;
+    note_factors(map, step, views, buffers);
     if (takes_sign_from_operands(step)) sources[i] = joined(sources[step.a], sources[step.b]);
     const auto domain =
         hides_by_input(map, step, views, buffers) ? Suggestion::Range{0, 0} : domain_of(map, step);

@@ -17,7 +17,8 @@ struct Suggestion {
     double high = 0;
   };
   std::optional<Range> range;
-  Index limit = 0;  ///< If not 0, these whole numbers index something of this size.
+  bool is_factor = false;  ///< It multiplies a larger tensor, which a value near 0 would wipe out.
+  Index limit = 0;         ///< If not 0, these whole numbers index something of this size.
 
   /// The inputs whose range decides this buffer's: all that its whole numbers come from, or those that its
   /// reals take their sign from.

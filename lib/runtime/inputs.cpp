@@ -17,7 +17,7 @@ std::pair<double, double> range_for(const Value& value, const View& view, const 
   const auto around = [](double middle, double deviation) {
     return std::pair(middle - deviation * std::numbers::sqrt3, middle + deviation * std::numbers::sqrt3);
   };
-  const auto& [range, limit, sources] = buffer.suggestion;
+  const auto& [range, is_factor, limit, sources] = buffer.suggestion;
   // A fraction is for a real number, and would only become 0.
   if (range && (is_float(view.element) || range->low == std::trunc(range->low)))
     return {range->low, range->high};
@@ -27,10 +27,10 @@ std::pair<double, double> range_for(const Value& value, const View& view, const 
   }
   if (value.origin == Origin::State) return {0.5, 1.5};  // it may be a variance
   if (value.origin != Origin::Parameter) return around(0, 1);
-  if (view.rank < 2 || view.elements() == 0) return around(0, 0.1);
-  // Scaled by the fan-in, which is the first axis in Paddle's matrices and the others elsewhere.
-  return around(0,
-                1 / std::sqrt(static_cast<double>(std::max(view.dims[0], view.elements() / view.dims[0]))));
+  if (view.rank < 2 || view.elements() == 0) return is_factor ? around(1, 0.05) : around(0, 0.1);
+  // Scaled by the fan-in, which is all axes but the first, except in Paddle's matrices.
+  const Index fan_in = std::max(view.rank == 2 ? view.dims[0] : 1, view.elements() / view.dims[0]);
+  return around(0, 1 / std::sqrt(static_cast<double>(fan_in)));
 }
 
 Tensor make_up(const Value& value, const View& view, const Buffer& buffer, std::uint64_t seed) {

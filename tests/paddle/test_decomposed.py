@@ -30,6 +30,12 @@ def test_the_backward_pass_is_found(saved, tool):
     assert first == joint.forward_ops + 1  # after the constant that the seed is filled with
 
 
+def test_the_runtime_has_paddles_primitives(saved, tool):
+    _, path = saved
+    tool.rewrite("auto-recompute", path)
+    assert tool.json("verify", path, "out.json", "--run", "--device=cpu", "--poison")["verdict"] == "equal"
+
+
 @pytest.mark.parametrize("passes", [*PIPELINES, "recompute"])
 def test_gradients_keep_their_bits_in_less_memory(saved, tmp_path, passes):
     _, path = saved

@@ -63,12 +63,17 @@ class Parts(paddle.nn.Layer):
         self.weight = self.create_parameter([5, 7])
 
     def forward(self, x):
-        return sum(CASES[name][0](x * self.weight).sin().sum() for name in ("split in parts", "unstack", "flip and roll"))
+        return sum(
+            CASES[name][0](x * self.weight).sin().sum()
+            for name in ("split in parts", "unstack", "flip and roll")
+        )
 
 
 def test_the_gradients_that_only_the_backward_pass_writes_agree_with_paddles(tool, device):
     layer, x = Parts(), paddle.randn([5, 7])
-    path = graphopt.paddle.save_forward(tool.folder / "model", layer, [InputSpec([5, 7], name="x")], lambda y: y)
+    path = graphopt.paddle.save_forward(
+        tool.folder / "model", layer, [InputSpec([5, 7], name="x")], lambda y: y
+    )
     tool.rewrite("backward{loss=loss}", path)
     assert "pd_op.split_grad" in [op["op"] for op in tool.ops()]
     save_file({"x": x.numpy(), layer.weight.name: layer.weight.numpy()}, tool.folder / "inputs")
@@ -79,7 +84,9 @@ def test_the_gradients_that_only_the_backward_pass_writes_agree_with_paddles(too
 
 
 def attention(q, k, v):
-    q, k, v = (each.transpose([0, 2, 1, 3]) for each in (q, k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)))
+    q, k, v = (
+        each.transpose([0, 2, 1, 3]) for each in (q, k.repeat_interleave(2, 2), v.repeat_interleave(2, 2))
+    )
     scores = q @ k.transpose([0, 1, 3, 2]) / 8**0.5 + paddle.triu(paddle.full([6, 6], -1e9), 1)
     return (fn.softmax(scores) @ v).transpose([0, 2, 1, 3])
 
@@ -114,14 +121,19 @@ def test_a_gpus_op_agrees_with_its_formula(tool, device, name):
     gradient = paddle.randn(result.shape)
     program = NewPir()
     values = [program.data(f"x{i}", shape) for i, shape in enumerate(shapes)]
-    values += program.add(name, [i if i is None else values[i] for i in forward], [("f32", result.shape), *others], attributes)
+    values += program.add(
+        name, [i if i is None else values[i] for i in forward], [("f32", result.shape), *others], attributes
+    )
     values.append(program.data("gradient", result.shape))
     types = [("f32", shape) for shape in shapes]
     found = program.add(f"{name}_grad", [i if i is None else values[i] for i in backward], types, attributes)
     for i, value in enumerate([values[len(shapes)], *found]):
         program.add("fetch", [value], [[("f32", result.shape), *types][i]], {"name": f"y{i}", "col": i})
     program.write(tool.folder / "in.json")
-    save_file({f"x{i}": x.numpy() for i, x in enumerate(arguments)} | {"gradient": gradient.numpy()}, tool.folder / "inputs")
+    save_file(
+        {f"x{i}": x.numpy() for i, x in enumerate(arguments)} | {"gradient": gradient.numpy()},
+        tool.folder / "inputs",
+    )
     tool("run", "in.json", device, "--inputs=inputs", "--save=results", "--poison")
     results = load_file(tool.folder / "results")
     for i, want in enumerate([result, *paddle.grad(result, arguments, gradient)]):
@@ -143,7 +155,17 @@ def test_draws_have_paddles_distribution(tool, device, name):
 
 def test_every_op_with_a_lowering_has_a_case(tool):
     """Control flow is judged in test_control_flow.py, and copies and collectives with the passes."""
-    judged = {"if", "while", "feed", "memcpy", "memcpy_d2h", "memcpy_h2d", "all_gather", "all_reduce", "c_allreduce_sum"}
+    judged = {
+        "if",
+        "while",
+        "feed",
+        "memcpy",
+        "memcpy_d2h",
+        "memcpy_h2d",
+        "all_gather",
+        "all_reduce",
+        "c_allreduce_sum",
+    }
     judged |= {"data", "fetch", "split_grad", *WRITTEN_OUT, *(f"{name}_grad" for name in WRITTEN_OUT)}
     for name in CASES | RANDOM:
         build(name, tool.folder / "in.json")

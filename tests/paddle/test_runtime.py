@@ -34,7 +34,7 @@ def test_a_step_is_about_as_near_to_float64_as_paddles(tool, device, name):
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "shufflenet_v2_x0_25", "squeezenet1_1"])
 def test_a_classifier_gives_the_same_bits_after_fit(tool, device, name):
-    """`scripts/generate/coverage.py` tries them all."""
+    """`scripts/bench/run classifiers` tries them all."""
     path = save_step(name, tool.folder / "model")
     assert tool.rewrite("fit{budget=min}", path)["changed"]
     assert tool.json("verify", path, "out.json", "--run", device, "--poison")["verdict"] == "equal"

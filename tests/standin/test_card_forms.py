@@ -1,4 +1,4 @@
-"""Steps that are exported on a card have its fused ops. The CPU's runtime runs them, and plain PyTorch judges."""
+"""A step that is exported on a card has fused ops. The CPU's runtime runs them, and PyTorch's CPU judges."""
 
 import json
 
@@ -46,8 +46,21 @@ def experts(x, weights):
 
 HALF, SINGLE = torch.bfloat16, torch.float32
 FORMS = {
-    "flash_attention": (attention(SDPBackend.FLASH_ATTENTION, is_causal=True, enable_gqa=True), HALF, QUERIES, SHARED, SHARED),
-    "efficient_attention": (attention(SDPBackend.EFFICIENT_ATTENTION), SINGLE, QUERIES, QUERIES, QUERIES, (80, 80)),
+    "flash_attention": (
+        attention(SDPBackend.FLASH_ATTENTION, is_causal=True, enable_gqa=True),
+        HALF,
+        QUERIES,
+        SHARED,
+        SHARED,
+    ),
+    "efficient_attention": (
+        attention(SDPBackend.EFFICIENT_ATTENTION),
+        SINGLE,
+        QUERIES,
+        QUERIES,
+        QUERIES,
+        (80, 80),
+    ),
     "cudnn_attention": (cudnn_attention, HALF, QUERIES, QUERIES, QUERIES, (2, 1, 80, 80)),
     "fused_rms_norm": (lambda x, w: fn.rms_norm(x, [16], w), SINGLE, QUERIES, (16,)),
     "grouped_mm": (experts, HALF, (32, 16), (3, 16, 24)),
@@ -82,7 +95,7 @@ def test_a_fused_op_and_its_gradient_agree_with_the_cpus(tool, name):
 
 
 def test_attentions_gradient_repeats_its_dropout(tool):
-    """The result is linear in the values, so their gradient is right only under the mask of the forward pass."""
+    """The result is linear in the values, so their gradient is right only under the same mask."""
     torch.manual_seed(0)
     q, k, v = (torch.randn(QUERIES) for _ in range(3))
     attend = attention(SDPBackend.EFFICIENT_ATTENTION, dropout_p=0.25, is_causal=True)

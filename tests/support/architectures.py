@@ -81,7 +81,9 @@ def _whisper() -> tuple[nn.Module, Batch]:
 def _wav2vec2() -> tuple[nn.Module, Batch]:
     front = {"conv_dim": (16, 16), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
     positions = {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
-    config = hf.Wav2Vec2Config(**SMALL, **front, **positions, mask_time_prob=0.0, layerdrop=0.0, attention_dropout=0.0)
+    config = hf.Wav2Vec2Config(
+        **SMALL, **front, **positions, mask_time_prob=0.0, layerdrop=0.0, attention_dropout=0.0
+    )
     net = hf.Wav2Vec2ForSequenceClassification(config)
     net.freeze_feature_encoder()  # as for fine-tuning
     return _with_own_loss(net, input_values=torch.randn(2, 400), labels=torch.randint(2, (2,)))

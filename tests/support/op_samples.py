@@ -81,7 +81,9 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if all(each.layout == torch.strided and each.untyped_storage().nbytes() <= MOST_BYTES for each in tensors):
+        if all(
+            each.layout == torch.strided and each.untyped_storage().nbytes() <= MOST_BYTES for each in tensors
+        ):
             for call in _equivalents(op, args, kwargs):
                 self.record(*call)
         if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -150,4 +152,8 @@ def sampled_calls(most_samples: int | None = None, most_calls: int | None = None
                         RuntimeError, NotImplementedError
                     ):  # not all can be differentiated
                         _run_sample(info, sample, recorder)
-    return {op: _thinned(kept, most_calls) for op, calls in recorder.calls.items() if (kept := [*filter(_is_real, calls)])}
+    return {
+        op: _thinned(kept, most_calls)
+        for op, calls in recorder.calls.items()
+        if (kept := [*filter(_is_real, calls)])
+    }

@@ -26,6 +26,23 @@ def optimizer_step(name):
         rate, first, second = paddle.full([1], 0.1), g * 0.5, g * g
         if name == "sgd":
             return ops.sgd_(w * 1, rate, g, None, False)[0]
+        if name == "adagrad":
+            return joined(*ops.adagrad_(w * 1, g, second, rate, None, 1e-3, False)[:2])
+        if name == "adadelta":
+            return joined(*ops.adadelta_(w * 1, g, second, w * w, rate, None, 0.9, 1e-3, False)[:3])
+        if name == "rmsprop":
+            return joined(
+                *ops.rmsprop_(w * 1, second + 1, g, first, rate, g * 0.1, None, 1e-3, 0.9, 0.5, True, False)[
+                    :4
+                ]
+            )
+        if name == "adamax":
+            return joined(
+                *ops.adamax_(w * 1, g, rate, first, second, rate * 8, None, 0.9, 0.99, 1e-3, False)[:3]
+            )
+        if name == "lamb":
+            state = (w * 1, g, rate, first, second, rate * 8, rate * 9, None, None)
+            return joined(*ops.lamb_(*state, 0.1, 0.9, 0.99, 1e-3, False, False)[:5])
         if name == "momentum":
             return ops.momentum_(w * 1, g, first, rate, None, 0.9, True, "l2_decay", 0.1, False, 1.0)[0]
         state = (
@@ -159,7 +176,17 @@ WITH_GRADIENTS = {
     ),
     "swiglu of two": (fn.swiglu, M, M),
     "prelu": (lambda a, w, v: fn.prelu(a, w) + fn.prelu(a, v), IMAGE, (4,), (1,)),
-    "pow": (lambda a, b: paddle.pow(a, 2) + paddle.pow(a, 3.0) + paddle.pow(a * a + 1, 0.3) + (a * a + 1) ** 0.3 + (a * a + 1) ** b, M, (7,)),
+    "pow": (
+        lambda a, b: (
+            paddle.pow(a, 2)
+            + paddle.pow(a, 3.0)
+            + paddle.pow(a * a + 1, 0.3)
+            + (a * a + 1) ** 0.3
+            + (a * a + 1) ** b
+        ),
+        M,
+        (7,),
+    ),
     "divide": (lambda a, b: a / (b * b + 1) + paddle.remainder(a * 3, b) + paddle.atan2(a, a * b), M, (7,)),
     "extremes": (
         lambda a, b: paddle.maximum(a, b) + 2 * paddle.minimum(a, b) + paddle.maximum(fn.relu(a), fn.relu(b)),
@@ -185,6 +212,11 @@ WITH_GRADIENTS = {
         lambda a: joined(paddle.triu(a, 1), paddle.tril(a, -1), paddle.diagonal(a, 1, 3, 1)),
         IMAGE,
     ),
+    "diagonals": (lambda a: joined(paddle.diag(a, 1), paddle.diag(a[0], -1, 2), paddle.trace(a, 2)), M),
+    "meshgrid": (lambda a: joined(*paddle.meshgrid(a[0], a[:, 0]), *paddle.broadcast_tensors([a, a[:1]])), M),
+    "under a mask": (lambda a: paddle.index_put(a, (a > 0,), fixed(a[0, :1])), M),
+    "frobenius_norm": (lambda a: paddle.linalg.norm(a, "fro", [1, 2]), IMAGE),
+    "fold": (lambda a: fn.fold(a, [4, 4], 2), LINE),
     "gathers": (
         lambda a: joined(paddle.gather(a, listed(6, 0, 6), 1), paddle.index_select(a, listed(1, 1, 4))),
         M,
@@ -417,9 +449,12 @@ FORWARD_ONLY = {
         M,
     ),
     "one_hot": (lambda a: fn.label_smooth(fn.one_hot(positions(a, 4), 4)), M),
-    "meshgrid": (lambda a: joined(*paddle.meshgrid(a[0], a[:, 0])), M),
+    "masks": (lambda a: joined(fn.sequence_mask(positions(a, 4), 5), paddle.diag_embed(a, 1)), M),
     "norms": (lambda a: ops.clip_by_norm(a, 0.5) * ops.squared_l2_norm(a), M),
-    **{name: (optimizer_step(name), M, M) for name in ("sgd", "momentum", "adam", "adamw")},
+    **{
+        name: (optimizer_step(name), M, M)
+        for name in ("sgd", "momentum", "adam", "adamw", "adagrad", "adadelta", "rmsprop", "adamax", "lamb")
+    },
 }
 CASES = WITH_GRADIENTS | FORWARD_ONLY
 

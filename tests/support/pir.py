@@ -36,11 +36,15 @@ class NewPir(Pir):
         ids = range(self.count + 1, self.count + len(types) + 1)
         self.count += len(types)
         spelt = [
-            {"#": "0.t_dtensor", "D": [{"#": f"0.t_{each[0]}"}, list(each[1]), "NCHW", [], 0]} if each else {"#": "NULL"}
+            {"#": "0.t_dtensor", "D": [{"#": f"0.t_{each[0]}"}, list(each[1]), "NCHW", [], 0]}
+            if each
+            else {"#": "NULL"}
             for each in types
         ]
         op = {"#": f"1.{name}", "A": [], "I": [{"%": each or 0} for each in operands]}
-        self.ops.append(op | {"O": [{"%": number, "TT": each} for number, each in zip(ids, spelt, strict=True)]})
+        self.ops.append(
+            op | {"O": [{"%": number, "TT": each} for number, each in zip(ids, spelt, strict=True)]}
+        )
         kinds = {bool: "0.a_bool", int: "0.a_i32", float: "0.a_f32", str: "0.a_str", list: "1.a_intarray"}
         for key, value in attributes.items():
             set_attribute(self.ops[-1], key, kinds[type(value)], value)

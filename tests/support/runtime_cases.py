@@ -81,10 +81,18 @@ ELEMENTWISE = {
     "strided": case(lambda a, b: a.t()[::2, 1:] * b[:, :-1], M, (35, 37)),
     "empty": case(lambda a: a[:0].sum(0) + a.sum(0), M),
     "rare_functions": case(
-        lambda a, b: (a / 9).asin() + (a / 4).tan() + a.sinh() * b.asinh() + a.atan2(b) + a.expm1() + (a * a).log1p(), M, M
+        lambda a, b: (
+            (a / 9).asin() + (a / 4).tan() + a.sinh() * b.asinh() + a.atan2(b) + a.expm1() + (a * a).log1p()
+        ),
+        M,
+        M,
     ),
-    "rounding": case(lambda a, b: (a * 3).floor() + (a * 3).round() * a.minimum(b) + (a * 3) % (b * b + 1), M, M),
-    "activations": case(lambda a: fn.hardswish(a * 3) + fn.mish(a) + fn.elu(a) + fn.softplus(a) + fn.relu6(a * 4), M),
+    "rounding": case(
+        lambda a, b: (a * 3).floor() + (a * 3).round() * a.minimum(b) + (a * 3) % (b * b + 1), M, M
+    ),
+    "activations": case(
+        lambda a: fn.hardswish(a * 3) + fn.mish(a) + fn.elu(a) + fn.softplus(a) + fn.relu6(a * 4), M
+    ),
     "decomposed": case(lambda a: fn.smooth_l1_loss(fn.glu(a), a[:, 35:], reduction="none"), M),
     "scalar": case(lambda a: a * a, ()),
 }
@@ -108,7 +116,9 @@ REDUCTIONS = {
     "extremes": case(lambda a: a.amax(1) * a.min(1).values + a.argmax(1), LONG),
     "product": case(lambda a: (a.detach() / 9 + 1).prod(0) * (a.detach() / 9 + 1).cumprod(1), M),
     "variance": case(lambda a: a.var((0, 2)) + a.logsumexp((0, 2)), IMAGE),
-    "sort": case(lambda a: a.sort(0, descending=True).values + a.topk(3).values.sum(1, keepdim=True), (37, 700)),
+    "sort": case(
+        lambda a: a.sort(0, descending=True).values + a.topk(3).values.sum(1, keepdim=True), (37, 700)
+    ),
     "sort_ties": case(lambda a: whole(a, 5).argsort(stable=True), M),
     "softmax": case(lambda a: (10 * a).softmax(-1), M),
     "softmax_middle": case(lambda a: a.softmax(1), IMAGE),
@@ -138,14 +148,18 @@ PRODUCTS = {
     "attention_causal": case(lambda q, k, v: attention(q, k, v, causal=True), HEADS, HEADS, HEADS),
     "attention_masked": case(lambda q, k, m: attention(q, k, k, m > -1), HEADS, HEADS, (2, 1, 17, 17)),
     "attention_grouped": case(
-        partial(fn.scaled_dot_product_attention, is_causal=True, enable_gqa=True), (2, 4, 150, 8), *[(2, 2, 150, 8)] * 2
+        partial(fn.scaled_dot_product_attention, is_causal=True, enable_gqa=True),
+        (2, 4, 150, 8),
+        *[(2, 2, 150, 8)] * 2,
     ),
     "conv": case(lambda a, w, b: fn.conv2d(a, w, b, padding=1), IMAGE, (6, 4, 3, 3), (6,)),
     "conv_strided": case(lambda a, w: fn.conv2d(a, w, None, (2, 3), (3, 1)), IMAGE, (5, 4, 7, 2)),
     "conv_dilated": case(lambda a, w: fn.conv2d(a, w, padding=2, dilation=(2, 3)), IMAGE, (5, 4, 3, 3)),
     "conv_grouped": case(lambda a, w: fn.conv2d(a, w, groups=2), IMAGE, (6, 2, 3, 3)),
     "conv_depthwise": case(lambda a, w: fn.conv2d(a, w, padding=1, groups=4), IMAGE, (4, 1, 3, 3)),
-    "conv_depthwise_strided": case(lambda a, w: fn.conv2d(a, w, None, (2, 3), 2, (1, 2), 4), (19, 4, 33, 31), (4, 1, 5, 3)),
+    "conv_depthwise_strided": case(
+        lambda a, w: fn.conv2d(a, w, None, (2, 3), 2, (1, 2), 4), (19, 4, 33, 31), (4, 1, 5, 3)
+    ),
     "conv_1d": case(lambda a, w: fn.conv1d(a, w, None, 2, 3), (3, 4, 50), (5, 4, 7)),
     "conv_3d": case(lambda a, w: fn.conv3d(a, w, None, (2, 1, 1), 1), VOLUME, (5, 3, 3, 2, 3)),
     "conv_transposed": case(lambda a, w: fn.conv_transpose2d(a, w, None, 2, 1, 1, 2), IMAGE, (4, 3, 3, 3)),
@@ -166,7 +180,9 @@ RESAMPLING = {
     "reflect": case(lambda a: fn.pad(a, (3, 1, 0, 2), "reflect"), IMAGE),
     "flip_and_roll": case(lambda a: a.flip(0, 2).roll((2, -3), (1, 3)), IMAGE),
     "bicubic": case(lambda a: fn.interpolate(a, (20, 7), mode="bicubic"), IMAGE),
-    "grid_sample": case(lambda a, at: fn.grid_sample(a, at, "bilinear", "reflection", False), IMAGE, (3, 5, 6, 2)),
+    "grid_sample": case(
+        lambda a, at: fn.grid_sample(a, at, "bilinear", "reflection", False), IMAGE, (3, 5, 6, 2)
+    ),
 }
 
 
@@ -210,7 +226,16 @@ OPTIMIZERS = {
     ).items()
 }
 
-KERNELS = ELEMENTWISE | WHOLE_NUMBERS | REDUCTIONS | PRODUCTS | RESAMPLING | INDEXING | LOW_AND_HIGH_PRECISION | OPTIMIZERS
+KERNELS = (
+    ELEMENTWISE
+    | WHOLE_NUMBERS
+    | REDUCTIONS
+    | PRODUCTS
+    | RESAMPLING
+    | INDEXING
+    | LOW_AND_HIGH_PRECISION
+    | OPTIMIZERS
+)
 
 
 class _Probe(nn.Module):

@@ -1,7 +1,7 @@
 """The records of ATen ops, held to PyTorch's schemas and kernels.
 
 PyTorch's OpInfo samples call most ops. One with a lowering that they do not call needs a line in CASES.
-`scripts/generate/coverage.py` tries all the samples, and this tries some of each.
+`scripts/generate/op_coverage.py` tries all the samples, and this tries some of each.
 """
 
 import json
@@ -50,7 +50,13 @@ CASES = [
     ("_native_batch_norm_legit.no_stats", IMAGE, *CHANNELS[:2], True, 0.1, 1e-5),
     ("_weight_norm_interface_backward", IMAGE.sin(), IMAGE, normal(1, 1, 1, 5), normal(1, 1, 1, 5).abs(), 3),
     ("_scaled_dot_product_flash_attention_for_cpu", *HEADS),
-    ("_scaled_dot_product_flash_attention_for_cpu_backward", HEADS[0].sin(), *HEADS[:3], *ATTENDED, *HEADS[3:]),
+    (
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        HEADS[0].sin(),
+        *HEADS[:3],
+        *ATTENDED,
+        *HEADS[3:],
+    ),
     ("_grouped_mm", LEFT, normal(3, 12, 16), ENDS),
     ("_grouped_mm", normal(3, 4, 12), RIGHT, ENDS * 2),
     ("_grouped_mm", LEFT, RIGHT, ENDS + 4),
@@ -108,7 +114,9 @@ def test_lowerings_agree_with_pytorch(tool, device, calls):
     for op in filter(has_lowering, calls):
         failing[op] = [fault for fault in faults(calls[op], tool.folder, device) if fault]
         assert len(failing[op]) < len(calls[op]), failing[op]
-    assert {op: found for op in failing if (found := [f for f in failing[op] if "has no kernel" not in f])} == {}
+    assert {
+        op: found for op in failing if (found := [f for f in failing[op] if "has no kernel" not in f])
+    } == {}
     passing = [op for op in core_ops() if failing.get(op) == []]
     assert len(passing) >= 0.95 * len(core_ops())
 
@@ -157,11 +165,19 @@ def test_an_assertion_on_sizes_fails_as_in_pytorch(tool):
 
 def test_every_op_with_a_lowering_has_a_case(tool, calls):
     """The fused ops of cards are judged in tests/standin, and collectives and graphopt's own ops with DGC."""
-    unjudged = {str(op) for op in all_ops() if has_lowering(op) and op not in calls and op.namespace == "aten"}
+    unjudged = {
+        str(op) for op in all_ops() if has_lowering(op) and op not in calls and op.namespace == "aten"
+    }
     attention = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
-    elsewhere = [*attention, *(f"{name}_backward" for name in [*attention, "_fused_rms_norm"]), "_assert_scalar"]
+    elsewhere = [
+        *attention,
+        *(f"{name}_backward" for name in [*attention, "_fused_rms_norm"]),
+        "_assert_scalar",
+    ]
     assert unjudged == {f"aten.{name}.default" for name in elsewhere}
-    assert {name for name in tool.json("--list-ops") if name.startswith("sym.")} == {f"sym.{name}" for name in SIZE_FUNCTIONS}
+    assert {name for name in tool.json("--list-ops") if name.startswith("sym.")} == {
+        f"sym.{name}" for name in SIZE_FUNCTIONS
+    }
 
 
 def test_a_result_aliases_an_operand_exactly_where_its_schema_says(tool):

@@ -12,12 +12,11 @@ from safetensors.torch import load_file
 from torch.nn import functional as fn
 
 import graphopt.torch
-from halves import assert_halves_equal_the_whole
 from architectures import BY_NAME
+from halves import assert_halves_equal_the_whole
 from runtime_cases import KERNELS
 from torch_float64 import distances_from_float64, overall
 from torch_models import TINY
-
 
 EPSILON = torch.finfo(torch.float32).eps
 FACTOR = 4  # two orders of summation, or two BLAS libraries, differ in their error by about 2
@@ -29,9 +28,11 @@ def test_a_stock_step_is_about_as_near_to_float64_as_pytorchs(tool, device, name
     whole = overall(distances)
     assert len(distances) > 10
     assert whole.pytorch < 1e-4 * whole.norm  # or anything would pass
-    # A tensor of a few numbers may be exact in PyTorch by luck, so each is allowed the step's usual error too.
+    # A tensor of a few numbers may be exact in PyTorch by luck, so each may have the step's usual error too.
     usual = max(whole.pytorch / whole.norm, EPSILON)
-    assert {key: d for key, d in distances.items() if not d.runtime <= FACTOR * (d.pytorch + usual * d.norm)} == {}
+    assert {
+        key: d for key, d in distances.items() if not d.runtime <= FACTOR * (d.pytorch + usual * d.norm)
+    } == {}
 
 
 def test_a_decomposition_survives_rewriting_and_what_has_none_is_counted(tool):
@@ -42,11 +43,18 @@ def test_a_decomposition_survives_rewriting_and_what_has_none_is_counted(tool):
         return json.loads((tool.folder / "in.json").read_text())
 
     program = export(lambda net, x: fn.glu(net(x).sin()).cos().sum())
-    assert [entry["op"] for entry in program["decompositions"]] == ["aten.glu.default", "aten.glu_backward.default"]
+    assert [entry["op"] for entry in program["decompositions"]] == [
+        "aten.glu.default",
+        "aten.glu_backward.default",
+    ]
     tool.rewrite("fit{budget=min}", "in.json")
     assert tool.json("verify", "in.json", "out.json", "--run", "--device=cpu")["verdict"] == "equal"
 
-    export(lambda net, x: net(x).median(1).values.sum() + net(x * 2).median(0).values.sum() + x.cummax(0).values.sum())
+    export(
+        lambda net, x: (
+            net(x).median(1).values.sum() + net(x * 2).median(0).values.sum() + x.cummax(0).values.sum()
+        )
+    )
     refusal = tool("run", "in.json", "--device=cpu", status=4).stderr
     assert refusal.splitlines()[1:] == ["  aten.cummax.default (1 call)", "  aten.median.dim (2 calls)"]
 
@@ -59,7 +67,10 @@ def test_made_up_inputs_suit_the_ops_that_read_them(tool):
     batch = (*torch.rand(3, 5, 6), torch.zeros(5, dtype=torch.long), torch.zeros(5, 6, dtype=torch.bool))
     graphopt.torch.export(tool.folder / "in.json", torch.nn.Linear(6, 6), batch, loss=loss)
     for seed in range(3):
-        assert tool.json("verify", "in.json", "in.json", "--run", "--device=cpu", f"--seed={seed}")["verdict"] == "equal"
+        assert (
+            tool.json("verify", "in.json", "in.json", "--run", "--device=cpu", f"--seed={seed}")["verdict"]
+            == "equal"
+        )
 
 
 @pytest.fixture(scope="module", params=TINY)

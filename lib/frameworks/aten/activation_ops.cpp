@@ -89,6 +89,9 @@ void add_activation_ops(OpTable& ops) {
   ops.add("log_sigmoid_forward", {.lower = log_sigmoid_forward, .tiling = tiling::pointwise()});
   ops.add("log_sigmoid_backward",
           {.lower = elementwise([](C c) { return c.in(0) * sigmoid(c.in(1) * -1); }), .tiling = linear});
+  ops.add("hardshrink_backward softshrink_backward",
+          {.lower = elementwise(
+               [](C c) { return choose(at_most(magnitude(c.in(1)), c.real("lambd")), 0, c.in(0)); })});
   ops.add("_prelu_kernel",
           {.lower = elementwise([](C c) { return choose(less(0, c.in(0)), c.in(0), c.in(0) * c.in(1)); })});
   ops.add("_prelu_kernel_backward", {.lower = prelu_backward});

@@ -92,7 +92,7 @@ void add_filling_ops(OpTable& ops) {
   add_random("rand rand_like uniform", uniform);
   add_random("randn randn_like normal_functional",
              [](C c) { c.emit.draw_normal(c.out(), c.real("mean", 0), c.real("std", 1), c.stream()); });
-  add_random("randint randint.low", randint);
+  add_random("randint randint.low randint_like randint_like.low_dtype", randint);
   add_random("randperm", [](C c) { sort(c.emit, {}, c.out(), uniform_scratch(c), 0, false); });
   add_random("exponential",
              [](C c) { c.emit.assign(c.out(), log_of(1 - uniform_scratch(c)) / -c.real("lambd", 1)); });

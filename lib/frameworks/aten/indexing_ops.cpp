@@ -16,23 +16,22 @@ std::vector<View> index_list(const Lowering& call) {
 }
 
 void index_put(Lowering& call) {
-  const std::vector<View> indices = index_list(call);
-  const View values = call.in(static_cast<Slot>(call.op.operands.size() - 1));
-  const bool adds = call.flag("accumulate");
-  if (indices.empty() || indices.back().element != Element::Bool || call.op.operands.size() != 3) {
-    call.emit.assign(call.out(), call.in(0));
-    return put_at(call.emit, call.out(), indices, values, adds ? Reduction::Sum : Reduction::None);
-  }
-  View mask = indices.back();
-  const Index inner = call.in(0).rank - (std::ssize(indices) - 1) - mask.rank;
-  for (Index i = 0; i < inner; ++i) mask = mask.unsqueezed(-1);
-  if (values.rank <= inner || values.elements() == 1) {
-    const View each = values.elements() == 1 ? values.reshaped({}) : values;
-    return call.emit.assign(call.out(), choose(mask, adds ? call.in(0) + each : each, call.in(0)));
-  }
-  require(indices.size() == 1 && values.rank == inner + 1, "such values under a mask");
-  put_in_turn(call.emit, call.out(), call.in(0), mask, values);
-  if (adds) call.emit.assign(call.out(), choose(mask, call.out() + call.in(0), call.out()));
+  call.emit.assign(call.out(), call.in(0));
+  put_at(call.emit, call.out(), index_list(call), call.in(static_cast<Slot>(call.op.operands.size() - 1)),
+         call.flag("accumulate") ? Reduction::Sum : Reduction::None);
+}
+
+// Each element under the mask goes to its turn in the source, and the others to a spare place at the end.
+void masked_scatter_backward(Lowering& call) {
+  Emitter& emit = call.emit;
+  const Index count = call.out().elements();
+  const View mask = emit.reshape(call.in(1).broadcast(call.in(0).shape()), {call.in(0).elements()});
+  const View turns = emit.scratch(mask.shape(), Element::I64);
+  scan(emit, turns, mask, 0, Reduction::Sum);
+  emit.assign(turns, choose(mask, turns - 1, static_cast<double>(count)));
+  const View flat = emit.computed(0, {count + 1}, call.out().element);
+  put(emit, flat, 0, turns, emit.reshape(call.in(0), mask.shape()), Reduction::None);
+  emit.assign(call.out(), flat.sliced(0, 0, count).reshaped(call.result_shape()));
 }
 
 /// The padding at the start of each axis, from a list that has both ends and the last axis first.
@@ -149,19 +148,46 @@ void embedding_backward(Lowering& call) {
   call.emit.assign(table, table / maximum(counts, 1));
 }
 
-// Indices that are padding, or that are past the last bag, go to a spare bag.
+constexpr Index kMeanOfBag = 1;
+constexpr Index kMaximumOfBag = 2;
+
+/// For each index in operand 1 the number of its bag, by the offsets in operand 2. One that is padding, or
+/// that is past the last of the `bags`, goes to a spare one.
+View bag_of_each(Lowering& call, Index bags) {
+  Emitter& emit = call.emit;
+  const View indices = call.in(1);
+  emit.suggest(call.in(2), {0, 0});
+  const View bag = emit.summed(at_most(call.in(2).unsqueezed(1), emit.iota(indices.dim(0))), indices.shape(),
+                               Element::I64);
+  emit.assign(bag, choose(equal(indices, call.real("padding_idx", -1)), static_cast<double>(bags), bag - 1));
+  return bag;
+}
+
+void embedding_bag_backward(Lowering& call) {
+  require(!call.flag("scale_grad_by_freq") && !call.flag("sparse"),
+          "scale_grad_by_freq, or a sparse gradient");
+  Emitter& emit = call.emit;
+  const Index bags = call.in(0).dim(0);
+  const Index mode = call.integer("mode");
+  const View by_bag = emit.computed(0, {bags + 1, call.in(0).dim(1)}, call.in(0).element);
+  const Formula sizes = mode == 0 ? Formula(1) : call.in(4).sliced(0, 0, bags).unsqueezed(1);
+  emit.assign(by_bag.sliced(0, 0, bags), choose(sizes, call.in(0) / (mode == kMeanOfBag ? sizes : 1), 0));
+  emit.assign(call.out(), 0);
+  if (mode == kMaximumOfBag)
+    return put_along(emit, call.out(), 0, call.in(5).sliced(0, 0, bags), by_bag, Reduction::Sum);
+  const View rows = emit.scratch({call.in(1).dim(0), by_bag.dims[1]}, by_bag.element);
+  take(emit, rows, by_bag, 0, bag_of_each(call, bags));
+  if (call.optional(6)) emit.assign(rows, rows * call.in(6).unsqueezed(1));
+  put(emit, call.out(), 0, call.in(1), rows, Reduction::Sum);
+}
+
 void embedding_bag(Lowering& call) {
-  constexpr Index kMean = 1;
-  constexpr Index kMaximum = 2;
   Emitter& emit = call.emit;
   const View indices = call.in(1);
   const Index bags = call.out().dim(0);
   const Index mode = call.integer("mode", 0);
-  emit.suggest(call.in(2), {0, 0});
-  const View bag = emit.summed(at_most(call.in(2).unsqueezed(1), emit.iota(indices.dim(0))), indices.shape(),
-                               Element::I64);
-  if (call.out(1).elements() == bag.elements()) emit.assign(call.out(1), bag - 1);
-  emit.assign(bag, choose(equal(indices, call.real("padding_idx", -1)), static_cast<double>(bags), bag - 1));
+  const View bag = bag_of_each(call, bags);
+  emit.assign(call.out(1), call.out(1).shape() == bag.shape() ? Formula(bag) : 0);
   const auto by_bag = [&](const View& values, double start, Reduction reduction) {
     const View totals = emit.computed(start, {bags + 1, values.dim(1)}, values.element);
     put(emit, totals, 0, bag, values, reduction);
@@ -172,11 +198,12 @@ void embedding_bag(Lowering& call) {
   if (call.optional(3)) emit.assign(rows, rows * call.in(3).unsqueezed(1));
   const View sizes = by_bag(emit.computed(1, {1, 1}, Element::I64), 0, Reduction::Sum).sliced(0, 0, bags);
   const View totals =
-      mode == kMaximum ? by_bag(rows, -HUGE_VAL, Reduction::Maximum) : by_bag(rows, 0, Reduction::Sum);
-  emit.assign(call.out(), choose(sizes, totals.sliced(0, 0, bags) / (mode == kMean ? Formula(sizes) : 1), 0));
+      mode == kMaximumOfBag ? by_bag(rows, -HUGE_VAL, Reduction::Maximum) : by_bag(rows, 0, Reduction::Sum);
+  emit.assign(call.out(),
+              choose(sizes, totals.sliced(0, 0, bags) / (mode == kMeanOfBag ? Formula(sizes) : 1), 0));
   for (const Slot slot : {2U, 3U}) emit.assign(call.out(slot), 0);
   if (call.out(2).elements() >= bags) emit.assign(call.out(2).sliced(0, 0, bags), sizes.selected(1, 0));
-  if (mode != kMaximum) return;
+  if (mode != kMaximumOfBag) return;
   const View best = emit.scratch(rows.shape(), rows.element);
   take(emit, best, totals, 0, bag);
   const View winners =
@@ -191,6 +218,7 @@ void add_indexing_ops(OpTable& ops) {
                         .tiling = tiling::spelt(".d * *d", {{0}})});
   ops.add("embedding_dense_backward", {.lower = embedding_backward, .tiling = tiling::embedding_backward});
   ops.add("_embedding_bag", {.lower = embedding_bag});
+  ops.add("_embedding_bag_backward", {.lower = embedding_bag_backward});
   ops.add("gather", {.lower = gather, .tiling = tiling::gather});
   ops.add("index.Tensor _unsafe_index.Tensor",
           {.lower = [](C c) { take_at(c.emit, c.out(), c.in(0), index_list(c)); }});
@@ -205,8 +233,12 @@ void add_indexing_ops(OpTable& ops) {
       "scatter.src scatter.value",
       {.lower = [](C c) { scatter(c, Reduction::None); }, .takes_padding = true, .tiling = tiling::scatter});
   ops.add("scatter_add", {.lower = [](C c) { scatter(c, Reduction::Sum); }, .tiling = tiling::scatter});
+  ops.add("scatter.reduce scatter.value_reduce", {.lower = [](C c) {
+            scatter(c, c.text("reduce") == "add" ? Reduction::Sum : Reduction::Product);
+          }});
   ops.add("scatter_reduce.two", {.lower = scatter_reduce});
   ops.add("masked_scatter", {.lower = [](C c) { put_in_turn(c.emit, c.out(), c.in(0), c.in(1), c.in(2)); }});
+  ops.add("masked_scatter_backward", {.lower = masked_scatter_backward});
   ops.add("topk", {.facts = {.kind = OpKind::Select}, .length_role = LengthRole::TopK, .lower = topk});
 
   ops.add(

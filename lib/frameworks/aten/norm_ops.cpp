@@ -69,8 +69,7 @@ void batch_norm(Lowering& call, bool trains, bool is_functional = false) {
     return;
   }
   const Norm norm = per_channel({call.in(0), call.optional(1), call.optional(2), call.out(1), call.out(2)});
-  const View variance =
-      run_norm(call.emit, call.out(), norm, call.real("eps")).reshaped({norm.input.dim(1)});
+  const View variance = run_norm(call.emit, call.out(), norm, call.real("eps")).reshaped({norm.input.dim(1)});
   if (!call.optional(3)) return;
   const double count = static_cast<double>(norm.input.elements()) / static_cast<double>(norm.input.dim(1));
   const double rate = call.real("momentum");

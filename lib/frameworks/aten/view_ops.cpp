@@ -142,7 +142,8 @@ OpRecord size_function(std::function<double(double, double)> function) {
 }
 
 void assert_scalar(Lowering& call) {
-  if ((call.op.operands.empty() ? call.real("self") : call.number(0)) == 0) fail("{}", call.text("assert_msg"));
+  if ((call.op.operands.empty() ? call.real("self") : call.number(0)) == 0)
+    fail("{}", call.text("assert_msg"));
 }
 
 // As a lookup that is out of range unless the condition holds, which ends the step with the op's place.

@@ -96,6 +96,9 @@ void add_filling_ops(OpTable& ops) {
   ops.add("arange", {.lower = arange});
   ops.add("linspace", {.lower = linspace});
   ops.add("eye", {.lower = eye});
+  ops.add("sequence_mask", {.lower = [](C c) {
+            c.emit.assign(c.out(), less(c.emit.iota(c.out().dim(-1)), c.in(0).unsqueezed(-1)));
+          }});
   ops.add("one_hot", {.lower = one_hot});
 
   ops.add("uniform", {.lower = uniform});

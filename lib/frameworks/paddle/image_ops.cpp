@@ -264,6 +264,9 @@ void add_image_ops(OpTable& ops) {
   ops.add("unfold", {.lower = [](C c) { unfold_patches(c.emit, c.out(), c.in(0), patches_of(c)); }});
   ops.add("unfold_grad", {.lower = [](C c) { fold_patches(c.emit, c.out(), c.in(1), patches_of(c)); }});
 
+  ops.add("fold", {.lower = [](C c) { fold_patches(c.emit, c.out(), c.in(0), patches_of(c)); }});
+  ops.add("fold_grad", {.lower = [](C c) { unfold_patches(c.emit, c.out(), c.in(1), patches_of(c)); }});
+
   ops.add("pool2d", {.shape = pool_shape, .lower = pool, .tiling = tiling::spelt("x=n... out=n...")});
   ops.add("pool3d max_pool2d_with_index", {.lower = pool});
   ops.add("pool2d_grad pool3d_grad max_pool2d_with_index_grad", {.lower = pool_grad});

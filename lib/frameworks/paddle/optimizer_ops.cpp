@@ -47,6 +47,82 @@ void adam(Lowering& call) {
   });
 }
 
+/// The rate in `slot`. Made-up state starts afresh.
+Formula rate_of(Lowering& call, Slot slot, std::initializer_list<Slot> state) {
+  for (const Slot each : state) call.emit.suggest(call.optional(each), {0, 0});
+  call.emit.suggest(call.in(slot), {1e-3, 1e-3});
+  return one_number(call, slot);
+}
+
+Formula running_mean(const View& mean, F value, double decay) { return mean * decay + value * (1 - decay); }
+
+void adagrad(Lowering& call) {
+  optimize(call, 4, [&](const View& parameter) {
+    const Formula squares = call.in(2) + power(call.in(1), 2);
+    const Formula step = rate_of(call, 3, {2}) * call.in(1) / (sqrt_of(squares) + call.real("epsilon"));
+    call.emit.assign({{parameter, parameter - step}, {call.in(2), squares}});
+  });
+}
+
+void adadelta(Lowering& call) {
+  optimize(call, 5, [&](const View& parameter) {
+    const double epsilon = call.real("epsilon");
+    const Formula squares = running_mean(call.in(2), power(call.in(1), 2), call.real("rho"));
+    const Formula step = sqrt_of(call.in(3) + epsilon) / sqrt_of(squares + epsilon) * call.in(1);
+    call.emit.assign({{parameter, parameter - rate_of(call, 4, {2, 3}) * step},
+                      {call.in(2), squares},
+                      {call.in(3), running_mean(call.in(3), step * step, call.real("rho"))}});
+  });
+}
+
+void rmsprop(Lowering& call) {
+  optimize(call, 6, [&](const View& parameter) {
+    const View gradient = call.in(2);
+    const bool is_centered = call.flag("centered");
+    if (is_centered) call.emit.assign(call.in(5), running_mean(call.in(5), gradient, call.real("decay")));
+    const Formula squares = running_mean(call.in(1), power(gradient, 2), call.real("decay"));
+    const Formula variance = is_centered ? squares - power(call.in(5), 2) : squares;
+    const Formula step = call.in(3) * call.real("momentum") +
+                         rate_of(call, 4, {1, 3, 5}) * gradient / sqrt_of(variance + call.real("epsilon"));
+    call.emit.assign({{parameter, parameter - step}, {call.in(1), squares}, {call.in(3), step}});
+  });
+}
+
+void adamax(Lowering& call) {
+  optimize(call, 6, [&](const View& parameter) {
+    call.emit.suggest(call.in(5), {call.real("beta1"), call.real("beta1")});
+    const Formula mean = running_mean(call.in(3), call.in(1), call.real("beta1"));
+    const Formula largest =
+        maximum(magnitude(call.in(1)), call.in(4) * call.real("beta2") + call.real("epsilon"));
+    const Formula step = rate_of(call, 2, {3, 4}) / (1 - one_number(call, 5)) * mean / largest;
+    call.emit.assign({{parameter, parameter - step}, {call.in(3), mean}, {call.in(4), largest}});
+  });
+}
+
+// Adam's step, scaled to the length of the parameter.
+void lamb(Lowering& call) {
+  require(!call.optional(8), "an update that may be skipped");
+  optimize(call, 7, [&](const View& parameter) {
+    Emitter& emit = call.emit;
+    const std::array betas{call.real("beta1"), call.real("beta2")};
+    emit.assign({{call.in(3), running_mean(call.in(3), call.in(1), betas[0])},
+                 {call.in(4), running_mean(call.in(4), power(call.in(1), 2), betas[1])}});
+    const Formula spread = sqrt_of(call.in(4) / (1 - one_number(call, 6))) + call.real("epsilon");
+    const View step =
+        emit.computed(call.in(3) / (1 - one_number(call, 5)) / spread + parameter * call.real("weight_decay"),
+                      parameter.shape());
+    const View own = emit.summed(power(parameter, 2), {});
+    const View moved = emit.summed(power(step, 2), {});
+    const bool adapts = call.real("weight_decay") > 0 || call.flag("always_adapt");
+    const Formula trust = adapts ? choose(is_true(own) * is_true(moved), sqrt_of(own / moved), 1) : 1;
+    emit.assign(parameter, parameter - rate_of(call, 2, {3, 4}) * trust * step);
+    for (const Slot i : {0U, 1U}) {
+      emit.suggest(call.in(5 + i), {betas.at(i), betas.at(i)});
+      emit.assign(call.in(5 + i), call.in(5 + i) * betas.at(i));
+    }
+  });
+}
+
 // Paddle adds weight decay that the optimizer op cannot apply as add_n(gradient, scale(w or sign(w))).
 std::optional<Use> use_before_decay(const OpContext& call, const OptimizerStep& step) {
   const auto through = [&](ValueId value, std::string_view name, Slot slot) {
@@ -110,6 +186,11 @@ void add_optimizer_ops(OpTable& ops) {
   ops.add("sgd_", {.lower = sgd, .read_step = read_sgd});
   ops.add("momentum_", {.lower = momentum, .read_step = read_momentum});
   ops.add("adam_ adamw_", {.lower = adam});
+  ops.add("adagrad_", {.lower = adagrad});
+  ops.add("adadelta_", {.lower = adadelta});
+  ops.add("rmsprop_", {.lower = rmsprop});
+  ops.add("adamax_", {.lower = adamax});
+  ops.add("lamb_", {.lower = lamb});
 }
 
 }  // namespace graphopt::paddle

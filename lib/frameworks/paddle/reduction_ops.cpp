@@ -55,7 +55,7 @@ void logsumexp(Lowering& call) {
 }
 
 void p_norm_grad(Lowering& call) {
-  const double order = call.real("porder");
+  const double order = call.real("porder", 2);
   const View x = call.in(0);
   const View norm = spread(call, "out");
   Formula weight = order == 0 ? 0 : choose(norm, power(magnitude(x) / norm, order - 1), 0);
@@ -131,9 +131,9 @@ void add_reduction_ops(OpTable& ops) {
   ops.add("logsumexp", {.lower = logsumexp, .tiling = tiling::reduction});
   add_gradient("logsumexp_grad",
                [](C c) { return spread(c, "out_grad") * exp_of(c.in(0) - spread(c, "out")); });
-  ops.add("p_norm",
-          {.lower = [](C c) { p_norm(c.emit, c.out(), c.in(0), c.in(0), axes_of(c), c.real("porder")); }});
-  ops.add("p_norm_grad", {.lower = p_norm_grad});
+  ops.add("p_norm frobenius_norm",
+          {.lower = [](C c) { p_norm(c.emit, c.out(), c.in(0), c.in(0), axes_of(c), c.real("porder", 2)); }});
+  ops.add("p_norm_grad frobenius_norm_grad", {.lower = p_norm_grad});
   ops.add("squared_l2_norm",
           {.lower = [](C c) { sum_over(c.emit, c.out(), power(c.in(0), 2), c.in(0), {}, false); }});
   add_gradient("squared_l2_norm_grad", [](C c) { return c.in(0) * c.scalar(1) * 2; });

@@ -142,11 +142,26 @@ void unstack(Lowering& call, Slot whole) {
   }
 }
 
-void meshgrid(Lowering& call) {
-  const std::vector<View> vectors = call.members(0);
-  const std::vector<View> grids = call.out_members();
-  for (std::size_t i = 0; i < std::min(grids.size(), vectors.size()); ++i)
-    call.emit.assign(grids[i], along(vectors[i], grids[i], static_cast<Index>(i)));
+/// For ops that spread each member of a tuple: along an axis of its own for a grid, and otherwise by
+/// broadcasting.
+void add_spreading(OpTable& ops, const std::string& name, bool makes_grid) {
+  const auto lined_up = [=](const View& small, const View& large, std::size_t i) {
+    return makes_grid ? along(small, large, static_cast<Index>(i)) : small;
+  };
+  ops.add(name, {.lower = [=](C c) {
+            const std::vector<View> parts = c.members(0);
+            const std::vector<View> results = c.out_members();
+            for (std::size_t i = 0; i < std::min(results.size(), parts.size()); ++i)
+              c.emit.assign(results[i], lined_up(parts[i], results[i], i));
+          }});
+  ops.add(name + "_grad", {.lower = [=](C c) {
+            const std::vector<View> gradients = c.members(1);
+            const std::vector<View> results = c.out_members();
+            for (std::size_t i = 0; i < std::min(results.size(), gradients.size()); ++i) {
+              if (results[i])
+                store_gradient(c, lined_up(results[i], gradients[i], i), gradients[i], gradients[i]);
+            }
+          }});
 }
 
 void add_repetition(OpTable& ops, const std::string& name, bool by_element) {
@@ -161,12 +176,19 @@ void add_repetition(OpTable& ops, const std::string& name, bool by_element) {
 }
 
 View diagonal_of(const Lowering& call, const View& view) {
-  return view.diagonal(call.integer("offset"), call.integer("axis1"), call.integer("axis2"));
+  return view.diagonal(call.integer("offset"), call.integer("axis1", call.integer("dim1", 0)),
+                       call.integer("axis2", call.integer("dim2", 1)));
 }
 
-void diagonal_grad(Lowering& call) {
-  call.emit.assign(call.out(), 0);
-  call.emit.assign(diagonal_of(call, call.out()), call.in(1));
+void fill_diagonal(Lowering& call, const View& values, double elsewhere = 0) {
+  call.emit.assign(call.out(), elsewhere);
+  call.emit.assign(diagonal_of(call, call.out()), values);
+}
+
+/// From a vector to a matrix, or the other way.
+void diag(Lowering& call, const View& input) {
+  input.rank < 2 ? fill_diagonal(call, input, call.real("padding_value", 0))
+                 : call.emit.assign(call.out(), diagonal_of(call, input));
 }
 
 void roll(Lowering& call, Slot input, Index sign) {
@@ -245,7 +267,12 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("roll", {.lower = [](C c) { roll(c, 0, 1); }});
   ops.add("roll_grad", {.lower = [](C c) { roll(c, 1, -1); }});
   ops.add("diagonal", {.lower = [](C c) { c.emit.assign(c.out(), diagonal_of(c, c.in(0))); }});
-  ops.add("diagonal_grad", {.lower = diagonal_grad});
+  ops.add("diagonal_grad", {.lower = [](C c) { fill_diagonal(c, c.in(1)); }});
+  ops.add("diag_embed", {.lower = [](C c) { fill_diagonal(c, c.in(0)); }});
+  ops.add("diag", {.lower = [](C c) { diag(c, c.in(0)); }});
+  ops.add("diag_grad", {.lower = [](C c) { diag(c, c.in(1)); }});
+  ops.add("trace", {.lower = [](C c) { c.emit.sum({{c.out().unsqueezed(-1), diagonal_of(c, c.in(0))}}); }});
+  ops.add("trace_grad", {.lower = [](C c) { fill_diagonal(c, c.in(1).unsqueezed(-1)); }});
   ops.add("triu triu_grad",
           {.lower = [](C c) { keep_triangle(c.emit, c.out(), c.in(0), c.integer("diagonal"), true); }});
   ops.add("tril tril_grad",
@@ -278,7 +305,8 @@ void add_tensor_ops(OpTable& ops) {
 
   ops.add("expand expand_as", {.lower = [](C c) { c.emit.assign(c.out(), c.in(0)); }});
   ops.add("expand_grad expand_as_grad", {.lower = [](C c) { store_gradient(c, c.out(), c.in(1), c.in(1)); }});
-  ops.add("meshgrid", {.lower = meshgrid});
+  add_spreading(ops, "meshgrid", true);
+  add_spreading(ops, "broadcast_tensors", false);
   add_repetition(ops, "tile", false);
   add_repetition(ops, "repeat_interleave", true);
 }

@@ -1,4 +1,4 @@
-"""Whether a training step of each classifier in paddle.vision.models keeps its bits on the runtime after `fit`."""
+"""Whether a step of each classifier in paddle.vision.models keeps its bits on the runtime after `fit`."""
 
 import json
 import subprocess
@@ -21,10 +21,8 @@ def main(names: list[str]) -> int:
             words = ["verify", str(step), str(fitted), "--run", "--device=cpu", "--poison", "--json"]
             done = subprocess.run([find_program(), *words], stdout=subprocess.PIPE, check=False)
         verdicts.append(json.loads(done.stdout)["verdict"] if done.stdout else "refused")
-        print(
-            f"| {name} | {report['after']['peak_bytes'] / report['before']['peak_bytes']:.0%} | {verdicts[-1]} |",
-            flush=True,
-        )
+        share = report["after"]["peak_bytes"] / report["before"]["peak_bytes"]
+        print(f"| {name} | {share:.0%} | {verdicts[-1]} |", flush=True)
     print(f"\n{verdicts.count('equal')} of {len(verdicts)} are equal")
     return int(set(verdicts) != {"equal"})
 

@@ -20,14 +20,47 @@ from op_samples import core_ops, has_lowering, sampled_calls
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 
 # What paddle.decomposition.decompose leaves of a program, by paddle/fluid/primitive/base/primitive_ops.h.
-PADDLE_PRIMITIVES = (
-    "abs add arange assign bitwise_and bitwise_not bitwise_or bitwise_xor cast concat cos cumsum divide "
-    "elementwise_pow equal erf exp expand floor full full_int_array full_with_tensor gather gather_nd greater_equal "
-    "greater_than if increment_ less_equal less_than log logical_and logical_not logical_or logical_xor matmul max "
-    "maximum min minimum multiply not_equal pad prod put_along_axis reshape roll scale scatter scatter_nd_add shape "
-    "sign sin slice split split_with_num squeeze subtract sum tanh tile top_p_sampling transpose tril uniform "
-    "unsqueeze where while"
-)
+PADDLE_PRIMITIVES = """
+abs add arange assign bitwise_and bitwise_not bitwise_or bitwise_xor cast concat cos cumsum divide
+elementwise_pow equal erf exp expand floor full full_int_array full_with_tensor gather gather_nd
+greater_equal greater_than if increment_ less_equal less_than log logical_and logical_not logical_or
+logical_xor matmul max maximum min minimum multiply not_equal pad prod put_along_axis reshape roll scale
+scatter scatter_nd_add shape sign sin slice split split_with_num squeeze subtract sum tanh tile
+top_p_sampling transpose tril uniform unsqueeze where while
+"""
+
+TEMPLATE = """# The ops that the runtime executes
+
+`scripts/generate/op_coverage.py` writes this page. `graphopt --list-ops` gives the full names.
+
+## ATen
+
+The calls are those that the OpInfo samples of PyTorch {version} make, forward and backward, in float32, int64
+and bool. An op passes if every call gives PyTorch's result: whole numbers exactly, reals within 1e-4 of its
+float32 or its float64, and random draws by their distribution. An overload that only tracing calls, such as
+`add.Scalar`, gets the arguments of the one that eager mode calls.
+
+| | Overloads | That pass | Calls |
+|---|---|---|---|
+{core}
+{others}
+
+| Does not pass | Core | Why |
+|---|---|---|
+{shortfalls}
+
+These have lowerings. A star marks those whose gradient op has one too. Many more run by
+[decomposition](runtime.md#ops).
+
+{aten}
+
+## Paddle
+
+Of the {primitives} primitives that Paddle decomposes its ops into, all run but {lacking}. These have
+lowerings, in place or not:
+
+{paddle}
+"""
 
 
 def shortfall(op: Any, calls: list[Call], folder: Path) -> str | None:
@@ -45,11 +78,8 @@ def shortfall(op: Any, calls: list[Call], folder: Path) -> str | None:
     forms = [re.search(r"it has no kernel for (.*)", fault) for fault in found]
     if not all(forms):
         raise SystemExit(f"{op}: {found[forms.index(None)]}")
-    return (
-        f"{len(found)} of {len(calls)} calls are refused: {', '.join(sorted({form[1] for form in forms if form}))}"
-        if found
-        else None
-    )
+    reasons = ", ".join(sorted({form[1] for form in forms if form}))
+    return f"{len(found)} of {len(calls)} calls are refused: {reasons}" if found else None
 
 
 def names_in(prefix: str) -> str:
@@ -75,39 +105,19 @@ def main() -> None:
         count = sum(len(calls.get(op, [])) for op in ops)
         return f"| {title} | {len(ops)} | {passing} ({passing / len(ops):.1%}) | {count:,} |"
 
-    lines = [
-        "# The ops that the runtime executes",
-        "",
-        "`scripts/generate/op_coverage.py` writes this page. `graphopt --list-ops` gives the full names.",
-        "",
-        "## ATen",
-        "",
-        f"The calls are those that the OpInfo samples of PyTorch {torch.__version__.split('+')[0]} make, forward and backward, in",
-        "float32, int64 and bool. An op passes if every call gives PyTorch's result: whole numbers exactly, reals within 1e-4,",
-        "and random draws by their distribution.",
-        "",
-        "| | Overloads | That pass | Calls |",
-        "|---|---|---|---|",
-        row("Core ATen", core),
-        row("Others with a lowering", others),
-        "",
-        "| Does not pass | Core | Why |",
-        "|---|---|---|",
-        *(f"| `{op}` | {'yes' if op in core else 'no'} | {why} |" for op, why in short.items()),
-        "",
-        "These have lowerings, and a star marks those whose gradient op has one too. Many more run by",
-        "[decomposition](runtime.md#ops).",
-        "",
-        names_in("aten."),
-        "",
-        "## Paddle",
-        "",
-        f"Of Paddle's {len(primitives)} primitives, {len(primitives) - len(lacking)} run; not {', '.join(f'`{name}`' for name in lacking)}.",
-        "These have lowerings, in place or not:",
-        "",
-        names_in("pd_op."),
-    ]
-    PAGE.write_text("\n".join(lines) + "\n")
+    page = TEMPLATE.format(
+        version=torch.__version__.split("+")[0],
+        core=row("Core ATen", core),
+        others=row("Others with a lowering", others),
+        shortfalls="\n".join(
+            f"| `{op}` | {'yes' if op in core else 'no'} | {why} |" for op, why in short.items()
+        ),
+        aten=names_in("aten."),
+        primitives=len(primitives),
+        lacking=", ".join(f"`{name}`" for name in lacking),
+        paddle=names_in("pd_op."),
+    )
+    PAGE.write_text(page)
 
 
 if __name__ == "__main__":

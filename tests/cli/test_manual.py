@@ -46,6 +46,13 @@ def test_git_shows_a_program_as_a_listing(tmp_path):
     )
 
 
+def test_the_page_of_coverage_is_up_to_date(tool):
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "coverage.md").read_text()))
+    names = {name.split(".")[1] for name in tool.json("--list-ops") if name.startswith(("aten.", "pd_op."))}
+    stems = {name: re.sub("_(grad|backward)$", "", name.rstrip("_")) for name in names}
+    assert [name for name, stem in stems.items() if not listed & {name.rstrip("_"), stem}] == []
+
+
 def test_links_lead_somewhere():
     def anchors(path):
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)

@@ -91,9 +91,9 @@ def attention(q, k, v):
     return (fn.softmax(scores) @ v).transpose([0, 2, 1, 3])
 
 
-# Paddle builds these only where it has a GPU's kernel. Each has its formula, its attributes, and the types of its
-# operands and of its other results. Then come the operands of the op and of its gradient, by their positions among
-# all those, the result and the result's gradient.
+# Paddle builds these only where it has a GPU's kernel. Each has its formula, its attributes, and the types of
+# its operands and of its other results. Then come the operands of the op and of its gradient, as positions in
+# a list of its operands, its results, and the gradient of its first result.
 WRITTEN_OUT = {
     "flash_attn": (
         attention,

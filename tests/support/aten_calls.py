@@ -3,6 +3,7 @@
 Many calls go into one program, each with inputs of its own, so that the runtime starts once for all of them.
 """
 
+import contextlib
 import json
 import re
 import subprocess
@@ -50,6 +51,13 @@ class Call:
         used = tree_map_only(Tensor, snapshot, given)
         results = tree_leaves(op(**used)) if signature_of(op).returns else [op(**used)][:0]
         return cls(op, given, results + [used[name] for name in _written(op)])
+
+    def in_float64(self) -> "Call":
+        given = tree_map_only(Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, self.given)
+        if any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in tree_leaves(given)):
+            with contextlib.suppress(RuntimeError):  # it may have no kernel
+                return Call(self.op, self.given, Call.make(self.op, **given).expected)
+        return self
 
 
 def _written(op: Any) -> list[str]:
@@ -151,7 +159,11 @@ def faults(calls: list[Call], folder: Path, device: str = "--device=cpu") -> lis
     if done.returncode == 0:
         results = load_file(folder / "results")
         found = ([results.get(f"output:{name}") for name in names] for names in outputs)
-        return [_fault(call, own) for call, own in zip(calls, found, strict=True)]
+        # Where rounding is magnified, PyTorch's float32 may be the one that is further from the truth.
+        return [
+            _fault(call, own) and _fault(call.in_float64(), own)
+            for call, own in zip(calls, found, strict=True)
+        ]
     if len(calls) == 1:
         return [" ".join(done.stderr.split())]
     # Tries the call that the message names by itself, or else halves the list.

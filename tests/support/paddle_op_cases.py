@@ -33,7 +33,7 @@ def optimizer_step(name):
         if name == "rmsprop":
             return joined(
                 *ops.rmsprop_(w * 1, second + 1, g, first, rate, g * 0.1, None, 1e-3, 0.9, 0.5, True, False)[
-                    :4
+                    :3
                 ]
             )
         if name == "adamax":

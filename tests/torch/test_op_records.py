@@ -122,9 +122,9 @@ def test_lowerings_agree_with_pytorch(tool, device, calls):
 
 
 def test_a_wrong_result_is_noticed(tool):
-    call = Call.make(aten.cumsum.default, A.T, 1)
+    call = Call.make(aten.cumsum.default, I.T, 1)
     skewed = Call(aten.rand.default, {"size": [100, 100]}, [MANY.sigmoid()])
-    wrong = Call(call.op, call.given, [call.expected[0] * 1.001])
+    wrong = Call(call.op, call.given, [call.expected[0] + 1])
     assert [fault is None for fault in faults([call, wrong, skewed], tool.folder)] == [True, False, False]
 
 

@@ -16,6 +16,7 @@ View Lowering::optional(Slot slot) const {
   require(!frame.program.values[op.operands[slot]].is_input() ||
               !frame.program.sized_type_of(op.operands[slot]).is_dynamic(),
           "an input of unknown size");
+  require(!operand(slot).numbers || operand(slot).view, "a computed size in place of a tensor");
   require(takes_padding || !operand(slot).count, "an operand whose size depends on the data");
   return operand(slot).view;
 }

@@ -178,9 +178,7 @@ GRAPHOPT_PORTABLE void sort_row(bool descends, const View* views, Index row) {
   const Index step = views[0].strides[last];
   Index* order = static_cast<Index*>(views[0].data) + views[0].locate(row * length);
   const Index values = views[1].locate(row * length);
-  const auto is_less = [](T a, T b) {
-    return a < b || (a == a && b != b);
-  };  // NOLINT(misc-redundant-expression)
+  const auto is_less = [](T a, T b) { return a < b || (!std::isnan(double(a)) && std::isnan(double(b))); };
   const auto precedes = [&](Index i, Index j) {
     const auto a = load<T>(views[1], values + (descends ? j : i) * views[1].strides[last]);
     const auto b = load<T>(views[1], values + (descends ? i : j) * views[1].strides[last]);
@@ -247,7 +245,7 @@ GRAPHOPT_PORTABLE void run_item(const MaxPool& pool, const View* views, Index ro
         for (Index x = across.begin; x < across.end; x += pool.windows[2].dilation) {
           const auto value = load<double>(image, line + x * image.strides[4]);
           // Arithmetic, as a branch here would be a guess.
-          position += Index{value > largest} * ((z * image.dims[3] + y) * image.dims[4] + x - position);
+          position += (value > largest ? 1 : 0) * ((z * image.dims[3] + y) * image.dims[4] + x - position);
           largest = std::isnan(value) ? value : (value > largest ? value : largest);
         }
       }
@@ -293,11 +291,12 @@ GRAPHOPT_PORTABLE std::uint64_t scramble(std::uint64_t x) {
   return x ^ (x >> 31);
 }
 
-/// From 0 up to 1, in 24 bits. `key` is a scrambled stream number.
-GRAPHOPT_PORTABLE float uniform(std::uint64_t key, Index i) {
-  return static_cast<float>(static_cast<std::int32_t>(
-             scramble(key + static_cast<std::uint64_t>(i) * 0x9e3779b97f4a7c15) >> 40)) *
-         0x1p-24F;
+/// From 0 up to 1, in all the digits of `Real`. `key` is a scrambled stream number.
+template <typename Real = float>
+GRAPHOPT_PORTABLE Real uniform(std::uint64_t key, Index i) {
+  const std::uint64_t bits = scramble(key + static_cast<std::uint64_t>(i) * 0x9e3779b97f4a7c15);
+  if constexpr (std::is_same_v<Real, double>) return static_cast<double>(bits >> 11) * 0x1p-53;
+  return static_cast<float>(static_cast<std::int32_t>(bits >> 40)) * 0x1p-24F;
 }
 
 inline constexpr Index kSequenceRun = 64;
@@ -317,15 +316,16 @@ GRAPHOPT_PORTABLE void run_item(const Sequence& sequence, const View* views, Ind
   const auto chance = static_cast<float>(sequence.step);
   with_pointer(views[0], [&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
+    using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
     data += views[0].offset;
     if (kind == Sequence::Kind::Bernoulli) {
       for (Index i = begin; i < end; ++i) data[i] = convert<T>(uniform(key, i) < chance ? 1 : 0);
       return;
     }
     for (Index i = begin; i < end; ++i)
-      data[i] =
-          convert<T>(sequence.start + sequence.step * (kind == Sequence::Kind::Count ? static_cast<double>(i)
-                                                                                     : uniform(key, i)));
+      data[i] = convert<T>(sequence.start + sequence.step * (kind == Sequence::Kind::Count
+                                                                 ? static_cast<double>(i)
+                                                                 : uniform<Real>(key, i)));
   });
 }
 

@@ -143,6 +143,9 @@ void Emitter::draw(const View& output, Sequence sequence, const View& stream) {
   if (stream && stream.elements() == 0) fail("its seed is empty");
   emit({sequence, {output, stream ? stream : generator}});
   if (!stream) assign(generator, generator + 1);
+  // Half precision rounds some draws up to the bound that they must stay below.
+  if (sequence.kind == Sequence::Kind::Uniform && is_float(output.element) && bytes_of(output.element) < 4)
+    assign(output, choose(less(output, sequence.start + sequence.step), output, sequence.start));
 }
 
 void Emitter::draw_seed(const View& seed, const View& stream) {

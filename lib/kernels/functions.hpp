@@ -19,6 +19,11 @@ inline Formula arctangent(F x) { return {Function::Atan2, {x, 1}}; }
 /// Every bit of a whole number flipped, or a boolean's negation.
 inline Formula complement(const View& x) { return (x.element == Element::Bool ? 1 : -1) - x; }
 
+/// From the nearer end, so that both ends are exact.
+inline Formula interpolated(F from, F to, F share) {
+  return choose(less(share, 0.5), from + share * (to - from), to - (1 - share) * (to - from));
+}
+
 /// Python's % and //.
 Formula modulo(F a, F b);
 Formula floor_quotient(F a, F b);

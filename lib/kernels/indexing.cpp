@@ -17,7 +17,7 @@ struct IndexedAxes {
   IndexedAxes(const View& tensor, const std::vector<View>& indices) {
     for (std::size_t i = 0; i < indices.size(); ++i) {
       if (!indices[i]) continue;
-      require(indices[i].element != Element::Bool, "indexing by a mask");
+      require(indices[i].element != Element::Bool && indices[i].element != Element::U8, "indexing by a mask");
       axes.push_back(tensor.axis(static_cast<Index>(i)));
       shape = broadcast_dims(shape, indices[i].shape());
     }
@@ -41,14 +41,23 @@ View flat_positions(Emitter& emit, const View& target, const std::vector<View>& 
   return positions;
 }
 
+/// In half precision a long sum would stop growing.
+bool would_round(const View& target, Reduction reduction) {
+  return reduction != Reduction::None && is_float(target.element) && bytes_of(target.element) < 4;
+}
+
 /// `mask` broadcasts along the last `inner` axes of the target.
 void put_under_mask(Emitter& emit, const View& target, const View& mask, Index inner, const View& values,
                     bool adds) {
-  View spread = values.elements() == 1 ? values.reshaped({}) : values;
+  View spread = values;
+  while (spread.rank > inner && spread.dims[0] == 1) spread = spread.selected(0, 0);
   if (spread.rank > inner) {
     require(spread.rank == inner + 1 && mask.rank == target.rank, "such values under a mask");
+    Dims shape(target.dims + target.rank - inner, target.dims + target.rank);
+    shape.insert(shape.begin(), spread.dims[0]);
+    const View rows = spread.broadcast(shape);
     spread = emit.scratch(target.shape(), target.element);
-    put_in_turn(emit, spread, target, mask, values);
+    put_in_turn(emit, spread, target, mask, rows);
   }
   emit.assign(target, choose(mask, adds ? target + spread : spread, target));
 }
@@ -98,7 +107,10 @@ void put_along(Emitter& emit, const View& target, Index axis, const View& indice
     source = source.sliced(i, 0, indices.dim(i));
     if (i != target.axis(axis)) part = part.sliced(i, 0, indices.dim(i));
   }
-  emit.scatter(part, axis, indices, source, reduction);
+  if (!would_round(target, reduction)) return emit.scatter(part, axis, indices, source, reduction);
+  const View totals = emit.contiguous(part, Element::F32);
+  emit.scatter(totals, axis, indices, emit.contiguous(source, Element::F32), reduction);
+  emit.assign(part, totals);
 }
 
 Dims indexed_shape(const View& source, const std::vector<View>& indices) {
@@ -145,11 +157,9 @@ void put_at(Emitter& emit, const View& target, const std::vector<View>& indices,
   for (Index i = 0; i < std::ssize(indexed.shape); ++i) terms = terms.moved(indexed.place + i, i);
 
   const Dims matrix{rows.elements() / width, width};
-  const bool would_round =
-      reduction != Reduction::None && is_float(rows.element) && bytes_of(rows.element) < 4;
-  const Element element = would_round ? Element::F32 : rows.element;
-  const View staged =
-      !would_round && rows.reshaped(matrix) ? rows : emit.computed(rows, rows.shape(), element);
+  const bool widens = would_round(rows, reduction);
+  const Element element = widens ? Element::F32 : rows.element;
+  const View staged = !widens && rows.reshaped(matrix) ? rows : emit.computed(rows, rows.shape(), element);
   if (terms.element != element) terms = emit.contiguous(terms, element);
   const View positions = flat_positions(emit, target, indices, indexed);
   emit.scatter(staged.reshaped(matrix), 0, positions.reshaped({positions.elements(), 1}),

@@ -21,6 +21,12 @@ Dims reduced_shape(const View& view, const Dims& axes) {
   return shape;
 }
 
+View as_terms_of(Emitter& emit, const View& view, Element result) {
+  const bool is_exact = view.element == result || (is_float(result) && bytes_of(result) >= 4) ||
+                        (result == Element::I64 && !is_float(view.element));
+  return is_exact ? view : emit.contiguous(view, result);
+}
+
 void reduce_over(Emitter& emit, const View& output, F terms, const View& like, const Dims& axes,
                  Reduction reduction) {
   emit.reduce({{with_axes(output, like, axes), terms}}, reduction);

@@ -14,6 +14,9 @@ inline View with_axes(const View& reduced, const View& like, const Dims& axes) {
   return reduced.reshaped(reduced_shape(like, axes));
 }
 
+/// `view`, converted to the type of a result if that would change its values.
+View as_terms_of(Emitter& emit, const View& view, Element result);
+
 /// `terms` has the shape of `like`.
 void reduce_over(Emitter& emit, const View& output, F terms, const View& like, const Dims& axes,
                  Reduction reduction);

@@ -109,6 +109,7 @@ class Compiler {
     Lowering call(frame, id, emitter_);
     try {
       lower(call);
+      follow_constants(call);
     } catch (const Error& error) {
       if (!program_.unbound.empty())
         fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
@@ -121,6 +122,21 @@ class Compiler {
       if (refusals_.empty()) fail("{}: {}", frame.program.place(id), error.what());
       for (const ValueId result : call.op.results)
         frame.values[result] = stand_in(frame.program.sized_type_of(result));
+    }
+  }
+
+  /// A constant that an op writes in place is no longer what it was, by whichever name it is read.
+  void follow_constants(const Lowering& call) {
+    std::vector<Lowered>& values = call.frame.values;
+    call.op.for_each_use([&](Slot slot, ValueId written) {
+      const BufferId buffer = values[written].view.buffer;
+      if (!call.op.facts.may_write(slot) || !constants_.contains(buffer)) return;
+      for (Lowered& value : values) {
+        if (value.view.buffer == buffer) value.numbers.reset();
+      }
+    });
+    for (const ValueId result : call.op.results) {
+      if (values[result].numbers && values[result].view) constants_.insert(values[result].view.buffer);
     }
   }
 
@@ -217,6 +233,7 @@ class Compiler {
   kernels::Emitter emitter_;
   Frame step_;
   int depth_ = 0;
+  std::set<BufferId> constants_;
   std::vector<Command> work_;
   std::map<std::string, Refusal> refusals_;
   std::optional<std::map<std::string, std::string>> decompositions_;

@@ -119,15 +119,15 @@ def test_the_first_value_that_differs_is_named(tool, device):
 
 
 def test_a_comparison_of_nans_proves_nothing(tool, device):
-    write_chain(tool.folder / "a.json", "log")
+    write_chain(tool.folder / "a.json", "sin", "log")
     assert "NaNs proves nothing" in tool("verify", "a.json", "a.json", "--run", device, status=4).stdout
-    assert "there are NaNs in output:h0" in tool("run", "a.json", device).stderr
+    assert "there are NaNs in output:h1" in tool("run", "a.json", device).stderr
 
 
 def test_all_ops_without_kernels_are_listed(tool):
-    write_chain(tool.folder / "a.json", "digamma", "exp", "lgamma")
+    write_chain(tool.folder / "a.json", "erfinv", "digamma", "exp", "erfinv")
     error = tool("run", "a.json", "--save=results", status=4).stderr
-    assert "no kernels for:\n  aten.digamma.default\n  aten.lgamma.default\n" in error
+    assert "no kernels for:\n  aten.digamma.default (1 call)\n  aten.erfinv.default (2 calls)\n" in error
     assert not (tool.folder / "results").exists()
 
 

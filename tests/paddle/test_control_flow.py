@@ -30,6 +30,20 @@ def nested(x, w):
     return while_loop(lambda i, _: i < 3, step, [paddle.zeros([], "int64"), x[0] * 1])[1]
 
 
+def reading(x, w):
+    step = lambda i, total: (i + 1, paddle.tanh(total @ w + x[i]))  # noqa: E731
+    return while_loop(lambda i, _: i < 3, step, [paddle.zeros([], "int64"), x[0] * 1])[1]
+
+
+def overwriting(x, w):
+    """It changes a constant in place, and a tensor by itself."""
+    factor, y = paddle.full([1], 1.0), x @ w
+    paddle.assign(x.sum().reshape([1]), factor)
+    return paddle.scale(paddle.static.setitem(y, slice(None, None, -1), y), factor) + x.sum(
+        dtype="int32"
+    ).astype("float32")
+
+
 def write(path, function, differentiates):
     """Returns a function that runs the program in Paddle."""
     program = paddle.static.Program()
@@ -52,7 +66,15 @@ def write(path, function, differentiates):
 
 @pytest.mark.parametrize(
     ("function", "differentiates"),
-    [(branches, False), (branches, True), (loop, False), (loop, True), (nested, False)],
+    [
+        (branches, False),
+        (branches, True),
+        (loop, False),
+        (loop, True),
+        (nested, False),
+        (reading, True),
+        (overwriting, False),
+    ],
 )
 def test_if_and_while_agree_with_paddle(tool, device, function, differentiates):
     in_paddle = write(tool.folder / "in.json", function, differentiates)

@@ -35,6 +35,15 @@ CASES = [
     *((f"{name}_.Tensor", I, J) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     *((f"{name}_.Scalar", I, 3) for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     ("clamp_max", A, 0.5),
+    ("eq.Scalar", torch.tensor([0.1, 0.2]).bfloat16(), 0.1),
+    ("add.Tensor", I, 2**53 + 1),
+    ("pow.Tensor_Scalar", I - 1, 39),
+    ("lerp.Scalar", A * 1e10, A, 1.0),
+    ("scatter_add", torch.zeros(2).bfloat16(), 0, torch.zeros(1000).long(), torch.ones(1000).bfloat16()),
+    ("index_put", A, [torch.tensor([True, False, True, False, False])], normal(2, 1)),
+    ("index_put", A, [torch.tensor([True, False, True, False, False])], normal(1, 7)),
+    ("upsample_bilinear2d", IMAGE, [6, 5], False, 1.1, 1.1),
+    ("upsample_nearest2d", IMAGE, [6, 10], 1.1, 2.1),
     ("lift_fresh_copy", A),
     ("fill.Tensor", A, normal()),
     ("unsafe_split_with_sizes", A, [1, 4]),
@@ -105,6 +114,8 @@ def calls():
     by_op = sampled_calls(most_samples=6, most_calls=30)
     for name, *arguments in CASES:
         by_op.setdefault(find_op(name), []).append(Call.make(find_op(name), *arguments))
+    scaled = Call.make(aten.scatter.value_reduce, A, 0, I, 2.0, reduce="multiply")
+    by_op.setdefault(scaled.op, []).append(scaled)
     return by_op
 
 
@@ -119,6 +130,14 @@ def test_lowerings_agree_with_pytorch(tool, device, calls):
     } == {}
     passing = [op for op in core_ops() if failing.get(op) == []]
     assert len(passing) >= 0.95 * len(core_ops())
+
+
+def test_draws_stay_below_their_bound_and_use_all_their_digits(tool, device):
+    halves = entry(aten.rand.default, [], [{"name": "halves", "type": "bf16[10000]"}])
+    wholes = entry(aten.randint.default, [], [{"name": "wholes", "type": "i64[100]"}], {"high": 2**40})
+    halves, wholes = run(tool, {}, [halves, wholes], ["halves", "wholes"], device)
+    assert 0.99 < halves.max() < 1
+    assert 30 < (wholes % 2).sum() < 70
 
 
 def test_a_wrong_result_is_noticed(tool):

@@ -145,12 +145,19 @@ def test_dgc_gives_what_it_gives_in_pytorch(tool, device):
 
 
 def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
-    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Flatten(0), torch.nn.Tanh())
+    model = torch.nn.Linear(6, 8)
+
+    def loss_of(net, x):
+        y = net(x)
+        return (
+            fn.layer_norm(y.t(), y.shape[:1], y[:, 0], y[:, 1]).flatten().tanh().mean() + y[len(y) - 1].sum()
+        )
+
     graphopt.torch.export(
         tool.folder / "in.json",
         model,
         (torch.randn(4, 6),),
-        loss=lambda net, x: net(x).mean(),
+        loss=loss_of,
         dynamic={"arg0": {0: "rows"}},
     )
     x = torch.randn(9, 6)
@@ -158,7 +165,7 @@ def test_a_dynamic_step_runs_at_the_bound_size(tool, device):
     (loss,) = tool.json("run", "in.json", device, "--inputs=inputs", "--dim=rows=9")[
         "scalar_outputs"
     ].values()
-    assert loss == pytest.approx([model(x).mean().item()], rel=1e-5)
+    assert loss == pytest.approx([loss_of(model, x).item()], rel=1e-5)
 
 
 def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, testdata):

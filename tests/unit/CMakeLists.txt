@@ -19,6 +19,8 @@ set_tests_properties(unit PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)  # the tenso
 
 if(GRAPHOPT_SANITIZE)
   target_compile_definitions(unit_tests PRIVATE GRAPHOPT_SANITIZE)
+endif()
+if(GRAPHOPT_FUZZ)
   add_executable(fuzz ../fuzz/fuzz.cpp ../fuzz/mutator.cpp)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 else()

@@ -29,7 +29,10 @@ inline double element(const Tensor& tensor, kernels::Index i) {
 
 /// The outputs and state after two steps. The inputs are first multiplied by `factor`.
 inline runtime::NamedTensors results_of(const Program& program, double factor = 1) {
-  runtime::Executor machine(program, runtime::compile(program), runtime::make_cpu_backend());
+  runtime::Executable executable = runtime::compile(program);
+  // Programs that are compared need the same inputs, even if one has lost a product that the other has.
+  for (kernels::Buffer& buffer : executable.buffers) buffer.suggestion.is_factor = false;
+  runtime::Executor machine(program, std::move(executable), runtime::make_cpu_backend());
   Tensors inputs;
   runtime::make_up_inputs(program, machine.executable(), 0, inputs);
   for (auto& [name, tensor] : inputs) {

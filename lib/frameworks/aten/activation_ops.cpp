@@ -16,7 +16,7 @@ void add_activation(OpTable& ops, std::string_view name, Curve value, Curve slop
   ops.add(fmt::format("{}_backward", name),
           {.lower = elementwise([=](C c) { return c.in(0) * slope(c, c.in(1)); }),
            .tiling = tiling::pointwise({{0}})});
-}
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function in an aggregate
 
 Formula elu(Call call, F x) {
   const Formula below =

@@ -43,6 +43,14 @@ inline bool is_operand(const Lowering& call, std::string_view attribute) {
   return call.attribute(attribute) != nullptr && is_operand(*call.attribute(attribute));
 }
 
+/// How many operands a size, or a list of sizes, takes up where dynamic shapes have it computed.
+inline Slot computed_sizes_in(const Lowering& call, std::string_view attribute) {
+  const auto is_computed = [](const AttributeValue& item) { return is_operand(item); };
+  return is_operand(call, attribute)
+             ? 1
+             : static_cast<Slot>(std::ranges::count_if(call.items(attribute), is_computed));
+}
+
 /// Arguments that may each be a tensor or a number, by their names from operand `first` on. One that is left
 /// out, or None, gives nothing.
 std::vector<std::optional<Formula>> arguments(const Lowering& call,

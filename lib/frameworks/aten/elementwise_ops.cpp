@@ -12,9 +12,14 @@ namespace {
 /// `name` with a tensor or a number for its second argument, in place or not.
 void add_binary(OpTable& ops, std::string_view name, Formula (*formula)(F, F), OpRecord record = {}) {
   record.lower = elementwise([=](Lowering& call) {
-    return formula(
-        argument(call, "self", 0),
-        argument(call, "other", call.attribute("self") == nullptr ? 1 : 0) * call.real("alpha", 1));
+    const Formula self = argument(call, "self", 0);
+    Formula other = argument(call, "other", call.attribute("self") == nullptr ? 1 : 0);
+    // A comparison rounds a number to the tensor's precision first.
+    const View& tensor = self.node().view;
+    if (call.out_in_place().element == Element::Bool && !other.node().view && is_float(tensor.element) &&
+        bytes_of(tensor.element) < 4)
+      other = call.emit.computed(other, {}, tensor.element);
+    return formula(self, other * call.real("alpha", 1));
   });
   if (!record.tiling) record.tiling = tiling::pointwise();
   ops.add(fmt::format("{0} {0}.Tensor {0}.Scalar {0}_.Tensor {0}_.Scalar", name), record);
@@ -50,10 +55,16 @@ Formula nan_to_num(Lowering& call) {
   return choose(is_nan(x), call.real("nan", 0), choose(is_infinite(x), end, x));
 }
 
+// Whole numbers are raised by squaring, which is exact. A negative exponent leaves only 1 and -1 anything.
 Formula raise_to_power(Lowering& call) {
+  const View base = call.in(0);
   const Formula exponent = argument(call, "exponent", 1);
-  const Formula result = power(call.in(0), exponent);
-  return is_float(call.out().element) ? result : choose(equal(call.in(0), 0) * less(exponent, 0), 0, result);
+  if (is_float(call.out().element)) return power(base, exponent);
+  Formula result = 1;
+  Formula square = base;
+  for (int bit = 1; bit < 64; bit *= 2, square = square * square)
+    result = choose(Formula(Function::And, {exponent, static_cast<double>(bit)}), square, 1) * result;
+  return choose(is_between(exponent, -1, 64) + equal(magnitude(base), 1), result, 0);
 }
 
 Formula log_add_exp(F a, F b) {
@@ -150,7 +161,7 @@ void add_arithmetic(OpTable& ops) {
           {.lower = binary([](F a, F b) { return choose(is_true(a) + is_nan(b), a * log_of(b), 0); }),
            .tiling = pointwise});
   ops.add("lerp.Scalar lerp.Tensor",
-          {.lower = elementwise([](C c) { return c.in(0) + argument(c, "weight", 2) * (c.in(1) - c.in(0)); }),
+          {.lower = elementwise([](C c) { return interpolated(c.in(0), c.in(1), argument(c, "weight", 2)); }),
            .tiling = pointwise});
   ops.add("clamp clamp.Tensor", {.lower = elementwise(clamp_both), .tiling = pointwise});
   ops.add("clamp_min", {.lower = elementwise([](C c) { return clamp(c, argument(c, "min", 1), {}); }),
@@ -194,6 +205,9 @@ std::vector<std::optional<Formula>> arguments(const Lowering& call,
     std::optional<Formula>& each = found.emplace_back();
     if (call.op.attribute(name) != nullptr && !is_operand(call, name)) {
       if (call.attribute(name) != nullptr) each = call.real(name);
+      const auto* whole = call.op.find<Index>(name);
+      if (whole != nullptr && std::abs(call.real(name)) >= 0x1p53)
+        each = call.emit.constant({*whole}).reshaped({});
     } else if (const Slot slot = first++; slot < call.op.operands.size() && call.op.operands[slot] != kNone) {
       each = call.operand(slot).view ? Formula(call.in(slot)) : Formula(call.number(slot));
     }

@@ -27,8 +27,8 @@ void arange(Lowering& call) {
   call.emit.emit({Sequence{Sequence::Kind::Count, start, bound("step", 1)}, {call.out()}});
 }
 
-View uniform_scratch(Lowering& call) {
-  const View draws = call.emit.scratch(call.result_shape());
+View uniform_scratch(Lowering& call, Element element = Element::F32) {
+  const View draws = call.emit.scratch(call.result_shape(), element);
   call.emit.draw(draws, {Sequence::Kind::Uniform}, call.stream());
   return draws;
 }
@@ -40,7 +40,7 @@ void uniform(Lowering& call) {
 
 void randint(Lowering& call) {
   const double low = call.real("low", 0);
-  const View draws = call.emit.contiguous(uniform_scratch(call), Element::F64);
+  const View draws = uniform_scratch(call, Element::F64);
   call.emit.assign(call.out(), floor_of(draws * (call.real("high") - low)) + low);
 }
 

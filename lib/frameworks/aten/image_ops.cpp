@@ -81,6 +81,16 @@ ResamplingRule upsampling(Interpolator interpolator, bool aligns_centres) {
     constexpr std::array kNames{"scales_d", "scales_h", "scales_w"};
     while (scales.size() < axes)
       scales.push_back(call.real(axes == 1 ? "scales" : kNames.at(3 - axes + scales.size()), 0));
+    // PyTorch ignores a scale where an axis keeps its size, or is doubled by repeating.
+    const bool is_gradient = call.op.name.find("_backward") != std::string::npos;
+    const bool repeats = interpolator == Interpolator::Nearest && !aligns_centres;
+    for (std::size_t i = 0; i < axes && call.result_shape().size() == axes + 2; ++i) {
+      Index from = call.in(0).dims[2 + i];
+      Index to = call.result_shape()[2 + i];
+      if (is_gradient) std::swap(from, to);
+      if (repeats ? to == from || to == 2 * from : interpolator == Interpolator::Linear && to == from)
+        scales[i] = 0;
+    }
     return interpolating({interpolator, scales, call.flag("align_corners"), aligns_centres});
   };
 }

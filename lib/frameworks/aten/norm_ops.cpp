@@ -20,23 +20,29 @@ View run_norm(Emitter& emit, const View& output, const Norm& stored, double epsi
   return variance;
 }
 
+/// An operand that follows `normalized_shape`, by the slot that it has when that is fixed.
+View after_shape(const Lowering& call, Slot slot) {
+  return call.optional(slot + computed_sizes_in(call, "normalized_shape"));
+}
+
 void layer_norm(Lowering& call) {
-  run_norm(call.emit, call.out(), {call.in(0), call.optional(1), call.optional(2), call.out(1), call.out(2)},
+  run_norm(call.emit, call.out(),
+           {call.in(0), after_shape(call, 1), after_shape(call, 2), call.out(1), call.out(2)},
            call.real("eps"));
 }
 
 void layer_norm_backward(Lowering& call) {
-  norm_gradient(call.emit, {call.in(1), call.optional(4), {}, call.in(2), call.in(3)}, call.in(0),
-                {call.out(0), call.out(1), call.out(2)});
+  norm_gradient(call.emit, {call.in(1), after_shape(call, 4), {}, after_shape(call, 2), after_shape(call, 3)},
+                call.in(0), {call.out(0), call.out(1), call.out(2)});
 }
 
 void rms_norm(Lowering& call) {
-  run_norm(call.emit, call.out(), {call.in(0), call.optional(1), {}, {}, call.out(1)},
+  run_norm(call.emit, call.out(), {call.in(0), after_shape(call, 1), {}, {}, call.out(1)},
            call.real("eps", call.in(0).element == Element::F64 ? 0x1p-52 : 0x1p-23));
 }
 
 void rms_norm_backward(Lowering& call) {
-  norm_gradient(call.emit, {call.in(1), call.optional(3), {}, {}, call.in(2)}, call.in(0),
+  norm_gradient(call.emit, {call.in(1), after_shape(call, 3), {}, {}, after_shape(call, 2)}, call.in(0),
                 {call.out(0), call.out(1)});
 }
 

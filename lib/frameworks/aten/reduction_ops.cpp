@@ -6,13 +6,7 @@
 namespace graphopt::aten {
 namespace {
 
-/// Operand 0, in the type that a `dtype` asks for, if that would change its values.
-View terms_of(Lowering& call) {
-  const Element wanted = call.out().element;
-  const bool is_exact = call.in(0).element == wanted || (is_float(wanted) && bytes_of(wanted) >= 4) ||
-                        (wanted == Element::I64 && !is_float(call.in(0).element));
-  return is_exact ? call.in(0) : call.emit.contiguous(call.in(0), wanted);
-}
+View terms_of(Lowering& call) { return as_terms_of(call.emit, call.in(0), call.out().element); }
 
 LoweringRule reducing(Reduction reduction) {
   return [=](Lowering& call) {

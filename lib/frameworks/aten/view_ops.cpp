@@ -51,9 +51,7 @@ void select(Lowering& call) {
 
 void slice_backward(Lowering& call) {
   call.emit.assign(call.out(), 0);
-  Slot next = 1;
-  for (const AttributeValue& size : call.items("input_sizes")) next += is_operand(size) ? 1 : 0;
-  call.emit.assign(slice_of(call, call.out(), next), call.in(0));
+  call.emit.assign(slice_of(call, call.out(), 1 + computed_sizes_in(call, "input_sizes")), call.in(0));
 }
 
 void slice_scatter(Lowering& call) {
@@ -63,7 +61,9 @@ void slice_scatter(Lowering& call) {
 
 void select_scatter(Lowering& call, const Formula& rest, Slot selected) {
   call.emit.assign(call.out(), rest);
-  call.emit.assign(call.out().selected(call.integer("dim"), call.integer("index")), call.in(selected));
+  auto last = static_cast<Slot>(call.op.operands.size() - 1);
+  const Index position = size_argument(call, "index", last, std::nullopt);
+  call.emit.assign(call.out().selected(call.integer("dim"), position), call.in(selected));
 }
 
 /// The elements of `base`'s storage that the attributes stride and storage_offset select, in that shape.
@@ -121,7 +121,8 @@ Index is_contiguous(const Lowering& call, const View& view) {
   const AttributeValue* format = call.attribute("memory_format");
   const bool has_channels_last =
       format != nullptr && to_json(*format).find("channels_last") != std::string::npos;
-  return has_channels_last ? view.rank >= 4 && view.moved(1, -1).is_contiguous() : view.is_contiguous();
+  if (has_channels_last && view.rank < 4) return 0;
+  return (has_channels_last ? view.moved(1, -1) : view).is_contiguous() ? 1 : 0;
 }
 
 void unbind(Lowering& call) {

@@ -42,10 +42,7 @@ std::vector<Lowered> lower_block(Lowering& call, std::size_t region, std::vector
   }
   for (const std::size_t i : changed) forget(call.emit, arguments[i]);
   std::vector<Lowered> results = call.frame.lower_nested(block, arguments);
-  for (const std::size_t i : changed) {
-    const std::size_t first_captured = arguments.size() - call.op.captured.size();
-    if (i >= first_captured) forget(call.emit, call.frame.values[call.op.captured[i - first_captured]]);
-  }
+  for (const std::size_t i : changed) forget(call.emit, arguments[i]);
   return results;
 }
 

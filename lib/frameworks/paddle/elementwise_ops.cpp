@@ -105,7 +105,7 @@ void add_arithmetic(OpTable& ops) {
   ops.add("atan2_grad",
           {.lower = binary_grad([](B at) { return at.g * at.y / (at.x * at.x + at.y * at.y); },
                                 [](B at) { return at.g * at.x / (at.x * at.x + at.y * at.y) * -1; })});
-  ops.add("lerp", {.lower = elementwise([](C c) { return c.in(0) + c.in(2) * (c.in(1) - c.in(0)); })});
+  ops.add("lerp", {.lower = elementwise([](C c) { return interpolated(c.in(0), c.in(1), c.in(2)); })});
   ops.add("lerp_grad", {.lower = lerp_grad});
   ops.add("add_n", {.facts = {.kind = OpKind::Sum},
                     .lower = add_n,

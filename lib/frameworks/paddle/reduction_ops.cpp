@@ -20,7 +20,8 @@ View spread(Lowering& call, std::string_view operand) {
 
 LoweringRule reducing(Reduction reduction) {
   return [=](Lowering& call) {
-    reduce_over(call.emit, call.out(), call.in(0), call.in(0), axes_of(call), reduction);
+    reduce_over(call.emit, call.out(), as_terms_of(call.emit, call.in(0), call.out().element), call.in(0),
+                axes_of(call), reduction);
   };
 }
 
@@ -80,7 +81,7 @@ void cumsum(Lowering& call, Slot operand, bool is_gradient) {
   const Index axis = call.flag("flatten") ? 0 : call.whole_number(operand + 1);
   const Resampling turning = flipping(call.flag("reverse") != is_gradient ? Dims{axis} : Dims());
   const View sums = emit.scratch(shape, call.out().element);
-  resample(emit, turning, sums, call.in(operand).reshaped(shape));
+  resample(emit, turning, sums, emit.contiguous(call.in(operand), sums.element).reshaped(shape));
   scan(emit, sums, sums, axis, Reduction::Sum);
   const View shifted = call.flag("exclusive") ? emit.scratch(shape, sums.element) : sums;
   if (call.flag("exclusive"))

@@ -62,6 +62,17 @@ void write_part(Lowering& call, const Part& part, const View& values) {
   resample(call.emit, flipping(part.reversed), part.view, values.broadcast(part.view.shape()));
 }
 
+/// The one place to take along one axis, if it is known only when the step runs, as in a loop over a
+/// sequence.
+View computed_position(const Lowering& call, Slot slot) {
+  const Dims axes = call.integers("axes");
+  const Lowered& starts = call.operand(slot);
+  const View start = starts.members.size() == 1 ? starts.members[0].vector : starts.view;
+  const bool is_computed = start && !starts.numbers && !call.emit.known_values(start);
+  return is_computed && axes.size() == 1 && call.integers("decrease_axis") == axes ? start.reshaped({})
+                                                                                   : View();
+}
+
 void slice(Lowering& call) {
   if (call.pads()) {
     require(call.whole_numbers(1) == Dims{0}, "a computed end with a start other than 0");
@@ -69,18 +80,15 @@ void slice(Lowering& call) {
     return;
   }
   require(!call.operand(0).count, "an operand whose size depends on the data");
-  // As in a loop over a sequence, the one element to take may be known only when the step runs.
-  const Dims axes = call.integers("axes");
-  const Lowered& starts = call.operand(1);
-  const View start = starts.members.size() == 1 ? starts.members[0].vector : starts.view;
-  if (axes.size() == 1 && call.integers("decrease_axis") == axes && start && !starts.numbers &&
-      !call.emit.known_values(start))
-    return take(call.emit, call.out(), call.in(0), axes[0], start.reshaped({}), true);
+  if (const View position = computed_position(call, 1))
+    return take(call.emit, call.out(), call.in(0), call.integers("axes")[0], position, true);
   read_part(call, call.out(), part_of(call, call.in(0), 1, false));
 }
 
 void slice_grad(Lowering& call, bool has_steps) {
   call.emit.assign(call.out(), 0);
+  if (const View position = computed_position(call, 2))
+    return put(call.emit, call.out(), call.integers("axes")[0], position, call.in(1), Reduction::None);
   const Part part = part_of(call, call.out(), 2, has_steps);
   write_part(call, part, call.in(1).reshaped(part.view.shape()));
 }
@@ -98,7 +106,8 @@ View as_assigned(const Lowering& call, const View& values, const View& part) {
   return view;
 }
 
-void set_value(Lowering& call, const View& values, Slot starts) {
+void set_value(Lowering& call, View values, Slot starts) {
+  if (values.buffer == call.in(0).buffer) values = call.emit.computed(values, values.shape(), values.element);
   call.emit.assign(call.out_in_place(), call.in(0));
   const Part part = part_of(call, call.out(), starts, true);
   write_part(call, part, as_assigned(call, values, part.view));

@@ -210,13 +210,18 @@ GRAPHOPT_VECTORIZED void run_float_units(const Map& map, const std::vector<View>
   run_units<float>(map, views, partition, begin);
 }
 
+GRAPHOPT_VECTORIZED void run_double_units(const Map& map, const std::vector<View>& views,
+                                          const WorkPartition& partition, Index begin) {
+  run_units<double>(map, views, partition, begin);
+}
+
 }  // namespace
 
 void run(const Map& map, const std::vector<View>& views) {
   const WorkPartition partition{views[0], map.reduction != Reduction::None};
   const auto run_task = map.precision == Element::F32
                             ? run_float_units
-                            : (map.precision == Element::F64 ? run_units<double> : run_units<Index>);
+                            : (map.precision == Element::F64 ? run_double_units : run_units<Index>);
   for_each_task(divide_up(partition.units, partition.units_per_task),
                 [&](Index task) { run_task(map, views, partition, task * partition.units_per_task); });
 }

@@ -191,4 +191,4 @@ def test_the_gpu_check_passes_from_its_folder_and_can_fail(tmp_path, device, tes
     assert re.findall("FAILED (.*)", done.stdout) == ["tanh"], done.stdout
     assert "is beside a kernel" in done.stdout
     assert re.search(r"the bridge: \d+ passed, 0 failed", done.stdout)
-    assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 10} passed, 1 failed\n")
+    assert done.stdout.endswith(f"{len(KERNELS) + len(TINY) + 11} passed, 1 failed\n")

@@ -21,7 +21,7 @@ from architectures import Step
 from graphopt._program import find_program
 from torch_models import Loss, Recipe, llama
 
-ROUNDS, STEPS = 9, 4
+ROUNDS, STEPS = 5, 4
 
 
 def transformer() -> Recipe:

@@ -82,8 +82,8 @@ def test_a_hidden_write_survives_dce_and_the_file_is_unchanged(tool):
 def test_an_op_without_a_kernel_does_not_run_as_the_copy_that_it_claims_to_be(tool):
     done = tool(
         "run",
-        write(tool.folder / "in.json", op("lgamma.default", "x", "z", copy=True)),
+        write(tool.folder / "in.json", op("digamma.default", "x", "z", copy=True)),
         "--device=cpu",
         status=4,
     )
-    assert "aten.lgamma.default" in done.stderr
+    assert "aten.digamma.default" in done.stderr

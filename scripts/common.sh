@@ -2,6 +2,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing, so only the modules that are imported are, and those once
+
 if command -v ccache >/dev/null || command -v apt-get >/dev/null; then
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
 fi
@@ -46,7 +48,7 @@ python_environment() {
   ! command -v apt-get >/dev/null || python=/usr/bin/python3
   [ -x .venv/bin/pip ] || $python -m venv .venv
   if ! cmp -s pyproject.toml .venv/installed.toml; then
-    .venv/bin/pip install --quiet --editable '.[dev]' --config-settings=wheel.cmake=false  # it uses build/graphopt
+    .venv/bin/pip install --quiet --no-compile --editable '.[dev]' --config-settings=wheel.cmake=false  # it uses build/graphopt
     cp pyproject.toml .venv/installed.toml
   fi
 }

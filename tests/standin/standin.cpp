@@ -27,7 +27,9 @@ char* map_lazily(size_t bytes) {
 
 bool holds(const std::map<char*, size_t>& blocks, char* address) {
   auto block = blocks.upper_bound(address);
-  return block != blocks.begin() && (--block, address < block->first + block->second);
+  if (block == blocks.begin()) return false;
+  --block;
+  return address < block->first + block->second;
 }
 
 int succeed() { return 0; }
@@ -42,7 +44,7 @@ long standin_launches, standin_syncs;
 long standin_host_is_ahead;  // if set, an event is not complete until the host has waited
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  std::lock_guard lock(mutex);
+  std::scoped_lock lock(mutex);
   if (standin_device_bytes + bytes > standin_capacity) return cudaErrorMemoryAllocation;
   *pointer = map_lazily(bytes);
   device_blocks[static_cast<char*>(*pointer)] = bytes;
@@ -50,7 +52,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   return cudaSuccess;
 }
 cudaError_t cudaFree(void* pointer) {
-  std::lock_guard lock(mutex);
+  std::scoped_lock lock(mutex);
   if (auto block = device_blocks.extract(static_cast<char*>(pointer))) {
     standin_device_bytes -= block.mapped();
     munmap(pointer, block.mapped());
@@ -59,14 +61,14 @@ cudaError_t cudaFree(void* pointer) {
   return cudaSuccess;
 }
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
-  std::lock_guard lock(mutex);
+  std::scoped_lock lock(mutex);
   *pointer = map_lazily(bytes);
   pinned_blocks[static_cast<char*>(*pointer)] = bytes;
   standin_pinned_bytes += bytes;
   return cudaSuccess;
 }
 cudaError_t cudaFreeHost(void* pointer) {
-  std::lock_guard lock(mutex);
+  std::scoped_lock lock(mutex);
   if (auto block = pinned_blocks.extract(static_cast<char*>(pointer))) standin_pinned_bytes -= block.mapped();
   return cudaSuccess;
 }
@@ -76,7 +78,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return cudaSuccess;
 }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
-  std::lock_guard lock(mutex);
+  std::scoped_lock lock(mutex);
   char* address = static_cast<char*>(const_cast<void*>(pointer));
   *attributes = {};
   if (holds(device_blocks, address)) attributes->type = cudaMemoryTypeDevice;

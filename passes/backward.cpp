@@ -21,7 +21,8 @@ Pass backward_pass() {
                                           .no_grad = options.list("no_grad"),
                                           .undetach = options.flag("undetach"),
                                           .train = options.if_given("train", &Options::flag)});
-          }};
+          },
+          true};
 }
 
 }  // namespace graphopt

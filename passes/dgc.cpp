@@ -19,14 +19,16 @@ Pass dgc_pass() {
         "clip each compressed gradient before decay and accumulation, as the paper does"},
        {"bucket_size", Kind::Bytes, "",
         "gradients to exchange at once; by default an eighth, and at least 25MiB"}},
-      [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
-        return run_dgc(program, {.ranks = options.if_given("nranks", &Options::count),
-                                 .sparsities = options.numbers("sparsity"),
-                                 .ramp_begin = options.count("rampup_begin_step"),
-                                 .ramp_steps = options.count("rampup_step"),
-                                 .min_elements = options.count("min_elements"),
-                                 .clip_norm = options.if_given("clip_norm", &Options::number),
-                                 .bucket_bytes = options.if_given("bucket_size", &Options::bytes)});
+      [](const Program& program, const Options& options, const PassSettings& settings) {
+        return run_dgc(program,
+                       {.ranks = options.if_given("nranks", &Options::count),
+                        .sparsities = options.numbers("sparsity"),
+                        .ramp_begin = options.count("rampup_begin_step"),
+                        .ramp_steps = options.count("rampup_step"),
+                        .min_elements = options.count("min_elements"),
+                        .clip_norm = options.if_given("clip_norm", &Options::number),
+                        .bucket_bytes = options.if_given("bucket_size", &Options::bytes)},
+                       settings.device);
       }};
 }
 

@@ -51,6 +51,7 @@ OptimizerSettings read_settings(const Options& options) {
     settings.clipping_limit = options.number(name);
     if (settings.clipping_limit == 0) fail("{}: it must be above 0", name);
   }
+  settings.has_master_weights = options.flag("master_weights");
   return settings;
 }
 
@@ -73,10 +74,12 @@ Pass optimizer_pass() {
            {"no_decay", Kind::List, "", "selectors of parameters that do not decay"},
            {"clip_value", Kind::Number, "", "clip each entry of a gradient"},
            {"clip_norm", Kind::Number, "", "clip each gradient by its norm"},
-           {"clip_global_norm", Kind::Number, "", "clip all gradients by their joint norm"}},
+           {"clip_global_norm", Kind::Number, "", "clip all gradients by their joint norm"},
+           {"master_weights", Kind::Flag, "true", "update half-precision parameters in a float32 copy"}},
           [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
             return run_optimizer(program, read_settings(options), options.list("no_decay"));
-          }};
+          },
+          true};
 }
 
 }  // namespace graphopt

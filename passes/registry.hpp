@@ -12,6 +12,7 @@ Pass fit_pass();
 Pass tile_pass();
 Pass dgc_pass();
 Pass seed_dropout_pass();
+Pass loss_pass();
 Pass backward_pass();
 Pass optimizer_pass();
 Pass split_pass();

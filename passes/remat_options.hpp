@@ -37,7 +37,8 @@ inline RematOptions read_remat_options(const Options& options) {
   return {{.fences = options.if_given("fences", &Options::flag).value_or(true),
            .host_to_host = options.if_given("target", &Options::text) == "cpu"},
           options.if_given("dropout", &Options::text) == "seed",
-          options.given("exclude") ? options.list("exclude") : std::vector<std::string>()};
+          options.given("exclude") ? options.list("exclude") : std::vector<std::string>(),
+          options.are_defaults()};
 }
 
 }  // namespace graphopt

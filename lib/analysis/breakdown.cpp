@@ -5,6 +5,20 @@
 #include "analysis/stats.hpp"
 
 namespace graphopt {
+namespace {
+
+void merge_smallest(std::vector<Breakdown::Scope>& scopes, std::size_t most) {
+  for (; scopes.size() > most; scopes.pop_back()) {
+    Breakdown::Scope& others = scopes[most - 1];
+    others.name = "(others)";
+    others.instances += scopes.back().instances;
+    others.bytes += scopes.back().bytes;
+    for (std::size_t use = 0; use < others.by_use.size(); ++use)
+      others.by_use.at(use) += scopes.back().by_use.at(use);
+  }
+}
+
+}  // namespace
 
 Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most) {
   std::vector<LiveRange> live = find_live_ranges(program, infer_phases(program));
@@ -28,16 +42,18 @@ Breakdown break_down_peak(const Program& program, const Memory& memory, std::siz
         group.bytes += by_use.at(use);
       }
     }
-    if (groups.size() > most) break;
+    if (groups.size() > most && (depth > 1 || most < 2)) break;
     breakdown.scopes.clear();
     for (auto& [pattern, entry] : groups) {
       auto& [group, instances] = entry;
-      group.name = instances.size() == 1 ? *instances.begin() : pattern;
+      group.name = name_of_all(instances);
       group.instances = instances.size();
       breakdown.scopes.push_back(std::move(group));
     }
   }
   std::ranges::stable_sort(breakdown.scopes, std::greater(), &Breakdown::Scope::bytes);
+  merge_smallest(breakdown.scopes, most);
+  std::erase_if(live, [](const LiveRange& range) { return range.value == kNone; });
   std::ranges::stable_sort(live, std::greater(), &LiveRange::bytes);
   live.resize(std::min(live.size(), most));
   for (const LiveRange& range : live) breakdown.scope_of_largest.emplace_back(scopes[range.defined_at]);

@@ -2,6 +2,7 @@
 
 #include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
+#include "ir/profile.hpp"
 
 namespace graphopt {
 namespace {
@@ -92,7 +93,7 @@ std::int64_t bytes_sent(const Program& program, const Op& op, std::size_t stage)
   return bytes;
 }
 
-Cost cost_of(const Program& program, const Op& op, const Device& device) {
+static Cost modelled_cost(const Program& program, const Op& op, const Device& device) {
   double read = 0;
   double written = 0;
   if (!moves_no_data(op)) {
@@ -114,8 +115,29 @@ Cost cost_of(const Program& program, const Op& op, const Device& device) {
   const double busy = std::max({arithmetic, cost.memory_bytes / device.bytes_per_second,
                                 cost.link_bytes / device.link_bytes_per_second});
   cost.seconds = op.facts.seconds.value_or(busy > 0 ? busy + device.launch_seconds : 0);
-  cost.seconds = device.profile.seconds_of(program, op).value_or(cost.seconds);
   return cost;
+}
+
+Cost cost_of(const Program& program, const Op& op, const Device& device) {
+  Cost cost = modelled_cost(program, op, device);
+  if (const Measurement* measured = measurement_of(program, op)) {
+    cost.seconds = measured->seconds;
+  } else if (!op.facts.is_transfer() && !op.facts.seconds) {
+    cost.seconds *= device.slowdown;
+  }
+  return cost;
+}
+
+double measured_slowdown(const Program& program, const Device& device) {
+  double measured = 0;
+  double modelled = 0;
+  for (const Op& op : program.ops) {
+    const Measurement* measurement = measurement_of(program, op);
+    if (measurement == nullptr) continue;
+    measured += measurement->seconds;
+    modelled += modelled_cost(program, op, device).seconds;
+  }
+  return modelled > 0 ? measured / modelled : 1;
 }
 
 Cost cost_of(const Program& program, const Device& device) {

@@ -22,6 +22,9 @@ std::int64_t bytes_sent(const Program& program, const Op& op, std::size_t stage 
 /// free.
 Cost cost_of(const Program& program, const Op& op, const Device& device);
 
+/// How many times longer than modelled the ops in the program's profile took, all told.
+double measured_slowdown(const Program& program, const Device& device);
+
 /// Ops run one after another. Where the framework lets transfers run beside them, those queue on one link,
 /// and an op waits for a fetch that it reads, or for a copy to the host before the original can be freed.
 Cost cost_of(const Program& program, const Device& device);

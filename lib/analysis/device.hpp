@@ -3,9 +3,10 @@
 // The modelled device, and presets for real cards.
 
 #include <array>
+#include <cstdint>
 #include <optional>
-
-#include "ir/profile.hpp"
+#include <string>
+#include <vector>
 
 namespace graphopt {
 
@@ -21,8 +22,8 @@ struct Device {
   double network_latency = 25e-6;
   double launch_seconds = 0;  ///< Added to each op that runs a kernel.
   std::array<std::optional<double>, kPrecisionNames.size()> flops_by_precision;
-  std::string preset;  ///< The one that it started from, if any.
-  Profile profile;
+  std::string preset;   ///< The one that it started from, if any.
+  double slowdown = 1;  ///< Of kernels that a profile lacks, against their modelled time.
 
   [[nodiscard]] double flops_per_second_in(Precision precision) const {
     return flops_by_precision.at(static_cast<std::size_t>(precision)).value_or(flops_per_second);

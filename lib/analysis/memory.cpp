@@ -44,7 +44,8 @@ struct Liveness {
   std::vector<ValueId> reused;
 };
 
-std::pair<std::int64_t, OpId> find_peak(const Program& program, const Liveness& liveness, bool on_host) {
+/// The bytes of the storages that are alive during each op.
+std::vector<std::int64_t> live_bytes(const Program& program, const Liveness& liveness, bool on_host) {
   std::vector<std::int64_t> live(program.ops.size() + 2);
   for (StorageId id = 0; id < liveness.last_read.size(); ++id) {
     const Storage& storage = liveness.storages.all[id];
@@ -53,8 +54,7 @@ std::pair<std::int64_t, OpId> find_peak(const Program& program, const Liveness& 
     live[liveness.last_read[id] + 1] -= storage.bytes;
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
-  const auto peak = std::ranges::max_element(live);
-  return {*peak, *peak == 0 ? kNone : static_cast<OpId>(peak - live.begin())};
+  return live;
 }
 
 MemoryUse use_of(const Program& program, const Phases& phases, OpId defined_at, OpId last_read) {
@@ -81,15 +81,31 @@ std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& ph
     if (defined_at != kNone && !on_host)
       ranges.push_back({owner, defined_at, last, bytes, use_of(program, phases, defined_at, last)});
   }
+  const auto storages = std::ssize(ranges);
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    if (const std::int64_t bytes = program.ops[id].facts.scratch_bytes; bytes > 0)
+      ranges.push_back({kNone, id, id, bytes});
+  }
+  std::ranges::inplace_merge(ranges, ranges.begin() + storages, {}, &LiveRange::defined_at);
   return ranges;
 }
 
 std::vector<ValueId> find_reuses(const Program& program) { return Liveness(program).reused; }
 
+std::int64_t peak_without_scratch(const Program& program) {
+  return std::ranges::max(live_bytes(program, Liveness(program), false));
+}
+
 Memory measure_memory(const Program& program, const Phases& phases) {
   const Liveness liveness(program);
-  Memory memory{.host_peak = find_peak(program, liveness, true).first};
-  std::tie(memory.peak, memory.peak_op) = find_peak(program, liveness, false);
+  std::vector<std::int64_t> live = live_bytes(program, liveness, false);
+  for (OpId id = 0; id < program.op_count(); ++id) live[id] += program.ops[id].facts.scratch_bytes;
+  const auto peak = std::ranges::max_element(live);
+  Memory memory{.peak = *peak, .host_peak = std::ranges::max(live_bytes(program, liveness, true))};
+  if (memory.peak > 0) {
+    memory.peak_op = static_cast<OpId>(peak - live.begin());
+    memory.temporaries = memory.scratch = program.ops[memory.peak_op].facts.scratch_bytes;
+  }
   const std::array by_use{&memory.activations, &memory.recomputed, &memory.gradients, &memory.temporaries};
   for (StorageId id = 0; id < liveness.last_read.size(); ++id) {
     const auto& [owner, defined_at, bytes, on_host] = liveness.storages.all[id];

@@ -19,6 +19,7 @@ struct Memory {
   std::int64_t recomputed = 0;   ///< Made by clones.
   std::int64_t gradients = 0;    ///< Made by the backward pass for the update or as outputs.
   std::int64_t temporaries = 0;
+  std::int64_t scratch = 0;  ///< The part of the temporaries that is inside the kernel.
 
   // Resident before the step, and not part of the peak.
   std::int64_t data = 0;
@@ -26,6 +27,7 @@ struct Memory {
   std::int64_t state = 0;
 
   [[nodiscard]] std::int64_t resident() const { return data + parameters + state; }
+  [[nodiscard]] std::int64_t total() const { return peak + resident(); }
 };
 
 /// The four parts of `Memory::peak`.
@@ -34,7 +36,7 @@ std::string_view name_of(MemoryUse use);
 
 /// A storage that the step allocates on the device, from one op up to and including another.
 struct LiveRange {
-  ValueId value = kNone;
+  ValueId value = kNone;  ///< kNone for a kernel's scratch.
   OpId defined_at = 0;
   OpId last = 0;
   std::int64_t bytes = 0;
@@ -46,6 +48,9 @@ std::vector<LiveRange> find_live_ranges(const Program& program, const Phases& ph
 
 /// For each value, the dying operand that it is built over, or kNone.
 std::vector<ValueId> find_reuses(const Program& program);
+
+/// The peak of the values alone, which is what the runtime's arena holds.
+std::int64_t peak_without_scratch(const Program& program);
 
 Memory measure_memory(const Program& program, const Phases& phases);
 inline Memory measure_memory(const Program& program) {

@@ -83,7 +83,8 @@ OpId find_update_begin(const Program& program, OpId backward_begin) {
         only_gradients && (kind == OpKind::Sum || kind == OpKind::Pack || kind == OpKind::Unpack);
     const bool computes_gradient =
         id >= backward_begin && (kind == OpKind::Gradient || reads_activation || accumulates);
-    if (computes_gradient) begin = id + 1;
+    if (computes_gradient && (kind != OpKind::Pack || reads_activation))
+      begin = id + 1;  // an update may pack too
     for (const ValueId result : op.results) {
       if (computes_gradient) source[result] = Gradient;
       if (id < backward_begin && reads_activation) source[result] = Activation;

@@ -9,6 +9,7 @@ namespace graphopt {
 namespace {
 
 constexpr std::string_view kSeparators = "/.";
+constexpr std::size_t kLeastOpsOfALayer = 5;  ///< In any stack but the first: two embeddings are not one.
 
 /// `a`, `a/b` and `a/b/c` for `a/b/c`.
 std::vector<std::string_view> prefixes_of(std::string_view scope) {
@@ -65,6 +66,21 @@ bool end_with_the_same_op(const Program& program, const std::vector<OpRange>& ca
       calls, [&](OpRange call) { return ++counts[program.ops[call.end - 1].name] * 4 >= calls.size() * 3; });
 }
 
+// Of the patterns that cover nearly the most ops, the finest.
+const ModuleCalls* likeliest_layers(const Program& program,
+                                    const std::map<std::string, ModuleCalls>& by_pattern) {
+  std::size_t most_ops = 0;
+  for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops);
+  const auto score = [&](const ModuleCalls& calls) {
+    return std::pair(end_with_the_same_op(program, calls.ranges), calls.ranges.size());
+  };
+  const ModuleCalls* best = nullptr;
+  for (const auto& [pattern, calls] : by_pattern) {
+    if (calls.ops * 10 >= most_ops * 9 && (best == nullptr || score(calls) > score(*best))) best = &calls;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::string without_numbers(std::string_view path) {
@@ -78,6 +94,23 @@ std::string without_numbers(std::string_view path) {
     at = stop + 1;
   }
   return pattern;
+}
+
+std::string name_of_all(const std::set<std::string_view>& scopes) {
+  const auto module_at = [](std::string_view scope, std::size_t depth) {
+    return scope_at_depth(scope, depth + 1).substr(scope_at_depth(scope, depth).size());
+  };
+  std::string name;
+  for (std::size_t depth = 0; !scopes.empty() && !module_at(*scopes.begin(), depth).empty(); ++depth) {
+    std::string_view module = module_at(*scopes.begin(), depth);
+    const bool is_common = std::ranges::all_of(
+        scopes, [&](std::string_view scope) { return module_at(scope, depth) == module; });
+    const std::size_t separator = depth == 0 ? 0 : 1;
+    name.append(module.substr(0, separator));
+    module.remove_prefix(separator);
+    name += is_common ? std::string(module) : without_numbers(module);
+  }
+  return name;
 }
 
 std::string_view scope_at_depth(std::string_view scope, std::size_t depth) {
@@ -139,15 +172,21 @@ std::vector<OpRange> find_layers(const Program& program, OpId end) {
   });
   std::erase_if(by_pattern, [](const auto& entry) { return entry.second.ranges.size() < 2; });
 
-  std::size_t most_ops = 0;
-  for (const auto& [pattern, calls] : by_pattern) most_ops = std::max(most_ops, calls.ops);
+  // A model may have several stacks, as an encoder and a decoder are. Each has a stretch of the pass to
+  // itself.
   std::vector<OpRange> layers;
-  const auto score = [&](const std::vector<OpRange>& calls) {
-    return std::pair(end_with_the_same_op(program, calls), calls.size());
-  };
-  for (const auto& [pattern, calls] : by_pattern) {
-    if (calls.ops * 10 >= most_ops * 9 && score(calls.ranges) > score(layers)) layers = calls.ranges;
+  std::size_t least_ops = 0;
+  while (const ModuleCalls* stack = likeliest_layers(program, by_pattern)) {
+    if (layers.empty()) least_ops = stack->ops / 10;
+    std::ranges::copy(stack->ranges, std::back_inserter(layers));
+    const OpRange taken{stack->ranges.front().begin, stack->ranges.back().end};
+    std::erase_if(by_pattern, [&](const auto& entry) {
+      const std::vector<OpRange>& calls = entry.second.ranges;
+      return (calls.front().begin < taken.end && taken.begin < calls.back().end) ||
+             entry.second.ops < std::max(least_ops, kLeastOpsOfALayer * calls.size());
+    });
   }
+  std::ranges::sort(layers, {}, &OpRange::begin);
   return layers;
 }
 

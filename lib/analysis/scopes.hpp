@@ -2,6 +2,7 @@
 
 // A scope is a path of modules, separated by `/` (Paddle) or `.` (PyTorch).
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace graphopt {
 
 /// `Net/Block` for `Net/Block_3`; `net.h.*` for `net.h.3`.
 std::string without_numbers(std::string_view path);
+
+/// One name for scopes that differ only in their numbers, without those in which they do.
+std::string name_of_all(const std::set<std::string_view>& scopes);
 
 /// Its first `depth` modules.
 std::string_view scope_at_depth(std::string_view scope, std::size_t depth);
@@ -27,7 +31,8 @@ std::vector<std::string_view> inherit_scopes(const Program& program);
 std::vector<OpRange> find_module_calls(const Program& program, const std::string& glob, OpId end);
 
 /// The calls of the model's repeated block: of the paths that differ only in their numbers, those that
-/// cover the most ops, taken at the finest level that still covers nearly as many. Empty if nothing repeats.
+/// cover the most ops, taken at the finest level that still covers nearly as many. Further stacks follow in
+/// the same way. Empty if nothing repeats.
 std::vector<OpRange> find_layers(const Program& program, OpId end);
 
 }  // namespace graphopt

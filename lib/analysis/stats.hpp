@@ -39,7 +39,8 @@ struct Breakdown {
   std::vector<std::string> scope_of_largest;
 };
 
-/// Scopes are cut to the greatest depth at which there are at most `most`, and that many values are listed.
+/// Scopes are cut to the greatest depth at which there are at most `most`, or else the smallest of the
+/// outermost are merged, and that many values are listed.
 Breakdown break_down_peak(const Program& program, const Memory& memory, std::size_t most);
 
 }  // namespace graphopt

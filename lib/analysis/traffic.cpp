@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "analysis/phases.hpp"
+
 namespace graphopt {
 namespace {
 
@@ -56,6 +58,30 @@ void count_exchanges(const Program& program, Traffic& traffic) {
   }
 }
 
+double exchange_seconds(const Traffic& traffic, std::int64_t ranks, const Device& device) {
+  // One all-gather is of positions, and one of values.
+  return 2 * gather_seconds(static_cast<double>(traffic.selected_bytes) / 2, ranks, device) +
+         reduce_seconds(traffic.skipped_bytes, ranks, device);
+}
+
+// All of the update but its optimizer ops and collectives is put down to compression.
+double find_break_even_bandwidth(const Program& program, const Traffic& traffic, const Device& device) {
+  const Phases phases = infer_phases(program);
+  double added_seconds = 0;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (phases.of_op[id] == Phase::Update && !op.facts.update && op.facts.effect != Effect::Collective)
+      added_seconds += cost_of(program, op, device).seconds;
+  }
+  const std::int64_t ranks = std::max<std::int64_t>(traffic.ranks, 2);
+  const auto saving_on = [&](double bytes_per_second, double latency) {
+    const Device link{.network_bytes_per_second = bytes_per_second, .network_latency = latency};
+    return reduce_seconds(traffic.dense_bytes, ranks, link) - exchange_seconds(traffic, ranks, link);
+  };
+  added_seconds -= saving_on(std::numeric_limits<double>::infinity(), device.network_latency);
+  return added_seconds > 0 ? std::max(0.0, saving_on(1, 0)) / added_seconds : 0;
+}
+
 }  // namespace
 
 std::optional<Traffic> measure_traffic(const Program& program, const Device& device) {
@@ -67,13 +93,11 @@ std::optional<Traffic> measure_traffic(const Program& program, const Device& dev
     if (program.values[input].name.starts_with(kDgcPrefix))
       traffic.added_state_bytes += program.bytes_of(input);
   }
-  for (std::int64_t ranks = 2; ranks <= kMostRanks; ranks *= 2) {
-    // One all-gather is of positions, and one of values.
-    const double gathered =
-        2 * gather_seconds(static_cast<double>(traffic.selected_bytes) / 2, ranks, device);
+  for (std::int64_t ranks = 2; ranks <= kMostRanks; ranks *= 2)
     traffic.scaling.push_back({ranks, reduce_seconds(traffic.dense_bytes, ranks, device),
-                               gathered + reduce_seconds(traffic.skipped_bytes, ranks, device)});
-  }
+                               exchange_seconds(traffic, ranks, device)});
+  if (traffic.selected_bytes > 0)
+    traffic.break_even_bytes_per_second = find_break_even_bandwidth(program, traffic, device);
   return traffic;
 }
 

@@ -28,6 +28,14 @@ struct Traffic {
   std::int64_t added_state_bytes = 0;
   std::int64_t break_even_ranks = 0;  ///< From here on, gathering moves more bytes than a dense all-reduce.
 
+  /// On a slower link, the exchange saves more time than selecting costs. 0 if there is no such link.
+  double break_even_bytes_per_second = 0;
+
+  /// Over the whole model, positions and dense parameters included.
+  [[nodiscard]] double compression() const {
+    return static_cast<double>(dense_bytes) / static_cast<double>(selected_bytes + skipped_bytes);
+  }
+
   struct Point {
     std::int64_t ranks = 0;
     double dense_seconds = 0;

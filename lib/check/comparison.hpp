@@ -54,11 +54,13 @@ struct Matching {
 };
 
 /// Pairs ops by what they read and compute, whatever their names and order. An op that differs is still
-/// paired if its place is clear, so that one change does not spread to all later ops.
-Matching match_ops(const Comparison& comparison);
+/// paired if its place is clear, so that one change does not spread to all later ops. If it
+/// `looks_for_layers`, an op that only reads an inserted layer's result in place of its operand has not
+/// changed.
+Matching match_ops(const Comparison& comparison, bool looks_for_layers = false);
 
-/// B with A's names for the inputs that were only renamed: those of the same kind and type, in order.
-/// Nothing if there are none.
+/// B with A's names for the inputs that were only renamed: those of the same kind and type, in order,
+/// and around any layer that one of the programs lacks. Nothing if there are none.
 std::optional<Program> with_input_names_of(const Program& a, const Program& b);
 
 }  // namespace graphopt::check

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <map>
-#include <set>
 
 #include <fmt/format.h>
 
@@ -54,8 +53,10 @@ class Classifier {
       if (is_added && (op.facts.is_transfer() || op.facts.kind == OpKind::Wait)) kind = ChangeKind::Offloaded;
       is_helper[id] = is_helper[id] || is_auxiliary(program, op);
       if (is_helper[id] && kind_of_reader[id] != ChangeKind::Same) kind = kind_of_reader[id];
-      if (is_added && (op.facts.kind == OpKind::Fence || (op.facts.kind == OpKind::Pack && kind == fallback &&
-                                                          is_repack(program, op, producers))))
+      if (is_added &&
+          (op.facts.kind == OpKind::Fence ||
+           (op.facts.kind == OpKind::Pack && kind == fallback &&
+            (is_repack(program, op, producers) || (has_clones && kind_of_reader[id] == ChangeKind::Same)))))
         kind = has_clones ? ChangeKind::Recomputed : ChangeKind::Offloaded;
       kinds[id] = kind;
       op.for_each_use([&](Slot slot, ValueId value) {
@@ -123,10 +124,11 @@ void mark_tiles(const Program& a, const std::vector<std::size_t>& tiles, Diff& d
 Diff diff_by_names(const Program& a, const Program& b) {
   Diff result{.proof = prove(a, b)};
   const bool is_tiled = result.proof.verdict == Verdict::Rounding;
-  const TiledMatching tiled =
-      is_tiled ? match_tiled_ops(a, b) : TiledMatching{match_ops(Comparison(a, b, {.assumes_copies = true}))};
-  const Matching& matching = tiled.matching;
   const bool compresses = is_compressed(b) && !is_compressed(a);
+  const TiledMatching tiled =
+      is_tiled ? match_tiled_ops(a, b)
+               : TiledMatching{match_ops(Comparison(a, b, {.assumes_copies = true}), !compresses)};
+  const Matching& matching = tiled.matching;
   const Classifier removed(a, matching.match_in_b, ChangeKind::Removed, compresses);
   const Classifier added(b, matching.match_in_a, ChangeKind::Added, compresses);
   const std::vector<std::string_view> scopes_a = inherit_scopes(a);
@@ -181,66 +183,6 @@ Diff diff(const Program& a, const Program& b) {
   Diff result = diff_by_names(a, renamed ? *renamed : b);
   result.pairs_renamed_inputs = renamed.has_value();
   return result;
-}
-
-std::vector<ChangeGroup> group_changes(const Program& a, const Program& b, const Diff& diff,
-                                       std::size_t most_groups, bool folds_numbers) {
-  const auto pattern_of = [&](std::string_view scope) {
-    return folds_numbers ? without_numbers(scope) : std::string(scope);
-  };
-  std::set<std::pair<ChangeKind, std::string_view>> places;
-  for (const OpChange& change : diff.ops) {
-    if (change.kind != ChangeKind::Same) places.emplace(change.kind, change.scope);
-  }
-  constexpr std::size_t kDeepest = 12;
-  std::size_t depth = 0;
-  for (; depth < kDeepest; ++depth) {
-    std::set<std::pair<ChangeKind, std::string>> deeper;
-    for (const auto& [kind, scope] : places)
-      deeper.emplace(kind, pattern_of(scope_at_depth(scope, depth + 1)));
-    if (deeper.size() > most_groups) break;
-  }
-
-  struct Accumulator {
-    ChangeGroup group;
-    std::set<std::string_view> instances;
-    std::map<std::string_view, std::size_t> types;
-  };
-  std::map<std::pair<ChangeKind, std::string>, std::size_t> positions;
-  std::vector<Accumulator> entries;
-  std::set<ChangeKind> has_main_op;  // helpers are shown only where there is nothing else
-  for (const OpChange& change : diff.ops) {
-    if (!change.is_helper) has_main_op.insert(change.kind);
-  }
-  for (const OpChange& change : diff.ops) {
-    if (change.kind == ChangeKind::Same || (change.is_helper && has_main_op.contains(change.kind))) continue;
-    const std::string_view scope = scope_at_depth(change.scope, depth);
-    const auto [position, is_new] = positions.try_emplace({change.kind, pattern_of(scope)}, entries.size());
-    if (is_new) entries.push_back({{change.kind, position->first.second}});
-    Accumulator& entry = entries[position->second];
-    const Program& program = change.in_b == kNone ? a : b;
-    const Op& op = program.ops[change.in_b == kNone ? change.in_a : change.in_b];
-    entry.instances.insert(scope);
-    ++entry.types[op.name];
-    ++entry.group.ops;
-    if (entry.group.detail.empty() &&
-        (change.kind == ChangeKind::Changed || change.kind == ChangeKind::Tiled))
-      entry.group.detail = change.detail;
-    for (Slot slot = 0; slot < op.results.size(); ++slot)
-      entry.group.bytes += op.facts.viewed_by(slot) == kNone && op.facts.kind != OpKind::ToDevice
-                               ? program.bytes_of(op.results[slot])
-                               : 0;
-  }
-  std::vector<ChangeGroup> groups;
-  for (auto& [group, instances, types] : entries) {
-    group.instances = instances.size();
-    if (instances.size() == 1) group.scope = *instances.begin();
-    group.op_types.assign(types.begin(), types.end());
-    std::ranges::stable_sort(group.op_types, std::greater(), &std::pair<std::string, std::size_t>::second);
-    groups.push_back(std::move(group));
-  }
-  std::ranges::stable_sort(groups, {}, &ChangeGroup::kind);
-  return groups;
 }
 
 }  // namespace graphopt::check

@@ -41,19 +41,4 @@ struct Diff {
 /// Renaming values or reordering independent ops is no difference.
 Diff diff(const Program& a, const Program& b);
 
-/// The changes of one kind in scopes that differ only in their numbers.
-struct ChangeGroup {
-  ChangeKind kind = ChangeKind::Same;
-  std::string scope;
-  std::size_t instances = 0;  ///< Of that scope.
-  std::size_t ops = 0;
-  std::int64_t bytes = 0;                                     ///< Of their results.
-  std::vector<std::pair<std::string, std::size_t>> op_types;  ///< The commonest first.
-  std::string detail;                                         ///< Of the first.
-};
-
-/// Scopes are cut to the greatest depth at which there are at most `most_groups`.
-std::vector<ChangeGroup> group_changes(const Program& a, const Program& b, const Diff& diff,
-                                       std::size_t most_groups, bool folds_numbers = true);
-
 }  // namespace graphopt::check

@@ -100,6 +100,14 @@ TermSet shared_frontier(const Comparison& comparison, TermId root) {
   return shared;
 }
 
+/// With the value behind each one that was read after a write in place, such as an unscaling.
+TermSet before_writes(const Terms& terms, TermSet read) {
+  for (const TermId term : TermSet(read)) {
+    if (terms[term].kind == Term::Kind::Load) read.insert(terms[term].children[0]);
+  }
+  return read;
+}
+
 bool intersect(const TermSet& small, const TermSet& large) {
   return std::ranges::any_of(small, [&](TermId term) { return large.contains(term); });
 }
@@ -125,7 +133,9 @@ std::size_t count_kept_gradients(const Comparison& comparison, const std::vector
       const Op& op = a.program.ops[writer];
       const bool is_its_parameter =
           op.facts.update && op.operands[op.facts.update->parameter] == input->second.value;
-      if (is_its_parameter && !intersect(shared, roles.stages_of_gradient(op))) return 0;
+      if (is_its_parameter &&
+          !intersect(before_writes(comparison.terms, shared), roles.stages_of_gradient(op)))
+        return 0;
     }
   }
   return roles.gradients.size();

@@ -1,6 +1,3 @@
-#include <array>
-#include <deque>
-#include <map>
 #include <set>
 #include <unordered_map>
 
@@ -8,7 +5,6 @@
 
 #include "check/comparison.hpp"
 #include "check/identities.hpp"
-#include "formats/formats.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::check {
@@ -25,12 +21,6 @@ std::uint64_t hash_of(std::string_view text) { return std::hash<std::string_view
 std::string attribute_text(const Op& op, const std::string& name) {
   const Attribute* found = op.attribute(name);
   return found == nullptr ? "none" : to_string(*found);
-}
-
-std::set<std::string> input_names(const Program& program) {
-  std::set<std::string> names;
-  for (const ValueId input : program.inputs) names.insert(program.values[input].name);
-  return names;
 }
 
 /// Equivalence classes of a program's values. They start as the proof's terms, and matched ops merge them.
@@ -80,6 +70,105 @@ struct ValueClasses {
   std::vector<OpId> producers;
 };
 
+struct OpQueue {
+  std::vector<OpId> ops;
+  std::size_t next = 0;
+};
+
+std::unordered_map<std::uint64_t, OpQueue> index_by_key(const ValueClasses& classes) {
+  std::unordered_map<std::uint64_t, OpQueue> by_key;
+  for (OpId id = 0; id < classes.program.op_count(); ++id) {
+    if (!classes.program.ops[id].is_declaration())
+      by_key[classes.key_of(classes.program.ops[id])].ops.push_back(id);
+  }
+  return by_key;
+}
+
+/// Pairs the ops that are the same but for layers that only the longer program has. Such a layer takes a
+/// value and gives one of the same type, which the ops after it read in its place.
+class InsertionMatcher {
+ public:
+  InsertionMatcher(const ValueClasses& shorter, ValueClasses longer)
+      : shorter_(shorter),
+        longer_(std::move(longer)),
+        by_key_(index_by_key(shorter)),
+        sources_(longer_.of_value.size()) {}
+
+  /// Each pair is an op of the shorter program and one of the longer. None unless there is such a layer.
+  std::vector<std::pair<OpId, OpId>> match() && {
+    for (OpId id = 0; id < longer_.program.op_count(); ++id) {
+      const Op& op = longer_.program.ops[id];
+      if (op.is_declaration() || pair(id)) continue;
+      if (pair_across_layer(id)) {
+        has_layer_ = true;
+      } else {
+        pass_sources_on(op);
+      }
+    }
+    if (!has_layer_) pairs_.clear();
+    return std::move(pairs_);
+  }
+
+ private:
+  bool pair(OpId id) {
+    const Op& op = longer_.program.ops[id];
+    const auto found = by_key_.find(longer_.key_of(op));
+    if (found == by_key_.end()) return false;
+    auto& [ops, next] = found->second;
+    if (next == ops.size() && op.facts.effect != Effect::Pure) return false;
+    const OpId twin = ops[std::min(next, ops.size() - 1)];  // a constant or a mask may be made once more
+    if (next < ops.size()) pairs_.emplace_back(ops[next++], id);
+    for (std::size_t i = 0; i < op.results.size(); ++i)
+      longer_.of_value[op.results[i]] = shorter_.of(shorter_.program.ops[twin].results.at(i));
+    return true;
+  }
+
+  /// Tries the op with each operand that the added ops made replaced by the latest of its sources of that
+  /// type.
+  bool pair_across_layer(OpId id) {
+    const Op& op = longer_.program.ops[id];
+    if (op.facts.update || op.metadata.recomputed) return false;
+    std::vector<std::pair<ValueId, TermId>> replaced;
+    op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      const auto source = std::ranges::find(sources_[value], longer_.program.values[value].type,
+                                            [&](ValueId each) { return longer_.program.values[each].type; });
+      if (source == sources_[value].end()) return;
+      replaced.emplace_back(value, std::exchange(longer_.of_value[value], longer_.of(*source)));
+    });
+    const auto found = replaced.empty() ? by_key_.end() : by_key_.find(longer_.key_of(op));
+    const bool is_paired =
+        found != by_key_.end() && found->second.next < found->second.ops.size() && pair(id);
+    std::for_each(replaced.rbegin(), replaced.rend(),
+                  [&](const auto& old) { longer_.of_value[old.first] = old.second; });
+    return is_paired;
+  }
+
+  void pass_sources_on(const Op& op) {
+    constexpr std::size_t kMostSources = 6;
+    std::vector<ValueId> sources;
+    op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      if (!sources_[value].empty()) {
+        std::ranges::copy(sources_[value], std::back_inserter(sources));
+      } else if (!longer_.is_constant(value) && !longer_.program.values[value].persistent) {
+        sources.push_back(value);
+      }
+    });
+    // An input has no producer, and kNone + 1 is 0.
+    std::ranges::sort(sources, std::greater(),
+                      [&](ValueId value) { return std::pair(longer_.producers[value] + 1, value); });
+    sources.erase(std::unique(sources.begin(), sources.end()), sources.end());
+    sources.resize(std::min(sources.size(), kMostSources));
+    for (const ValueId result : op.results) sources_[result] = sources;
+  }
+
+  const ValueClasses& shorter_;
+  ValueClasses longer_;
+  std::unordered_map<std::uint64_t, OpQueue> by_key_;
+  std::vector<std::vector<ValueId>> sources_;  ///< Of an added op's result: the last common values behind it.
+  std::vector<std::pair<OpId, OpId>> pairs_;
+  bool has_layer_ = false;
+};
+
 class Matcher {
  public:
   explicit Matcher(const Comparison& comparison)
@@ -90,14 +179,13 @@ class Matcher {
       const auto match = comparison.a.inputs.find(name);
       if (match != comparison.a.inputs.end()) b_.of_value[input.value] = match->second.before;
     }
-    for (OpId id = 0; id < a_.program.op_count(); ++id) {
-      if (!a_.program.ops[id].is_declaration()) by_key_[a_.key_of(a_.program.ops[id])].ops.push_back(id);
-    }
+    by_key_ = index_by_key(a_);
   }
 
-  Matching match() && {
+  Matching match(bool looks_for_layers) && {
     // Exact matches go first, so that no approximate match can take their ops.
     for (OpId id = 0; id < b_.program.op_count(); ++id) pair_exactly(id, false);
+    if (looks_for_layers) pair_around_layers();
     index_unmatched();
     for (OpId id = 0; id < b_.program.op_count(); ++id) {
       if (!pair_exactly(id, true) && may_have_changed(b_.program.ops[id])) pair_approximately(id);
@@ -106,17 +194,12 @@ class Matcher {
   }
 
  private:
-  struct Queue {
-    std::vector<OpId> ops;
-    std::size_t next = 0;
-  };
-
   static bool may_have_changed(const Op& op) {
     return !op.is_declaration() && !op.metadata.recomputed && !op.operands.empty() && !op.facts.is_copy() &&
            op.facts.kind != OpKind::Fence;
   }
 
-  void skip_paired(Queue& queue) const {
+  void skip_paired(OpQueue& queue) const {
     while (queue.next < queue.ops.size() && result_.match_in_b[queue.ops[queue.next]] != kNone) ++queue.next;
   }
 
@@ -144,7 +227,7 @@ class Matcher {
     if (result_.match_in_a[id] == kNone) {
       const auto found = by_key_.find(b_.key_of(op));
       if (found == by_key_.end()) return false;
-      Queue& queue = found->second;
+      OpQueue& queue = found->second;
       skip_paired(queue);
       if (queue.next < queue.ops.size()) {
         pair(id, queue.ops[queue.next]);
@@ -155,6 +238,21 @@ class Matcher {
     }
     if (is_last_try && result_.match_in_a[id] != kNone) adopt_results(id, result_.match_in_a[id]);
     return true;
+  }
+
+  void pair_around_layers() {
+    const auto is_left = [](const Program& program, const std::vector<OpId>& matches) {
+      for (OpId id = 0; id < program.op_count(); ++id) {
+        if (matches[id] == kNone && may_have_changed(program.ops[id])) return true;
+      }
+      return false;
+    };
+    if (!is_left(a_.program, result_.match_in_b) || !is_left(b_.program, result_.match_in_a)) return;
+    const bool has_grown = b_.program.op_count() >= a_.program.op_count();
+    for (auto [in_a, in_b] : InsertionMatcher(has_grown ? a_ : b_, has_grown ? b_ : a_).match()) {
+      if (!has_grown) std::swap(in_a, in_b);
+      if (result_.match_in_b[in_a] == kNone && result_.match_in_a[in_b] == kNone) pair(in_b, in_a);
+    }
   }
 
   /// Calls `visit` with each key under which a similar op is indexed: an operand, its ancestors, or the
@@ -201,7 +299,7 @@ class Matcher {
     for_each_approximate_key(b_, op, [&](std::uint64_t key) {
       const auto found = by_approximate_key_.find(key);
       if (found == by_approximate_key_.end()) return;
-      Queue& queue = found->second;
+      OpQueue& queue = found->second;
       skip_paired(queue);
       for (std::size_t i = queue.next; i < std::min(queue.ops.size(), queue.next + kMostCandidates); ++i) {
         const OpId other = queue.ops[i];
@@ -250,41 +348,16 @@ class Matcher {
   const Comparison& comparison_;
   ValueClasses a_;
   ValueClasses b_;
-  std::unordered_map<std::uint64_t, Queue> by_key_;
-  std::unordered_map<std::uint64_t, Queue> by_approximate_key_;
+  std::unordered_map<std::uint64_t, OpQueue> by_key_;
+  std::unordered_map<std::uint64_t, OpQueue> by_approximate_key_;
   std::unordered_map<TermId, TermId> renamed_;
   Matching result_;
 };
 
 }  // namespace
 
-Matching match_ops(const Comparison& comparison) { return Matcher(comparison).match(); }
-
-std::optional<Program> with_input_names_of(const Program& a, const Program& b) {
-  const std::set<std::string> in_a = input_names(a);
-  const std::set<std::string> in_b = input_names(b);
-  std::optional<Program> renamed;
-  if (std::ranges::includes(in_b, in_a)) return renamed;
-  // An input's other keys say where the model keeps it, so they may change with its name.
-  std::array keys{read_input_keys(a), read_input_keys(b)};
-  const auto kind_of = [&](const Program& program, ValueId input) {
-    const Value& value = program.values[input];
-    InputKeys& own = keys.at(&program == &b ? 1 : 0)[value.name];
-    return fmt::format("{} {} {} {}", name_of(value.origin), program.types.text(value.type), own["constant"],
-                       own["dim_order"]);
-  };
-  std::map<std::string, std::deque<std::string>> spare;
-  for (const ValueId input : a.inputs) {
-    if (!in_b.contains(a.values[input].name)) spare[kind_of(a, input)].push_back(a.values[input].name);
-  }
-  for (const ValueId input : b.inputs) {
-    std::deque<std::string>& names = spare[kind_of(b, input)];
-    if (in_a.contains(b.values[input].name) || names.empty()) continue;
-    if (!renamed) renamed = b;
-    renamed->values[input].name = std::move(names.front());
-    names.pop_front();
-  }
-  return renamed;
+Matching match_ops(const Comparison& comparison, bool looks_for_layers) {
+  return Matcher(comparison).match(looks_for_layers);
 }
 
 }  // namespace graphopt::check

@@ -128,7 +128,8 @@ void write_pir(const Program& program, const Sink& sink) {
     const Op& op = program.ops[id];
     if (id > 0) text += ',';
     std::string line = is_edited[id] ? writer->text_of(op) : std::string(op.source.text.view());
-    text += writer ? with_loadable_nans(std::move(line)) : line;
+    if (writer) line = with_loadable_nans(std::move(line));
+    text += line;
     if (is_indented || text.size() < 1 << 16) continue;
     sink(text);
     text.clear();

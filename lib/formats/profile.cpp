@@ -10,6 +10,13 @@ std::vector<std::string> read_types(Node entry, std::string_view key) {
   return types;
 }
 
+std::optional<std::int64_t> read_scratch(Node entry) {
+  const std::optional<Node> bytes = entry.find("scratch_bytes");
+  if (!bytes) return std::nullopt;
+  if (bytes->integer() < 0 || bytes->integer() > kMostBytes) bytes->fail("expected a size in bytes");
+  return bytes->integer();
+}
+
 }  // namespace
 
 Profile read_profile(std::string_view text) {
@@ -19,9 +26,13 @@ Profile read_profile(std::string_view text) {
   if (const Node version = root["version"]; version.integer() != 1)
     version.fail("this release reads version 1 of the format, not {}", version.integer());
   Profile profile;
-  for (const Node entry : root["ops"].items())
-    profile.add(entry["op"].string(), read_types(entry, "in"), read_types(entry, "out"),
-                entry["seconds"].amount());
+  if (const auto extrapolates = root.find("extrapolate")) profile.extrapolates = extrapolates->boolean();
+  for (const Node entry : root["ops"].items()) {
+    const std::string_view op = entry["op"].string();
+    const std::array types{read_types(entry, "in"), read_types(entry, "out")};
+    const Measurement measurement{entry["seconds"].amount(), read_scratch(entry)};
+    entry.locate([&] { profile.add(op, types[0], types[1], measurement); });
+  }
   return profile;
 }
 

@@ -3,6 +3,7 @@
 // The seam between passes and dialects. What concerns one op is in its OpRecord. The rest is here, grouped by
 // client. A dialect leaves out what it does not have.
 
+#include "frameworks/losses.hpp"
 #include "frameworks/op_table.hpp"
 #include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
@@ -44,12 +45,13 @@ struct InterfaceOps {
   void (*define_placeholder)(Builder&, ValueId value, ValueId shape);
 };
 
-/// For appending a backward pass and an update, in a dialect whose programs come without them.
+/// For appending a loss, a backward pass and an update, in a dialect whose programs come without them.
 struct TrainingOps {
   ValueId (*sum)(Builder&, const std::vector<ValueId>& terms);
   ValueId (*pack)(Builder&, const std::vector<ValueId>& members);
   std::vector<ValueId> (*unpack)(Builder&, ValueId tuple);
   void (*append_update)(Builder&, const OptimizerSettings&, std::vector<Trainable>);
+  AddedLoss (*append_loss)(Builder&, const Program& source, ValueId output, const LossSettings&);
 };
 
 struct Framework {

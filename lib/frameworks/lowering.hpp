@@ -95,8 +95,8 @@ class Lowering {
   [[nodiscard]] bool flag(std::string_view name, bool fallback = false) const {
     return op.get(name, fallback);
   }
-  [[nodiscard]] std::string text(std::string_view name, std::string fallback = {}) const {
-    return op.get(name, std::move(fallback));
+  [[nodiscard]] std::string text(std::string_view name, const std::string& fallback = {}) const {
+    return op.get(name, fallback);
   }
 
   /// 1 / sqrt(variance + the attribute `epsilon`), in scratch memory.

@@ -78,6 +78,12 @@ struct OpRecord {
   /// Only for ops that a roofline finds compute-bound. For others, the bytes moved decide the time.
   std::function<double(const OpContext&)> flops;
 
+  /// An estimate of the bytes that its kernel allocates for itself, where that is known to be large.
+  double (*scratch)(const OpContext&) = nullptr;
+
+  /// How many elements its last result has, if that is a workspace of which the file gives no true size.
+  double (*workspace)(const OpContext&) = nullptr;
+
   /// Of attention: the operand with the queries, which the keys follow. Its FLOPs grow with both lengths.
   Slot queries = kNone;
 

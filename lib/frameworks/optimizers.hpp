@@ -17,6 +17,7 @@ struct OptimizerSettings {
   double weight_decay = 0;
   enum class Clipping : std::uint8_t { None, Value, Norm, GlobalNorm } clipping = Clipping::None;
   double clipping_limit = 0;
+  bool has_master_weights = true;  ///< Parameters in half precision are updated in a float32 copy.
 };
 
 struct Trainable {
@@ -40,6 +41,7 @@ struct OptimizerStep {
   ValueId master = kNone;  ///< A full-precision copy of the parameter.
   ValueId gradient = kNone;
   ValueId velocity = kNone;  ///< Absent if the momentum is zero.
+  Slot skip = kNone;         ///< The operand that makes it do nothing, when scaled gradients have overflowed.
   Use before_decay;          ///< Where the gradient is read before other ops add weight decay to it.
   double momentum = 0;
   bool nesterov = false;

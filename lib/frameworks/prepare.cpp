@@ -1,7 +1,7 @@
 #include "frameworks/prepare.hpp"
 
 #include "frameworks/framework.hpp"
-#include "ir/program.hpp"
+#include "ir/profile.hpp"
 #include "ir/sizing.hpp"
 #include "support/assert.hpp"
 #include "support/error.hpp"
@@ -79,6 +79,26 @@ void follow_sizes(const Program& program, const OpRecord* record, Op& op) {
   op.facts.bytes_growth = static_cast<float>(example_bytes > 0 ? bound_bytes / example_bytes : 1);
 }
 
+// So that sums cannot overflow, whatever a file or a profile says.
+std::int64_t bounded(double size, const Program& program) {
+  const double most = static_cast<double>(kMostBytes) / 16 / static_cast<double>(program.ops.size());
+  return static_cast<std::int64_t>(std::clamp(size, 0.0, most));
+}
+
+void size_workspace(Program& program, const OpContext& call) {
+  const ValueId result = call.op.results.back();
+  if (!program.type_of(result).is_tensor()) return;
+  const Integers dims{bounded(call.record.workspace(call), program)};
+  program.values[result].sized = program.types.intern(Type::tensor(program.type_of(result).element, dims));
+}
+
+double scratch_of(const Program& program, const Op& op, std::optional<double> estimate) {
+  const Measurement* measured = measurement_of(program, op);
+  if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
+  if (estimate || !program.profile) return estimate.value_or(0);
+  return program.profile->guess_scratch(program, op);
+}
+
 void derive_sizes(Program& program, const std::vector<OpId>& producers) {
   const Framework& framework = framework_of(program);
   const auto record_of = [&](const Op& op) {
@@ -93,6 +113,13 @@ void derive_sizes(Program& program, const std::vector<OpId>& producers) {
     const OpRecord* record = record_of(op);
     if (record != nullptr && record->flops) op.facts.flops = record->flops({program, producers, op, *record});
     if (is_resized && (op.facts.flops > 0 || op.facts.bytes)) follow_sizes(program, record, op);
+    std::optional<double> estimate;
+    if (record != nullptr) {
+      const OpContext call{program, producers, op, *record};
+      if (record->workspace != nullptr) size_workspace(program, call);
+      if (record->scratch != nullptr) estimate = record->scratch(call);
+    }
+    op.facts.scratch_bytes = bounded(scratch_of(program, op, estimate), program);
   }
 }
 
@@ -117,7 +144,8 @@ Program finish_rewrite(Builder&& builder) {
 }
 
 Program mask_replay(const Program& program, const Op& op) {
-  Program frame{.dialect = program.dialect, .envelope = {.names_temporaries = false}};
+  Program frame{
+      .dialect = program.dialect, .envelope = {.names_temporaries = false}, .profile = program.profile};
   const auto renumber = [&](ValueId& value, bool is_input) {
     if (value == kNone) return;
     frame.values.push_back({.name = std::to_string(frame.values.size()),

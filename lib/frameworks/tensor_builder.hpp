@@ -23,6 +23,7 @@ struct Primitive {
     Divide,
     Maximum,
     GreaterEqual,
+    Where,
     Abs,
     Norm,
     Cast,
@@ -73,7 +74,13 @@ class TensorBuilder {
   ValueId add(ValueId a, ValueId b) { return binary(Kind::Add, a, b); }
   ValueId subtract(ValueId a, ValueId b) { return binary(Kind::Subtract, a, b); }
   ValueId multiply(ValueId a, ValueId b) { return binary(Kind::Multiply, a, b); }
+  ValueId maximum(ValueId a, ValueId b) { return binary(Kind::Maximum, a, b); }
   ValueId greater_equal(ValueId a, ValueId b) { return binary(Kind::GreaterEqual, a, b); }
+
+  /// All three have one shape.
+  ValueId where(ValueId condition, ValueId if_true, ValueId if_false) {
+    return emit({Kind::Where, {condition, if_true, if_false}, type_of(if_false)});
+  }
 
   ValueId abs(ValueId value) { return emit({Kind::Abs, {value}, type_of(value)}); }
   ValueId cast(ValueId value, Element element) {
@@ -89,7 +96,7 @@ class TensorBuilder {
 
   /// limit / max(norm, limit), by which clipping multiplies.
   ValueId clipping_factor(ValueId norm, ValueId limit) {
-    return binary(Kind::Divide, limit, binary(Kind::Maximum, norm, limit));
+    return binary(Kind::Divide, limit, maximum(norm, limit));
   }
   ValueId clip_by_norm(ValueId value, double limit);
 

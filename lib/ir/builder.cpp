@@ -14,7 +14,8 @@ Builder::Builder(const Program& source)
                .outputs = source.outputs,
                .last_number = source.last_number,
                .bindings = source.bindings,
-               .example_bindings = source.example_bindings} {
+               .example_bindings = source.example_bindings,
+               .profile = source.profile} {
   for (const Value& value : source.values) {
     if (!value.is_input() && value.name.find('.') != std::string::npos) names_.insert(value.name);
   }

@@ -28,8 +28,9 @@ class Builder {
   /// Throws if the name is taken.
   ValueId add_input(const std::string& name, const Type& type, Origin origin);
 
-  /// Forgets the source's inputs and outputs, so that the next three can give others.
+  /// Forgets the source's inputs and outputs, so that the next ones can give others.
   void start_interface(std::string half);
+  void forget_outputs() { program_.outputs.clear(); }
   void keep_input(ValueId input) { program_.inputs.push_back(input); }
   void make_input(ValueId value, const std::string& name, Origin origin);
   void add_output(const std::string& name, ValueId value) { program_.outputs.push_back({name, value}); }

@@ -93,8 +93,9 @@ struct Facts {
   ThinVector<std::int64_t> lengths;  ///< Of a dynamic vector that it makes, at each stage of a ramp.
   double flops = 0;
   std::optional<double> bytes;  ///< Read and written, where that is not the size of its operands and results.
-  std::optional<double> seconds;  ///< Overrides the cost model.
-  float flops_growth = 1;         ///< From the file's example sizes to the bound ones, as is the next.
+  std::optional<double> seconds;   ///< Overrides the cost model.
+  std::int64_t scratch_bytes = 0;  ///< What its kernel holds while it runs, beside its results.
+  float flops_growth = 1;          ///< From the file's example sizes to the bound ones, as is the next.
   float bytes_growth = 1;
 
   [[nodiscard]] bool may_write(Slot operand) const {

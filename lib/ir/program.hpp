@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -96,7 +97,7 @@ struct Op {
   }
 
   template <typename Content>
-  [[nodiscard]] Content get(std::string_view key, Content fallback) const {
+  [[nodiscard]] Content get(std::string_view key, const Content& fallback) const {
     const auto* content = find<Content>(key);
     return content == nullptr ? fallback : *content;
   }
@@ -136,6 +137,8 @@ struct Envelope {
   std::string half;               ///< `forward` or `backward`, for a program that `split` has just made.
 };
 
+class Profile;
+
 /// One training step. Ops run in order, and each value is defined once.
 struct Program {
   Dialect dialect = Dialect::Aten;
@@ -148,9 +151,10 @@ struct Program {
   std::map<ValueId, std::vector<std::int64_t>> dim_orders;  ///< Of added inputs that are not row-major.
   std::int64_t last_number = 0;  ///< The largest PIR value id in use, those inside regions included.
 
-  Bindings bindings;                 ///< The sizes that `Value::sized` stands on.
-  Bindings example_bindings;         ///< The file's own, at which its FLOPs and traffic were counted.
-  std::vector<std::string> unbound;  ///< Dimensions that `bindings` lacks.
+  Bindings bindings;                       ///< The sizes that `Value::sized` stands on.
+  Bindings example_bindings;               ///< The file's own, at which its FLOPs and traffic were counted.
+  std::vector<std::string> unbound;        ///< Dimensions that `bindings` lacks.
+  std::shared_ptr<const Profile> profile;  ///< Null without measurements.
 
   [[nodiscard]] const Type& type_of(ValueId value) const { return types[values[value].type]; }
   [[nodiscard]] const Type& sized_type_of(ValueId value) const { return types[values[value].sized]; }

@@ -39,6 +39,7 @@ class Options {
   void set(const std::string& name, const std::vector<std::string>& items);
 
   [[nodiscard]] bool given(const std::string& name) const { return given_.contains(name); }
+  [[nodiscard]] bool are_defaults() const { return given_.empty(); }
   [[nodiscard]] std::vector<std::string> list(const std::string& name) const;
   [[nodiscard]] std::string text(const std::string& name) const;
   [[nodiscard]] bool flag(const std::string& name) const { return text(name) == "true"; }

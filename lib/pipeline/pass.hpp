@@ -14,6 +14,7 @@ struct Pass {
   Claim claim = Claim::SameResults;
   std::vector<OptionSpec> options;
   PassResult (*run)(const Program&, const Options&, const PassSettings&) = nullptr;
+  bool builds_step = false;  ///< It adds a part of the step, so later figures are compared with its result.
 };
 
 /// The registry. It is defined in `passes`, and is all that this library takes from there.

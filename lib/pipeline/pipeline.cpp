@@ -35,6 +35,7 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
     if (result.companions && &stage != &stages.back()) fail("{}: it must be the last pass", pass->name);
     const Claim claim = result.claim.value_or(pass->claim);
     PassReport& entry = report.passes.emplace_back(PassReport{.name = pass->name,
+                                                              .builds_step = pass->builds_step,
                                                               .log = std::move(result.log),
                                                               .before = report.after,
                                                               .pass_seconds = seconds_since(start)});
@@ -62,7 +63,8 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
     if ((claim == Claim::SameResults || claim == Claim::SameUpToRounding) &&
         entry.after.memory.peak > entry.before.memory.peak)
       entry.log.warnings.push_back(fmt::format(
-          "the peak rose by {}", format_bytes(entry.after.memory.peak - entry.before.memory.peak)));
+          "the peak rose by {}{}", format_bytes(entry.after.memory.peak - entry.before.memory.peak),
+          entry.log.counts.contains("segments") ? "; without options the pass never raises it" : ""));
     settings.after_each_pass(report.passes.size(), pass->name, program);
   }
   return report;

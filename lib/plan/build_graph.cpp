@@ -182,6 +182,7 @@ class GraphBuilder {
     const Node& node = problem_.nodes[id];
     const Ids reads = buffers_of(node.reads);
     Action action{{Step::Kind::Run, id}, static_cast<ActionId>(graph_.actions.size()), node.seconds};
+    action.scratch = node.scratch_bytes;
     Ids makes;
     for (const ValueId result : node.results) {
       Tensor& tensor = problem_.tensors[result];
@@ -245,10 +246,12 @@ class GraphBuilder {
     std::vector<Read> operands;
     Ids reads;
     Ids after;
+    std::int64_t in_kernels = 0;
     for (const OpId clone : clones) {
       const Node& node = problem_.nodes[clone];
       action.seconds += node.replay.seconds;
       action.scratch += node.replay.scratch_bytes;
+      in_kernels = std::max(in_kernels, node.scratch_bytes);
       if (node.replay.state_bytes > 0) reads.push_back(makes_[run_of_[clone]].back());
       for (const Read read : node.replay.reads) {
         const Tensor& tensor = problem_.tensors[read.tensor];
@@ -261,6 +264,7 @@ class GraphBuilder {
         if (tensor.overwritten()) after.push_back(run_of_[tensor.last_write]);
       }
     }
+    action.scratch += in_kernels;
     for (const Read read : operands) {
       if (read.intact_until != kNone) after_[run_of_[read.intact_until]].push_back(replay);
     }

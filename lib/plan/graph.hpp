@@ -22,7 +22,7 @@ struct Action {
   ActionId run = 0;  ///< Itself, or the run whose results it makes again.
   double seconds = 0;
   std::int64_t allocates = 0;  ///< Its buffers and its scratch.
-  std::int64_t scratch = 0;    ///< Negative for an in-place run, which takes over its operand's bytes.
+  std::int64_t scratch = 0;    ///< Less the operand's bytes that an in-place run takes over.
 
   [[nodiscard]] bool is_run() const { return step.kind == Step::Kind::Run; }
   [[nodiscard]] bool is_fetch() const { return step.kind == Step::Kind::Fetch; }

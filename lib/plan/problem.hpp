@@ -42,6 +42,7 @@ struct Node {
   std::vector<Read> reads;  ///< Operands whose contents it needs, with tuples opened.
   std::vector<ValueId> results;
   double seconds = 0;
+  std::int64_t scratch_bytes = 0;  ///< What its kernel holds while it runs.
   Fusion fusion = Fusion::Other;
   bool is_random = false;
 
@@ -51,7 +52,7 @@ struct Node {
     bool possible = false;
     std::vector<Read> reads;
     double seconds = 0;
-    std::int64_t scratch_bytes = 0;  ///< Of what it allocates besides its results.
+    std::int64_t scratch_bytes = 0;  ///< Of the values that it makes besides its results.
     std::int64_t state_bytes = 0;    ///< Of the generator state that the first run would save for it.
   } replay;
 };

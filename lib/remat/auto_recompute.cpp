@@ -90,7 +90,8 @@ PassResult run_memory_policy(RematContext& context, const std::vector<bool>& lis
   const plan::Candidate& lowest = *std::ranges::min_element(candidates, {}, &plan::Candidate::peak);
   if (lowest.peak == now.peak || best.peak < now.peak) {
     const std::string obstacles = context.describe_obstacles();
-    return context.unchanged("no cut lowers the peak" + (obstacles.empty() ? "" : "; " + obstacles));
+    return context.unchanged_as_peak_stays("no cut lowers the peak" +
+                                           (obstacles.empty() ? "" : "; " + obstacles));
   }
   return context.unchanged(
       fmt::format("the best cut saves about {} for {:.1f}% more time; a max_overhead above that takes it",

@@ -30,7 +30,8 @@ std::int64_t Card::room_for(const Program& program, const Memory& memory) {
   return bytes_ - resident_ - allowance();
 }
 
-FitDriver::Result Card::fit(const std::function<FitDriver::Result(std::int64_t)>& plan_for) {
+FitDriver::Result Card::fit(const std::function<FitDriver::Result(std::int64_t)>& plan_for,
+                            const PassSettings& settings) {
   for (int tries = 1;; ++tries) {
     FitDriver::Result result = plan_for(std::max<std::int64_t>(budget_, 0));
     const std::int64_t peak = result.best.memory.peak;
@@ -40,7 +41,8 @@ FitDriver::Result Card::fit(const std::function<FitDriver::Result(std::int64_t)>
       budget_ = std::max(budget_, peak);
       return result;
     }
-    if (peak > budget_)
+    if (peak > budget_) {
+      settings.before_missing_budget(result.best.program, std::max<std::int64_t>(room, 0));
       throw Error(fmt::format("no plan was found for a card of {}. {} are resident, the lowest peak found is "
                               "{} ({} bytes), at {}, "
                               "and the allowance for the context, scratch and the allocator is {}; the "
@@ -49,6 +51,7 @@ FitDriver::Result Card::fit(const std::function<FitDriver::Result(std::int64_t)>
                               peak > 0 ? result.best.program.place(result.best.memory.peak_op) : "no op",
                               format_bytes(allowance())),
                   Error::Cause::BudgetNotMet);
+    }
     // Each plan strands another amount, so it gives up only half of the excess, and more with each try.
     budget_ = peak - (peak - room) / 2 - tries * (peak / 100) - 1;
   }

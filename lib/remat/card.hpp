@@ -17,7 +17,8 @@ class Card {
   [[nodiscard]] std::int64_t budget() const { return budget_; }
 
   /// Lowers the budget until a plan fits with its allowance. Throws if none does.
-  FitDriver::Result fit(const std::function<FitDriver::Result(std::int64_t budget)>& plan_for);
+  FitDriver::Result fit(const std::function<FitDriver::Result(std::int64_t budget)>& plan_for,
+                        const PassSettings& settings);
 
   /// Notes the allowance of the last plan.
   void report(PassLog& log) const;

@@ -2,7 +2,9 @@
 
 #include <set>
 
+#include "analysis/memory.hpp"
 #include "analysis/selector.hpp"
+#include "frameworks/framework.hpp"
 #include "rewrite/apply.hpp"
 #include "rewrite/build_problem.hpp"
 #include "support/error.hpp"
@@ -15,6 +17,11 @@ void require_sizes(const Program& program) {
   if (unbound.empty()) return;
   fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound),
        unbound[0]);
+}
+
+std::string lack_of_backward(const Program& program) {
+  return std::string("the program has no backward pass, so it saves nothing for one") +
+         (framework_of(program).training ? "; the passes loss and backward{loss=loss} add one" : "");
 }
 
 RematContext::RematContext(const Program& program, const RematOptions& options, const PassSettings& settings,
@@ -72,8 +79,14 @@ PassResult RematContext::unchanged(const std::string& reason) {
   return {.log = std::move(log())};
 }
 
-PassResult RematContext::unchanged_for_lack_of_backward() {
-  return unchanged("the program has no backward pass, so it saves nothing for one");
+PassResult RematContext::unchanged_for_lack_of_backward() { return unchanged(lack_of_backward(program())); }
+
+PassResult RematContext::unchanged_as_peak_stays(const std::string& reason) {
+  const Memory memory = measure_memory(program());
+  if (4 * memory.gradients <= memory.peak) return unchanged(reason);
+  return unchanged(
+      fmt::format("{}; {} of its {} are gradients, which fit can free sooner if the program has an update",
+                  reason, format_bytes(memory.gradients), format_bytes(memory.peak)));
 }
 
 std::string RematContext::describe_obstacles() const {

@@ -14,6 +14,9 @@ inline constexpr const char* kSeededDropoutWarning =
 /// Throws if a dimension is unbound. For choices that would be wrong if it counted as 1.
 void require_sizes(const Program& program);
 
+/// Says that the program has no backward pass, and what adds one.
+std::string lack_of_backward(const Program& program);
+
 /// The pass's own rule for a value that it was free to decide on, or nothing if cost decided.
 using PlanningRule = std::function<std::string(ValueId value, plan::Decision decision)>;
 
@@ -22,6 +25,9 @@ using PlanningRule = std::function<std::string(ValueId value, plan::Decision dec
 std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
                                  const plan::Schedule& schedule, const Device& device,
                                  const std::vector<ValueId>& values, const PlanningRule& rule);
+
+/// Gives each remark the scope and the size of its value.
+void locate_remarks(const Program& program, const std::vector<ValueId>& values, std::vector<Remark>& remarks);
 
 /// The values of `--explain`.
 std::vector<ValueId> values_to_explain(const Program& program, const PassSettings& settings);
@@ -55,6 +61,7 @@ class RematContext {
   PassResult finish(const plan::Schedule& schedule, Program rewritten, const PlanningRule& rule = {});
   PassResult unchanged(const std::string& reason);
   PassResult unchanged_for_lack_of_backward();
+  PassResult unchanged_as_peak_stays(const std::string& reason);
 
   /// The forward ops that can never be run again, by name and reason; empty if there are none.
   [[nodiscard]] std::string describe_obstacles() const;

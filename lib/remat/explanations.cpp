@@ -1,5 +1,6 @@
 #include <set>
 
+#include "analysis/scopes.hpp"
 #include "analysis/selector.hpp"
 #include "remat/context.hpp"
 #include "rewrite/build_problem.hpp"
@@ -160,6 +161,16 @@ std::vector<ValueId> values_to_explain(const Program& program, const PassSetting
   return values;
 }
 
+void locate_remarks(const Program& program, const std::vector<ValueId>& values,
+                    std::vector<Remark>& remarks) {
+  const std::vector<OpId> producers = program.producers();
+  const std::vector<std::string_view> scopes = inherit_scopes(program);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    remarks[i].scope = producers[values[i]] == kNone ? "" : scopes[producers[values[i]]];
+    remarks[i].bytes = program.bytes_of(values[i]);
+  }
+}
+
 std::vector<Remark> explain_plan(const Program& program, const plan::Problem& problem,
                                  const plan::Schedule& schedule, const Device& device,
                                  const std::vector<ValueId>& values, const PlanningRule& rule) {
@@ -167,6 +178,7 @@ std::vector<Remark> explain_plan(const Program& program, const plan::Problem& pr
   const Explainer explainer(program, problem, schedule, device, rule);
   std::vector<Remark> remarks;
   for (const ValueId value : values) remarks.push_back(explainer.explain(value));
+  locate_remarks(program, values, remarks);
   return remarks;
 }
 

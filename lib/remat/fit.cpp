@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "analysis/stats.hpp"
+#include "frameworks/framework.hpp"
+#include "ir/profile.hpp"
 #include "remat/card.hpp"
 #include "remat/context.hpp"
 #include "remat/tile_search.hpp"
@@ -44,6 +46,7 @@ std::int64_t spare_host_bytes(const Program& program, const FitOptions& options)
   std::int64_t results = 0;
   for (Slot slot = 0; slot < op.results.size(); ++slot)
     results += op.facts.viewed_by(slot) == kNone ? smallest.program.device_bytes_of(op.results[slot]) : 0;
+  results += memory.scratch;
   throw Error(fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), "
                           "at {}{}, which allocates {}; {} of that peak are gradients{}",
                           format_bytes(budget), budget, format_bytes(memory.peak), memory.peak,
@@ -68,6 +71,7 @@ std::string what_stops_tiling(const TileSearch& search, const AppliedPlan& small
   for (const LiveRange& range : ranges) {
     if (range.defined_at > smallest.memory.peak_op || range.last < smallest.memory.peak_op) continue;
     if (8 * range.bytes < smallest.memory.peak) break;
+    if (range.value == kNone) continue;
     if (const std::string reason = tiling::why_whole(search.tileable(), range.value); !reason.empty())
       return fmt::format(". {} is not tiled: {}",
                          describe_value(smallest.program, range.value, range.defined_at), reason);
@@ -100,6 +104,7 @@ std::vector<Remark> explain_fit(const Program& program, const FitDriver& driver,
       remarks[i].detail += "; it exists whole: " + (reason.empty() ? "tiles would cost more time" : reason);
     }
   }
+  locate_remarks(program, values, remarks);
   return remarks;
 }
 
@@ -146,6 +151,25 @@ void summarize(const Program& before, const Program& after, double seconds, doub
                 percent(added), percent(least)));
 }
 
+/// An estimate that is small beside the budget does no harm if it is wrong.
+void warn_of_estimated_scratch(const Program& program, std::int64_t budget, PassLog& log) {
+  if (program.profile && program.profile->extrapolates) return;  // it is from the framework
+  OpId largest = kNone;
+  std::int64_t bytes = budget / 10;
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.facts.scratch_bytes <= bytes) continue;
+    if (const Measurement* measured = measurement_of(program, op);
+        measured == nullptr || !measured->scratch_bytes)
+      std::tie(largest, bytes) = std::pair(id, op.facts.scratch_bytes);
+  }
+  if (largest == kNone) return;
+  log.warnings.push_back(
+      fmt::format("the peak is uncertain: kernels' scratch is estimated, at up to {} for {}; --profile takes "
+                  "measurements from a trainer's write_profile",
+                  format_bytes(bytes), program.place(largest)));
+}
+
 }  // namespace
 
 PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings) {
@@ -162,6 +186,8 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
       card ? card->budget() : resolve_budget(options, settings, before.memory.peak);
 
   PassResult result;
+  const bool is_export = before.in_phase[1] == 0 && framework_of(input).training;
+  if (is_export) result.log.notes.push_back(lack_of_backward(input));
   if (options.remat.seeds_dropout) result.baseline = seed_random_ops(input);
   const Pinned pinned = apply_pins(result.baseline ? *result.baseline : input, options, settings, result.log);
   const bool fits_already = budget && before.memory.peak <= *budget && !pinned.program;
@@ -173,6 +199,7 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
     result.log.counts["budget_bytes"] = *budget;
     result.log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(*budget)));
     if (card) card->report(result.log);
+    warn_of_estimated_scratch(input, *budget, result.log);
     if (!options.curve) return result;
   }
 
@@ -183,18 +210,22 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   const auto lowest = [&] { return search ? search->lowest() : driver.lowest(); };
   std::vector<CurvePoint> curve{{before.memory.peak, before.cost.seconds}};
   if (!fits_already) {
-    FitDriver::Result found = card ? card->fit(plan_for) : (budget ? plan_for(*budget) : lowest());
+    FitDriver::Result found = card ? card->fit(plan_for, settings) : (budget ? plan_for(*budget) : lowest());
     if (!budget) budget = found.best.memory.peak;
     if (card) {
       budget = card->budget();
       card->report(result.log);
     }
     if (found.best.memory.peak > *budget) {
-      if (options.budget.kind != BudgetKind::Default)
+      if (options.budget.kind != BudgetKind::Default) {
+        settings.before_missing_budget(found.best.program, *budget);
+        const std::string advice =
+            search ? what_stops_tiling(*search, found.best)
+                   : advise_on_tiling({program, pinned, settings, options, host_bytes, driver}, *budget,
+                                      found.best.memory.peak);
         fail_to_fit(*budget, found.best,
-                    search ? what_stops_tiling(*search, found.best)
-                           : advise_on_tiling({program, pinned, settings, options, host_bytes, driver},
-                                              *budget, found.best.memory.peak));
+                    is_export ? advice + ". Note that " + lack_of_backward(input) : advice);
+      }
       result.log.warnings.emplace_back(
           "no plan was found within the default budget of 50%, so this one has the lowest peak found");
       budget = found.best.memory.peak;
@@ -222,6 +253,7 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
     result.log.explanations = explain_fit(program, search ? search->driver() : driver,
                                           search ? &*search : nullptr, found.best.schedule, pinned, settings);
     if (result.baseline) result.log.warnings.emplace_back(kSeededDropoutWarning);
+    warn_of_estimated_scratch(found.best.program, *budget, result.log);
     result.program = std::move(found.best.program);
   }
   if (options.curve) {

@@ -1,5 +1,6 @@
 // Parks forward values in pinned host memory until shortly before the backward pass reads them.
 
+#include "analysis/memory.hpp"
 #include "analysis/selector.hpp"
 #include "remat/context.hpp"
 #include "rewrite/synchronization.hpp"
@@ -83,6 +84,14 @@ PassResult offload(const Program& program, const OffloadOptions& options, const 
     return context.unchanged(is_selected ? "none of the selected values can be offloaded"
                                          : "the backward pass waits for no value of min_size or more");
   }
+  Program rewritten = context.apply(schedule);
+  delay_waits(rewritten, settings.device);
+  if (options.remat.is_default && measure_memory(rewritten).peak >= measure_memory(program).peak) {
+    for (Remark& decision : context.log().decisions) decision.action = "kept";
+    context.log().counts = {{"offloaded_values", 0}, {"offloaded_bytes", 0}};
+    return context.unchanged_as_peak_stays(
+        "offloading what the backward pass waits for does not lower the peak");
+  }
   context.log().counts["offloaded_values"] = static_cast<std::int64_t>(count);
   context.log().counts["offloaded_bytes"] = bytes;
   context.log().notes.push_back(
@@ -101,8 +110,6 @@ PassResult offload(const Program& program, const OffloadOptions& options, const 
                ? "it is smaller than min_size"
                : "the backward pass needs it first, or it cannot travel";
   };
-  Program rewritten = context.apply(schedule);
-  delay_waits(rewritten, settings.device);
   return context.finish(schedule, std::move(rewritten), rule);
 }
 

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "analysis/memory.hpp"
 #include "remat/segmentation.hpp"
 #include "support/text.hpp"
 
@@ -71,7 +72,7 @@ PassResult recompute(const Program& program, const RecomputeOptions& options, co
   const std::string obstacles = context.describe_obstacles();
   if (!obstacles.empty()) context.log().notes.push_back(obstacles);
   if (segmentation.is_automatic && segments.empty())
-    return context.unchanged("no choice of checkpoints lowers the peak");
+    return context.unchanged_as_peak_stays("no choice of checkpoints lowers the peak");
   apply_exclusions(context, options, segments);
   if (segments.empty()) return context.unchanged("no segment is left to recompute");
   if (!segmentation.is_automatic) hint_at_poor_checkpoints(context, segmentation);
@@ -84,6 +85,20 @@ PassResult recompute(const Program& program, const RecomputeOptions& options, co
   if (replays == 0) {
     return context.unchanged(
         "what the backward pass reads from the segments leaves them, or cannot be recomputed");
+  }
+
+  // The planner's graph leaves out results that are built over their operands, so the program has the last
+  // word.
+  Program rewritten = context.apply(schedule);
+  if (segmentation.is_automatic || options.remat.is_default) {
+    const std::int64_t rise = measure_memory(rewritten).peak - measure_memory(context.program()).peak;
+    if (segmentation.is_automatic && rise >= 0)
+      return context.unchanged_as_peak_stays("no choice of checkpoints lowers the peak");
+    if (rise > 0 && program.unbound.empty())
+      return context.unchanged(fmt::format(
+          "the marked segments would raise the peak by {}; segments=marked applies them anyway, and "
+          "checkpoints=auto looks for others",
+          format_bytes(rise)));
   }
 
   context.log().counts["segments"] = std::ssize(segments);
@@ -104,7 +119,7 @@ PassResult recompute(const Program& program, const RecomputeOptions& options, co
         decision == plan::Decision::Keep ? "is a checkpoint of, or is read beyond," : "is inside",
         segment->begin, segment->end - 1);
   };
-  return context.finish(schedule, context.apply(schedule), rule);
+  return context.finish(schedule, std::move(rewritten), rule);
 }
 
 }  // namespace graphopt

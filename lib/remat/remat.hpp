@@ -13,6 +13,7 @@ struct RematOptions {
   ApplyOptions apply;
   bool seeds_dropout = false;
   std::vector<std::string> exclude;
+  bool is_default = false;  ///< The user gave no option, and so has asked only for a lower peak.
 };
 
 struct RecomputeOptions {

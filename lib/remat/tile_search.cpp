@@ -144,7 +144,7 @@ void TileSearch::try_micro_batches(std::int64_t budget, Scored& best) {
     count *= 2;
   std::optional<CurvePoint> last;
   for (count = std::min(count, most_count(region)); count > 1 && work_left_ > 0;
-       count = std::int64_t(std::bit_ceil(std::uint64_t(count)) / 2)) {
+       count = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)) / 2)) {
     const Tiling batch{batches(), {count}};
     const Program unrolled = batch.unroll();
     if (best.estimate.peak <= budget && cost_of(unrolled, settings_.device).seconds >= best.estimate.seconds)

@@ -9,7 +9,6 @@
 namespace graphopt {
 namespace {
 
-using check::ChangeGroup;
 using check::ChangeKind;
 using check::OpChange;
 
@@ -52,6 +51,14 @@ std::string contents_of(const ChangeGroup& group) {
          (group.detail.empty() ? "" : ": " + group.detail);
 }
 
+std::string time_of(double added) { return (added < 0 ? "-" : "+") + format_seconds(std::abs(added)); }
+
+std::vector<ChangeGroup> groups_by_size(const DiffReport& report) {
+  std::vector<ChangeGroup> groups = group_changes(report, kGroupsOnAScreen);
+  std::ranges::stable_sort(groups, std::greater(), &ChangeGroup::bytes);
+  return groups;
+}
+
 std::string results_line(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return "proved to be the same";
   if (proof.is_equal()) return "proved to be equal up to rounding";
@@ -60,7 +67,9 @@ std::string results_line(const check::Proof& proof) {
 }
 
 std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& report) {
-  const auto& [a, b, diff, before, after] = report;
+  const check::Diff& diff = report.diff;
+  const Stats& before = report.before;
+  const Stats& after = report.after;
   std::vector<std::pair<std::string, std::string>> figures{{"peak memory", peak_change(before, after)},
                                                            {"modelled time", time_change(before, after)}};
   for (const auto& [name, member] : {std::pair("memory traffic", &Cost::memory_bytes),
@@ -79,6 +88,10 @@ std::vector<std::string> remarks_of(const DiffReport& report) {
   std::vector<std::string> remarks = report.diff.others;
   for (const std::string& identity : report.diff.proof.assumed)
     remarks.push_back("the proof assumes that " + identity);
+  if (const auto& unbound = report.after.unbound.empty() ? report.before.unbound : report.after.unbound;
+      !unbound.empty())
+    remarks.push_back(fmt::format("sizes and times are lower bounds; bind {} as in --dim {}=32",
+                                  join_some(unbound), unbound[0]));
   if (!report.diff.is_different()) remarks.emplace_back("no structural difference");
   if (report.diff.is_reordered && report.before.memory.peak != report.after.memory.peak)
     remarks.emplace_back(report.diff.is_different() ? "independent ops are reordered too"
@@ -109,7 +122,8 @@ std::string dot_text(std::string_view text) {
 
 std::string diff_text(const DiffReport& report, bool in_colour) {
   std::string text;
-  const std::vector<ChangeGroup> groups = group_changes(report.a, report.b, report.diff, kGroupsOnAScreen);
+  std::vector<ChangeGroup> groups = groups_by_size(report);
+  std::ranges::stable_sort(groups, {}, &ChangeGroup::kind);
   for (auto first = groups.begin(); first != groups.end();) {
     const auto end = std::find_if(first, groups.end(),
                                   [&](const ChangeGroup& group) { return group.kind != first->kind; });
@@ -119,7 +133,8 @@ std::string diff_text(const DiffReport& report, bool in_colour) {
     for (auto group = first; group != end; ++group) {
       ops += group->ops;
       bytes += group->bytes;
-      lines += line_of("  {}: {}", place_of(*group), contents_of(*group));
+      lines += line_of("  {:>10} {:>11}  {}: {}", format_bytes(group->bytes), time_of(group->seconds),
+                       place_of(*group), contents_of(*group));
     }
     const bool has_size = first->kind == ChangeKind::Recomputed || first->kind == ChangeKind::Offloaded;
     text += coloured(fmt::format("{}: {}{}", name_of(first->kind), count_of(ops, "op"),
@@ -148,13 +163,18 @@ std::string diff_unified(const DiffReport& report, bool in_colour) {
 }
 
 std::string diff_markdown(const DiffReport& report) {
-  std::string text = "| Figure | Change |\n|---|---|\n";
+  std::string text;
+  for (const std::string& failure : report.failures)
+    text += fmt::format("**Failed: {}**\n\n", markdown_text(failure));
+  text += "| Figure | Change |\n|---|---|\n";
   for (const auto& [name, change] : figures_of(report)) text += fmt::format("| {} | {} |\n", name, change);
-  const std::vector<ChangeGroup> groups = group_changes(report.a, report.b, report.diff, kGroupsOnAScreen);
-  if (!groups.empty()) text += "\n| Change | Scope | Ops | Size | Which |\n|---|---|--:|--:|---|\n";
+  const std::vector<ChangeGroup> groups = groups_by_size(report);
+  if (!groups.empty())
+    text += "\n| Change | Scope | Ops | Size | Time | Which |\n|---|---|--:|--:|--:|---|\n";
   for (const ChangeGroup& group : groups)
-    text += fmt::format("| {} | {} | {} | {} | {} |\n", name_of(group.kind), markdown_text(place_of(group)),
-                        group.ops, format_bytes(group.bytes), markdown_text(contents_of(group)));
+    text += fmt::format("| {} | {} | {} | {} | {} | {} |\n", name_of(group.kind),
+                        markdown_text(place_of(group)), group.ops, format_bytes(group.bytes),
+                        time_of(group.seconds), markdown_text(contents_of(group)));
   for (const std::string& remark : remarks_of(report)) text += "\n- " + markdown_text(remark) + '\n';
   return text;
 }

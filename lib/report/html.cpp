@@ -44,9 +44,15 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
         range.last < program.op_count() && program.ops[range.last].is_declaration();
     if (range.bytes > 0)
       lives.push_back({position[range.defined_at], position[range.last] - (ends_on_declaration ? 1 : 0),
-                       range.bytes, static_cast<int>(range.use), texts(program.label(range.value))});
+                       range.bytes, static_cast<int>(range.use),
+                       texts(range.value == kNone ? "scratch" : program.label(range.value))});
   }
-  return {{"ops", ops}, {"lives", lives}, {"peak", stats.memory.peak}, {"seconds", stats.cost.seconds}};
+  return {{"ops", ops},
+          {"lives", lives},
+          {"peak", stats.memory.peak},
+          {"resident", stats.memory.resident()},
+          {"total", stats.memory.total()},
+          {"seconds", stats.cost.seconds}};
 }
 
 }  // namespace
@@ -58,15 +64,18 @@ std::string report_html(const DiffReport& report, const std::string& title,
   Json data = {
       {"title", title},
       {"steps", {step_json(report.a, report.before, texts), step_json(report.b, report.after, texts)}},
+      {"budget", report.budget ? Json(*report.budget) : Json()},
+      {"failures", report.failures},
       {"curve", Json::array()},
       {"layers", Json::array()},
       {"proof", proof_text(report.diff.proof)}};
   for (const CurvePoint point : curve) data["curve"].push_back({point.peak, point.seconds});
-  for (const check::ChangeGroup& group : group_changes(report.a, report.b, report.diff, kMostRows, false))
+  for (const ChangeGroup& group : group_changes(report, kMostRows, false))
     data["layers"].push_back({{"scope", group.scope},
                               {"change", name_of(group.kind)},
                               {"ops", group.ops},
                               {"bytes", group.bytes},
+                              {"seconds", group.seconds},
                               {"types", group.op_types},
                               {"detail", group.detail}});
   data["exchange"] = Json::parse(stats_json(report.b, report.after))["exchange"];

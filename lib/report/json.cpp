@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "analysis/phases.hpp"
+#include "ir/profile.hpp"
 #include "report/diff_report.hpp"
 #include "report/report.hpp"
 #include "report/run_report.hpp"
@@ -36,6 +37,8 @@ Json to_json(const Traffic& traffic) {
           {"skipped_bytes", if_compressed(traffic.skipped_bytes)},
           {"added_state_bytes", traffic.added_state_bytes},
           {"break_even_ranks", if_compressed(traffic.break_even_ranks)},
+          {"break_even_bytes_per_second", if_compressed(traffic.break_even_bytes_per_second)},
+          {"compression", if_compressed(traffic.compression())},
           {"scaling", scaling}};
 }
 
@@ -49,6 +52,8 @@ Json to_json(const Stats& stats) {
         {"recomputed", memory.recomputed},
         {"gradients", memory.gradients},
         {"temporaries", memory.temporaries}}},
+      {"scratch_bytes", memory.scratch},
+      {"total_bytes", memory.total()},
       {"host_peak_bytes", memory.host_peak},
       {"resident_bytes", {{"parameters", memory.parameters}, {"state", memory.state}, {"data", memory.data}}},
       {"seconds", stats.cost.seconds},
@@ -85,8 +90,8 @@ Json to_json(const check::Proof& proof) {
 
 Json to_json(const std::vector<Remark>& decisions) {
   Json json = Json::array();
-  for (const auto& [subject, action, detail] : decisions)
-    json.push_back({{"subject", subject}, {"action", action}, {"detail", detail}});
+  for (const Remark& each : decisions)
+    json.push_back({{"subject", each.subject}, {"action", each.action}, {"detail", each.detail}});
   return json;
 }
 
@@ -94,6 +99,14 @@ Json to_json(const PassReport& pass) {
   Json curve = Json::array();
   for (const CurvePoint point : pass.log.curve)
     curve.push_back({{"peak_bytes", point.peak}, {"seconds", point.seconds}});
+  Json modules = Json::array();
+  for (const auto& [scope, instances, values, bytes, largest] : decisions_by_module(pass.log.explanations))
+    modules.push_back({{"scope", scope},
+                       {"instances", instances},
+                       {"action", largest->action},
+                       {"values", values},
+                       {"bytes", bytes},
+                       {"detail", largest->detail}});
   return {{"name", pass.name},
           {"changed", pass.changed},
           {"peak_bytes", pass.after.memory.peak},
@@ -104,14 +117,17 @@ Json to_json(const PassReport& pass) {
           {"figures", pass.log.figures},
           {"decisions", to_json(pass.log.decisions)},
           {"explanations", to_json(pass.log.explanations)},
+          {"modules", modules},
           {"curve", curve},
           {"proof", pass.proof ? to_json(*pass.proof) : Json()}};
 }
 
 Json value_json(const Program& program, ValueId value) {
-  return {{"name", program.label(value)},
-          {"type", program.types.text(program.values[value].type)},
-          {"bytes", program.bytes_of(value)}};
+  const std::string& type = program.types.text(program.values[value].type);
+  const std::string& bound = program.types.text(program.values[value].sized);
+  Json json = {{"name", program.label(value)}, {"type", type}, {"bytes", program.bytes_of(value)}};
+  if (bound != type) json["bound_type"] = bound;
+  return json;
 }
 
 Json op_json(const Program& program, OpId id, Phase phase) {
@@ -195,12 +211,16 @@ std::string diff_json(const DiffReport& report) {
                {"before", to_json(report.before)}, {"after", to_json(report.after)},
                {"proof", to_json(diff.proof)},     {"others", diff.others},
                {"groups", Json::array()},          {"ops", Json::array()}};
-  for (const check::ChangeGroup& group : group_changes(report.a, report.b, diff, kMostGroups))
+  json["exceeded_limits"] = report.failures;
+  std::vector<ChangeGroup> groups = group_changes(report, kMostGroups);
+  std::ranges::stable_sort(groups, {}, &ChangeGroup::kind);
+  for (const ChangeGroup& group : groups)
     json["groups"].push_back({{"change", name_of(group.kind)},
                               {"scope", group.scope},
                               {"instances", group.instances},
                               {"ops", group.ops},
-                              {"bytes", group.bytes}});
+                              {"bytes", group.bytes},
+                              {"seconds", group.seconds}});
   for (const auto& [kind, in_a, in_b, is_helper, scope, detail] : diff.ops) {
     if (kind == check::ChangeKind::Same) continue;
     json["ops"].push_back({{"change", name_of(kind)},

@@ -6,19 +6,22 @@ R"page(<!doctype html>
 <title>graphopt report</title>
 <style>
   body { font: 14px/1.45 system-ui, sans-serif; color: #1d2733; background: white; max-width: 1100px; margin: 24px auto; padding: 0 16px }
-  h1 { font-size: 20px; margin: 0; overflow-wrap: anywhere }
+  h1 { font-size: 20px; margin: 0; overflow-wrap: break-word }
   h2 { font-size: 15px; margin: 26px 0 6px }
-  p { margin: 4px 0; color: #556270; overflow-wrap: anywhere }
+  p { margin: 4px 0; color: #556270; overflow-wrap: break-word }
+  #failures p { color: #8e2418; background: #fdecea; border-left: 4px solid #c0392b; padding: 8px 12px; margin: 10px 0 }
   canvas { width: 100%; height: 190px; display: block }
   #curve, #scaling { height: 240px }
   #figures { display: flex; flex-wrap: wrap; gap: 6px 40px; margin: 14px 0 }
   #figures b { display: block; font-size: 19px }
   #legend span { margin-right: 18px; border-left: 12px solid; padding-left: 5px }
   table { border-collapse: collapse; width: 100% }
-  td, th { text-align: left; padding: 2px 14px 2px 0; border-bottom: 1px solid #e6eaee; overflow-wrap: anywhere }
-  td:first-child { white-space: nowrap }
+  td, th { text-align: left; padding: 2px 14px 2px 0; border-bottom: 1px solid #e6eaee; vertical-align: top }
+  .scrolls { overflow-x: auto }
+  #alive td:nth-child(-n+3), #layers td:nth-child(n+2):nth-child(-n+5) { white-space: nowrap }
 </style>
 <h1 id="title"></h1>
+<div id="failures"></div>
 <p id="proof"></p>
 <div id="figures"></div>
 <h2>Memory over the step</h2>
@@ -27,11 +30,11 @@ R"page(<!doctype html>
 <canvas id="after"></canvas>
 <h2 id="moment"></h2>
 <p id="place"></p>
-<table id="alive"></table>
+<div class="scrolls"><table id="alive"></table></div>
 <section id="trade"><h2>Peak against time</h2><p>The plans that fit finds for the input, and this result.</p><canvas id="curve"></canvas></section>
 <section id="dgc"><h2>Exchange of gradients</h2><p id="sent"></p><canvas id="scaling"></canvas></section>
 <h2>Decisions by layer</h2>
-<table id="layers"></table>
+<div class="scrolls"><table id="layers"></table></div>
 <script id="data" type="application/json">@DATA@</script>
 <script>
 "use strict";
@@ -56,11 +59,18 @@ function add(parent, tag, text = "") {
   return element;
 }
 
+// A long path may wrap after a separator, and nowhere else.
+function addWrapping(parent, tag, text) {
+  const element = add(parent, tag);
+  for (const part of String(text).split(/(?<=\/|[a-z]\.)/)) element.append(part, document.createElement("wbr"));
+  element.lastChild.remove();
+}
+
 function fill(id, heading, rows) {
   byId(id).replaceChildren();
   for (const cells of [heading, ...rows]) {
     const row = add(byId(id), "tr");
-    for (const cell of cells) add(row, cells === heading ? "th" : "td", cell);
+    for (const cell of cells) addWrapping(row, cells === heading ? "th" : "td", cell);
   }
 }
 
@@ -95,6 +105,15 @@ function line(plot, points, colour) {
   for (const [x, y] of points) pen.fillRect(plot.x(x) - 3, plot.y(y) - 3, 6, 6);
 }
 
+function dashes({pen, x, y}, ...ends) {
+  pen.strokeStyle = "#1d2733";
+  pen.setLineDash([6, 4]);
+  pen.beginPath();
+  for (const end of ends) pen.lineTo(x(end[0]), y(end[1]));
+  pen.stroke();
+  pen.setLineDash([]);
+}
+
 function addUp(step) {
   step.byUse = USES.map(() => new Float64Array(step.ops.length + 2));
   for (const [defined_at, last, size, use] of step.lives) {
@@ -102,13 +121,13 @@ function addUp(step) {
     step.byUse[use][last + 1] -= size;
   }
   for (const sums of step.byUse) for (let at = 1; at < sums.length; at++) sums[at] += sums[at - 1];
-  step.total = step.ops.map((_, at) => step.byUse.reduce((sum, sums) => sum + sums[at], 0));
+  step.inUse = step.ops.map((_, at) => step.byUse.reduce((sum, sums) => sum + sums[at], 0));
   step.peakAt = highest(step, 0, step.ops.length);
 }
 
 function highest(step, begin, end) {
   let best = begin;
-  for (let at = begin; at < end; at++) if (step.total[at] > step.total[best]) best = at;
+  for (let at = begin; at < end; at++) if (step.inUse[at] > step.inUse[best]) best = at;
   return best;
 }
 
@@ -119,7 +138,7 @@ function opAt(step, column, width) {
 }
 
 function drawStep(step) {
-  const top = Math.max(1, ...data.steps.map(each => each.peak));
+  const top = Math.max(1, ...data.steps.map(each => each.peak), showsBudget ? data.budget : 0);
   const plot = frame(step.name, share => bytes(share * top));
   for (let column = 0; column < plot.width && step.ops.length; column++) {
     const at = opAt(step, column, plot.width);
@@ -130,6 +149,10 @@ function drawStep(step) {
       plot.pen.fillRect(LEFT + column, plot.y(above), 1, plot.y(below) - plot.y(above));
       below = above;
     }
+  }
+  if (showsBudget) {
+    dashes(plot, [0, data.budget / top], [1, data.budget / top]);
+    plot.text(`budget ${bytes(data.budget)}`, plot.x(1), plot.y(data.budget / top) + (data.budget > 0.2 * top ? 14 : -5), "right", "#1d2733");
   }
   const share = (step.peakAt + 0.5) / Math.max(1, step.ops.length);
   line(plot, [[share, step.peak / top]], "#c0392b");
@@ -146,7 +169,7 @@ function showAlive(step, at) {
   const alive = step.lives.filter(([defined_at, last]) => defined_at <= at && at <= last).sort((a, b) => b[2] - a[2]);
   const [name, scope, number] = step.ops[at];
   byId("moment").textContent = `Alive ${at === step.peakAt ? "at the peak" : "under the pointer"}, ${step.name}: ` +
-      `${bytes(step.total[at])} in ${alive.length} values`;
+      `${bytes(step.inUse[at])} in ${alive.length} values`;
   byId("place").textContent = `op ${number}, ${data.texts[name]} ${data.texts[scope]}`;
   fill("alive", ["Size", "Value", "Kind", "Made by", "Scope"], alive.slice(0, 8).map(([defined_at, , size, use, label]) =>
       [bytes(size), data.texts[label], USES[use], ...step.ops[defined_at].slice(0, 2).map(id => data.texts[id])]));
@@ -159,6 +182,10 @@ function drawCurve([before, after]) {
   const point = (peak, time) => [peak / widest, Math.max(0, overhead(time)) / top];
   for (const share of [0, 0.25, 0.5, 0.75, 1]) plot.text(bytes(share * widest), plot.x(share), plot.y(0) + 16, share < 1 ? "center" : "right");
   line(plot, data.curve.map(([peak, time]) => point(peak, time)), COLOURS[0]);
+  if (data.budget !== null && data.budget <= widest) {
+    dashes(plot, [data.budget / widest, 0], [data.budget / widest, 1]);
+    plot.text("budget", plot.x(data.budget / widest), plot.y(1) - 6, "center", "#1d2733");
+  }
   const [x, y] = point(after.peak, after.seconds);
   line(plot, [[x, y]], "#c0392b");
   plot.text("this result", plot.x(x) + (x > 0.9 ? -8 : 8), plot.y(y) - 6, x > 0.9 ? "right" : "left", "#c0392b");
@@ -184,23 +211,32 @@ function draw() {
 }
 
 const [before, after] = data.steps, exchange = data.exchange;
+// One far above both peaks would flatten the charts.
+const showsBudget = data.budget !== null && data.budget <= 2 * Math.max(before.peak, after.peak);
 before.name = "before";
 after.name = "after";
 data.steps.forEach(addUp);
 byId("title").textContent = data.title;
+for (const failure of data.failures) addWrapping(byId("failures"), "p", failure);
 byId("proof").textContent = data.proof.split("\n")[0];
-for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time", "seconds", seconds]])
-  add(add(byId("figures"), "div", name), "b", `${show(before[key])} → ${show(after[key])}${change(before[key], after[key])}`);
+for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time", "seconds", seconds],
+    ["Resident: parameters, state and data", "resident", bytes], ["Total memory", "total", bytes]]) {
+  const [from, to] = [before[key], after[key]];
+  add(add(byId("figures"), "div", name), "b", from === to ? show(to) : `${show(from)} → ${show(to)}${change(from, to)}`);
+}
+if (data.budget !== null) add(add(byId("figures"), "div", "Budget for the peak"), "b", bytes(data.budget));
 USES.forEach((name, use) => add(byId("legend"), "span", name).style.borderColor = COLOURS[use]);
 byId("trade").hidden = data.curve.length < 2;
 byId("dgc").hidden = !exchange?.selected_bytes;
 if (exchange?.selected_bytes) {
   byId("sent").textContent = `Dense, a rank would send ${bytes(exchange.dense_bytes)} a step. ` +
       (exchange.collectives ? `Along the ramp it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
+      `The whole model's gradients are ${exchange.compression.toFixed(0)} times smaller. ` +
+      (exchange.break_even_bytes_per_second ? `That pays on a link slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(4)} Gbit/s. ` : "") +
       `Gathering moves fewer bytes below ${exchange.break_even_ranks} ranks. The modelled time of the exchange:`;
 }
-fill("layers", ["Change", "Scope", "Ops", "Size", "Which"], data.layers.map(layer => [
-  layer.change, layer.scope, layer.ops, bytes(layer.bytes),
+fill("layers", ["Scope", "Change", "Ops", "Size", "Time", "Which"], data.layers.map(layer => [
+  layer.scope, layer.change, layer.ops, bytes(layer.bytes), (layer.seconds < 0 ? "-" : "+") + seconds(Math.abs(layer.seconds)),
   layer.types.slice(0, 4).map(([name, count]) => `${name.split(".")[1] ?? name} ×${count}`).join(", ") +
     (layer.detail && `: ${layer.detail}`)]));
 draw();

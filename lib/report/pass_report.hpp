@@ -13,6 +13,7 @@ namespace graphopt {
 struct PassReport {
   std::string name;
   bool changed = false;
+  bool builds_step = false;
   PassLog log;
   Stats before;
   Stats after;

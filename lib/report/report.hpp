@@ -20,7 +20,20 @@ std::string traffic_change(double before, double after);
 std::string proof_text(const check::Proof& proof);
 std::string proof_json(const check::Proof& proof, bool accepted);
 
-std::string rewrite_text(const RewriteReport& report);
+/// The values of one fate, in scopes that differ only in their numbers.
+struct ModuleDecision {
+  std::string scope;
+  std::size_t instances = 0;
+  std::size_t values = 0;
+  std::int64_t bytes = 0;
+  const Remark* largest = nullptr;  ///< It has their fate, and a reason for it.
+};
+
+/// The largest first. It leaves out values that cost nothing after the forward pass.
+std::vector<ModuleDecision> decisions_by_module(const std::vector<Remark>& explanations);
+
+/// Explanations are summed up by module, and then listed if it `lists_values`.
+std::string rewrite_text(const RewriteReport& report, bool lists_values = true);
 std::string rewrite_json(const RewriteReport& report);
 
 std::string op_line(const Program& program, const Op& op);

@@ -1,5 +1,7 @@
 #include "support/text.hpp"
 
+#include <set>
+
 #include "report/report.hpp"
 #include "report/run_report.hpp"
 
@@ -40,6 +42,9 @@ std::string exchange_lines(const Traffic& traffic) {
       "  added state  {}\n  break-even   {} ranks; from there on, gathering moves more bytes than a dense "
       "all-reduce\n",
       format_bytes(traffic.added_state_bytes), traffic.break_even_ranks);
+  text += fmt::format("  whole model  {:.0f} times smaller\n", traffic.compression());
+  if (traffic.break_even_bytes_per_second > 0)
+    text += fmt::format("  pays below   {:.4g} Gbit/s\n", traffic.break_even_bytes_per_second * 8e-9);
   text += fmt::format("  {:>11}  {:>12} {:>12}\n", "ranks", "dense", "gathered");
   for (const auto [ranks, dense, gathered] : traffic.scaling)
     text += fmt::format("  {:>11}  {:>12} {:>12}\n", ranks, format_seconds(dense), format_seconds(gathered));
@@ -93,21 +98,53 @@ std::string skip_lines(const std::vector<Remark>& decisions) {
   return text;
 }
 
-std::string pass_text(const PassReport& pass) {
+std::string decision_lines(const std::vector<Remark>& explanations) {
+  constexpr std::size_t kMostDecisions = 8;
+  const std::vector<ModuleDecision> decisions = decisions_by_module(explanations);
+  std::string text = decisions.empty() ? "" : "  the largest decisions, by module\n";
+  std::int64_t rest = 0;
+  std::set<std::string_view> said;
+  for (std::size_t i = 0; i < decisions.size(); ++i) {
+    const auto& [scope, instances, values, bytes, largest] = decisions[i];
+    if (i >= kMostDecisions) {
+      rest += bytes;
+      continue;
+    }
+    text += line_of("  {:>12} {:<10} {}{}, {}", format_bytes(bytes), largest->action,
+                    scope.empty() ? "(no scope)" : scope, instances > 1 ? fmt::format(" x{}", instances) : "",
+                    count_of(values, "value"));
+    std::string_view detail = largest->detail;
+    const std::size_t last_clause = detail.rfind("; ");  // many end with the same one about the whole plan
+    if (last_clause != std::string_view::npos && !said.insert(detail.substr(last_clause)).second)
+      detail = detail.substr(0, last_clause);
+    text += line_of("{:26}{}{}", "", values > 1 ? "the largest: " : "", detail);
+  }
+  if (decisions.size() <= kMostDecisions) return text;
+  return text + line_of("  {:>12} in {} more", format_bytes(rest), decisions.size() - kMostDecisions);
+}
+
+std::string pass_text(const PassReport& pass, bool lists_values) {
   std::string text =
       pass.changed ? fmt::format("{}: peak {}, time {}\n", pass.name, peak_change(pass.before, pass.after),
                                  time_change(pass.before, pass.after))
                    : fmt::format("{}: no change\n", pass.name);
+  if (pass.builds_step)
+    text = fmt::format("{}: peak {}, time {}\n", pass.name, format_bytes(pass.after.memory.peak),
+                       format_seconds(pass.after.cost.seconds));
   for (const std::string& note : pass.log.notes) text += line_of("  {}", note);
   text += skip_lines(pass.log.decisions);
-  for (const auto& [subject, action, detail] : pass.log.explanations)
-    text += line_of("  {} is {}:", subject, action == "view" ? "a view" : action) + line_of("    {}", detail);
+  if (pass.log.explanations.size() > 1 || !lists_values) text += decision_lines(pass.log.explanations);
+  for (const Remark& each : pass.log.explanations) {
+    if (lists_values)
+      text += line_of("  {} is {}:", each.subject, each.action == "view" ? "a view" : each.action) +
+              line_of("    {}", each.detail);
+  }
   for (const auto [peak, seconds] : pass.log.curve) {
     text += fmt::format("  curve: {:>11} {:>7} {:>12} {:>8}\n", format_bytes(peak),
                         change(static_cast<double>(pass.before.memory.peak), static_cast<double>(peak)),
                         format_seconds(seconds), change(pass.before.cost.seconds, seconds));
   }
-  if (!pass.proof) return pass.changed ? text + "  not proved\n" : text;
+  if (!pass.proof) return pass.changed && !pass.builds_step ? text + "  not proved\n" : text;
   if (!pass.proof->only_updates_differ) return text + line_of("  {}", proved_line(*pass.proof));
   return text + line_of("  {}; the updates differ for {}", proved_line(*pass.proof),
                         join_some(pass.proof->different_states, 3));
@@ -183,9 +220,13 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
   text += fmt::format("  activations  {}\n  recomputed   {}\n  gradients    {}\n  temporaries  {}\n",
                       format_bytes(memory.activations), format_bytes(memory.recomputed),
                       format_bytes(memory.gradients), format_bytes(memory.temporaries));
+  if (memory.scratch > 0)
+    text += fmt::format("    scratch    {} of those, inside the kernel\n", format_bytes(memory.scratch));
+  text +=
+      fmt::format("resident       {}: {} parameters, {} state, {} data\n", format_bytes(memory.resident()),
+                  format_bytes(memory.parameters), format_bytes(memory.state), format_bytes(memory.data));
+  text += fmt::format("total          {}\n", format_bytes(memory.total()));
   if (memory.host_peak > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host_peak));
-  text += fmt::format("resident       {} parameters, {} state, {} data\n", format_bytes(memory.parameters),
-                      format_bytes(memory.state), format_bytes(memory.data));
   text +=
       fmt::format("modelled time  {} ({:.3g} FLOPs)\n", format_seconds(stats.cost.seconds), stats.cost.flops);
   text += fmt::format("traffic        {} device memory, {} host link, {} collectives\n",
@@ -215,11 +256,15 @@ std::string proof_text(const check::Proof& proof) {
   return text;
 }
 
-std::string rewrite_text(const RewriteReport& report) {
+std::string rewrite_text(const RewriteReport& report, bool lists_values) {
   std::string text;
-  for (const PassReport& pass : report.passes) text += pass_text(pass);
-  text += fmt::format("peak memory    {}\nmodelled time  {}\n", peak_change(report.before, report.after),
-                      time_change(report.before, report.after));
+  const Stats* before = &report.before;
+  for (const PassReport& pass : report.passes) {
+    text += pass_text(pass, lists_values);
+    if (pass.builds_step) before = &pass.after;
+  }
+  text += fmt::format("peak memory    {}\nmodelled time  {}\n", peak_change(*before, report.after),
+                      time_change(*before, report.after));
   if (report.after.memory.host_peak > 0)
     text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);

@@ -42,7 +42,8 @@ class Differentiator {
       }
     }
     if (result.unreached.size() == request_.inputs.size())
-      fail("no gradient reaches a parameter: every way there stops gradients, or none is trainable");
+      fail("no gradient reaches a parameter: every way there stops gradients, or none is trainable{}",
+           describe_detach(program_, request_, request_.inputs));
     result.program = finish_rewrite(std::move(builder_));
     return result;
   }
@@ -230,6 +231,33 @@ class Differentiator {
 
 Differentiated differentiate(const Program& program, const BackwardRequest& request) {
   return Differentiator(program, request).run();
+}
+
+std::string describe_detach(const Program& program, const BackwardRequest& request,
+                            const std::vector<ValueId>& inputs) {
+  if (request.undetaches || inputs.empty()) return "";
+  const std::vector<OpId> producers = program.producers();
+  std::vector<bool> follows(program.values.size());
+  for (const ValueId input : inputs) follows[input] = true;
+  for (const Op& op : program.ops) {
+    const auto slots = framework_of(program).differentiable_operands(op);
+    ValueId detached = kNone;
+    bool reads = false;
+    op.for_each_use([&](Slot slot, ValueId value) {
+      if (!follows[value] || (slots && std::ranges::count(*slots, slot) == 0)) return;
+      reads = true;
+      if (program.values[value].stops_gradient && !program.values[value].is_input() &&
+          program.type_of(value).is_tensor())
+        detached = value;
+    });
+    if (detached != kNone)
+      return fmt::format(
+          "; the model detaches the result of {}, and backward{{undetach}} lets gradients pass it",
+          program.place(producers[detached]));
+    for (const ValueId result : op.results)
+      follows[result] = follows[result] || (reads && is_differentiable(program.type_of(result)));
+  }
+  return "";
 }
 
 Program in_mode(const Program& program, bool trains) {

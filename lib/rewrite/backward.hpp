@@ -12,6 +12,7 @@ struct BackwardRequest {
   ValueId loss = kNone;  ///< Without one, the gradient of each output becomes an input.
   std::vector<ValueId> inputs;
   std::vector<bool> stops_gradient;  ///< By value.
+  bool undetaches = false;           ///< That leaves out what the model itself detaches.
 };
 
 struct Differentiated {
@@ -21,6 +22,10 @@ struct Differentiated {
 
 /// Appends the backward pass, and an output for each gradient. Throws, listing them, if ops have no rule.
 Differentiated differentiate(const Program& program, const BackwardRequest& request);
+
+/// If the model itself detaches what follows from `inputs`: a clause that says where, and which option helps.
+std::string describe_detach(const Program& program, const BackwardRequest& request,
+                            const std::vector<ValueId>& inputs);
 
 /// The program with its dropouts and norms in training or in test mode, prepared.
 Program in_mode(const Program& program, bool trains);

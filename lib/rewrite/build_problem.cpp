@@ -127,6 +127,7 @@ class ProblemBuilder {
     node.results = op.results;
     node.reads.reserve(op.operands.size());
     node.seconds = cost_of(program_, op, device_).seconds;
+    node.scratch_bytes = op.facts.scratch_bytes;
     node.fusion = op.facts.views.empty() || !op.facts.writes.empty() ? op.facts.fusion : Fusion::Fusible;
     node.is_random = op.facts.effect == Effect::Random;
     node.replay = {.possible = obstacle_to_replay(program_, op).empty(), .seconds = node.seconds};

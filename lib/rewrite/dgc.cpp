@@ -20,6 +20,7 @@ struct PendingUpdate {
   SparseGradient selection;
   ValueId left = kNone;      ///< What stays in the residual.
   ValueId velocity = kNone;  ///< This rank's new one.
+  ValueId skips = kNone;     ///< Under loss scaling: 1 if any rank's gradients have overflowed, and else 0.
 };
 
 class Compressor {
@@ -92,6 +93,23 @@ class Compressor {
     return must;
   }
 
+  /// Replaces a rank's own flag by one that is set if any rank's is, so that all skip the update or none
+  /// does. Returns that as a number.
+  ValueId agree_on_overflow(ValueId& flag) {
+    const auto [agreed, is_new] = overflows_.try_emplace(flag);
+    if (is_new) {
+      const OpId source = producers_[flag];  // a collective cannot take the host's copy
+      const bool is_copy = source != kNone && program_.ops[source].facts.is_copy();
+      ValueId count =
+          math_.reshape(math_.cast(is_copy ? program_.ops[source].operands[0] : flag, Element::F32), {1});
+      if (!is_single_rank()) count = math_.all_reduce(count, settings_.group);
+      const ValueId any = math_.greater_equal(count, math_.full_like(count, 1));
+      agreed->second = {any, math_.cast(any, Element::F32)};
+    }
+    flag = agreed->second.first;
+    return agreed->second.second;
+  }
+
   void add_to_bucket(Op op, const DgcTarget& target) {
     op.for_each_use([&](Slot slot, ValueId value) {
       if (value >= program_.values.size()) return;
@@ -103,6 +121,7 @@ class Compressor {
     PendingUpdate& pending =
         bucket_[{target.is_compressed, element}].emplace_back(PendingUpdate{std::move(op), &target});
     pending.selection = {.elements = math_.type_of(gradient).elements(), .spread = gradient};
+    if (target.step.skip != kNone) pending.skips = agree_on_overflow(pending.op.operands[target.step.skip]);
     if (target.is_compressed) select(pending, gradient);
     bucket_bytes_ += math_.type_of(gradient).bytes();
     if (is_single_rank() || bucket_bytes_ >= settings_.bucket_bytes) exchange();
@@ -134,6 +153,11 @@ class Compressor {
     SparseGradient& selection = pending.selection;
     if (step.rule == Rule::Momentum)
       std::tie(pending.velocity, increment) = correct_momentum(step, increment);
+    const ValueId skips = pending.skips == kNone ? kNone : math_.cast(pending.skips, working_precision(step));
+    if (skips != kNone) {  // such a step adds nothing to the residual, and takes nothing out
+      const ValueId nothing = math_.full_like(increment, 0);
+      increment = math_.where(math_.cast(math_.add(nothing, skips), Element::Bool), nothing, increment);
+    }
     const ValueId state = residuals_.at(pending.target->op);
     const ValueId residual = math_.add(state, increment);
 
@@ -145,7 +169,11 @@ class Compressor {
     selection.entries = math_.gather(residual, selection.positions);
     const ValueId zeros = math_.full_like(selection.entries, 0);
     const ValueId unsent = math_.scatter(math_.full_like(residual, 1), selection.positions, zeros);
-    const ValueId held_back = math_.times(unsent, 0, 1);
+    ValueId held_back = math_.times(unsent, 0, 1);
+    if (skips != kNone) {
+      held_back = math_.maximum(held_back, skips);
+      selection.entries = math_.subtract(selection.entries, math_.multiply(selection.entries, skips));
+    }
     pending.left = math_.multiply(residual, held_back);
     if (!std::ranges::all_of(settings_.stages, &DgcStage::gathers))
       selection.spread = math_.subtract(residual, pending.left);
@@ -204,11 +232,14 @@ class Compressor {
   const Program& program_;
   const DgcSettings& settings_;
   Storages storages_{program_};
+  std::vector<OpId> producers_ = program_.producers();
   Builder builder_{program_};
   StagedMath math_;
   std::map<OpId, ValueId> residuals_;
   std::multimap<OpId, Slot> clipped_;
   std::map<OpId, const OptimizerStep*> loosened_;  ///< By clipping op.
+  std::map<ValueId, std::pair<ValueId, ValueId>>
+      overflows_;  ///< By a rank's own flag: that of all, and as a number.
 
   std::map<std::pair<bool, Element>, std::vector<PendingUpdate>> bucket_;  ///< By whether it is compressed.
   std::map<StorageId, bool> is_written_by_bucket_;                         ///< For each that its updates use.

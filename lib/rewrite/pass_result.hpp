@@ -34,6 +34,10 @@ struct PassSettings {
   /// Gets the pass's number from 1, its name and its result.
   std::function<void(std::size_t, const std::string&, const Program&)> after_each_pass =
       [](std::size_t, const std::string&, const Program&) {};
+
+  /// Gets the plan with the lowest peak, and the budget that it misses, before `fit` fails.
+  std::function<void(const Program&, std::int64_t)> before_missing_budget = [](const Program&, std::int64_t) {
+  };
 };
 
 /// What is written beside the result. An empty file name stands for one made from the result's.
@@ -49,6 +53,8 @@ struct Remark {
   std::string subject;
   std::string action;
   std::string detail;
+  std::string scope;  ///< Of a value that is explained, as are its bytes.
+  std::int64_t bytes = 0;
 };
 
 /// A plan on the trade-off curve.

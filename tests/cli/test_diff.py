@@ -101,6 +101,17 @@ def test_the_order_of_effects_is_a_difference(tool):
     assert "the same ops, but" in compare(tool, program("ab"), program("ba"))
 
 
+def test_an_inserted_op_leaves_its_neighbours_unchanged(tool):
+    assert changes(tool, layered(), layered(after_sum=True)) == [("added", "tanh")] * 6
+    assert changes(tool, layered(after_sum=True), layered()) == [("removed", "tanh")] * 6
+
+
+def test_unbound_sizes_are_called_lower_bounds(tool):
+    a, b = (json.loads(json.dumps(layered(n)).replace("[4,", "[n,")) for n in (1, 2))
+    assert "lower bounds; bind n as in --dim n=32" in compare(tool, a, b)
+    assert "lower bounds" not in compare(tool, a, b, "--dim=n=4")
+
+
 def test_one_change_is_one_line(tool):
     swapped, retuned = layered(), layered()
     swapped["ops"][7]["in"].reverse()
@@ -121,11 +132,6 @@ def test_two_versions_of_a_model(tool):
         ("added", "gelu"),
         ("removed", "relu"),
         ("changed", "sub"),
-    }
-    assert set(changes(tool, layered(), layered(after_sum=True))) == {
-        ("added", "tanh"),
-        ("changed", "mm"),
-        ("changed", "softmax"),
     }
     assert {change for change, _ in changes(tool, layered(), layered(width=16))} == {"changed"}
     assert "  net.h.* x6: gelu x6\n" in compare(tool, layered(), layered(activation="gelu"))
@@ -181,7 +187,7 @@ def test_names_stay_text(tool):
         assert "\\x1b[2J\\x9b" in done.stdout + done.stderr
     rows = [line for line in compare(tool, a, b, "--format=markdown").splitlines() if "script" in line]
     assert rows
-    assert all(row.replace("\\\\", "").replace("\\|", "").count("|") == 6 and "\\<img" in row for row in rows)
+    assert all(row.replace("\\\\", "").replace("\\|", "").count("|") == 7 and "\\<img" in row for row in rows)
     graph = compare(tool, a, b, "--format=dot")
     picture = subprocess.run(["dot", "-Tsvg"], input=graph, capture_output=True, text=True, check=True).stdout
     assert "&lt;img src=x" in picture

@@ -78,6 +78,40 @@ def test_a_profile_steers_the_plan(tool):
         assert [op["op"] for op in tool.clones()] == [clone]
 
 
+def test_a_profile_gives_scratch_and_stands_for_ops_that_it_lacks(tool):
+    def op(name, size):
+        return {
+            "op": "demo.f",
+            "in": ["x"],
+            "out": [{"name": name, "type": f"u8[{size}]"}],
+            "facts": {"pure": True},
+        }
+
+    program = {
+        "format": "graphopt",
+        "version": 1,
+        "inputs": [{"name": "x", "type": "u8[0]"}],
+        "outputs": ["b"],
+    }
+    (tool.folder / "in.json").write_text(json.dumps(program | {"ops": [op("a", 1000), op("b", 2000)]}))
+    entry = {"op": "demo.f", "in": ["u8[0]"], "out": ["u8[1000]"], "seconds": 1, "scratch_bytes": 3000}
+
+    def stats(status=0, **keys):
+        profile = {"format": "graphopt-profile", "version": 1, "ops": [entry]} | keys
+        (tool.folder / "profile.json").write_text(json.dumps(profile))
+        done = tool("stats", "in.json", "--profile=profile.json", "--json", status=status)
+        return (
+            done.stderr
+            if status
+            else [json.loads(done.stdout)[key] for key in ("peak_bytes", "scratch_bytes", "seconds")]
+        )
+
+    assert stats() == [4000, 3000, pytest.approx(1)]
+    assert stats(extrapolate=True) == [8000, 6000, pytest.approx(3)]
+    assert "ops[0].scratch_bytes: expected a size" in stats(2, ops=[entry | {"scratch_bytes": -1}])
+    assert "at ops[0]" in stats(2, extrapolate=True, ops=[entry | {"in": ["u9[0]"]}])
+
+
 def test_presets_rates_and_profiles_set_the_modelled_time(tool, testdata):
     def seconds(*flags):
         return tool.json("stats", "--dim=n=1024", *flags, testdata / "graphopt" / "v1.json")["seconds"]

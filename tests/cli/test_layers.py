@@ -45,3 +45,24 @@ def test_only_the_dialects_and_the_checkers_identities_name_ops():
         if re.search(r'"(aten|pd_op)\.', path.read_text())
     }
     assert naming == {"lib/check/identities.cpp"}
+
+
+def test_no_two_types_have_one_name():
+    """The linker would merge their inline functions without a word. Anonymous namespaces are safe."""
+    places = {}
+    for path in [
+        *(path for layer in LAYERS for path in sources(layer)),
+        *(ROOT / "tools/graphopt").iterdir(),
+    ]:
+        namespaces = []
+        for line in path.read_text().splitlines():
+            if opened := re.fullmatch(r"namespace ([\w:]*) ?\{", line):
+                namespaces.append(opened[1])
+            elif line.startswith("}  // namespace"):
+                namespaces.pop()
+            elif (
+                found := re.match(r"(?:struct|class|union|enum(?: class)?) (\w+)(?![\w<;]|::)", line)
+            ) and all(namespaces):
+                places.setdefault("::".join([*namespaces, found[1]]), []).append(path.name)
+    assert {"graphopt::Program", "graphopt::plan::Graph", "graphopt::cli::Arguments"} <= places.keys()
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}

@@ -65,6 +65,68 @@ def test_a_decision_is_explained(tool, transformer, passes, selector, action, re
     assert any(action == own and reason in detail for own, detail in found), found
 
 
+def test_explanations_open_with_the_largest_decisions_by_module(tool, transformer):
+    words = ["--passes=recompute{every=1}", transformer, "out.json"]
+    (entry,) = tool.json(*words, "--explain")["passes"]
+    first = entry["modules"][0]
+    assert (first["scope"], first["instances"]) == (
+        "Transformer/TransformerEncoder/TransformerEncoderLayer/MultiHeadAttention",
+        12,
+    )
+    assert [each["bytes"] for each in entry["modules"]] == sorted(
+        (each["bytes"] for each in entry["modules"]), reverse=True
+    )
+    brief = tool(*words, "--explain").stdout
+    assert brief == tool("--explain", *words[1:], words[0]).stdout
+    assert len(brief.splitlines()) < 30 and f"{first['action']} {first['scope']} x12" in brief
+    full = tool(*words, "--explain", "op:gelu").stdout
+    assert full.index("24.00 MiB recomputed") < full.index("is recomputed:")
+
+
+def test_few_rows_still_name_the_largest_module(tool, testdata):
+    program = json.loads((testdata / "graphopt" / "v1-torch.json").read_text())
+    for i, op in enumerate(program["ops"]):
+        op["scope"] = "abcdef"[i % 6]
+    (tool.folder / "in.json").write_text(json.dumps(program))
+    report = tool.json("stats", "in.json", "--top=2")
+    first, others = report["peak_scopes"]
+    assert first["scope"] in "abcdef" and others["scope"] == "(others)"
+    assert first["bytes"] + others["bytes"] == report["peak_bytes"]
+
+
+def test_stats_give_the_total(tool, transformer):
+    report = tool.json("stats", transformer)
+    assert report["total_bytes"] == report["peak_bytes"] + sum(report["resident_bytes"].values())
+    assert f"total          {report['total_bytes'] / 2**20:.2f} MiB" in tool("stats", transformer).stdout
+
+
+def test_a_diff_gives_time_and_size_by_module_and_markdown_leads_with_a_failure(tool, transformer):
+    tool("--passes=recompute{every=1}", transformer, "out.json")
+    report = tool.json("diff", transformer, "out.json", "--max-peak=1MiB", status=1)
+    added = report["after"]["seconds"] - report["before"]["seconds"]
+    assert sum(group["seconds"] for group in report["groups"]) == pytest.approx(added, rel=1e-3)
+    (failure,) = report["exceeded_limits"]
+    words = ["diff", transformer, "out.json", "--format=markdown"]
+    comment = tool(*words, "--max-peak=1MiB", status=1).stdout
+    assert comment.startswith(f"**Failed: {failure}**")
+    assert "Failed" not in tool(*words, "--max-peak=1GiB").stdout
+    sizes = [float(size) for size in re.findall(r"\| ([\d.]+) MiB \| \+", comment)]
+    assert len(sizes) > 3 and sizes == sorted(sizes, reverse=True)
+
+
+@pytest.mark.parametrize("goal", ["budget=1MiB", "device_memory=17MiB", "device_memory=1MiB"])
+def test_the_page_is_written_when_fit_fails(tool, testdata, goal):
+    words = [f"--passes=fit{{{goal}}}", testdata / "paddle" / "mlp.json", "out.json", "--report=report.html"]
+    message = tool(*words, status=3).stderr.splitlines()[-1].removeprefix("graphopt: error: ")
+    assert not (tool.folder / "out.json").exists()
+    page = page_after(tool.folder / "report.html", "").replace("<wbr>", "")
+    assert f'<div id="failures"><p>{message}</p>' in html.unescape(page)
+    assert "Total memory" in page and "Resident" in page
+    assert (
+        ("<td>recomputed</td>" in page) == ("Budget for the peak" in page) == (goal != "device_memory=1MiB")
+    )
+
+
 def test_the_page_shows_the_plan(tool, testdata):
     report = tool.json(
         "--passes=dgc{nranks=4},recompute",
@@ -75,7 +137,9 @@ def test_the_page_shows_the_plan(tool, testdata):
     assert not re.search(r"(src|href)=|url\(|https?:", (tool.folder / "report.html").read_text())
     page = page_after(tool.folder / "report.html", "")
     assert f"Alive at the peak, after: {report['after']['peak_bytes'] / 2**20:.4g} MiB" in page
-    assert "<td>recomputed</td><td>Sequential/Dense_1" in page
+    assert re.findall(r"<td>Sequential/Dense_(\d)</td><td>recomputed", page.replace("<wbr>", ""))[:3] == list(
+        "123"
+    )
     assert "Gathering moves fewer bytes below 1007 ranks" in page
     assert 'hidden=""' not in page
     point = """const canvas = byId("before"), box = canvas.getBoundingClientRect();
@@ -101,7 +165,7 @@ def test_names_stay_text_on_the_page(tool):
     tool("diff", "a.json", "b.json", "--report=report.html", status=1)
     page = page_after(tool.folder / "report.html", "")
     assert "<img" not in page
-    assert html.unescape(page).count("</script><img src=x onerror=alert(1)>") >= 4
+    assert html.unescape(page.replace("<wbr>", "")).count("</script><img src=x onerror=alert(1)>") >= 4
 
 
 def test_timing_and_dumps(tool, transformer):

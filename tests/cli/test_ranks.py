@@ -31,7 +31,7 @@ def mpirun(tool, *words, succeeds=True):
 def test_the_measured_payload_is_what_stats_says(tool, mlp):
     report = tool.rewrite(f"dgc{{nranks=2 {RAMP}}}", mlp)
     assert "sparsity 0.4 from step 1" in report["notes"][3]
-    assert ["by dense all-reduce" in note for note in report["notes"][2:]] == [False, True, False, False]
+    assert ["by dense all-reduce" in note for note in report["notes"][2:6]] == [False, True, False, False]
     exchange = tool.json("stats", "out.json")["exchange"]
     sent = json.loads(mpirun(tool, *rank("out.json", "--steps=5", count=2)).stdout)["step_bytes_sent"]
     assert sent == [*exchange["stage_bytes"], exchange["stage_bytes"][-1]]
@@ -161,3 +161,19 @@ def test_a_constant_gradient_is_compressed_like_any_other(tool, testdata):
     sent = json.loads(mpirun(tool, *rank("out.json", "--steps=2", count=2)).stdout)["step_bytes_sent"]
     # A quarter of two 8 x 8 weights and four vectors of 8, as a position and an entry of 4 bytes each.
     assert sent == [(2 * 64 + 4 * 8) // 4 * (4 + 4)] * 2
+
+
+def test_the_whole_models_compression_and_the_link_on_which_it_pays(tool, testdata):
+    mlp = testdata / "paddle" / "mlp.json"
+    usual, whole = (tool.rewrite(f"dgc{{nranks=4 {option}}}", mlp) for option in ("", "min_elements=1"))
+    assert usual["figures"]["compression"] < 270 < whole["figures"]["compression"]
+    assert "min_elements=1 compresses" in usual["notes"][-1]
+    speed = whole["figures"]["break_even_bytes_per_second"]
+    report = tool.json("stats", "out.json", f"--network-bandwidth={speed}")
+    (point,) = [each for each in report["exchange"]["scaling"] if each["ranks"] == 4]
+    added = report["seconds"] - tool.json("stats", mlp)["seconds"]
+    assert point["dense_seconds"] - point["gathered_seconds"] == pytest.approx(added, rel=0.1)
+    assert (
+        report["exchange"]["compression"]
+        == report["exchange"]["dense_bytes"] / report["exchange"]["stage_bytes"][-1]
+    )

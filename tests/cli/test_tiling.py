@@ -244,7 +244,8 @@ def test_a_pinned_value_stays_whole(tool, whole):
 def test_diff_and_the_page_say_what_was_tiled(tool, whole):
     tool("--passes=tile{count=5}", whole, "out.json", "--report=page.html")
     lines = tool("diff", whole, "out.json", status=1).stdout.splitlines()
-    assert lines[:2] == ["tiled: 4 ops", "  net.head: _softmax, mm, sin and 1 more: in 5 tiles"]
+    assert lines[0] == "tiled: 4 ops"
+    assert lines[1].endswith("  net.head: _softmax, mm, sin and 1 more: in 5 tiles")
     assert lines[-1].endswith("proved to be equal up to rounding")
     assert '"change":"tiled"' in (tool.folder / "page.html").read_text()
 

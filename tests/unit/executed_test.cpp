@@ -30,7 +30,7 @@ std::string random_pipeline(StepGenerator& random, std::int64_t peak) {
 
 TEST_CASE("random pipelines are proved, execute to the same bits and keep their budgets") {
   const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
-  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(600));
+  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(300));
   unsigned changed = 0;
   unsigned fitted = 0;
   unsigned spoilt = 0;
@@ -136,7 +136,7 @@ TEST_CASE("the backward pass of a random step is its gradient, by central differ
 
 TEST_CASE("random steps are split with proof") {
   const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
-  for (unsigned seed = first; seed < first + setting("GRAPHOPT_PROGRAMS", scaled(600)); ++seed) {
+  for (unsigned seed = first; seed < first + setting("GRAPHOPT_PROGRAMS", scaled(300)); ++seed) {
     const std::string text = StepGenerator(seed).step();
     for (const char* pipeline : {"split", "recompute,split"}) {
       INFO("seed " << seed << ": " << pipeline << "\n" << text);

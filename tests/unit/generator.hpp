@@ -38,7 +38,7 @@ class Generator {
         rest = first + "!& " + second;
         if (below(4) != 0 && recent > 2) values_.erase(values_.begin() + static_cast<std::ptrdiff_t>(recent));
         break;
-      case 4: rest += "~"; break;
+      case 4: rest += '~'; break;
       case 5: rest = first + " s+"; break;
       case 6: rest += std::array{" @random", " @collective", " @unknown", "!"}.at(below(4)); break;
       case 8: rest += " @random @replayable"; break;

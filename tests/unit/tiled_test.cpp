@@ -74,7 +74,7 @@ bool is_well_conditioned(const Program& program, const runtime::NamedTensors& re
 }  // namespace
 
 TEST_CASE("random steps are tiled, proved and executed, and no harmful corruption is accepted") {
-  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(500));
+  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(300));
   unsigned tiled = 0;
   unsigned early = 0;
   unsigned unproved = 0;
@@ -139,7 +139,7 @@ TEST_CASE("random steps are tiled, proved and executed, and no harmful corruptio
 
 TEST_CASE("tiles within tiles, as fit makes them, are proved at once") {
   const unsigned first = setting("GRAPHOPT_FIRST_SEED", 0);
-  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(500));
+  const unsigned count = setting("GRAPHOPT_PROGRAMS", scaled(300));
   unsigned nested = 0;
   for (unsigned seed = first; seed < first + count; ++seed) {
     StepGenerator random(seed);

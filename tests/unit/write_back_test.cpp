@@ -35,19 +35,19 @@ std::string dump(const Facts& facts) {
   const auto& [effect, kind, fusion, views, reuses, writes, statistics, next_statistics, shape_only,
                unreliable, dim_orders, commutes, is_in_test_mode, uses_tf32, needs_wait, first_member, mask,
                replayable, generator_bytes, generator, update, exchange, ranks, group, lengths, flops, bytes,
-               seconds, flops_growth, bytes_growth] = facts;
+               seconds, scratch_bytes, flops_growth, bytes_growth] = facts;
   std::string text =
       fmt::format("effect {} kind {} fusion {} exchange {}", static_cast<int>(effect), static_cast<int>(kind),
                   static_cast<int>(fusion), static_cast<int>(exchange));
   for (const Alias view : views) text += fmt::format(" view {}={}", view.result, view.operand);
   for (const Alias reuse : reuses) text += fmt::format(" reuse {}={}", reuse.result, reuse.operand);
   if (update) text += fmt::format(" update {} {}", update->parameter, update->gradient);
-  return text +
-         fmt::format(" {}", std::tuple(writes.all(), statistics.all(), next_statistics.all(),
-                                       shape_only.all(), unreliable.all(), dim_orders.all(), commutes,
-                                       is_in_test_mode, uses_tf32, needs_wait, first_member, mask, replayable,
-                                       generator_bytes, generator, ranks, group, lengths.all(), flops,
-                                       bytes.value_or(-1), seconds.value_or(-1), flops_growth, bytes_growth));
+  return text + fmt::format(
+                    " {}", std::tuple(writes.all(), statistics.all(), next_statistics.all(), shape_only.all(),
+                                      unreliable.all(), dim_orders.all(), commutes, is_in_test_mode,
+                                      uses_tf32, needs_wait, first_member, mask, replayable, generator_bytes,
+                                      generator, ranks, group, lengths.all(), flops, bytes.value_or(-1),
+                                      seconds.value_or(-1), scratch_bytes, flops_growth, bytes_growth));
 }
 
 std::string dump(const Metadata& metadata, bool with_phase) {
@@ -149,6 +149,13 @@ Program after(const Program& original, const std::string& pipeline) {
   return written_and_read(program);
 }
 
+Program without_loss(const Program& step) {
+  Program program = after(step, "split{inference}");
+  first_op(program, "pd_op.fetch").set(pir::string("name", "result"));
+  prepare(program);
+  return program;
+}
+
 struct PassCase {
   std::string options;
   Program (*input)(const Program& step) = [](const Program& step) { return step; };
@@ -171,6 +178,7 @@ const std::map<std::string, PassCase>& pass_cases() {
       {"simplify", {"", with_duplicate}},
       {"remove-asserts", {"", with_assert}},
       {"seed-dropout", {.takes_torch = false, .paddle_step = "paddle/transformer.json"}},
+      {"loss", {"kind=mse keep_outputs", without_loss, false}},
       {"backward", {"loss=loss", [](const Program& step) { return after(step, "split{inference}"); }, false}},
       {"optimizer",
        {"kind=adamw clip_global_norm=1",

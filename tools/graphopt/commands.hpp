@@ -48,6 +48,7 @@ struct Arguments {
   std::string colour = "auto";
   std::string scope;
   std::size_t top = 8;
+  bool explains_all = false;  ///< --explain has no selector.
   bool timing = false;
   bool lists_passes = false;
   bool lists_ops = false;
@@ -58,16 +59,17 @@ struct Arguments {
   bool rounding_may_differ = false;
 };
 
-/// Reads and prepares the file at `position` in the arguments. Errors name it.
+/// Reads and prepares the file at `position` in the arguments, with any profile. Errors name it.
 Program load(const Arguments& arguments, std::size_t position);
 
 std::pair<Program, Program> load_both(const Arguments& arguments);
 
-/// Says so if the peak, or the time beyond `plain_seconds`, is over the user's limit.
-bool exceeds_limits(const Arguments& arguments, const Stats& stats, double plain_seconds);
+/// A sentence for each of the user's limits that the peak, or the time beyond `plain_seconds`, exceeds. They
+/// are logged too.
+std::vector<std::string> exceeded_limits(const Arguments& arguments, const Stats& stats,
+                                         double plain_seconds);
 
-/// The modelled device: by the flags, or else the card that `program` names. It has the times of `program`'s
-/// ops if a profile is given.
+/// The modelled device: by the flags, or else the card that `program` names.
 Device load_device(const Arguments& arguments, const Program& program);
 
 Status rewrite(const Arguments& arguments);

@@ -33,8 +33,9 @@ Status diff(const Arguments& arguments) {
   const std::vector<FileUse> uses = file_uses(arguments, false);
   check_file_uses(uses);
   const auto [a, b] = load_both(arguments);
-  DiffReport report{a, b, check::diff(a, b), gather_stats(a, load_device(arguments, a)),
-                    gather_stats(b, load_device(arguments, b))};
+  DiffReport report(a, b, {load_device(arguments, a), load_device(arguments, b)});
+  report.budget = arguments.max_peak;
+  report.failures = exceeded_limits(arguments, report.after, report.before.cost.seconds);
   if (!arguments.report.empty())
     write_file(
         arguments.report,
@@ -46,9 +47,8 @@ Status diff(const Arguments& arguments) {
   if (format == "markdown") print_report(uses, diff_markdown(report));
   if (format == "json") print_report(uses, diff_json(report));
   if (format == "dot") print_report(uses, diff_dot(report));
-  const bool fails = arguments.max_peak || arguments.max_overhead
-                         ? exceeds_limits(arguments, report.after, report.before.cost.seconds)
-                         : report.diff.is_different();
+  const bool fails =
+      arguments.max_peak || arguments.max_overhead ? !report.failures.empty() : report.diff.is_different();
   return fails ? Status::Different : Status::Done;
 }
 

@@ -49,7 +49,7 @@ void add_device_options(CLI::App& app, Arguments& arguments) {
   };
   app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))
       ->type_name("NAME");
-  app.add_option("--profile", arguments.profile, "Measured op times, which replace modelled ones")
+  app.add_option("--profile", arguments.profile, "Measured op times and scratch, which replace modelled ones")
       ->type_name("FILE");
 
   // CLI11 calls these in the order in which they are declared, so a precision's rate overrides --flops.
@@ -152,7 +152,9 @@ void add_limit_options(CLI::App& app, Arguments& arguments) {
 void add_rewrite_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--passes", arguments.passes, "For example 'recompute{every=2},dgc{sparsity=0.75,0.999}'")
       ->type_name("PIPELINE");
-  app.add_option("--explain", arguments.explain, "Say why these values are kept, recomputed or offloaded")
+  app.add_option(
+         "--explain", arguments.explain,
+         "Say why these values are kept, recomputed or offloaded; without a selector, sum all up by module")
       ->type_name("SELECTOR")
       ->allow_extra_args(false);
   app.add_option("--budget-share", arguments.budget_share,

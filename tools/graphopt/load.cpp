@@ -33,6 +33,32 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
   }
 }
 
+std::shared_ptr<const Profile> load_profile(const std::string& path) {
+  if (path.empty()) return nullptr;
+  const std::string text = read_file(path);
+  return std::make_shared<Profile>(
+      within(display_name(path), [&] { return read_profile(as_json_text(text)); }));
+}
+
+// Small ops match at any size, so what counts is the share of the traffic.
+void require_measured_ops(const Program& program, const std::string& profile) {
+  std::size_t timed = 0;
+  std::array<double, 2> bytes{};  // moved by the ops that it lacks, and by those that it has
+  for (const Op& op : program.ops) {
+    const bool is_timed = measurement_of(program, op) != nullptr;
+    timed += is_timed ? 1 : 0;
+    if (!op.facts.update && !op.metadata.recomputed)
+      bytes.at(is_timed ? 1 : 0) += cost_of(program, op, {}).memory_bytes;
+  }
+  if (timed == 0)
+    fail("{}: it times none of the program's ops; names and types must match, at the bound sizes", profile);
+  spdlog::info("{} times {}", profile, count_of(timed, "op"));
+  if (program.profile->extrapolates && bytes[0] > bytes[1] / 2)
+    spdlog::warn(
+        "{}: it covers only {:.0f}% of the step's memory traffic; is it of another model, or other sizes?",
+        profile, 100 * bytes[1] / (bytes[0] + bytes[1]));
+}
+
 }  // namespace
 
 Device load_device(const Arguments& arguments, const Program& program) {
@@ -43,15 +69,7 @@ Device load_device(const Arguments& arguments, const Program& program) {
                  card);
   Device device = preset.value_or(Device());
   for (const auto& set_rate : arguments.rates) set_rate(device);
-  if (arguments.profile.empty()) return device;
-  const std::string text = read_file(arguments.profile);
-  device.profile = within(display_name(arguments.profile), [&] { return read_profile(as_json_text(text)); });
-  const auto timed = std::ranges::count_if(
-      program.ops, [&](const Op& op) { return device.profile.seconds_of(program, op).has_value(); });
-  if (timed == 0)
-    fail("{}: it times none of the program's ops; names and types must match, at the bound sizes",
-         arguments.profile);
-  spdlog::info("{} times {} of {} ops", arguments.profile, timed, program.ops.size());
+  if (program.profile && program.profile->extrapolates) device.slowdown = measured_slowdown(program, device);
   return device;
 }
 
@@ -65,13 +83,17 @@ Program load(const Arguments& arguments, std::size_t position) {
   const Bindings bindings = parse_bindings(arguments.dims);
   const std::string& path = arguments.files.at(position);
   std::string text = read_file(path, kMostProgramBytes);
-  return within(display_name(path), [&] {
+  const std::shared_ptr<const Profile> profile = load_profile(arguments.profile);
+  Program loaded = within(display_name(path), [&] {
     Program program = read_program(std::move(text));
+    program.profile = profile;
     for (const auto& [name, size] : bindings) program.bindings[name] = size;
     prepare(program);
     reject_unused_bindings(program, bindings);
     return program;
   });
+  if (profile) require_measured_ops(loaded, arguments.profile);
+  return loaded;
 }
 
 }  // namespace graphopt::cli

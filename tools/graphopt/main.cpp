@@ -113,14 +113,23 @@ void reject_near_misses(const std::vector<std::string>& words, const Command& co
 }
 
 // Subcommands are told apart here, since CLI11 would also take a file named `stats` later on for one.
-int dispatch(std::vector<std::string> words) {
+int dispatch(std::vector<std::string> words, bool explains_all = false) {
   const auto named =
       words.empty() ? commands().end() : std::ranges::find(commands(), words[0], &Command::name);
   const Command& command = named == commands().end() ? commands().front() : *named;
   if (!command.name.empty()) words.erase(words.begin());
   reject_near_misses(words, command);
 
+  // Without a selector, --explain is last, or before a flag, or else takes a file for one.
+  std::vector<std::string> completed = words;
+  const auto explain = std::ranges::find(completed, "--explain");
+  const bool may_be_bare = command.name.empty() && explain != completed.end();
+  if (may_be_bare) *explain += "=op:*";
+  if (may_be_bare && (explain + 1 == completed.end() || explain[1].starts_with("--")))
+    return dispatch(completed, true);
+
   Arguments arguments;
+  arguments.explains_all = explains_all;
   CLI::App app(command.summary, std::string(trim("graphopt " + command.name)));
   add_options(app, command, arguments);
   try {
@@ -137,6 +146,7 @@ int dispatch(std::vector<std::string> words) {
   }
   if (arguments.lists_ops) return static_cast<int>(list_ops(arguments));
   if (arguments.lists_passes || !arguments.help_pass.empty()) return static_cast<int>(list_passes(arguments));
+  if (may_be_bare && std::ranges::count(arguments.files, "") == 1) return dispatch(completed, true);
   if (std::ranges::count(arguments.files, "") > 0)
     fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());
   const bool executes = command.run == run || arguments.run.is_asked;

@@ -7,11 +7,11 @@
 #include "formats/files.hpp"
 #include "formats/formats.hpp"
 #include "pipeline/pipeline.hpp"
-#include "report/diff_report.hpp"
 #include "report/report.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 #include "tools/graphopt/file_uses.hpp"
+#include "tools/graphopt/page.hpp"
 
 namespace graphopt::cli {
 
@@ -102,17 +102,6 @@ PassSettings settings_for(const Arguments& arguments, const Program& program,
   return settings;
 }
 
-std::vector<CurvePoint> find_curve(Program input, const RewriteReport& report, const PassSettings& settings) {
-  for (const PassReport& pass : report.passes) {
-    if (!pass.log.curve.empty()) return pass.log.curve;
-  }
-  if (!input.unbound.empty() || report.before.in_phase[1] == 0) return {};
-  return run_pipeline(input, parse_pipeline("fit{curve}"),
-                      {.device = settings.device, .progress = settings.progress})
-      .passes[0]
-      .log.curve;
-}
-
 void log_passes(const Arguments& arguments, const RewriteReport& report) {
   for (const PassReport& pass : report.passes) {
     for (const std::string& warning : pass.log.warnings) spdlog::warn("{}: {}", pass.name, warning);
@@ -136,13 +125,34 @@ Status rewrite(const Arguments& arguments) {
   const std::vector<Stage> stages = within("--passes", [&] { return parse_pipeline(arguments.passes); });
   std::vector<FileUse> uses = checked_file_uses(arguments, stages);
   Program program = load(arguments, 0);
-  const std::optional<Program> input = arguments.report.empty() ? std::nullopt : std::optional(program);
-  const PassSettings settings = settings_for(arguments, program, uses);
+  PassSettings settings = settings_for(arguments, program, uses);
+  std::optional<Program> input;  // the page starts from the whole step, which a forward-only file is not
+  std::optional<Outcome> nearest;
+  if (!arguments.report.empty()) {
+    input = program;
+    settings.after_each_pass = [&input, &stages, dump = settings.after_each_pass](
+                                   std::size_t number, const std::string& name, const Program& result) {
+      if (stages[number - 1].pass->builds_step) input = result;
+      dump(number, name, result);
+    };
+    settings.before_missing_budget = [&](const Program& plan, std::int64_t budget) {
+      nearest = {plan, budget};
+    };
+  }
   const std::string in = display_name(arguments.files[0]);
   const std::string& out = arguments.files[1];
   std::optional<Companions> companions;
-  const RewriteReport report =
-      within(in, [&] { return run_pipeline(program, stages, settings, &companions); });
+  RewriteReport report;
+  try {
+    report = within(in, [&] { return run_pipeline(program, stages, settings, &companions); });
+  } catch (const Error& error) {
+    if (!input || error.cause() != Error::Cause::BudgetNotMet) throw;
+    Outcome outcome = nearest.value_or(Outcome{program});
+    outcome.failures = {error.what()};
+    settings.progress = [](const std::string&) {};  // the curve's search would repeat the last one's news
+    write_page(arguments, *input, outcome, settings);
+    throw;
+  }
   log_passes(arguments, report);
   if (report.failure) {
     spdlog::error(
@@ -155,16 +165,17 @@ Status rewrite(const Arguments& arguments) {
   std::vector<FileToWrite> files;
   if (companions) files = companion_files(*companions, out, uses);
   files.push_back({out, text_of(program)});
+  const std::vector<std::string> failures =
+      exceeded_limits(arguments, report.after, report.before.cost.seconds);
   if (input) {
-    const DiffReport changes{*input, program, check::diff(*input, program), report.before,
-                             gather_stats(program, settings.device)};
-    write_file(arguments.report, report_html(changes, fmt::format("{}: {}", in, arguments.passes),
-                                             find_curve(*input, report, settings)));
+    Outcome outcome = outcome_of(arguments, program, report);
+    outcome.failures = failures;
+    write_page(arguments, *input, outcome, settings);
   }
 
-  const bool is_over = exceeds_limits(arguments, report.after, report.before.cost.seconds);
+  const bool is_over = !failures.empty();
   if (!is_over) write_files(files);
-  print_report(uses, arguments.json ? rewrite_json(report) : rewrite_text(report));
+  print_report(uses, arguments.json ? rewrite_json(report) : rewrite_text(report, !arguments.explains_all));
   return is_over ? Status::Different : Status::Done;
 }
 

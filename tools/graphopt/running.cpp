@@ -89,8 +89,8 @@ Run::Run(const Arguments& arguments, std::size_t position, const Program& progra
 
 RunReport Run::take_steps(std::vector<std::vector<runtime::OpTime>>* times) {
   using Clock = std::chrono::steady_clock;
-  RunReport report{machine_.device(), measure_memory(program_, infer_phases(program_)).peak,
-                   machine_.footprint(), made_up_, rank_count(arguments_)};
+  RunReport report{machine_.device(), peak_without_scratch(program_), machine_.footprint(), made_up_,
+                   rank_count(arguments_)};
   std::vector<kernels::View> scalars;
   for (const Output& output : program_.outputs) {
     const kernels::View& view = machine_.executable().values[output.value];

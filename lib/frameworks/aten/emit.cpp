@@ -68,6 +68,7 @@ ValueId emit_primitive(Builder& builder, const Primitive& primitive) {
     case Kind::Divide: return binary("aten.div.Tensor");
     case Kind::Maximum: return binary("aten.maximum.default");
     case Kind::GreaterEqual: return binary("aten.ge.Tensor");
+    case Kind::Where: return op("aten.where.self");
     case Kind::Abs: return op("aten.abs.default");
     case Kind::Norm: return op("aten.linalg_vector_norm.default");
     case Kind::Cast: return op("aten._to_copy.default", {dtype(type.element)});

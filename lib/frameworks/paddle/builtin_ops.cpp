@@ -51,7 +51,9 @@ void add_builtin_ops(OpTable& ops) {
   ops.add("assert", {.facts = {.kind = OpKind::Assert}});
 
   ops.add("assign", {.facts = {.kind = OpKind::Copy}, .tiling = tiling::conversion, .gradient = identity});
-  ops.add("assign_out_", {.lower = assign_out});
+  ops.add("assign_out_", {.lower = assign_out, .gradient = identity});
+  ops.add("share_data_",
+          {.refine = [](const OpContext&, Facts& facts) { facts.writes.clear(); }});  // `detach`
   ops.add("share_data", {.lower = [](C c) { c.set(0, c.in(0)); }, .gradient = identity});
   ops.add("memcpy", {.facts = {.kind = OpKind::Copy}, .refine = refine_memcpy});
   ops.add("memcpy_d2h", {.facts = {.kind = OpKind::ToHost}});

@@ -96,6 +96,7 @@ ValueId emit_primitive(Builder& builder, const Primitive& primitive) {
     case Kind::Divide: return op("divide", in);
     case Kind::Maximum: return op("maximum", in);
     case Kind::GreaterEqual: return op("greater_equal", in);
+    case Kind::Where: return op("where", in);
     case Kind::Abs: return op("abs", in);
     case Kind::Norm: return op("sqrt", {op("squared_l2_norm", in)});
     case Kind::Cast: return op("cast", in, {pir::dtype(type.element)});

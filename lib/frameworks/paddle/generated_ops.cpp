@@ -80,6 +80,8 @@ void inherit_rules(OpTable& ops, std::string_view name) {
   if (const OpRecord* plain = stem == name ? nullptr : find(stem)) {
     if (record.shape == nullptr) record.shape = plain->shape;
     if (!record.flops) record.flops = plain->flops;
+    if (record.scratch == nullptr) record.scratch = plain->scratch;
+    if (record.workspace == nullptr) record.workspace = plain->workspace;
     if (!record.gradient) record.gradient = plain->gradient;
     if (!record.tiling) record.tiling = plain->tiling;
     if (!record.lower) record.lower = plain->lower;

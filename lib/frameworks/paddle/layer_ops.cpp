@@ -177,6 +177,22 @@ Recurrence recurrence_of(const Lowering& call) {
           call.flag("is_test") ? 0 : call.real("dropout_prob")};
 }
 
+// It draws, and has a state to write, only for the dropout between its layers.
+void refine_rnn(const OpContext& call, Facts& facts) {
+  if (call.op.get("dropout_prob", 1.0) != 0) return;
+  facts.effect = Effect::Pure;
+  facts.writes.clear();
+}
+
+std::vector<ValueId> rnn_gradient(const GradientCall& call) {
+  if (call.op.facts.is_in_test_mode)
+    fail(
+        "the recurrent layer in '{}' is in test mode, and so keeps nothing for its gradient; give "
+        "backward{{train}}",
+        call.op.metadata.scope);
+  return call_gradient_op(call);
+}
+
 // All that the runtime keeps in `reserve` is the seed of the dropout between layers.
 void rnn(Lowering& call) {
   Recurrence recurrence = recurrence_of(call);
@@ -278,7 +294,7 @@ void add_layer_ops(OpTable& ops) {
   ops.add("dot_grad", {.lower = dot_grad});
   ops.add("einsum", {.lower = einsum});
   ops.add("einsum_grad", {.lower = einsum_grad});
-  ops.add("rnn", {.lower = rnn});
+  ops.add("rnn", {.refine = refine_rnn, .lower = rnn, .gradient = rnn_gradient});
   ops.add("rnn_grad", {.lower = rnn_grad});
 
   ops.add("dropout", {.refine = refine_dropout,

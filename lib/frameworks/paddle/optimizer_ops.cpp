@@ -177,8 +177,7 @@ void read_any_optimizer(const OpContext& call, OptimizerStep& step) {
       op.set(pir::float32("max_norm", op.get("max_norm", 0.0) * factor));
     };
   }
-  if (call.operand("skip_update") != kNone)
-    step.obstacle = "its update is skipped when gradients overflow, which would spoil the residual";
+  if (call.operand("skip_update") != kNone) step.skip = call.record.signature->operand("skip_update");
   if (!call.op.metadata.mesh.empty()) step.obstacle = "it is on a process mesh";
 }
 

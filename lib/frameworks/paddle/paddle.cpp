@@ -91,10 +91,10 @@ std::vector<ValueId> unpack(Builder& builder, ValueId tuple) {
 
 const Framework& framework() {
   static const OpTable kOps(
-      "pd_op.",
-      {add_builtin_ops, add_control_ops, add_elementwise_ops, add_activation_ops, add_filling_ops,
-       add_tensor_ops, add_indexing_ops, add_reduction_ops, add_layer_ops, add_norm_ops, add_loss_ops,
-       add_image_ops, add_fused_ops, add_optimizer_ops, add_shape_rules, add_generated_defaults});
+      "pd_op.", {add_builtin_ops, add_control_ops, add_elementwise_ops, add_activation_ops, add_filling_ops,
+                 add_tensor_ops, add_indexing_ops, add_reduction_ops, add_layer_ops, add_norm_ops,
+                 add_loss_ops, add_image_ops, add_fused_ops, add_optimizer_ops, add_shape_rules,
+                 add_scratch_rules, add_generated_defaults});
   static const Framework kPaddle{
       .ops = kOps,
       .describe = describe,
@@ -108,7 +108,7 @@ const Framework& framework() {
                                 "CSE pass, which Executor.run does not apply, would merge clones"},
       .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
-      .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update},
+      .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update, append_loss},
       .inference_flags = {"is_test", "use_global_stats"}};
   return kPaddle;
 }

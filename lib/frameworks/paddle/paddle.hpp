@@ -30,6 +30,7 @@ void add_fused_ops(OpTable& ops);
 void add_optimizer_ops(OpTable& ops);
 
 void add_shape_rules(OpTable& ops);
+void add_scratch_rules(OpTable& ops);
 
 /// Fills in, from Paddle's own op definitions, what the families leave out. It comes after them.
 void add_generated_defaults(OpTable& ops);
@@ -110,5 +111,6 @@ ValueId emit_sum(Builder& builder, const std::vector<ValueId>& terms);
 ValueId emit_slice(Builder& builder, ValueId vector, ValueId starts, ValueId ends, std::int64_t length);
 
 void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
+AddedLoss append_loss(Builder& builder, const Program& source, ValueId output, const LossSettings& settings);
 
 }  // namespace graphopt::paddle

@@ -251,6 +251,18 @@ void concat(Lowering& call) {
   call.result().count = concatenate_padded(call.emit, call.out(), call.operand(0).members);
 }
 
+// Paddle's set_value_grad is not told which elements were set, and passes all of the gradient on.
+ValueId zero_where_set(Builder& builder, const Op& op, ValueId gradient, const Type& type) {
+  Op zeroing{.operands = op.operands};
+  zeroing.operands[0] = gradient;
+  for (const char* name : {"axes", "decrease_axes", "none_axes"}) {
+    if (const Attribute* own = op.attribute(name)) zeroing.set(*own);
+  }
+  zeroing.set(pir::int64_list("shape", {1}));
+  zeroing.set(pir::make("values", AttributeList{0.0}, "0.a_f64[]"));
+  return emit(builder, "set_value", zeroing.operands, zeroing.attributes, type);
+}
+
 }  // namespace
 
 void add_tensor_ops(OpTable& ops) {
@@ -293,7 +305,8 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("slice_grad", {.lower = [](C c) { slice_grad(c, false); }});
   ops.add("strided_slice", {.lower = [](C c) { read_part(c, c.out(), part_of(c, c.in(0), 1, true)); }});
   ops.add("strided_slice_grad", {.lower = [](C c) { slice_grad(c, true); }});
-  ops.add("set_value", {.lower = [](C c) { set_value(c, listed_values(c, c.integers("shape")), 1); }});
+  ops.add("set_value", {.lower = [](C c) { set_value(c, listed_values(c, c.integers("shape")), 1); },
+                        .gradient = first_gradient(zero_where_set)});
   ops.add("set_value_with_tensor", {.lower = [](C c) { set_value(c, c.in(1), 2); }});
   ops.add("set_value_with_tensor_grad", {.lower = set_value_with_tensor_grad});
 

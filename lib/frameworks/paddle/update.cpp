@@ -23,11 +23,16 @@ class UpdateBuilder {
     if (settings_.kind == Optimizer::AdamW) has_begun_ = math_.state("graphopt.adamw.has_begun", one);
     if (settings_.clipping == Clipping::GlobalNorm) find_global_factor(trainables);
     for (Trainable& trainable : trainables) {
+      if (settings_.has_master_weights &&
+          precision_of(trainable.parameter) != type_of(trainable.parameter).element)
+        move_to_master(trainable);
       trainable.gradient = clip(trainable.gradient);
       if (settings_.kind == Optimizer::Sgd) sgd(trainable);
       if (settings_.kind == Optimizer::Momentum) momentum(trainable);
       if (settings_.kind == Optimizer::AdamW) adamw(trainable);
     }
+    for (const auto& [master, parameter] : owners_)
+      math_.store(parameter, math_.cast(master, type_of(parameter).element));
     if (has_begun_ != kNone) math_.store(has_begun_, math_.full(one, 1));
   }
 
@@ -45,8 +50,23 @@ class UpdateBuilder {
   }
 
   ValueId state_for(ValueId parameter, std::string_view name, const std::optional<Integers>& dims = {}) {
-    return math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(parameter)),
+    const ValueId owner = owners_.contains(parameter) ? owners_.at(parameter) : parameter;
+    return math_.state(fmt::format("graphopt.{}.{}", name, builder_.program().label(owner)),
                        Type::tensor(precision_of(parameter), dims.value_or(type_of(parameter).dims)));
+  }
+
+  // An entry of the master copy counts only while it rounds to the parameter's. So it needs no initial value,
+  // and follows weights that are loaded later.
+  void move_to_master(Trainable& trainable) {
+    const ValueId master = state_for(trainable.parameter, "master");
+    const ValueId present = math_.cast(trainable.parameter, Element::F32);
+    const ValueId rounded =
+        math_.cast(math_.cast(master, type_of(trainable.parameter).element), Element::F32);
+    const ValueId holds =
+        emit(builder_, "equal", {rounded, present}, {}, Type::tensor(Element::Bool, type_of(master).dims));
+    math_.store(master, math_.where(holds, master, present));
+    owners_[master] = std::exchange(trainable.parameter, master);
+    trainable.gradient = math_.cast(trainable.gradient, Element::F32);
   }
 
   void find_global_factor(const std::vector<Trainable>& trainables) {
@@ -140,6 +160,7 @@ class UpdateBuilder {
   ValueId has_begun_ = kNone;
   ValueId global_factor_ = kNone;
   std::map<std::pair<Element, double>, ValueId> first_powers_;
+  std::map<ValueId, ValueId> owners_;  ///< The parameter of each master copy.
 };
 
 }  // namespace

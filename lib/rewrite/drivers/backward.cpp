@@ -16,11 +16,13 @@ ValueId find_loss(const Program& program, const std::string& name) {
   for (const Output& output : program.outputs) names.push_back(output.name);
   const auto output = std::ranges::find(program.outputs, name, &Output::name);
   if (output == program.outputs.end())
-    fail("loss: '{}' is none of the outputs, which are {}", name, join_some(names));
+    fail("loss: '{}' is none of the outputs, which are {}; the pass loss adds one", name, join_some(names));
   const Type& type = program.type_of(output->value);
   if (!type.is_tensor() || !is_float(type.element) || type.is_dynamic() || type.elements() != 1)
-    fail("loss: '{}' is {}, not one real number; without `loss`, its gradient becomes an input", name,
-         to_string(type));
+    fail(
+        "loss: '{}' is {}, not one real number; the pass loss adds one, or without this option its gradient "
+        "becomes an input",
+        name, to_string(type));
   return output->value;
 }
 
@@ -44,7 +46,7 @@ std::vector<ValueId> default_inputs(const Program& program, bool has_loss) {
 }
 
 BackwardRequest read_request(const Program& program, const BackwardOptions& options) {
-  BackwardRequest request;
+  BackwardRequest request{.undetaches = options.undetach};
   if (options.loss) request.loss = find_loss(program, *options.loss);
   for (const Value& value : program.values)
     request.stops_gradient.push_back(value.stops_gradient && (value.is_input() || !options.undetach));
@@ -84,11 +86,17 @@ PassResult run_backward(const Program& input, const BackwardOptions& options) {
   const std::size_t gradients = request.inputs.size() - made.unreached.size();
   result.log.counts["gradients"] = static_cast<std::int64_t>(gradients);
   result.log.notes.push_back(
-      fmt::format("{}, fetched as NAME{}, from {}", count_of(gradients, "gradient"), kGradientSuffix,
+      fmt::format("{}, fetched as NAME{} for the pass optimizer, from {}", count_of(gradients, "gradient"),
+                  kGradientSuffix,
                   options.loss ? "'" + *options.loss + "'"
                                : fmt::format("the outputs' gradients, fed as {}N", kOutputGradientPrefix)));
   for (const ValueId value : made.unreached)
     result.log.decisions.push_back({forward.label(value), "skipped", "no gradient reaches it"});
+  std::erase_if(made.unreached,
+                [&](ValueId value) { return forward.values[value].origin != Origin::Parameter; });
+  if (const std::string detach = describe_detach(forward, request, made.unreached); !detach.empty())
+    result.log.warnings.push_back(
+        fmt::format("no gradient reaches {}{}", count_of(made.unreached.size(), "parameter"), detach));
   const auto in_test_mode =
       std::ranges::count_if(forward.ops, [](const Op& op) { return op.facts.is_in_test_mode; });
   if (in_test_mode > 0 && !options.train.has_value())

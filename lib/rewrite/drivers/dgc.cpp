@@ -5,6 +5,7 @@
 #include "analysis/phases.hpp"
 #include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
+#include "frameworks/framework.hpp"
 #include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -164,10 +165,28 @@ void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLo
   }
 }
 
+void describe_gain(const Traffic& traffic, PassLog& log) {
+  log.figures["compression"] = traffic.compression();
+  log.figures["break_even_bytes_per_second"] = traffic.break_even_bytes_per_second;
+  std::string note =
+      fmt::format("the whole model's gradients are {:.0f} times smaller", traffic.compression());
+  if (traffic.break_even_bytes_per_second > 0)
+    note += fmt::format(", which pays on a link slower than {:.4g} Gbit/s",
+                        traffic.break_even_bytes_per_second * 8e-9);
+  log.notes.push_back(std::move(note));
+  const auto is_small = [](const Remark& decision) {
+    return decision.detail.find("min_elements") != std::string::npos;
+  };
+  if (traffic.skipped_bytes > traffic.selected_bytes / 2 && std::ranges::any_of(log.decisions, is_small))
+    log.notes.push_back(
+        fmt::format("{} of what a rank sends is dense; min_elements=1 compresses small parameters too",
+                    format_bytes(traffic.skipped_bytes)));
+}
+
 void summarize(const Program& before, const Program& after, const std::vector<DgcTarget>& targets,
-               const DgcSettings& settings, PassLog& log) {
+               const DgcSettings& settings, const Device& device, PassLog& log) {
   const auto compressed = std::ranges::count(targets, true, &DgcTarget::is_compressed);
-  const Traffic traffic = measure_traffic(after, {}).value_or(Traffic{});
+  const Traffic traffic = measure_traffic(after, device).value_or(Traffic{});
   log.counts["compressed_parameters"] = compressed;
   log.counts["skipped_parameters"] = std::ssize(log.decisions) - compressed;
   log.counts["compressed_elements"] = count_entries(before, targets, 0);
@@ -185,6 +204,7 @@ void summarize(const Program& before, const Program& after, const std::vector<Dg
                                     format_bytes(traffic.dense_bytes)));
   }
   if (compressed > 0) describe_stages(settings, traffic, log);
+  if (traffic.selected_bytes > 0 && settings.stages.back().gathers) describe_gain(traffic, log);
   if (std::ranges::any_of(targets, [](const DgcTarget& target) {
         return target.is_compressed && target.step.rule == OptimizerStep::Rule::Other;
       })) {
@@ -196,7 +216,7 @@ void summarize(const Program& before, const Program& after, const std::vector<Dg
 
 }  // namespace
 
-PassResult run_dgc(const Program& input, const DgcOptions& options) {
+PassResult run_dgc(const Program& input, const DgcOptions& options, const Device& device) {
   PassResult result;
   DgcSettings settings = read_settings(options, result.log);
   if (std::ranges::any_of(input.inputs,
@@ -210,17 +230,21 @@ PassResult run_dgc(const Program& input, const DgcOptions& options) {
   const std::optional<Program> local = take_over_all_reduces(input, options, settings.group, result.log);
   const Program& program = local ? *local : input;
   const std::vector<DgcTarget> targets = choose_targets(program, settings, options.min_elements, result.log);
+  const std::string way_to_update = framework_of(input).training
+                                        ? "the passes backward and optimizer add one"
+                                        : "give the optimizer to graphopt.torch.export";
   if (result.log.decisions.empty() && settings.group.ranks > 1)
-    fail("nranks: the program has no optimizer op, so there is no gradient to exchange");
+    fail("nranks: the program has no optimizer op, so there is no gradient to exchange; {}", way_to_update);
   if (targets.empty() || (local && std::ranges::none_of(targets, &DgcTarget::is_compressed))) {
-    result.log.notes.emplace_back(result.log.decisions.empty() ? "the program has no optimizer op"
-                                                               : "every parameter is skipped");
+    result.log.notes.emplace_back(result.log.decisions.empty()
+                                      ? "the program has no optimizer op; " + way_to_update
+                                      : "every parameter is skipped");
     result.log.counts.clear();
     return result;
   }
   plan_exchange(input, options, targets, settings);
   result.program = compress_gradients(program, targets, settings);
-  summarize(program, *result.program, targets, settings, result.log);
+  summarize(program, *result.program, targets, settings, device, result.log);
   return result;
 }
 

@@ -3,6 +3,7 @@
 // The passes outside lib/remat, with typed options. docs/dgc.md, docs/training.md and docs/passes.md describe
 // them. Lists of strings are selectors.
 
+#include "frameworks/losses.hpp"
 #include "frameworks/optimizers.hpp"
 #include "rewrite/pass_result.hpp"
 
@@ -16,6 +17,12 @@ struct DgcOptions {
   std::int64_t min_elements = 0;
   std::optional<double> clip_norm;
   std::optional<std::int64_t> bucket_bytes;
+};
+
+struct LossOptions {
+  LossSettings settings;
+  std::optional<std::string> output;  ///< Its name.
+  bool keeps_outputs = false;
 };
 
 struct BackwardOptions {
@@ -32,7 +39,8 @@ struct SplitOptions {
   std::string manifest_file;
 };
 
-PassResult run_dgc(const Program& input, const DgcOptions& options);
+PassResult run_dgc(const Program& input, const DgcOptions& options, const Device& device);
+PassResult run_loss(const Program& input, const LossOptions& options);
 PassResult run_backward(const Program& input, const BackwardOptions& options);
 PassResult run_optimizer(const Program& program, const OptimizerSettings& settings,
                          const std::vector<std::string>& no_decay);

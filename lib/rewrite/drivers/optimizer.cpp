@@ -46,6 +46,11 @@ PassResult run_optimizer(const Program& program, const OptimizerSettings& settin
                                                       static_cast<std::size_t>(settings.kind)),
                                                   count_of(trainables.size(), "parameter"))},
                             .counts = {{"updated_parameters", std::ssize(trainables)}}}};
+  if (std::ranges::any_of(program.values,
+                          [](const Value& value) { return value.origin == Origin::Gradient; }))
+    result.log.notes.emplace_back(
+        "the step has no loss, and must be fed its outputs' gradients; the passes loss and "
+        "backward{loss=loss} give it one");
   builder.set_metadata({.phase = Phase::Update});
   training->append_update(builder, settings, std::move(trainables));
   result.program = finish_rewrite(std::move(builder));

@@ -31,7 +31,7 @@ class Convolver {
   Convolver(const Convolution& settings, const std::vector<View>& views)
       : settings_(settings), image_(views[0]), filter_(views[1]), features_(views[2]) {
     constexpr Index kFloatsPerTile = 160'000;
-    const Index columns = std::clamp<Index>(kFloatsPerTile / (patch_), 384, 2048);
+    const Index columns = std::clamp<Index>(kFloatsPerTile / patch_, 384, 2048);
     const Index count = image_.dims[0];
     const bool is_small = 2 * pixels_ <= columns && !(is_pointwise() && pixels_ >= 128);
     const Index tiles = is_small ? 2 * divide_up(count, 2 * (columns / pixels_)) : count;

@@ -15,6 +15,7 @@ import dgc_reference as reference
 import graphopt
 import graphopt.paddle
 from dgc_reference import CLIP, DECAY, MOMENTUM, OPTIONS, RATE, SHAPES, STEPS
+from stock_paddle import launch_ranks
 
 
 def each_in_place(gradients, ranks):
@@ -97,20 +98,6 @@ def go_wrong(rank, _):
     os._exit(0)
 
 
-def launch(folder, ranks, job):
-    words = [
-        sys.executable,
-        "-m",
-        "paddle.distributed.launch",
-        f"--nproc_per_node={ranks}",
-        "--host=127.0.0.1",
-    ]
-    words += [f"--master=127.0.0.1:{reference.free_port()}", __file__, job.__name__]
-    reference.launch(
-        words, folder, PYTHONPATH=str(Path(reference.__file__).parent), PADDLE_DISTRI_BACKEND="gloo"
-    )
-
-
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_paddle_follows_the_paper(tool, ranks):
     for name, (average, variant) in VARIANTS.items():
@@ -120,7 +107,7 @@ def test_paddle_follows_the_paper(tool, ranks):
         assert counts["collectives"] == 4
         assert sum("all_reduce" in op["op"] for op in tool.ops(f"{name}.out.json")) == 2
         assert tool.json("verify", path, f"{name}.out.json", "--updates-may-differ")["accepted"]
-    launch(tool.folder, ranks, train)
+    launch_ranks(tool.folder, ranks, __file__, "train")
     for name, (_, variant) in VARIANTS.items():
         reference.assert_trained(
             [np.load(tool.folder / f"{name}{rank}.npz") for rank in range(ranks)], **variant
@@ -131,7 +118,7 @@ def test_paddle_never_hangs(tool):
     path = save(tool.folder / "model", 2)
     for name, options in (("three", "nranks=3"), ("two0", "nranks=2"), ("two1", "nranks=2 sparsity=0.9")):
         tool.rewrite(f"dgc{{min_elements=1000 {options}}}", path, f"{name}.json")
-    launch(tool.folder, 2, go_wrong)
+    launch_ranks(tool.folder, 2, __file__, "go_wrong")
     assert (tool.folder / "timed_out").exists()
 
 

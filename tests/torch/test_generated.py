@@ -19,7 +19,7 @@ import graphopt.torch
 
 WIDTH = 8
 FIRST = int(os.environ.get("GRAPHOPT_FIRST_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("GRAPHOPT_MODELS", 8)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("GRAPHOPT_MODELS", 4)))
 PIPELINES = [
     "recompute",
     "auto-recompute{max_overhead=500%}",

@@ -106,6 +106,11 @@ def rewrite_text(
         return path.read_text(encoding="utf-8"), report
 
 
+def listing(text: str, dims: Mapping[str, int]) -> Report:
+    """The inputs and ops of a program in memory, with their types at these sizes."""
+    return _report(["print"], [], dims, text)
+
+
 def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
     """Peak memory, modelled time and traffic."""
     return _report(["stats"], [path], dims)

@@ -1,15 +1,23 @@
-"""Save a Paddle program for graphopt, and train the rewritten one in stock Paddle."""
+"""Fit a Paddle layer into a budget, or save a program and train the rewritten one in stock Paddle."""
 
-from graphopt.paddle._pairs import SplitLayer, SplitPair, load_split, split
+from graphopt._reports import FitReport
+from graphopt.paddle._fitting import fit, report
+from graphopt.paddle._losses import add_loss
+from graphopt.paddle._pairs import SplitPair, load_split
 from graphopt.paddle._saving import save, save_forward, save_program
+from graphopt.paddle._splitting import SplitLayer, split
 from graphopt.paddle._training import TrainingProgram, load
 
 __all__ = [
+    "FitReport",
     "SplitLayer",
     "SplitPair",
     "TrainingProgram",
+    "add_loss",
+    "fit",
     "load",
     "load_split",
+    "report",
     "save",
     "save_forward",
     "save_program",

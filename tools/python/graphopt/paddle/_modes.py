@@ -1,9 +1,29 @@
 """Context managers that set one of Paddle's global switches and restore it afterwards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import paddle
+from paddle.pir import Value
+from paddle.pir.core import static_op_arg_cast_guard
+
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "and",
+    "or",
+)
 
 
 @contextmanager
@@ -25,3 +45,23 @@ def flag(name: str, value: bool) -> Iterator[None]:
         yield
     finally:
         paddle.set_flags(before)
+
+
+@contextmanager
+def eager_operands(convert: Callable[[Any], Any]) -> Iterator[None]:
+    """Lets traced ops take eager tensors, through `convert`. Paddle does that only for functions."""
+
+    def converting(name: str, own: Any) -> Callable[[Any, Any], Any]:
+        def operator(a: Any, b: Any) -> Any:
+            kinds = [isinstance(each, kind) for kind in (Value, paddle.Tensor) for each in (a, b)]
+            is_mixed = any(kinds[:2]) and any(kinds[2:])
+            return getattr(convert(a), name)(convert(b)) if is_mixed else own(a, b)
+
+        return operator
+
+    with ExitStack() as stack, static_op_arg_cast_guard(convert):
+        for kind in (Value, paddle.Tensor):
+            for name in (f"__{operator}__" for operator in _OPERATORS):
+                stack.callback(setattr, kind, name, getattr(kind, name))
+                setattr(kind, name, converting(name, getattr(kind, name)))
+        yield

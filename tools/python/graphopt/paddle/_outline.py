@@ -64,6 +64,11 @@ def globals_read(layer: paddle.nn.Layer) -> Outline:
     }
 
 
+def describe_argument(value: Any) -> str:
+    """An array by its contents, and an object by its attributes, since a trace holds those as constants."""
+    return _describe(value, 2 * _DEPTH)
+
+
 def generator_states() -> str:
     """The states of Python's and NumPy's random generators. A trace would turn draws into constants."""
     return repr((hash(random.getstate()), _describe(np.random.get_state(), _DEPTH)))

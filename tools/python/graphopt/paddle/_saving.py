@@ -1,28 +1,27 @@
 """From a Layer, a loss and an optimizer to a training program on disk."""
 
 import copy
+import functools
 import json
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import framework, unique_name
-from paddle.base.dygraph.base import to_static_mode_guard
-from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+from paddle.base import unique_name
 from paddle.pir import Value
-from paddle.pir.core import _convert_into_value, static_op_arg_cast_guard
 from paddle.static import InputSpec, Program
+from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
 from graphopt._program import GraphoptError, StrPath
+from graphopt.paddle._losses import find_loss
 from graphopt.paddle._modes import flag, static_mode
-
-SEGMENT_MARK = "fwd_recompute_id"
+from graphopt.paddle._nests import leaves_of
+from graphopt.paddle._tracing import SEGMENT_MARK, require_names, trace, trace_forward
 
 
 def save(
@@ -34,25 +33,29 @@ def save(
     labels: Sequence[InputSpec] = (),
     *,
     segments: Iterable[paddle.nn.Layer] = (),
+    scaler: paddle.amp.GradScaler | None = None,
 ) -> Path:
     """Write one training step as PREFIX.json, and its state as PREFIX.pdparams and PREFIX.pdopt.
 
     The step computes `loss(layer(*inputs), *labels)`, fetches that as "loss", and applies `optimizer`.
-    Each call of a sublayer in `segments` is marked as a segment for the recompute pass. The layer and
-    the optimizer are ordinary dynamic-mode objects, and are left as they were. Returns the program's path.
+    Each call of a sublayer in `segments` is marked as a segment for the recompute pass. With a `scaler`
+    the loss is scaled. The layer, the optimizer and the scaler are ordinary dynamic-mode objects, and are
+    left as they were. Returns the program's path.
     """
     if any(isinstance(parameter, Value) for parameter in layer.parameters()):
         raise GraphoptError(
             "the layer was made in static mode; build the program yourself and call save_program"
         )
-    _require_names([*inputs, *labels])
+    require_names([*inputs, *labels])
 
     main, startup, scope = Program(), Program(), paddle.static.Scope()
     with static_mode(), paddle.static.program_guard(main, startup), unique_name.guard():
         fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in (*inputs, *labels)]
-        with _tracing(main, layer, segments) as traced:
-            loss_value = loss(layer(*fed[: len(inputs)]), *fed[len(inputs) :])
-        accumulated = _append_update(optimizer, loss_value, traced)
+        given, targets = fed[: len(inputs)], fed[len(inputs) :]
+        (loss_value,), traced = trace(
+            main, layer, lambda: [find_loss(loss(layer(*given), *targets))], segments
+        )
+        accumulated = _append_update(optimizer, loss_value, traced, scaler.state_dict() if scaler else {})
         executor = paddle.static.Executor()
         executor.run(startup, scope=scope)
     for name, tensor in [*((name, tensor) for name, (tensor, _) in traced.items()), *accumulated.items()]:
@@ -72,9 +75,11 @@ def save_forward(
     It fetches `loss(layer(*inputs), *labels)` as "loss", or else the layer's tensors as "output_0" and so on.
     """
 
-    def call(*fed: Value) -> Any:
+    def call(*fed: Value) -> list[Value]:
         result = layer(*fed[: len(inputs)])
-        return loss(result, *fed[len(inputs) :]) if loss else result
+        if loss:
+            return [find_loss(loss(result, *fed[len(inputs) :]))]
+        return [leaf for leaf in leaves_of(result) if isinstance(leaf, Value)]
 
     path = Path(f"{os.fspath(prefix)}.json")
     trace_forward(path, layer, call, [*inputs, *labels], "loss" if loss else None)
@@ -82,37 +87,6 @@ def save_forward(
     with open(f"{os.fspath(prefix)}.pdparams", "wb") as file:
         pickle.dump({tensor.name: tensor.numpy() for tensor in tensors}, file, protocol=4)
     return path
-
-
-def trace_forward(
-    path: Path,
-    layer: paddle.nn.Layer,
-    call: Callable[..., Any],
-    specs: Sequence[InputSpec],
-    name: str | None = None,
-) -> Any:
-    """Writes the program of `call`, and returns what that returned."""
-    _require_names(specs)
-    main = Program()
-    with static_mode(), paddle.static.program_guard(main, Program()), unique_name.guard():
-        fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in specs]
-        for value, spec in zip(fed, specs, strict=True):
-            value.stop_gradient = spec.stop_gradient
-        with _tracing(main, layer, ()):
-            result = call(*fed)
-        for column, value in enumerate(
-            leaf for leaf in paddle.utils.flatten([result]) if isinstance(leaf, Value)
-        ):
-            paddle._C_ops.fetch(value, name or f"output_{column}", column).persistable = True
-        path.parent.mkdir(parents=True, exist_ok=True)
-        paddle.base.core.serialize_pir_program(main, os.fspath(path))
-    return result
-
-
-def _require_names(specs: Sequence[InputSpec]) -> None:
-    names = [spec.name for spec in specs]
-    if not all(names) or len(set(names)) < len(names):
-        raise GraphoptError("each InputSpec needs a name of its own, by which it is fed")
 
 
 def save_program(
@@ -137,56 +111,9 @@ def save_program(
     return path
 
 
-@contextmanager
-def _tracing(
-    program: Program, layer: paddle.nn.Layer, segments: Iterable[paddle.nn.Layer]
-) -> Iterator[dict[str, tuple[Any, Value]]]:
-    """Lets dynamic-mode layers add ops to `program`. The result then holds their tensors by name."""
-    traced: dict[str, tuple[Any, Value]] = {}
-    starts: list[set[int]] = []
-    calls = 0
-
-    def enter(*_: object) -> None:
-        starts.append({op.id() for op in program.global_block().ops})
-
-    def leave(*_: object) -> None:
-        nonlocal calls
-        earlier = starts.pop()
-        for op in program.global_block().ops:
-            if op.id() not in earlier and op.name() != "builtin.parameter":
-                op.set_int_attr(SEGMENT_MARK, calls)
-        calls += 1
-
-    with ExitStack() as stack:
-        for segment in segments:
-            stack.callback(segment.register_forward_pre_hook(enter).remove)
-            stack.callback(segment.register_forward_post_hook(leave).remove)
-        # Paddle numbers scopes across the whole process; each saved model should start afresh.
-        stack.callback(setattr, framework, "_name_struct", framework._name_struct)
-        framework._name_struct = framework.NameStruct()
-        stack.enter_context(to_static_mode_guard(is_to_static=True))
-        stack.enter_context(static_op_arg_cast_guard(_convert_into_value))
-        try:
-            # Declare all parameters first. Paddle inserts a late one ahead of other ops, which shifts them
-            # and gives them the wrong scopes.
-            for tensor in (*layer.parameters(), *layer.buffers()):
-                if tensor._is_initialized():
-                    _convert_into_value(tensor)
-            # Swap parameters for PIR values: an eager tensor's operators, as in `weight / x`, are not traced.
-            for sublayer in layer.sublayers(include_self=True):
-                stack.callback(sublayer._parameters.update, dict(sublayer._parameters))
-                for name, tensor in sublayer._parameters.items():
-                    if tensor is not None and tensor._is_initialized():
-                        sublayer._parameters[name] = _convert_into_value(tensor)
-            yield traced
-        finally:
-            tensors, values = _global_parameter_recorder.pop(program)
-            traced.update(
-                {tensor.name: (tensor, value) for tensor, value in zip(tensors, values, strict=True)}
-            )
-
-
-def _append_update(optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, Value]]) -> dict[str, Any]:
+def _append_update(
+    optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, Value]], scaling: Mapping[str, Any]
+) -> dict[str, Any]:
     """Appends the backward pass and the update. Returns the optimizer's present state by its new names."""
     for tensor, value in traced.values():
         for setting in ("regularizer", "optimize_attr", "need_clip"):
@@ -207,7 +134,9 @@ def _append_update(optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, 
     twin._parameter_list = twin._param_groups = [traced[name][1] for names in trained for name in names]
     if not twin._parameter_list:
         raise GraphoptError("the loss depends on none of the optimizer's trainable parameters")
-    gradients = {parameter.name: (parameter, gradient) for parameter, gradient in twin.backward(loss)}
+    twin._auxiliary_vars = {}
+    pairs = _scaled_backward(twin, loss, scaling) if scaling else twin.backward(loss)
+    gradients = {parameter.name: (parameter, gradient) for parameter, gradient in pairs}
     for group, names in zip(groups, trained, strict=True):
         if grouped:
             twin._update_param_group(group)
@@ -215,6 +144,32 @@ def _append_update(optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, 
         twin._apply_optimize(loss, None, [gradients[name] for name in names if name in gradients])
 
     return _present_state(optimizer, twin)
+
+
+def _scaled_backward(optimizer: Any, loss: Value, scaling: Mapping[str, Any]) -> list[tuple[Value, Value]]:
+    """As in Paddle's static mode: after an overflow gradients are zero, and Adam and AdamW skip the step."""
+
+    def state(name: str, value: float, dtype: str) -> Value:
+        return paddle.pir.core.create_persistable_value(
+            dtype, [1], name, initializer=paddle.nn.initializer.Constant(value)
+        )
+
+    scale = state("loss_scaling", float(scaling["scale"].item()), "float32")
+    pairs = [pair for pair in optimizer.backward(loss.astype("float32") * scale) if pair[1] is not None]
+    by_type: dict[Any, list[Value]] = defaultdict(list)
+    for _, gradient in pairs:
+        by_type[gradient.dtype].append(gradient)
+    flags = [check_finite_and_unscale(gradients, scale)[1] for gradients in by_type.values()]
+    overflowed = functools.reduce(paddle.logical_or, flags)
+    counts = [state(f"loss_scaling_{kind}", scaling[kind], "int32") for kind in ("incr_count", "decr_count")]
+    rules = [
+        scaling[key] for key in ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")
+    ]
+    for i, gradients in enumerate(by_type.values()):
+        stays = i > 0 or not scaling["use_dynamic_loss_scaling"]
+        update_loss_scaling(gradients, overflowed, scale, *counts, *rules, stop_update=stays)
+    optimizer._set_auxiliary_var("found_inf", overflowed)
+    return pairs
 
 
 def _present_state(optimizer: Any, twin: Any) -> dict[str, Any]:

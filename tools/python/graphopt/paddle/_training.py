@@ -2,8 +2,7 @@
 
 import os
 import pickle
-import re
-import tempfile
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,21 +11,30 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import ArrayLike, NDArray
-from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 
-from graphopt._program import GraphoptError, StrPath
+from graphopt._profiles import write_profile
+from graphopt._program import GraphoptError, GraphoptWarning, StrPath, listing
 from graphopt._ranks import COUNTER, TIMEOUT
+from graphopt.paddle._files import (
+    OPTIMIZER_FILE,
+    PARAMETER_FILE,
+    Arrays,
+    is_export,
+    parse_program,
+    prefix_of,
+    read_bytes,
+    read_state,
+    write_export,
+)
 from graphopt.paddle._modes import flag, static_mode
+from graphopt.paddle._profiling import measure_ops
 from graphopt.paddle._ranks import join
-
-Arrays = dict[str, NDArray[Any]]
 
 ADDED_STATE_PREFIX = "graphopt."
 ADDED_RATE = "graphopt.learning_rate"
 FILE_ORDER_FLAG = "FLAGS_enable_pir_in_executor_trace_run"
-PARAMETER_FILE, OPTIMIZER_FILE = ".pdparams", ".pdopt"
 
 
 class TrainingProgram:
@@ -35,7 +43,10 @@ class TrainingProgram:
     def __init__(
         self, path: StrPath, state: Mapping[str, ArrayLike], place: Any = None, timeout: float = TIMEOUT
     ) -> None:
-        self.program = read_program(path)
+        self._content = read_bytes(path)
+        self.program = parse_program(self._content, os.fspath(path))
+        self.export: str | None = None
+        """The prefix of the inference export that the weights came from, if they did."""
         self.scope = paddle.static.Scope()
         self.keeps_file_order = True
         """Runs ops on one thread in the order that graphopt planned, which its predicted peak assumes."""
@@ -126,6 +137,43 @@ class TrainingProgram:
             os.fspath(path),
         )
 
+    def save_export(self, prefix: StrPath, like: StrPath | None = None) -> None:
+        """Write an inference export with the trained weights, for Paddle's predictor or `paddle.jit.load`.
+
+        Its program is that of the export `like`, by default the one that `load` took the weights from.
+        """
+        original = self.export if like is None else prefix_of(like)
+        if original is None:
+            raise GraphoptError("the weights did not come from an inference export; name one with like=")
+        if any(name.endswith("@GRAD") for name in self._fetched):
+            warnings.warn("the step updates no weight; add the pass optimizer", GraphoptWarning, stacklevel=2)
+        target = os.fspath(prefix).removesuffix(".json")
+        if target.endswith(os.sep) or os.path.isdir(target):
+            target = os.path.join(target, os.path.basename(original))
+        write_export(target, original, {name: self.scope.find_var(name).get_tensor() for name in self._state})
+
+    def write_profile(
+        self, path: StrPath, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike
+    ) -> None:
+        """Measure each op's time and scratch on this batch, for `--profile`. It trains nothing."""
+        batch = self._batch({**(feed or {}), **more})
+        dims = {
+            f"{name}.{axis}": batch[name].shape[axis]
+            for name, value in self._fed.items()
+            for axis, size in enumerate(value.shape)
+            if size == -1
+        }
+        ops = listing(self._content.decode("utf-8-sig"), dims)
+        state, generators, order = self.state(), paddle.get_rng_state(), self.keeps_file_order
+        self.keeps_file_order = True
+        try:
+            write_profile(path, ops, measure_ops(lambda: self.step(batch), ops, self._place))
+        finally:
+            self.keeps_file_order = order
+            paddle.set_rng_state(generators)
+            for name, array in state.items():
+                self._set(name, array)
+
     def _batch(self, given: Mapping[str, ArrayLike]) -> Arrays:
         if given.keys() != self._fed.keys():
             raise GraphoptError(f"the program is fed {sorted(self._fed)}, not {sorted(given)}")
@@ -153,46 +201,11 @@ def load(
     `dgc{nranks=N}`, and gets rank 0's trainable parameters. `timeout` is how many seconds a rank waits for a
     step with the others.
     """
-    return TrainingProgram(path, state if isinstance(state, Mapping) else _read_state(state), place, timeout)
-
-
-def read_program(path: StrPath) -> paddle.static.Program:
-    if not Path(path).is_file():
-        raise GraphoptError(f"{path}: there is no such file")
-    program = paddle.static.Program()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            loadable = Path(folder, "program.json")  # Paddle writes NaN, but reads only NAN
-            loadable.write_bytes(re.sub(rb'("VD": ?)"NaN"', rb'\1"NAN"', Path(path).read_bytes()))
-            core.deserialize_pir_program(str(loadable), program)
-    except (RuntimeError, ValueError) as error:
-        raise GraphoptError(f"{path}: Paddle cannot load it: {error}") from error
-    return program
-
-
-def _read_state(prefix: StrPath) -> Arrays:
-    parameters, optimizer = (
-        Path(f"{os.fspath(prefix)}{suffix}") for suffix in (PARAMETER_FILE, OPTIMIZER_FILE)
-    )
-    if not parameters.is_file() and Path(f"{os.fspath(prefix)}.pdiparams").is_file():
-        return _read_inference_state(prefix)
-    if not parameters.is_file():
-        raise GraphoptError(
-            f"{parameters}: there is no such file; `state` is the prefix that was given to save"
-        )
-    state: Arrays = {}
-    for path in filter(Path.is_file, (parameters, optimizer)):
-        state |= paddle.load(str(path), return_numpy=True)
-    return state
-
-
-def _read_inference_state(prefix: StrPath) -> Arrays:
-    """A .pdiparams file holds no names, so this needs the program that was exported with it too."""
-    scope = paddle.static.Scope()
-    with static_mode(), paddle.static.scope_guard(scope):
-        program = paddle.static.load_inference_model(os.fspath(prefix), paddle.static.Executor())[0]
-    names = [op.result(0).name for op in program.global_block().ops if op.name() == "builtin.parameter"]
-    return {name: np.array(scope.find_var(name).get_tensor()) for name in names}
+    if isinstance(state, Mapping):
+        return TrainingProgram(path, state, place, timeout)
+    trainer = TrainingProgram(path, read_state(state), place, timeout)
+    trainer.export = os.path.abspath(prefix_of(state)) if is_export(state) else None
+    return trainer
 
 
 def _is_parameter(value: Value) -> bool:

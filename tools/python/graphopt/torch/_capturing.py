@@ -126,11 +126,20 @@ def capture(
             cause = failure.inner_exception
             raise GraphoptError(str(cause) if isinstance(cause, GraphoptError) else repr(cause)) from failure
     except _private.TorchDynamoException as failure:
-        advice = 'torch.compile(backend="graphopt") takes several'
-        raise GraphoptError(f"the step cannot be traced as one graph; {advice}: {failure}") from failure
+        raise GraphoptError(f"{_why_untraceable(str(failure))}: {failure}") from failure
     if not captures:
         raise GraphoptError("nothing was traced: the step computes no tensor, or torch.compile is disabled")
     return captures[0]
+
+
+def _why_untraceable(failure: str) -> str:
+    if "Observed exception" in failure or "bind arguments" in failure:
+        return (
+            "the step raises an exception when traced. It is `loss(model, *args, **kwargs)`, or else the "
+            "loss that `model(*args, **kwargs)` returns, which may need labels; "
+            "a dict of inputs goes in `kwargs`"
+        )
+    return 'the step cannot be traced as one graph; torch.compile(backend="graphopt") takes several'
 
 
 def _call_weakly(backend: Callable[[], Any]) -> Callable[[fx.GraphModule, list[Any]], Any]:

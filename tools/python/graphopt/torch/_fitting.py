@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from graphopt._budgets import Budget, fit_options
 from graphopt._program import GraphoptError
+from graphopt._reports import FitReport
 from graphopt.torch._deferred import _private
-from graphopt.torch._deferred.budgets import Budget, parse_bytes
 from graphopt.torch._deferred.calls import is_plain
 from graphopt.torch._deferred.planner import Planner
-from graphopt.torch._deferred.reports import FitReport
 from graphopt.torch._deferred.step import Step
 from graphopt.torch._deferred.tensors import Deferred
 from graphopt.torch._deferred.trainee import Signature, Trainee
@@ -61,11 +61,6 @@ def report(model: nn.Module) -> FitReport:
     if (found := next(filter(None, reports), None)) is None:
         raise GraphoptError("the model has not been through a backward pass since graphopt.torch.fit")
     return found
-
-
-def fit_options(exact: bool, host_memory: object) -> str:
-    offloads = [] if host_memory is None else [f"host_memory={parse_bytes('host_memory', host_memory)}"]
-    return " ".join([*offloads, *["tile"] * (not exact)])
 
 
 class _Fitted:

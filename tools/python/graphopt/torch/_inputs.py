@@ -180,6 +180,7 @@ def _conforming(tensor: Tensor, entry: Json) -> Tensor:
         raise GraphoptError(
             f"'{entry['name']}' was exported as {entry['type']}, "
             f"but is {tensor.dtype} of shape {list(tensor.shape)}"
+            + ("; to let a size vary, give dynamic= to export" if "argument" in entry and not fits else "")
         )
     order = entry.get("dim_order", list(range(tensor.dim())))
     if "optimizer" in entry or tensor.permute(order).is_contiguous():

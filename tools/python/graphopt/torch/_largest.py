@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from graphopt._budgets import Budget, fit_options, parse_bytes, size_text
 from graphopt._cache import rewrite_cached
 from graphopt._program import GraphoptError, rewrite_text
 from graphopt.torch._deferred import _private
-from graphopt.torch._deferred.budgets import Budget, parse_bytes, size_text
 from graphopt.torch._deferred.calls import make_meta
 from graphopt.torch._deferred.patterns import Pattern
 from graphopt.torch._deferred.planner import BUDGET_NOT_MET, WORTH_A_TRY, Planner
@@ -25,7 +25,6 @@ from graphopt.torch._deferred.step import Step
 from graphopt.torch._deferred.tensors import Deferred, Storage
 from graphopt.torch._deferred.trainee import Trainee
 from graphopt.torch._devices import HOST
-from graphopt.torch._fitting import fit_options
 from graphopt.torch._private import is_fake, tree_map_only
 
 aten = torch.ops.aten

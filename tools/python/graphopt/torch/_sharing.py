@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from graphopt._budgets import Budget
 from graphopt._program import GraphoptWarning
 from graphopt.torch._deferred import _private
-from graphopt.torch._deferred.budgets import Budget
 from graphopt.torch._deferred.calls import is_plain
 from graphopt.torch._deferred.planner import Planner
 from graphopt.torch._deferred.step import Step

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from graphopt._program import GraphoptError, GraphoptWarning, StrPath, stats
+from graphopt._profiles import write_profile
+from graphopt._program import GraphoptError, GraphoptWarning, StrPath, listing, stats
 from graphopt._ranks import COUNTER, TIMEOUT
 from graphopt.torch._arguments import Context
 from graphopt.torch._batches import Call, call_of, fixed_arguments, tensor_names
 from graphopt.torch._inputs import Inputs
 from graphopt.torch._optimizers import Updates
 from graphopt.torch._private import no_autocast, note_step, storage_id
+from graphopt.torch._profiling import measure_ops, sizes_of
 from graphopt.torch._ranks import join
 from graphopt.torch._types import autocast_type, is_dense
 from graphopt.torch._updates import StepReader
@@ -51,7 +53,7 @@ class TrainingStep:
                 GraphoptWarning,
                 stacklevel=3,
             )
-        self._model = model
+        self._program, self._model = program, model
         self._updates = None if optimizer is None else Updates(program, optimizer)
         self._inputs = Inputs(program, model, self._updates)
 
@@ -105,6 +107,16 @@ class TrainingStep:
             {entry["name"]: tensor.detach().contiguous().clone() for entry, tensor in tensors},
             os.fspath(path),
         )
+
+    def write_profile(self, path: StrPath, /, *args: Any, **kwargs: Any) -> None:
+        """Measures each op's time and scratch on this batch, for `--profile`. It trains nothing."""
+        call = call_of(args, kwargs)
+        self._require_same_call(call)
+        with torch.no_grad(), no_autocast(), self._ranks.stepping() if self._ranks else nullcontext():
+            tensors = list(self._inputs.gather(call)[0])
+            settings = self._updates.settings() if self._updates else {}
+            samples = measure_ops(self._program, self._run, tensors, settings, self._inputs.devices.own)
+        write_profile(path, listing(json.dumps(self._program), sizes_of(self._program, tensors)), samples)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The state that passes added, such as DGC's residuals, to save beside the optimizer's."""

@@ -1,5 +1,6 @@
 """Runs update ops by PyTorch's functional optimizers, batching adjacent ones into foreach calls."""
 
+import itertools
 import json
 import math
 import operator
@@ -22,6 +23,7 @@ Row = list[Any]  # an update's operands without the rate: the parameter, its gra
 # PyTorch's kernels take about 20 million elements a launch, so larger batches would save few launches. Their
 # temporaries, which are not planned, are as large as the batch.
 _MOST_ELEMENTS = 2**25
+POSITION = "graphopt_position"  # in a node's meta: that of its op in the program
 
 
 def _columns(rows: list[Row], settings: Json) -> list[list[Any]]:
@@ -63,6 +65,16 @@ def _run_batch(op: str, rows: list[Row], rate: Tensor, group: Json, built_in: st
     _RUNNERS[op](rows, rate, group if built_in is None else json.loads(built_in) | kernels)
 
 
+def is_update(node: fx.Node) -> bool:
+    return node.target is _run_batch
+
+
+def is_view(op: Json) -> bool:
+    facts = op.get("facts", {})
+    only_views = len(facts.get("views", [])) >= len(op.get("out", [None]))
+    return bool(facts.get("pure")) and "writes" not in facts and only_views
+
+
 class StepReader(ProgramReader):
     """Reads a whole step. The graph's last input is the list of each parameter group's present settings.
 
@@ -81,18 +93,17 @@ class StepReader(ProgramReader):
         self._written: set[str] = set()
 
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
-        super().add_ops(ops, first)
+        for position, op in enumerate(ops, first):
+            known = len(self.graph.nodes)
+            super().add_ops([op], position)
+            for node in itertools.islice(reversed(self.graph.nodes), len(self.graph.nodes) - known):
+                node.meta[POSITION] = position
         self._flush()
 
     def _add_op(self, op: Json) -> None:
-        facts = op.get("facts", {})
         if op["op"] in _RUNNERS:
             return self._add_update(op)
-        if (
-            not facts.get("pure")
-            or "writes" in facts
-            or len(facts.get("views", [])) < len(op.get("out", [None]))
-        ):
+        if not is_view(op):
             self._flush()
         return super()._add_op(op)
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from graphopt._budgets import size_text
 from graphopt._cache import rewrite_cached
 from graphopt._program import GraphoptError, Report
-from graphopt.torch._deferred.budgets import Limit, size_text
+from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.patterns import Bindings, Pattern
 from graphopt.torch._deferred.programs import Program, write_program
 from graphopt.torch._deferred.schedules import Schedule, schedule_program

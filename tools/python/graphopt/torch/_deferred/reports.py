@@ -1,55 +1,12 @@
-"""What `fit` did to a step."""
+"""The report of a deferred step."""
 
-import os
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from graphopt._program import GraphoptError, Report, StrPath, rewrite_text
-from graphopt.torch._deferred.budgets import Limit, size_text
-from graphopt.torch._deferred.planner import Plan
+from graphopt._reports import FitReport
+from graphopt.torch._deferred.budgets import Limit
 
 if TYPE_CHECKING:
     from graphopt.torch._deferred.step import Step
-
-_VERDICTS = {
-    "unchanged": "its ops are unchanged",
-    "proved": "proved the same",
-    "rounding": "proved equal up to rounding",
-}
-
-
-@dataclass(frozen=True)
-class FitReport:
-    """Sizes are in bytes, and leave out what is resident: parameters, the optimizer's state and the batch."""
-
-    peak_before: int  # in eager mode
-    peak_after: int
-    budget: int
-    added_time: float  # modelled, as a share of the step's
-    verdict: str  # `unchanged`, `proved` or `rounding`
-    is_frugal: bool  # the step read data before it had been seen whole, so later ones are faster
-    plans_made: int  # so far, by the program or from its cache
-    notes: list[str]  # the program's, on what it tiled, recomputed and offloaded
-    details: Report | None = field(repr=False)  # as `graphopt --json` gives them
-    _plan: Plan | None = field(repr=False, compare=False)
-
-    def line(self) -> str:
-        return (
-            f"peak {size_text(self.peak_before)} -> {size_text(self.peak_after)} (budget "
-            f"{size_text(self.budget)}), "
-            f"modelled time {self.added_time:+.1%}, {_VERDICTS[self.verdict]}"
-        )
-
-    def __str__(self) -> str:
-        frugal = ["it read data before its end, so it was planned in pieces; the next is planned whole"]
-        return "\n  ".join([self.line(), *self.notes, *frugal * self.is_frugal])
-
-    def write_html(self, path: StrPath) -> None:
-        """The page of `graphopt --report`. The step is planned once more for it."""
-        plan = self._plan
-        if plan is None or not plan.text:
-            raise GraphoptError("the step fits as it is, so there is no plan to show")
-        rewrite_text(plan.text, plan.passes, [*plan.flags, f"--report={os.path.abspath(path)}"])
 
 
 def summarize(step: "Step", limit: Limit, plans_made: int) -> FitReport:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphopt.torch._collector import without_collecting
 from graphopt.torch._deferred import _private, leftovers
-from graphopt.torch._deferred.budgets import Limit
+from graphopt.torch._deferred.budgets import Limit, budget_bytes
 from graphopt.torch._deferred.calls import Meta, meta_of
 from graphopt.torch._deferred.inputs import Inputs
 from graphopt.torch._deferred.recorder import Recorder
@@ -222,13 +222,13 @@ class Step:
         peak = max(self.eager_peak, self.trainee.largest_peak)
         budgets = [member.budget for member in self.members]
         if all(budget.is_free_memory() for budget in budgets):
-            free = budgets[0].in_bytes(peak, self.device)
+            free = budget_bytes(budgets[0], peak, self.device)
             return Limit(free, free, is_free_memory=True)
         budget = max(
             (each for each in budgets if not each.is_free_memory()),
-            key=lambda each: each.in_bytes(peak, self.device),
+            key=lambda each: budget_bytes(each, peak, self.device),
         )
-        size = budget.in_bytes(peak, self.device)
+        size = budget_bytes(budget, peak, self.device)
         # A share is not known in bytes until the step has been seen whole.
         may_exceed = budget.share == 0 or (budget.share is not None and not is_last)
         return Limit(size, size - self.earlier_gradients, may_exceed=may_exceed)

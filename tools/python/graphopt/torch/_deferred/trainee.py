@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from graphopt._budgets import Budget
 from graphopt._cache import say
+from graphopt._reports import FitReport
 from graphopt.torch._deferred import _private
-from graphopt.torch._deferred.budgets import Budget
+from graphopt.torch._deferred.budgets import budget_bytes
 from graphopt.torch._deferred.planner import Planner
-from graphopt.torch._deferred.reports import FitReport, summarize
+from graphopt.torch._deferred.reports import summarize
 from graphopt.torch._deferred.step import Step
 
 # On a CPU, arithmetic is far dearer beside memory traffic than on the card that the program assumes.
@@ -168,7 +170,7 @@ class Trainee:
         earlier = self._still_awaiting()
         self._awaiting = list(map(weakref.ref, earlier))
         calls = [*(call.signature for call in earlier), signature]
-        room = self.budget.in_bytes(self.largest_peak, device) + (
+        room = budget_bytes(self.budget, self.largest_peak, device) + (
             earlier[-1].held if earlier and self.budget.is_free_memory() else 0
         )
         for easy in self._easy:

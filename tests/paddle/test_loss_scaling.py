@@ -1,0 +1,89 @@
+"""Loss scaling, alone and under DGC. A step that overflows must be as if it had not been taken."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.static import InputSpec
+
+import graphopt
+import graphopt.paddle
+from stock_paddle import launch_ranks
+
+DGC = "min_elements=100 sparsity=0.9"
+
+
+def model():
+    paddle.seed(0)
+    with paddle.utils.unique_name.guard():
+        return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
+
+
+def save(prefix, kind, is_scaled):
+    layer = model()
+    scaler = paddle.amp.GradScaler(init_loss_scaling=1024, decr_every_n_nan_or_inf=1)
+    scaler._enable, scaler._use_dynamic_loss_scaling = True, True  # it switches itself off on a CPU
+    state = {
+        "scale": np.array([1024.0]),
+        "incr_ratio": 2.0,
+        "decr_ratio": 0.5,
+        "incr_every_n_steps": 1000,
+        "decr_every_n_nan_or_inf": 1,
+        "incr_count": 0,
+        "decr_count": 0,
+        "use_dynamic_loss_scaling": True,
+    }
+    scaler.load_state_dict(state)
+    optimizer, spec = kind(0.01, parameters=layer.parameters()), [InputSpec([8, 16], name="x")]
+    loss = lambda y, weight: (y.square() * weight).mean()  # noqa: E731
+    weight = [InputSpec([1], name="weight")]
+    return graphopt.paddle.save(
+        prefix, layer, loss, optimizer, spec, weight, scaler=scaler if is_scaled else None
+    )
+
+
+def train(name, rank, overflows_on=None):
+    """Before the third batch comes one more, whose scaled gradients overflow on one rank."""
+    trainer = graphopt.paddle.load(f"{name}.out.json", name)
+    for step, x in enumerate(np.random.default_rng(rank).standard_normal((5, 8, 16))):
+        if step == 2 and overflows_on is not None:
+            trainer.step(x=-x, weight=[3e38 if rank == overflows_on else 1])
+        trainer.step(x=x, weight=[1])
+    return trainer.state()
+
+
+def assert_same_training(scaled, plain):
+    """Scaling by a power of two rounds nothing."""
+    for name in plain.keys() - {"graphopt.dgc.step"}:
+        np.testing.assert_array_equal(scaled[name], plain[name], name)
+
+
+@pytest.mark.parametrize("passes", ["", "fit", f"dgc{{{DGC}}},fit"])
+def test_adam_skips_a_step_that_overflows(tmp_path, passes):
+    for name in ("plain", "scaled"):
+        path = save(tmp_path / name, paddle.optimizer.Adam, name == "scaled")
+        graphopt.rewrite(path, tmp_path / f"{name}.out.json", passes)
+    scaled = train(tmp_path / "scaled", 0, overflows_on=0)
+    assert_same_training(scaled, train(tmp_path / "plain", 0))
+    assert scaled["loss_scaling"] == 512
+
+
+def test_all_ranks_skip_when_one_overflows(tmp_path):
+    for name, kind in (("plain", "AdamW"), ("scaled", "AdamW"), ("momentum", "Momentum")):
+        path = save(tmp_path / name, getattr(paddle.optimizer, kind), name != "plain")
+        report = graphopt.rewrite(path, tmp_path / f"{name}.out.json", f"dgc{{nranks=2 {DGC}}}")
+        assert report["passes"][0]["counts"]["compressed_parameters"] == 2
+    launch_ranks(tmp_path, 2, __file__)
+    states = {path.stem: dict(np.load(path)) for path in tmp_path.glob("*.npz")}
+    for rank in range(2):
+        assert_same_training(states[f"scaled{rank}"], states[f"plain{rank}"])
+    assert all(np.isfinite(array).all() for array in states["momentum1"].values())
+    for parameter in model().parameters():
+        np.testing.assert_array_equal(*(states[f"momentum{rank}"][parameter.name] for rank in range(2)))
+
+
+if __name__ == "__main__":
+    dist.init_parallel_env()
+    for each in ("plain", "scaled", "momentum"):
+        np.savez(f"{each}{dist.get_rank()}", **train(each, dist.get_rank(), None if each == "plain" else 1))

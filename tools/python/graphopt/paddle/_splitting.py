@@ -1,0 +1,50 @@
+"""`split`: a layer that runs another through a pipeline of the user's."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from graphopt._program import GraphoptWarning, rewrite
+from graphopt.paddle._calls import Call, Trace
+from graphopt.paddle._pairs import SplitPair
+
+
+class SplitLayer(paddle.nn.Layer):
+    """Runs `layer` as a split pair, with its nested arguments and results. Make one with `split`."""
+
+    def __init__(self, layer: paddle.nn.Layer, passes: str) -> None:
+        super().__init__()
+        self.layer, self._passes = layer, passes
+        self.reports: list[dict[str, Any]] = []
+        """One for each time that the layer was traced."""
+        self._variants: dict[str, tuple[SplitPair, Trace]] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call(self.layer, args, kwargs)
+        key = call.key()
+        pair, trace = self._variants.get(key) or self._rewrite(call)
+        if trace.can_be_reused:
+            self._variants[key] = pair, trace
+        return call.run(pair, trace)
+
+    def _rewrite(self, call: Call) -> tuple[SplitPair, Trace]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "step.json")
+            trace = call.trace(path, self.layer)
+            for name in trace.unset:
+                warnings.warn(f"{name} is not set: a trace has no data for it", GraphoptWarning, stacklevel=2)
+            middle = f"{self._passes}," if self._passes else ""
+            pipeline = f"backward{{train=false}},{middle}split" if call.differentiates else "split"
+            self.reports.append(rewrite(path, path, pipeline))
+            return SplitPair(path.with_suffix(".manifest.json"), self.layer, trace.tensors), trace
+
+
+def split(layer: paddle.nn.Layer, passes: str = "auto-recompute") -> SplitLayer:
+    """A layer that runs `layer` through `backward`, then `passes`, then `split`.
+
+    It is traced at the first call, and again whenever shapes, plain arguments or the layer itself change.
+    """
+    return SplitLayer(layer, passes)

@@ -1,0 +1,133 @@
+"""Makes writes in place mean in a trace what they mean in eager mode.
+
+A traced tensor is a value that never changes. After `h.add_(x)` or `h[0] = x`, Python's `h` still names
+the old one, and Paddle only warns. So each write is noted, and the ops after it are given the new value.
+"""
+
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle.pir import Value
+from paddle.utils import inplace_utils
+
+from graphopt._program import GraphoptError
+
+WRITTEN_OPERAND = {
+    "pd_op.set_value_": 0,
+    "pd_op.set_value_with_tensor_": 0,
+    "pd_op.index_put_": 0,
+    "pd_op.assign_out_": 1,
+}
+
+
+@dataclass(frozen=True)
+class _Write:
+    old: Value
+    new: Value
+    moment: int  # ops are numbered as they are made
+
+
+class Writes:
+    """Of the ops that are added to `block` from now on."""
+
+    def __init__(self, block: paddle.pir.Block) -> None:
+        self._block, self._earlier = block, {op.id() for op in block.ops}
+        self._all: list[_Write] = []
+
+    def _note(self, old: Value, new: Value) -> None:
+        self._all.append(_Write(old, new, new.get_defining_op().id()))
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        flag = Value.stop_gradient
+
+        def set_flag(value: Value, stops: bool) -> None:
+            if not stops and value.stop_gradient and value.get_defining_op().name() == "pd_op.share_data_":
+                return  # what `detach` gave is a leaf, and passes no gradient on
+            if stops and not (value.stop_gradient or value.use_empty() or _is_input(value)):
+                self._note(value, paddle.assign(value))  # the ops that have read it keep their gradients
+                value = self._all[-1].new
+            flag.fset(value, stops)
+
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*does not perform inplace operation")
+            # In a trace, `add_` finds `add` by calling `eval` on its name.
+            inplace_utils.eval = self._writing_back
+            stack.callback(delattr, inplace_utils, "eval")
+            Value.stop_gradient = property(flag.fget, set_flag)
+            stack.callback(setattr, Value, "stop_gradient", flag)
+            yield
+
+    def _writing_back(self, name: str) -> Callable[..., Value]:
+        def call(target: Any, *args: Any, **kwargs: Any) -> Value:
+            old = paddle.pir.core._convert_into_value(target)
+            new = pkgutil.resolve_name(name)(old, *args, **kwargs)
+            if old.get_defining_op().name() == "builtin.parameter":
+                paddle.assign(new, old)
+                return old
+            self._note(old, new)
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                return new
+            old.stop_gradient &= new.stop_gradient or _is_input(old)  # later ops take theirs from it
+            return new if _is_input(old) else old
+
+        return call
+
+    def apply(self, results: list[Value]) -> list[Value]:
+        """Rewires the ops that were traced. Returns the last versions of `results`."""
+        for op in self._block.ops:
+            slot = WRITTEN_OPERAND.get(op.name())
+            if slot is not None and op.id() not in self._earlier:
+                self._note(op.operand_source(slot), op.result(0))
+        for write in sorted(self._all, key=lambda each: each.moment, reverse=True):
+            for alias in _other_views(write):
+                if alias.persistable or _later_readers(alias, write) or any(map(alias.is_same, results)):
+                    raise GraphoptError(
+                        f"the result of {write.old.get_defining_op().name()} is written in place, "
+                        "and shares its memory with a tensor that is read later; "
+                        "write to a clone(), or to the whole tensor"
+                    )
+            readers = _later_readers(write.old, write)
+            if readers and (write.old.shape, write.old.dtype) != (write.new.shape, write.new.dtype):
+                raise GraphoptError(
+                    f"{write.new.get_defining_op().name()} changes a shape or a type in place; "
+                    "use what it returns"
+                )
+            for operand in (operand for op in readers for operand in op.operands()):
+                if operand.source().is_same(write.old):
+                    operand.set_source(write.new)
+            results = [write.new if each.is_same(write.old) else each for each in results]
+        return results
+
+
+def _is_input(value: Value) -> bool:
+    return value.get_defining_op().name() in ("pd_op.data", "builtin.parameter")
+
+
+def _later_readers(value: Value, write: _Write) -> list[paddle.pir.Operation]:
+    return [op for op in value.all_used_ops() if op.id() > write.moment]
+
+
+def _other_views(write: _Write) -> list[Value]:
+    """The values from before the write that would share its memory in eager mode."""
+    if write.new.get_defining_op().name() == "pd_op.assign":
+        return []  # only a flag was set
+    base = write.old
+    while base.get_defining_op().name() in inplace_utils.stride_ops:
+        base = base.get_defining_op().operand_source(0)
+    views = [base]
+    for view in views:
+        for op in view.all_used_ops():
+            if (
+                op.name() in inplace_utils.stride_ops
+                and op.id() < write.moment
+                and op.operand_source(0).is_same(view)
+            ):
+                views += op.results()
+    return [view for view in views if not view.is_same(write.old)]

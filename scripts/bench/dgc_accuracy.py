@@ -1,30 +1,32 @@
-"""What DGC costs in accuracy and buys in bytes, on scikit-learn's digits with four ranks on loopback.
+"""What DGC costs in accuracy and buys in bytes: a convolutional network on Fashion-MNIST, on two ranks.
 
-The digits are UCI's Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak. Each seed
-has its own split, weights and batches, which all methods share.
+    scripts/bench/run dgc_accuracy [METHOD ...]
+
+The images are Zalando's (Xiao, Rasul and Vollgraf, 2017), from Debian's dataset-fashion-mnist. Each seed has
+its own weights and batches, which all methods share.
 """
 
+import gzip
 import os
 import statistics
+import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import graphopt
 import graphopt.torch
 
-RANKS, SEEDS, EPOCHS, BATCH, TRAINING = 4, 3, 40, 16, 1280
-STEPS = TRAINING // (RANKS * BATCH)  # of an epoch
-RAMP = f"sparsity=0.75,0.9375,0.984375,0.996,0.999 rampup_step={5 * STEPS}"
-LEAST = 16384
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+RANKS, SEEDS, EPOCHS, BATCH, TRAINING = 2, 3, 6, 32, 60_000
+STEPS = TRAINING // (RANKS * BATCH)  # of an epoch, which is also each method's warm-up
+SPARSITY = 0.9985
+RAMP = f"sparsity=0.75,0.9375,0.984375,0.996,{SPARSITY} rampup_step={STEPS}"
 
 Step = Callable[[Tensor, Tensor], int]  # it returns the bytes that this rank sent
 Method = Callable[[nn.Module, torch.optim.Optimizer], Step]
@@ -35,28 +37,49 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
+def read_images(part: str) -> tuple[Tensor, Tensor]:
+    def read(kind: str, header: int) -> Tensor:
+        content = bytearray(gzip.decompress((FOLDER / f"{part}-{kind}-ubyte.gz").read_bytes()))
+        return torch.frombuffer(content, dtype=torch.uint8, offset=header)
+
+    return (read("images-idx3", 16).view(-1, 1, 28, 28) - 73.0) / 90, read("labels-idx1", 8).long()
+
+
+def network() -> nn.Module:
+    def block(inputs: int, outputs: int, stride: int) -> nn.Module:
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    blocks = block(1, 16, 2), block(16, 32, 2), block(32, 64, 2), block(64, 128, 2), block(128, 128, 1)
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(512, 10))
+
+
 def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(x), y)
 
 
-def eager(model: nn.Module, optimizer: torch.optim.Optimizer, exchange: Callable[[], int]) -> Step:
+def eager(model: nn.Module, optimizer: torch.optim.Optimizer, count: Callable[[], int]) -> Step:
     def step(x: Tensor, y: Tensor) -> int:
         optimizer.zero_grad()
         loss_of(model, x, y).backward()
-        sent = exchange()
         optimizer.step()
-        return sent
+        return count()
 
     return step
 
 
+def wrap(model: nn.Module) -> nn.Module:
+    """With one bucket, or PowerSGD may deadlock under gloo. Like DGC, it leaves running statistics alone."""
+    return nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False, bucket_cap_mb=25)
+
+
 def dense(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     size = sum(weight.nbytes for weight in model.parameters())
-    return eager(nn.parallel.DistributedDataParallel(model), optimizer, lambda: size)
+    return eager(wrap(model), optimizer, lambda: size)
 
 
 def power_sgd(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
-    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=25)  # one bucket, or gloo may deadlock
+    wrapped = wrap(model)
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=1, start_powerSGD_iter=STEPS)
     wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
@@ -67,38 +90,13 @@ def power_sgd(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     return eager(wrapped, optimizer, count)
 
 
-def plain_top_k(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
-    """The largest thousandth of each gradient from the start. The rest is dropped."""
-
-    def gather(own: Tensor) -> Tensor:
-        rows = own.new_empty(RANKS, len(own))
-        dist.all_gather(list(rows), own)
-        return rows.view(-1)
-
-    def exchange() -> int:
-        sent = 0
-        for gradient in (weight.grad.view(-1) for weight in model.parameters()):
-            if len(gradient) < LEAST:
-                dist.all_reduce(gradient.div_(RANKS))
-                sent += gradient.nbytes
-                continue
-            own = gradient.abs().topk(len(gradient) // 1000).indices
-            positions, entries = gather(own.int()), gather(gradient[own] / RANKS)
-            gradient.zero_().index_add_(0, positions, entries)
-            sent += 8 * len(own)
-        return sent
-
-    return eager(model, optimizer, exchange)
-
-
 def dgc(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "step.json")
-        example = torch.zeros(BATCH, 64), torch.zeros(BATCH, dtype=torch.int64)
+        example = torch.zeros(BATCH, 1, 28, 28), torch.zeros(BATCH, dtype=torch.int64)
         graphopt.torch.export(path, model, example, loss=loss_of, optimizer=optimizer)
-        counts = graphopt.rewrite(path, path, f"dgc{{nranks={RANKS} {RAMP}}}")["passes"][0]["counts"]
+        graphopt.rewrite(path, path, f"dgc{{nranks={RANKS} {RAMP} min_elements=1}}")
         loaded = graphopt.torch.load(path, model, optimizer)
-    say(f"{counts['compressed_elements'] / sum(map(Tensor.numel, model.parameters())):.1%} compressed")
 
     def step(x: Tensor, y: Tensor) -> int:
         loaded(x, y)
@@ -107,42 +105,62 @@ def dgc(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     return step
 
 
-def train(method: Method, seed: int, digits: Any) -> tuple[float, int, float]:
-    """Test accuracy, and the bytes and median seconds of a step in the last epoch."""
+def break_even() -> str:
+    """The link speed below which the last stage pays, by graphopt's model of an A100 and by a profile."""
+    model, example = network(), (torch.randn(BATCH, 1, 28, 28), torch.zeros(BATCH, dtype=torch.int64))
+    optimizer = torch.optim.SGD(model.parameters(), 0.02, 0.9, weight_decay=1e-4)
+    with tempfile.TemporaryDirectory() as folder:
+        path, compressed, profile = (Path(folder, name) for name in ("step.json", "dgc.json", "profile.json"))
+        graphopt.torch.export(path, model, example, loss=loss_of, optimizer=optimizer)
+        graphopt.rewrite(path, compressed, f"dgc{{nranks={RANKS} sparsity={SPARSITY} min_elements=1}}")
+        graphopt.torch.load(compressed, model, optimizer).write_profile(profile, *example)
+        card, here = (
+            graphopt.rewrite(compressed, compressed, "", flags=[flag])["after"]["exchange"][
+                "break_even_bytes_per_second"
+            ]
+            for flag in ("--hardware=a100", f"--profile={profile}")
+        )
+    return f"It pays below {card * 8e-9:.2g} Gbit/s on a modelled A100, and {here * 8e-9:.2g} here."
+
+
+def train(method: Method, seed: int) -> tuple[float, int]:
+    """Test accuracy, and the bytes of the last step."""
     torch.manual_seed(seed)
-    order = torch.randperm(len(digits.target))
-    x, y = torch.tensor(digits.data / 16).float()[order], torch.tensor(digits.target)[order]
-    epochs = [torch.randperm(TRAINING).view(STEPS, RANKS, BATCH)[:, dist.get_rank()] for _ in range(EPOCHS)]
-    model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=1e-4)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    x, y = read_images("train")
+    orders = [torch.randperm(TRAINING)[: STEPS * RANKS * BATCH] for _ in range(EPOCHS)]
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.02, 0.9, weight_decay=1e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * STEPS)
     step = method(model, optimizer)
-    seconds = []
-    for epoch in epochs:
-        for rows in epoch:
-            start = time.perf_counter()
-            sent = step(x[rows], y[rows])
-            seconds.append(time.perf_counter() - start)
+    for rows in torch.cat(orders).view(-1, RANKS, BATCH)[:, dist.get_rank()]:
+        sent = step(x[rows], y[rows])
         schedule.step()
-    accuracy = (model(x[TRAINING:]).argmax(1) == y[TRAINING:]).float().mean().item()
-    return accuracy, sent, statistics.median(seconds[-STEPS:])
+    x, y = read_images("t10k")
+    with torch.no_grad():
+        accuracy = (model.eval()(x).argmax(1) == y).float().mean().item()
+    return accuracy, sent
 
 
-def run_rank(rank: int, store: str) -> None:
+METHODS = {"dense": dense, "dgc": dgc, "PowerSGD": power_sgd}
+
+
+def run_rank(rank: int, store: str, names: list[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
-    digits = load_digits()
-    methods = {"dense DDP": dense, "dgc": dgc, "PowerSGD, rank 1": power_sgd, "plain top-k": plain_top_k}
-    say("| Method | Accuracy, % | By seed | Bytes a step | Step |\n|---|---|---|---|---|")
-    for name, method in methods.items():
-        accuracies, sent, seconds = zip(*(train(method, seed, digits) for seed in range(SEEDS)), strict=True)
-        each = ", ".join(f"{100 * accuracy:.1f}" for accuracy in accuracies)
-        mean, step = 100 * statistics.mean(accuracies), 1e3 * statistics.median(seconds)
-        say(f"| {name} | {mean:.1f} | {each} | {sent[0]:,} | {step:.0f} ms |")
+    whole = sum(weight.nbytes for weight in network().parameters())
+    say(break_even())
+    say("| Method | Accuracy, % | By seed | Bytes a step | Compression |\n" + "|---" * 5 + "|")
+    for name in names:
+        accuracies, sent = zip(*(train(METHODS[name], seed) for seed in range(SEEDS)), strict=True)
+        each = ", ".join(f"{100 * accuracy:.2f}" for accuracy in accuracies)
+        mean = 100 * statistics.mean(accuracies)
+        say(f"| {name} | {mean:.2f} | {each} | {sent[0]:,} | {whole / sent[0]:.0f} |")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    if strays := set(sys.argv[1:]) - METHODS.keys():
+        sys.exit(f"there is no method {min(strays)}; there are {', '.join(METHODS)}")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run_rank, (f"{scratch}/store",), RANKS)
+        torch.multiprocessing.spawn(run_rank, (f"{scratch}/store", sys.argv[1:] or list(METHODS)), RANKS)

@@ -10,6 +10,8 @@ import pytest
 from graphopt._program import find_program
 
 os.environ.setdefault("GLOG_minloglevel", "2")
+# Paddle's copy of MKL multiplies a third as fast on AMD processors unless it is told that they have AVX2.
+os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 os.environ.setdefault("GRAPHOPT_CACHE", str(Path(__file__).parents[1] / "build" / "plans"))
 
 

@@ -115,6 +115,14 @@ std::string printable(std::string_view text) {
 
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names) {
   constexpr std::size_t kLongest = 200;
+  const auto initials_of = [](const std::string& name) {
+    std::string initials;
+    for (std::size_t i = 0; i < name.size(); ++i)
+      if (i == 0 || name[i - 1] == '_' || name[i - 1] == '-') initials += name[i];
+    return initials;
+  };
+  if (const auto meant = std::ranges::find(names, typed, initials_of); typed.size() > 1 && meant != names.end())
+    return fmt::format("; did you mean '{}'?", *meant);
   std::size_t least = std::clamp<std::size_t>(typed.size() / 3, 1, 4) + 1;
   const std::string* nearest = nullptr;
   for (const std::string& name : names) {

@@ -120,6 +120,14 @@ def test_bad_usage(tool, testdata, word, message):
     assert message in refusal(tool, word, testdata / "paddle" / "mlp.json")
 
 
+@pytest.mark.parametrize("name", ["model", "model/", "model/inference", "model/inference.pdiparams"])
+def test_another_name_of_an_export_leads_to_its_program(tool, name):
+    (tool.folder / "model").mkdir()
+    for suffix in ("json", "pdiparams"):
+        (tool.folder / "model" / f"inference.{suffix}").write_text("{}")
+    assert "did you mean 'model/inference.json'?" in refusal(tool, name)
+
+
 def test_missing_files_and_arguments(tool):
     assert "in.json: cannot read it: No such file" in refusal(tool, "in.json")
     assert "Is a directory" in refusal(tool, ".")

@@ -246,6 +246,7 @@ def test_help_for_one_pass(tool):
         ("--passes=optimizer{kind=adam}", "adamw"),
         ("--passes=recompute{checkpoints=op:gleu}", "gelu"),
         ("--passes=recompute{segments=TransformerEncoderLayr}", "TransformerEncoderLayer"),
+        ("--passes=loss{kind=ce}", "cross_entropy"),
         ("--pases=fit", "--passes"),
         ("dif", "diff"),
     ],

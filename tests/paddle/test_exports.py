@@ -194,6 +194,8 @@ def test_a_loss_layer_with_class_weights_is_added(tmp_path):
     layer, loss = nn.Linear(5, 6), nn.CrossEntropyLoss(weight=paddle.linspace(1, 2, 6))
     path = export(layer, tmp_path / "inference", (None, 5))
     paddle.save(layer.state_dict(), str(tmp_path / "inference.pdparams"))  # as people keep it, by other names
+    with pytest.raises(graphopt.GraphoptError, match=r"types float32\[-1, 6\], float32\[-1\]"):
+        graphopt.paddle.add_loss(path, tmp_path / "loss.json", loss, [InputSpec([None], name="y")])
     graphopt.paddle.add_loss(path, tmp_path / "loss.json", loss, [InputSpec([None], "int64", "y")])
     graphopt.rewrite(tmp_path / "loss.json", tmp_path / "step.json", "backward{loss=loss}")
     trainer = graphopt.paddle.load(tmp_path / "step.json", tmp_path / "inference.pdiparams")

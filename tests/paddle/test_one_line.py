@@ -4,6 +4,7 @@ import copy
 import pickle
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -65,19 +66,21 @@ def test_a_model_keeps_its_gradients_and_buffers_within_the_budget(name):
     )
 
 
-def test_training_follows_eager_mode_through_other_shapes_and_a_scaler(capsys):
+def test_training_follows_eager_mode_through_other_shapes_and_an_overflow(capsys):
     def train(layer):
-        optimizer = paddle.optimizer.AdamW(1e-2, parameters=layer.parameters())
-        scaler, losses = paddle.amp.GradScaler(init_loss_scaling=1024), []
+        optimizer, losses = paddle.optimizer.AdamW(1e-2, parameters=layer.parameters()), []
+        with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):  # or it sees a CPU, and switches itself off
+            scaler = paddle.amp.GradScaler(init_loss_scaling=1024)
         paddle.seed(1)
-        for step, rows in enumerate([512, 512, 400, 512, 8, 512]):
+        for step, rows in enumerate([512, 512, 400, 512, 8, 512, 512]):
             loss = layer(paddle.randn([rows, 64])).square().mean()
-            scaler.scale(loss).backward()
+            scaler.scale(loss * (1e38 if step == 2 else 1)).backward()
             if step % 2:
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.clear_grad()
             losses.append(loss.item())
+        assert scaler.state_dict()["scale"] == 512 and np.isfinite(losses).all()
         return losses
 
     layer = fit(blocks(), "50%", exact=True)
@@ -303,25 +306,18 @@ def test_the_casts_of_auto_cast_are_planned(monkeypatch):
 
 
 def test_what_cannot_be_done_is_named():
-    class Odd(nn.Layer):
-        def __init__(self, then):
-            super().__init__()
-            self.net, self.then, self.kept = blocks(), then, None
+    class Reverse(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda _, h: h.clone())
+        backward = staticmethod(lambda _, gradient: -gradient)
 
-        def forward(self, x):
-            y = self.net(x)
-            self.then(self, y)
-            return y
+    def keeps_and_reverses(layer, h):
+        layer.kept = h
+        return Reverse.apply(h)
 
-    x = paddle.randn([512, 64])
+    odd, x = fit(Two(keeps_and_reverses), "min"), paddle.randn([512, 64])
     with pytest.raises(graphopt.GraphoptError, match=r"cannot be traced.*call fit on the sublayers"):
-        fit(Odd(lambda _, y: 1 if y.mean() > 0 else 2), "50%")(x)
-    keeper = fit(Odd(lambda layer, y: setattr(layer, "kept", y)), "50%")
-    with pytest.raises(graphopt.GraphoptError, match=r"keeps a tensor that it computes in layer\.kept"):
-        keeper(x)
-    with pytest.warns(graphopt.GraphoptWarning, match=r"layer\.kept is not set"):
-        graphopt.paddle.split(keeper, "")(x).mean().backward()
-    assert keeper.kept is None and paddle.in_dynamic_mode()
+        odd(paddle.randn([3, 4]))
+    assert not hasattr(odd, "kept") and paddle.in_dynamic_mode()
     loss = fit(blocks(), "50%")(x).mean()
     loss.backward(retain_graph=True)
     with pytest.raises(Exception, match="cannot run twice"):

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
@@ -31,6 +33,18 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
     fail("--dim: it has no dynamic dimension '{}'; it has {}{}", name,
          names.empty() ? "none" : join_some(names, 10), suggestion(name, names));
   }
+}
+
+// Paddle names a saved model by its prefix, and people name it by its folder or its weights.
+void reject_other_names_of_model(const std::filesystem::path& path) {
+  std::error_code ignored;  // reading the file reports it
+  const auto is_file = [&](const std::filesystem::path& other) { return is_regular_file(other, ignored); };
+  const bool is_weights = path.extension() == ".pdiparams" || path.extension() == ".pdparams";
+  if (path == "-" || (exists(path, ignored) && !is_directory(path, ignored) && !is_weights)) return;
+  for (const std::filesystem::path& meant :
+       {is_weights ? std::filesystem::path(path).replace_extension(".json") : path / "inference.json",
+        path / "model.json", std::filesystem::path(path) += ".json"})
+    if (is_file(meant)) fail("{}: it is not a program's file; did you mean '{}'?", path.string(), meant.string());
 }
 
 std::shared_ptr<const Profile> load_profile(const std::string& path) {
@@ -82,6 +96,7 @@ std::pair<Program, Program> load_both(const Arguments& arguments) {
 Program load(const Arguments& arguments, std::size_t position) {
   const Bindings bindings = parse_bindings(arguments.dims);
   const std::string& path = arguments.files.at(position);
+  reject_other_names_of_model(path);
   std::string text = read_file(path, kMostProgramBytes);
   const std::shared_ptr<const Profile> profile = load_profile(arguments.profile);
   Program loaded = within(display_name(path), [&] {

@@ -50,7 +50,9 @@ class FitReport:
 
     def __str__(self) -> str:
         frugal = ["it read data before its end, so it was planned in pieces; the next is planned whole"]
-        return "\n  ".join([self.line(), *self.notes, *frugal * self.is_frugal])
+        # The pass's own figure leaves out what earlier passes saved, so the first line has the one to go by.
+        notes = [note for note in self.notes if not note.startswith("adds ")]
+        return "\n  ".join([self.line(), *notes, *frugal * self.is_frugal])
 
     def write_html(self, path: StrPath) -> None:
         """The page of `graphopt --report`. The step is planned once more for it."""

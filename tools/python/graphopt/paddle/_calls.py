@@ -1,9 +1,7 @@
 """One call of a layer, with nested arguments and results, as a traced program."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -12,6 +10,8 @@ from paddle.pir import Value
 from paddle.static import InputSpec
 
 from graphopt._program import GraphoptError
+from graphopt.paddle._attributes import Attribute, assignments_taken_back
+from graphopt.paddle._files import program_bytes
 from graphopt.paddle._nests import leaves_of, map_leaves
 from graphopt.paddle._outline import (
     auto_cast_state,
@@ -21,6 +21,7 @@ from graphopt.paddle._outline import (
     outline_of,
 )
 from graphopt.paddle._pairs import SplitPair
+from graphopt.paddle._reads import Reads
 from graphopt.paddle._tracing import trace_forward
 
 
@@ -30,10 +31,12 @@ class _Slot:
 
 @dataclass(frozen=True)
 class Trace:
+    text: str  # the forward program, which fetches the tensors of `results` and then those of `kept`
     results: Any  # with a slot for each tensor
+    kept: Mapping[Attribute, Any]  # the same, for what the call leaves in the layer's attributes
     tensors: Mapping[str, Tensor]  # the eager ones that it read, beside its arguments
-    can_be_reused: bool  # it had no Python side effects, such as counting calls or drawing numbers
-    unset: list[str]  # the attributes that it would have kept computed tensors in
+    follows_data: bool  # its Python read a tensor
+    can_be_reused: bool  # it did not, and had no side effects such as counting calls or drawing numbers
 
 
 class Call:
@@ -53,62 +56,58 @@ class Call:
         """Calls with one key have one trace."""
         return self.signature + repr(outline_of(self._layer) | globals_read(self._layer))
 
-    def trace(self, path: Path, forward: Callable[..., Any]) -> Trace:
+    def trace(self, forward: Callable[..., Any]) -> Trace:
         returned = []
+        kept: dict[Attribute, Any] = {}
 
         def call(*values: Value) -> list[Value]:
-            rest = iter(values)
-            arguments = _refill(self._arguments, Tensor, lambda: next(rest))
+            arguments = _refill(self._arguments, Tensor, values)
             count = len(leaves_of(arguments))
-            returned.append(forward(*arguments[0], **arguments[1]))
+            with assignments_taken_back(self._layer, kept):
+                returned.append(forward(*arguments[0], **arguments[1]))
             if len(leaves_of(arguments)) != count:
                 raise GraphoptError(
                     "the layer adds to or takes from a list or dict that it is given; return that instead"
                 )
-            results = [leaf for leaf in leaves_of(returned) if isinstance(leaf, Value)]
-            if not results:
+            if not _leaves(returned, Value):
                 raise GraphoptError(
                     f"the layer returns a {type(returned[0]).__name__}, "
                     "and no tensor in a list, tuple, dict or dataclass"
                 )
-            return results
+            return _leaves([returned, kept], Value)
 
         specs = [InputSpec(t.shape, t.dtype, name, t.stop_gradient) for name, t in self.inputs.items()]
-        before = self.key(), generator_states()
-        parts = [
-            (name, part, _attributes_of(part)) for name, part in self._layer.named_sublayers("layer", True)
-        ]
-        try:
-            tensors = trace_forward(path, self._layer, call, specs)
-        finally:
-            strays = [stray for each in parts for stray in _take_values_back(*each)]
-        return Trace(
-            _refill(returned[0], Value, _Slot), tensors, (self.key(), generator_states()) == before, strays
+        before, reads = (self.key(), generator_states()), Reads(self.inputs)
+        program, traced = trace_forward(self._layer, call, specs, reads=reads)
+        tensors = {}
+        for name, (tensor, value) in traced.items():
+            if value.use_empty():  # what the last call kept, of whatever size, must not make another program
+                program.global_block().remove_op(value.get_defining_op())
+            else:
+                tensors[name] = tensor
+        results, kept = map_leaves(
+            [returned[0], kept], lambda leaf: _Slot() if isinstance(leaf, Value) else leaf
         )
+        is_same = (self.key(), generator_states()) == before and not _leaves(kept, Tensor)
+        text = program_bytes(program).decode()
+        return Trace(text, results, kept, tensors, reads.count > 0, is_same and reads.count == 0)
 
     def run(self, pair: SplitPair, trace: Trace) -> Any:
-        outputs = iter(pair.run({name: self.inputs[name] for name in pair.input_names}))
-        return _refill(trace.results, _Slot, lambda: next(outputs))
+        last_kept = {tensor.name: tensor for attribute in trace.kept for tensor in attribute.tensors()}
+        tensors = {name: last_kept.get(name, tensor) for name, tensor in trace.tensors.items()}
+        outputs = iter(pair.run(tensors | {name: self.inputs[name] for name in pair.input_names}))
+        results = _refill(trace.results, _Slot, outputs)
+        for attribute, nest in trace.kept.items():
+            computed = [next(outputs) for _ in _leaves(nest, _Slot)]
+            attribute.assign(_refill(nest, _Slot, computed), computed)
+        return results
 
 
-def _attributes_of(part: paddle.nn.Layer) -> dict[str, Any]:
-    return {
-        name: copy.copy(value) if type(value) in (list, dict) else value for name, value in vars(part).items()
-    }
+def _leaves(nest: Any, kind: type) -> list[Any]:
+    return [leaf for leaf in leaves_of(nest) if isinstance(leaf, kind)]
 
 
-def _take_values_back(path: str, part: paddle.nn.Layer, before: dict[str, Any]) -> list[str]:
-    """Undoes the assignment of traced values to attributes, and names them. They would have no data."""
-    own = {
-        name: value for name, value in vars(part).items() if not name.startswith(("_parameters", "_buffers"))
-    }
-    names = [name for name, value in own.items() if any(isinstance(leaf, Value) for leaf in leaves_of(value))]
-    for name in names:
-        del vars(part)[name]
-    vars(part).update({name: before[name] for name in names if name in before})
-    return [f"{path}.{name}" for name in names]
-
-
-def _refill(nest: Any, kind: type, make: Callable[[], Any]) -> Any:
-    """`nest` with a new value for each leaf of this kind."""
-    return map_leaves(nest, lambda leaf: make() if isinstance(leaf, kind) else leaf)
+def _refill(nest: Any, kind: type, values: Iterable[Any]) -> Any:
+    """`nest` with the next of `values` for each leaf of this kind."""
+    rest = iter(values)
+    return map_leaves(nest, lambda leaf: next(rest) if isinstance(leaf, kind) else leaf)

@@ -42,6 +42,12 @@ def parse_program(content: bytes, name: str = "a rewritten program") -> paddle.s
     return program
 
 
+def program_bytes(program: paddle.static.Program) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        core.serialize_pir_program(program, os.path.join(folder, "program.json"))
+        return Path(folder, "program.json").read_bytes()
+
+
 def prefix_of(path: StrPath) -> str:
     """People name a saved model by its prefix, by one of its files, or by the folder of a single export."""
     text = os.fspath(path)

@@ -13,11 +13,12 @@ from graphopt._budgets import Budget, fit_options, free_host_memory
 from graphopt._cache import say
 from graphopt._program import GraphoptError, GraphoptWarning
 from graphopt._reports import FitReport
-from graphopt.paddle._calls import Call
+from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._nests import leaves_of
 from graphopt.paddle._planning import Plan, Step
 
 _Layer = TypeVar("_Layer", bound=paddle.nn.Layer)
+_Item = TypeVar("_Item")
 
 _MOST_STEPS = 32  # that are remembered
 _MANY_PLANS = 10
@@ -71,6 +72,27 @@ def _free_memory() -> int:
     return int(cuda.get_device_properties().total_memory - cuda.memory_allocated())
 
 
+def _trace(layer: paddle.nn.Layer, call: Call) -> Trace:
+    try:
+        return call.trace(layer.forward)
+    except GraphoptError:
+        raise
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise GraphoptError(
+            f"{type(layer).__name__}.forward cannot be traced: {reason}. If that is for set_value(), "
+            "a PyLayer or a tensor's hook, call fit on the sublayers that have none"
+        ) from error
+
+
+def _remember(recent: dict[str, _Item], key: str, item: _Item) -> None:
+    """The least recently used makes room."""
+    recent.pop(key, None)
+    recent[key] = item
+    if len(recent) > _MOST_STEPS:
+        del recent[next(iter(recent))]
+
+
 class _Pending:
     """A call that awaits its backward pass. It lives as long as the call's autograd graph."""
 
@@ -83,6 +105,7 @@ class _Fitted:
         "_budget",
         "_eager_peaks",
         "_flags",
+        "_follows_data",
         "_most_pending",
         "_options",
         "_pending",
@@ -90,6 +113,7 @@ class _Fitted:
         "_profiles",
         "_quiet",
         "_steps",
+        "_traces",
         "report",
     )
 
@@ -98,7 +122,9 @@ class _Fitted:
     ) -> None:
         self._budget, self._options, self._profiles = budget, options, profiles
         self._flags, self._quiet = flags, quiet
-        self._steps: dict[str, Step] = {}  # by the call's key, the most recently used last
+        self._traces: dict[str, Trace] = {}  # by the call's key
+        self._steps: dict[str, Step] = {}  # by the trace's text
+        self._follows_data = False  # so one call's peak says nothing of the next
         self._eager_peaks: dict[str, int] = {}  # by the call's signature
         self._pending: weakref.WeakSet[_Pending] = weakref.WeakSet()
         self._most_pending = 1
@@ -128,19 +154,20 @@ class _Fitted:
         if not call.differentiates:
             return layer.forward(*args, **kwargs)
         self._most_pending = max(self._most_pending, len(self._pending) + 1)
-        step = None if call.signature in self._eager_peaks else self._step_of(layer, call)
+        is_known = call.signature in self._eager_peaks and not self._follows_data
+        trace = None if is_known else self._trace_of(layer, call)
         peak = self._eager_peaks[call.signature]
-        limit = self._limit()
         # If the trace has changed the layer, the layer's Python must not run a second time.
-        if _EAGER_MARGIN * peak <= limit and (step is None or step.trace.can_be_reused):
-            self._note(peak, limit, None)
+        if _EAGER_MARGIN * peak <= self._limit() and (trace is None or trace.can_be_reused):
+            self._note(peak, self._limit(), None)
             return self._await_backward(layer.forward(*args, **kwargs))
-        step = step or self._step_of(layer, call)
+        trace = trace or self._trace_of(layer, call)
+        step, limit = self._steps[trace.text], self._limit()
         plan = step.plan
         if plan is None or not self._serves(plan, limit):
-            plan = self._plan(layer, call, step, limit)
+            plan = self._plan(layer, call, trace, limit)
         self._note(step.eager_peak, limit, plan)
-        return self._await_backward(call.run(plan.pair, step.trace))
+        return self._await_backward(call.run(plan.pair, trace))
 
     def _limit(self) -> int:
         """Calls that await one backward pass get equal parts. Free memory leaves out the earlier ones."""
@@ -154,27 +181,32 @@ class _Fitted:
             return plan.peak + allowance * 3 // 4 <= limit
         return plan.peak <= limit or self._budget.share == 0
 
-    def _step_of(self, layer: paddle.nn.Layer, call: Call) -> Step:
+    def _trace_of(self, layer: paddle.nn.Layer, call: Call) -> Trace:
+        """Its step is then in `_steps`."""
         key = call.key()
-        step = self._steps.pop(key, None) or Step(layer, call, self._flags, self._quiet)
-        if step.trace.can_be_reused:
-            self._steps = dict([*self._steps.items(), (key, step)][-_MOST_STEPS:])
-        self._eager_peaks[call.signature] = step.eager_peak
-        return step
+        trace = self._traces.get(key) or _trace(layer, call)
+        if trace.can_be_reused:
+            _remember(self._traces, key, trace)
+        self._follows_data |= trace.follows_data
+        step = self._steps.get(trace.text) or Step(trace.text, self._flags, self._quiet)
+        _remember(self._steps, trace.text, step)
+        self._eager_peaks[call.signature] = max(step.eager_peak, self._eager_peaks.get(call.signature, 0))
+        return trace
 
-    def _plan(self, layer: paddle.nn.Layer, call: Call, step: Step, limit: int) -> Plan:
+    def _plan(self, layer: paddle.nn.Layer, call: Call, trace: Trace, limit: int) -> Plan:
         self._plans_made += 1
         if self._plans_made == _MANY_PLANS:
             warnings.warn(
                 f"{type(layer).__name__} has been planned {_MANY_PLANS} times: every new shape, "
-                "NumPy array or plain argument needs a plan, as does a change to the layer; "
-                "pad batches, and pass numbers as tensors",
+                "NumPy array, plain argument or item() needs a plan, as does a change to the layer; "
+                "pad batches, and keep numbers in tensors",
                 GraphoptWarning,
                 stacklevel=6,
             )
+        step = self._steps[trace.text]
         if self._profiles:
-            step.measure(call, self._budget, limit, self._options)
-        return step.fit(layer, self._budget, limit, self._options)
+            step.measure(call, trace, self._budget, limit, self._options)
+        return step.fit(layer, trace, self._budget, limit, self._options)
 
     def _note(self, eager_peak: int, limit: int, plan: Plan | None) -> None:
         if self.report is not None and eager_peak < self.report.peak_before:

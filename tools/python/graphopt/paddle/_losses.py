@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 from paddle.static import InputSpec
 
@@ -48,7 +49,13 @@ def add_loss(
     given = outputs[0] if len(outputs) == 1 else outputs
     with static_mode(), paddle.static.program_guard(program):
         fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in labels]
-        (value,), traced = trace(program, paddle.nn.Layer(), lambda: [find_loss(loss(given, *fed))])
+        try:
+            (value,), traced = trace(program, paddle.nn.Layer(), lambda: [find_loss(loss(given, *fed))])
+        except (TypeError, ValueError) as error:
+            types = [f"{convert_dtype(each.dtype)}{each.shape}" for each in (*outputs, *fed)]
+            raise GraphoptError(
+                f"{export}: the loss fails on outputs and labels of the types {', '.join(types)}: {error}"
+            ) from error
         for tensor, parameter in traced.values():  # such as the weights of classes, which become constants
             paddle.pir.set_insertion_point(parameter.get_defining_op())
             parameter.replace_all_uses_with(paddle.assign(tensor.numpy()))

@@ -48,6 +48,20 @@ def flag(name: str, value: bool) -> Iterator[None]:
 
 
 @contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of one of Paddle's classes or modules, which it need not have."""
+    had, before = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if had:
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
+
+
+@contextmanager
 def eager_operands(convert: Callable[[Any], Any]) -> Iterator[None]:
     """Lets traced ops take eager tensors, through `convert`. Paddle does that only for functions."""
 
@@ -62,6 +76,5 @@ def eager_operands(convert: Callable[[Any], Any]) -> Iterator[None]:
     with ExitStack() as stack, static_op_arg_cast_guard(convert):
         for kind in (Value, paddle.Tensor):
             for name in (f"__{operator}__" for operator in _OPERATORS):
-                stack.callback(setattr, kind, name, getattr(kind, name))
-                setattr(kind, name, converting(name, getattr(kind, name)))
+                stack.enter_context(replaced(kind, name, converting(name, getattr(kind, name))))
         yield

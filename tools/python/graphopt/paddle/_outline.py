@@ -100,7 +100,7 @@ def _describe(value: Any, depth: int) -> str:
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, paddle.Tensor):
-        return f"{'frozen' if value.stop_gradient else 'trained'} {value.name} {value.dtype}"
+        return f"{'frozen' if value.stop_gradient else 'trained'} {value.name} {value.dtype} {value.shape}"
     if isinstance(value, np.ndarray):
         return f"an array {value.shape} with the checksum {zlib.crc32(value.tobytes())}"
     if isinstance(value, paddle.nn.Layer):

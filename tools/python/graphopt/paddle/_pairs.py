@@ -86,8 +86,8 @@ class SplitPair:
                 )
 
     def run(self, given: Mapping[str, Tensor]) -> list[Tensor]:
-        """Runs the pair on inputs by name, without checking them or the layer."""
-        tensors = {**given, **self._resident}
+        """Runs the pair on tensors by name, without checking them or the layer."""
+        tensors = {**self._resident, **given}
         if not self._backward:
             results = self._forward(tensors)
             return [_eager(results[name]) for name in self._names("outputs")]

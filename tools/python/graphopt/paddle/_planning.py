@@ -34,15 +34,11 @@ class Plan:
 class Step:
     """The forward and backward pass of one call. Its peaks include room for the caller's loss."""
 
-    def __init__(self, layer: paddle.nn.Layer, call: Call, flags: Sequence[str], quiet: bool) -> None:
+    def __init__(self, text: str, flags: Sequence[str], quiet: bool) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="graphopt")
-        path = self._file("step.json")
-        self.trace = _trace(layer, call, path)
-        if unset := self.trace.unset:
-            raise GraphoptError(f"the layer keeps a tensor that it computes in {unset[0]}; return it instead")
         self._flags, self._waiting = list(flags), None if quiet else "planning"
         rates = [flag for flag in flags if not flag.startswith(("--report", "--explain", "--max-"))]
-        self._text, report = rewrite_text(path.read_text(encoding="utf-8"), "backward{train=false}", rates)
+        self._text, report = rewrite_text(text, "backward{train=false}", rates)
         self._seeds = [each for each in listing(self._text, {})["inputs"] if each["kind"] == "gradient"]
         # A loss makes the gradient of each result, and usually one more such tensor, as a softmax is.
         self.room_for_loss = 2 * sum(seed["bytes"] for seed in self._seeds)
@@ -53,13 +49,13 @@ class Step:
     def _file(self, name: str) -> Path:
         return Path(self._folder.name, name)
 
-    def measure(self, call: Call, budget: Budget, limit: int, options: str) -> None:
+    def measure(self, call: Call, trace: Trace, budget: Budget, limit: int, options: str) -> None:
         """Profiles a first plan, on copies of the layer's tensors. Later plans go by that."""
         path, profile = self._file("first.json"), self._file("profile.json")
         if self._is_measured:
             return
         path.write_text(self._rewrite(budget, limit, options)[1], encoding="utf-8")
-        trainer = TrainingProgram(path, {name: tensor.numpy() for name, tensor in self.trace.tensors.items()})
+        trainer = TrainingProgram(path, {name: tensor.numpy() for name, tensor in trace.tensors.items()})
         feed = {name: tensor.numpy() for name, tensor in call.inputs.items()}
         for seed in self._seeds:
             shape = [
@@ -108,24 +104,11 @@ class Step:
             )
         return GraphoptError(text, _BUDGET_NOT_MET)
 
-    def fit(self, layer: paddle.nn.Layer, budget: Budget, limit: int, options: str) -> Plan:
+    def fit(self, layer: paddle.nn.Layer, trace: Trace, budget: Budget, limit: int, options: str) -> Plan:
         passes, planned, report = self._rewrite(budget, limit, options)
         path = self._file("pair.json")
         rewrite_text(planned, "split", target=path)
-        pair = SplitPair(path.with_suffix(".manifest.json"), layer, self.trace.tensors)
+        pair = SplitPair(path.with_suffix(".manifest.json"), layer, trace.tensors)
         peak = report["after"]["peak_bytes"] + self.room_for_loss
         self.plan = Plan(self._text, passes, self._flags, report, pair, peak)
         return self.plan
-
-
-def _trace(layer: paddle.nn.Layer, call: Call, path: Path) -> Trace:
-    try:
-        return call.trace(path, layer.forward)
-    except GraphoptError:
-        raise
-    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise GraphoptError(
-            f"{type(layer).__name__}.forward cannot be traced: {reason}. A trace has no data for a branch, "
-            "item(), set_value(), a PyLayer or a tensor's hook; call fit on the sublayers that have none"
-        ) from error

@@ -18,6 +18,7 @@ from paddle.static import InputSpec, Program
 from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
 from graphopt._program import GraphoptError, StrPath
+from graphopt.paddle._files import program_bytes
 from graphopt.paddle._losses import find_loss
 from graphopt.paddle._modes import flag, static_mode
 from graphopt.paddle._nests import leaves_of
@@ -82,7 +83,9 @@ def save_forward(
         return [leaf for leaf in leaves_of(result) if isinstance(leaf, Value)]
 
     path = Path(f"{os.fspath(prefix)}.json")
-    trace_forward(path, layer, call, [*inputs, *labels], "loss" if loss else None)
+    program, _ = trace_forward(layer, call, [*inputs, *labels], "loss" if loss else None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(program_bytes(program))
     tensors = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor._is_initialized()]
     with open(f"{os.fspath(prefix)}.pdparams", "wb") as file:
         pickle.dump({tensor.name: tensor.numpy() for tensor in tensors}, file, protocol=4)

@@ -1,13 +1,12 @@
 """`split`: a layer that runs another through a pipeline of the user's."""
 
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from graphopt._program import GraphoptWarning, rewrite
+from graphopt._program import rewrite_text
 from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._pairs import SplitPair
 
@@ -21,6 +20,7 @@ class SplitLayer(paddle.nn.Layer):
         self.reports: list[dict[str, Any]] = []
         """One for each time that the layer was traced."""
         self._variants: dict[str, tuple[SplitPair, Trace]] = {}
+        self._last: tuple[SplitPair, tuple[str, str]] | None = None  # and what it was made from
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self.layer, args, kwargs)
@@ -31,15 +31,18 @@ class SplitLayer(paddle.nn.Layer):
         return call.run(pair, trace)
 
     def _rewrite(self, call: Call) -> tuple[SplitPair, Trace]:
+        trace = call.trace(self.layer)
+        middle = f"{self._passes}," if self._passes else ""
+        pipeline = f"backward{{train=false}},{middle}split" if call.differentiates else "split"
+        if self._last and self._last[1] == (trace.text, pipeline):
+            self.reports.append(self.reports[-1])
+            return self._last[0], trace
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "step.json")
-            trace = call.trace(path, self.layer)
-            for name in trace.unset:
-                warnings.warn(f"{name} is not set: a trace has no data for it", GraphoptWarning, stacklevel=2)
-            middle = f"{self._passes}," if self._passes else ""
-            pipeline = f"backward{{train=false}},{middle}split" if call.differentiates else "split"
-            self.reports.append(rewrite(path, path, pipeline))
-            return SplitPair(path.with_suffix(".manifest.json"), self.layer, trace.tensors), trace
+            self.reports.append(rewrite_text(trace.text, pipeline, target=path)[1])
+            pair = SplitPair(path.with_suffix(".manifest.json"), self.layer, trace.tensors)
+        self._last = pair, (trace.text, pipeline)
+        return pair, trace
 
 
 def split(layer: paddle.nn.Layer, passes: str = "auto-recompute") -> SplitLayer:

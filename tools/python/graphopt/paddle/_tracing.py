@@ -1,9 +1,7 @@
 """Runs dynamic-mode layers so that they add ops to a program."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -17,6 +15,7 @@ from paddle.static import InputSpec, Program
 
 from graphopt._program import GraphoptError
 from graphopt.paddle._modes import eager_operands, static_mode
+from graphopt.paddle._reads import Reads
 from graphopt.paddle._writes import Writes
 
 SEGMENT_MARK = "fwd_recompute_id"
@@ -36,6 +35,7 @@ def trace(
     layer: paddle.nn.Layer,
     call: Callable[[], list[Value]],
     segments: Iterable[paddle.nn.Layer] = (),
+    reads: Reads | None = None,
 ) -> tuple[list[Value], Traced]:
     """`program` is the present main program."""
     writes = Writes(program.global_block())
@@ -63,6 +63,8 @@ def trace(
         stack.enter_context(to_static_mode_guard(is_to_static=True))
         stack.enter_context(eager_operands(_convert_into_value))
         stack.enter_context(writes.watched())
+        if reads:
+            stack.enter_context(reads.answered(program, writes))
         stack.callback(paddle.jit.enable_to_static, ProgramTranslator().enable_to_static)
         paddle.jit.enable_to_static(False)
         try:
@@ -87,22 +89,20 @@ def trace(
 
 
 def trace_forward(
-    path: Path,
     layer: paddle.nn.Layer,
     call: Callable[..., list[Value]],
     specs: Sequence[InputSpec],
     name: str | None = None,
-) -> dict[str, paddle.Tensor]:
-    """Writes the program of `call`. Returns the eager tensors that it read."""
+    reads: Reads | None = None,
+) -> tuple[Program, Traced]:
+    """The program that fetches the results of `call`."""
     require_names(specs)
     main = Program()
     with static_mode(), paddle.static.program_guard(main, Program()), unique_name.guard():
         fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in specs]
         for value, spec in zip(fed, specs, strict=True):
             value.stop_gradient = spec.stop_gradient
-        results, traced = trace(main, layer, lambda: call(*fed))
+        results, traced = trace(main, layer, lambda: call(*fed), reads=reads)
         for column, value in enumerate(results):
             paddle._C_ops.fetch(value, name or f"output_{column}", column).persistable = True
-        path.parent.mkdir(parents=True, exist_ok=True)
-        paddle.base.core.serialize_pir_program(main, os.fspath(path))
-    return {name: tensor for name, (tensor, _) in traced.items()}
+    return main, traced

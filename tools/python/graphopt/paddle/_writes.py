@@ -16,6 +16,7 @@ from paddle.pir import Value
 from paddle.utils import inplace_utils
 
 from graphopt._program import GraphoptError
+from graphopt.paddle._modes import replaced
 
 WRITTEN_OPERAND = {
     "pd_op.set_value_": 0,
@@ -58,10 +59,8 @@ class Writes:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*does not perform inplace operation")
             # In a trace, `add_` finds `add` by calling `eval` on its name.
-            inplace_utils.eval = self._writing_back
-            stack.callback(delattr, inplace_utils, "eval")
-            Value.stop_gradient = property(flag.fget, set_flag)
-            stack.callback(setattr, Value, "stop_gradient", flag)
+            stack.enter_context(replaced(inplace_utils, "eval", self._writing_back))
+            stack.enter_context(replaced(Value, "stop_gradient", property(flag.fget, set_flag)))
             yield
 
     def _writing_back(self, name: str) -> Callable[..., Value]:
@@ -79,13 +78,25 @@ class Writes:
 
         return call
 
+    @contextmanager
+    def applied(self, results: list[Value]) -> Iterator[list[Value]]:
+        """As `apply`, for a while in the middle of a trace."""
+        sources = [(operand, operand.source()) for op in self._block.ops for operand in op.operands()]
+        try:
+            yield self.apply(results)
+        finally:
+            for operand, source in sources:
+                if not operand.source().is_same(source):
+                    operand.set_source(source)
+
     def apply(self, results: list[Value]) -> list[Value]:
         """Rewires the ops that were traced. Returns the last versions of `results`."""
-        for op in self._block.ops:
-            slot = WRITTEN_OPERAND.get(op.name())
-            if slot is not None and op.id() not in self._earlier:
-                self._note(op.operand_source(slot), op.result(0))
-        for write in sorted(self._all, key=lambda each: each.moment, reverse=True):
+        writes = self._all + [
+            _Write(op.operand_source(WRITTEN_OPERAND[op.name()]), op.result(0), op.id())
+            for op in self._block.ops
+            if op.name() in WRITTEN_OPERAND and op.id() not in self._earlier
+        ]
+        for write in sorted(writes, key=lambda each: each.moment, reverse=True):
             for alias in _other_views(write):
                 if alias.persistable or _later_readers(alias, write) or any(map(alias.is_same, results)):
                     raise GraphoptError(

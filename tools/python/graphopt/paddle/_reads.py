@@ -1,0 +1,108 @@
+"""Gives data to a layer's Python when it asks a traced value for it, as a branch or `item()` does.
+
+The ops that have been traced so far are run on the side. That changes no buffer and no generator.
+"""
+
+import operator
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+from paddle.jit.dy2static.program_translator import _program_hash
+from paddle.pir import Value
+from paddle.static import Program
+
+from graphopt._program import GraphoptError
+from graphopt.paddle._files import program_bytes
+from graphopt.paddle._halves import Half
+from graphopt.paddle._modes import replaced
+from graphopt.paddle._writes import Writes
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "__bool__": lambda data: bool(data.item()),
+    "__int__": lambda data: int(data.item()),
+    "__float__": lambda data: float(data.item()),
+    "__index__": lambda data: operator.index(data.item()),
+    "item": np.ndarray.item,
+    "numpy": np.asarray,
+    "tolist": np.ndarray.tolist,
+}
+
+
+class Reads:
+    """Of one trace, whose inputs have the data `fed`."""
+
+    def __init__(self, fed: Mapping[str, Tensor]) -> None:
+        self._fed = fed
+        self.count = 0
+
+    @contextmanager
+    def answered(self, program: Program, writes: Writes) -> Iterator[None]:
+        def reader(convert: Callable[..., Any]) -> Callable[..., Any]:
+            def read(value: Value, *args: Any) -> Any:
+                self.count += 1
+                with writes.applied([value]) as (latest,):
+                    return convert(self._data_of(program, latest), *args)
+
+            return read
+
+        with ExitStack() as stack:
+            for name, convert in _READERS.items():
+                stack.enter_context(replaced(Value, name, reader(convert)))
+            yield
+
+    def _data_of(self, program: Program, value: Value) -> NDArray[Any]:
+        if not any(value.get_defining_op().id() == op.id() for op in program.global_block().ops):
+            raise GraphoptError("a tensor inside paddle.static.nn's control flow has no data in a trace")
+        known = _global_parameter_recorder.params_dict.get(_program_hash(program), ())
+        tensors = {tensor.name: tensor for tensor in known} | dict(self._fed)
+        generators = paddle.get_rng_state()
+        try:
+            data = _run(_without_unused_ops(_fetching(program, value)), tensors)
+            if pickle.dumps(paddle.get_rng_state()) == pickle.dumps(generators):
+                return data
+            paddle.set_rng_state(generators)  # it draws numbers, and those depend on every earlier draw
+            return _run(_fetching(program, value), tensors)
+        finally:
+            paddle.set_rng_state(generators)
+
+
+def _fetching(program: Program, value: Value) -> Program:
+    mapping = paddle.pir.IrMapping()
+    copy = program.clone(mapping)
+    for op in copy.global_block().ops:
+        if op.name() == "builtin.parameter":
+            op.result(0).persistable = True  # or the executor would build results over it
+    with paddle.static.program_guard(copy):
+        fetched = mapping.look_up(value)
+        fetched = fetched.astype("float32") if fetched.dtype == paddle.bfloat16 else fetched  # for NumPy
+        paddle._C_ops.fetch(fetched, "data", 0).persistable = True
+    return copy
+
+
+def _without_unused_ops(program: Program) -> Program:
+    def writes_what_is_read(op: paddle.pir.Operation) -> bool:
+        operands = op.operands_source() if op.name().endswith("_") else []
+        return any(each.initialized() and each.persistable and not each.has_one_use() for each in operands)
+
+    *ops, _fetch = program.global_block().ops
+    for op in reversed(ops):
+        if all(result.use_empty() for result in op.results()) and not writes_what_is_read(op):
+            program.global_block().remove_op(op)
+    return program
+
+
+def _run(program: Program, tensors: Mapping[str, Tensor]) -> NDArray[Any]:
+    half = Half(program_bytes(program))
+    given = {name: tensors[name].get_tensor() for name in half.reads}
+    for name in half.may_write:
+        if (original := given[name])._is_initialized():
+            given[name] = paddle.base.core.DenseTensor()
+            given[name]._copy_from(original, original._place())
+    return np.array(half(given)["data"])

@@ -121,7 +121,8 @@ std::string suggestion(std::string_view typed, const std::vector<std::string>& n
       if (i == 0 || name[i - 1] == '_' || name[i - 1] == '-') initials += name[i];
     return initials;
   };
-  if (const auto meant = std::ranges::find(names, typed, initials_of); typed.size() > 1 && meant != names.end())
+  if (const auto meant = std::ranges::find(names, typed, initials_of);
+      typed.size() > 1 && meant != names.end())
     return fmt::format("; did you mean '{}'?", *meant);
   std::size_t least = std::clamp<std::size_t>(typed.size() / 3, 1, 4) + 1;
   const std::string* nearest = nullptr;

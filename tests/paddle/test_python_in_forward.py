@@ -7,7 +7,7 @@ from paddle import nn
 from paddle.nn.functional import dropout
 
 from graphopt.paddle import fit, report, split
-from paddle_memory import lowest_peak
+from paddle_memory import lowest_peak, peak_of
 
 
 class Net(nn.Layer):
@@ -143,8 +143,9 @@ def test_the_budget_holds_when_the_data_takes_the_longer_way():
                 x = block(x)
             return x.mean() if x.isfinite().all() else x.sum()
 
-    x, budget = paddle.randn([1024, 64]), 5 * 2**20
+    x, budget = paddle.randn([4096, 64]), 20 * 2**20
     plain, net = Deep(), fit(Deep(), budget, quiet=True)
     net(x, paddle.to_tensor(1)).backward()
-    peaks = [lowest_peak(lambda n=n: n(x, paddle.to_tensor(32)).backward(), budget) for n in (net, plain)]
-    assert peaks[0] <= budget < peaks[1]
+    deepest = paddle.to_tensor(32)
+    assert lowest_peak(lambda: net(x, deepest).backward(), budget) <= budget
+    assert peak_of(lambda: plain(x, deepest).backward()) > budget

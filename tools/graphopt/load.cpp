@@ -44,7 +44,8 @@ void reject_other_names_of_model(const std::filesystem::path& path) {
   for (const std::filesystem::path& meant :
        {is_weights ? std::filesystem::path(path).replace_extension(".json") : path / "inference.json",
         path / "model.json", std::filesystem::path(path) += ".json"})
-    if (is_file(meant)) fail("{}: it is not a program's file; did you mean '{}'?", path.string(), meant.string());
+    if (is_file(meant))
+      fail("{}: it is not a program's file; did you mean '{}'?", path.string(), meant.string());
 }
 
 std::shared_ptr<const Profile> load_profile(const std::string& path) {

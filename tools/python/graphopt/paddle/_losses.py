@@ -52,7 +52,7 @@ def add_loss(
         try:
             (value,), traced = trace(program, paddle.nn.Layer(), lambda: [find_loss(loss(given, *fed))])
         except (TypeError, ValueError) as error:
-            types = [f"{convert_dtype(each.dtype)}{each.shape}" for each in (*outputs, *fed)]
+            types = [f"{convert_dtype(each.dtype)}{list(each.shape)}" for each in (*outputs, *fed)]
             raise GraphoptError(
                 f"{export}: the loss fails on outputs and labels of the types {', '.join(types)}: {error}"
             ) from error

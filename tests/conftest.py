@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 os.environ.setdefault("GLOG_minloglevel", "2")
 # Paddle's copy of MKL multiplies a third as fast on AMD processors unless it is told that they have AVX2.

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import graphopt
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from paddle_classifiers import NAMES, save_step
 
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from browser import page_after
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from large_programs import write_step
 
 # Asking for a height makes the browser lay the page out.

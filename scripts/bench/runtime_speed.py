@@ -18,7 +18,7 @@ from torch.nn import functional as fn
 
 import graphopt.torch
 from architectures import Step
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from torch_models import Loss, Recipe, llama
 
 ROUNDS, STEPS = 5, 4

@@ -16,7 +16,7 @@ from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from large_programs import write_export, write_step
 
 SHAPES = ("chain", "diamonds", "wide")

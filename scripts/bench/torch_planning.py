@@ -25,7 +25,7 @@ from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.graph import _BoxedCodeGen
 
 import graphopt.torch
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from torch_models import llama_80
 
 Halves = tuple[fx.GraphModule, fx.GraphModule]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 TESTDATA = Path(__file__).parents[2] / "testdata"
 

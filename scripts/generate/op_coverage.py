@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from aten_calls import Call, faults
-from graphopt._program import runnable_ops
+from graphopt._core.executable import runnable_ops
 from op_samples import core_ops, has_lowering, sampled_calls
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from pir import Pir
 
 

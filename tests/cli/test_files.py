@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from large_programs import write_step
 
 SAVERS = {

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from browser import page_after
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from hostile import NASTY
 
 

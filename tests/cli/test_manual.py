@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dgc_reference import launch
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 ROOT = Path(__file__).parents[2]
 PAGES = [

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from dgc_reference import LOOPBACK, MPIRUN, launch
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 RAMP = "rampup_begin_step=1 rampup_step=3 sparsity=0.4,0.9,0.999"
 

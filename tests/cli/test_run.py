@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 
 def write_program(path, inputs, ops, outputs):

@@ -26,7 +26,7 @@ def card():
     """Empty cards, which lag behind the host as in real training."""
     import torch
 
-    from graphopt.torch import _transfers
+    from graphopt.torch._run import offload as _transfers
 
     torch.compiler.reset()
     gc.collect()

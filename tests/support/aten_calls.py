@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphopt._program import find_program
-from graphopt.torch._arguments import Context, encode, signature_of
-from graphopt.torch._devices import HOST, Devices
-from graphopt.torch._types import ELEMENTS, dim_order
+from graphopt._core.executable import find_program
+from graphopt.torch._ir.arguments import Context, encode, signature_of
+from graphopt.torch._ir.devices import HOST, Devices
+from graphopt.torch._ir.types import ELEMENTS, dim_order
 
 Json = dict[str, Any]
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from manual import DOCS
 
 GLYPHS, LETTERS = 6, 5  # in the alphabet, and in a line

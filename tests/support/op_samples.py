@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aten_calls import TOLERANCE, Call, snapshot
-from graphopt._program import runnable_ops
+from graphopt._core.executable import runnable_ops
 
 aten = torch.ops.aten
 DTYPES = (torch.float32, torch.int64, torch.bool)

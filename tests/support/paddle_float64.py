@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 
 import graphopt.paddle
 import paddle_models
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 Arrays = dict[str, NDArray[Any]]
 TESTDATA = Path(__file__).parents[2] / "testdata" / "paddle"

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from architectures import BY_NAME
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 from runtime_cases import without_dropout, write_step
 from torch_models import Batch
 

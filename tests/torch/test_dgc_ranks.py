@@ -18,7 +18,7 @@ import dgc_reference as reference
 import graphopt
 import graphopt.torch
 from dgc_reference import CLIP, DECAY, MOMENTUM, MPIRUN, OPTIONS, RATE, STEPS, launch
-from graphopt._program import find_program
+from graphopt._core.executable import find_program
 
 VARIANTS = {
     "plain": ({}, ""),

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import graphopt
 import graphopt.torch
 from fitting import Net, assert_as_eager, block, fit, llama, rows, tokens
-from graphopt import _cache
+from graphopt._core import cache as _cache
 from torch_memory import measured_peak
 
 MIB = 2**20

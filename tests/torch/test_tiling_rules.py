@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from graphopt.torch._devices import HOST, Devices
-from graphopt.torch._reading import ProgramReader
-from graphopt.torch._writing import ProgramWriter
+from graphopt.torch._ir.devices import HOST, Devices
+from graphopt.torch._ir.writer import ProgramWriter
+from graphopt.torch._run.reader import ProgramReader
 from manual import tileable_ops
 
 aten = torch.ops.aten

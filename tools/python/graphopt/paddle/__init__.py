@@ -1,6 +1,6 @@
 """Fit a Paddle layer into a budget, or save a program and train the rewritten one in stock Paddle."""
 
-from graphopt._reports import FitReport
+from graphopt._core.reports import FitReport
 from graphopt.paddle._fitting import fit, report
 from graphopt.paddle._losses import add_loss
 from graphopt.paddle._pairs import SplitPair, load_split

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.pir import Value
 from paddle.static import InputSpec
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.paddle._attributes import Attribute, assignments_taken_back
 from graphopt.paddle._files import program_bytes
 from graphopt.paddle._nests import leaves_of, map_leaves

@@ -12,7 +12,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle.base import core
 
-from graphopt._program import GraphoptError, StrPath
+from graphopt._core.executable import GraphoptError, StrPath
 from graphopt.paddle._modes import static_mode
 
 Arrays = dict[str, NDArray[Any]]

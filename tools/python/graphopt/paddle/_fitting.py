@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import paddle
 
-from graphopt._budgets import Budget, fit_options, free_host_memory
-from graphopt._cache import say
-from graphopt._program import GraphoptError, GraphoptWarning
-from graphopt._reports import FitReport
+from graphopt._core.budgets import Budget, fit_options, free_host_memory
+from graphopt._core.cache import say
+from graphopt._core.executable import GraphoptError, GraphoptWarning
+from graphopt._core.reports import FitReport
 from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._nests import leaves_of
 from graphopt.paddle._planning import Plan, Step

@@ -10,7 +10,7 @@ from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 from paddle.static import InputSpec
 
-from graphopt._program import GraphoptError, StrPath
+from graphopt._core.executable import GraphoptError, StrPath
 from graphopt.paddle._files import prefix_of, read_program
 from graphopt.paddle._modes import static_mode
 from graphopt.paddle._tracing import require_names, trace

@@ -13,7 +13,7 @@ from paddle.autograd import PyLayer
 from paddle.base import framework
 from paddle.utils import flatten
 
-from graphopt._program import GraphoptError, StrPath
+from graphopt._core.executable import GraphoptError, StrPath
 from graphopt.paddle._files import read_bytes
 from graphopt.paddle._halves import Half
 from graphopt.paddle._outline import outline_of, outline_of_what_is_read

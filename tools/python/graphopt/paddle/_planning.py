@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from graphopt._budgets import Budget, size_text
-from graphopt._cache import rewrite_cached
-from graphopt._program import GraphoptError, Report, listing, rewrite_text
+from graphopt._core.budgets import Budget, size_text
+from graphopt._core.cache import rewrite_cached
+from graphopt._core.executable import GraphoptError, Report, listing, rewrite_text
 from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._pairs import SplitPair
 from graphopt.paddle._training import TrainingProgram

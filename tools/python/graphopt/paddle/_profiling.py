@@ -8,8 +8,8 @@ import paddle
 from paddle import profiler
 from paddle.base import core
 
-from graphopt._profiles import MEASURED_STEPS, Sample, scratch_of
-from graphopt._program import Report
+from graphopt._core.executable import Report
+from graphopt._core.profiles import MEASURED_STEPS, Sample, scratch_of
 from graphopt.paddle._modes import flag
 
 _CHANGES = (core.TracerMemEventType.Allocate, core.TracerMemEventType.Free)

@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 from numpy.typing import NDArray
 
-from graphopt import _ranks
+from graphopt._core import ranks as _ranks
 
 _Result = TypeVar("_Result")
 

@@ -18,7 +18,7 @@ from paddle.jit.dy2static.program_translator import _program_hash
 from paddle.pir import Value
 from paddle.static import Program
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files import program_bytes
 from graphopt.paddle._halves import Half
 from graphopt.paddle._modes import replaced

@@ -17,7 +17,7 @@ from paddle.pir import Value
 from paddle.static import InputSpec, Program
 from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
-from graphopt._program import GraphoptError, StrPath
+from graphopt._core.executable import GraphoptError, StrPath
 from graphopt.paddle._files import program_bytes
 from graphopt.paddle._losses import find_loss
 from graphopt.paddle._modes import flag, static_mode

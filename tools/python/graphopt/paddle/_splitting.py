@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from graphopt._program import rewrite_text
+from graphopt._core.executable import rewrite_text
 from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._pairs import SplitPair
 

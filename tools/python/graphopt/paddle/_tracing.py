@@ -13,7 +13,7 @@ from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec, Program
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import eager_operands, static_mode
 from graphopt.paddle._reads import Reads
 from graphopt.paddle._writes import Writes

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 from paddle.base.data_feeder import convert_dtype
 from paddle.pir import Value
 
-from graphopt._profiles import write_profile
-from graphopt._program import GraphoptError, GraphoptWarning, StrPath, listing
-from graphopt._ranks import COUNTER, TIMEOUT
+from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing
+from graphopt._core.profiles import write_profile
+from graphopt._core.ranks import COUNTER, TIMEOUT
 from graphopt.paddle._files import (
     OPTIMIZER_FILE,
     PARAMETER_FILE,

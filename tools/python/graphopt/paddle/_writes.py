@@ -15,7 +15,7 @@ import paddle
 from paddle.pir import Value
 from paddle.utils import inplace_utils
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import replaced
 
 WRITTEN_OPERAND = {

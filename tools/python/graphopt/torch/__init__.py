@@ -1,11 +1,11 @@
 """Fit PyTorch training steps into less memory: with `fit`, inside torch.compile, or through files."""
 
-from graphopt._reports import FitReport
-from graphopt.torch._compiling import Partitioner, backend
-from graphopt.torch._exporting import export
-from graphopt.torch._fitting import fit, report
+from graphopt._core.reports import FitReport
+from graphopt.torch._dynamo.backend import Partitioner, backend
+from graphopt.torch._files.export import export
+from graphopt.torch._files.load import TrainingStep, load
+from graphopt.torch._fit import fit, report
 from graphopt.torch._largest import largest
-from graphopt.torch._stepping import TrainingStep, load
 
 __all__ = [
     "FitReport",

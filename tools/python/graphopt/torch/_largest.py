@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from graphopt._budgets import Budget, fit_options, parse_bytes, size_text
-from graphopt._cache import rewrite_cached
-from graphopt._program import GraphoptError, rewrite_text
+from graphopt._core.budgets import Budget, fit_options, parse_bytes, size_text
+from graphopt._core.cache import rewrite_cached
+from graphopt._core.executable import GraphoptError, rewrite_text
 from graphopt.torch._deferred import _private
 from graphopt.torch._deferred.calls import make_meta
 from graphopt.torch._deferred.patterns import Pattern
@@ -24,7 +24,7 @@ from graphopt.torch._deferred.programs import Program, write_program
 from graphopt.torch._deferred.step import Step
 from graphopt.torch._deferred.tensors import Deferred, Storage
 from graphopt.torch._deferred.trainee import Trainee
-from graphopt.torch._devices import HOST
+from graphopt.torch._ir.devices import HOST
 from graphopt.torch._private import is_fake, tree_map_only
 
 aten = torch.ops.aten

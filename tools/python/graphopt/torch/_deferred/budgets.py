@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graphopt._budgets import Budget, free_host_memory
+from graphopt._core.budgets import Budget, free_host_memory
 
 
 def budget_bytes(budget: Budget, eager_peak: int, device: torch.device) -> int:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from graphopt.torch._deferred._private import NEEDS_DATA, FakeTensor, FakeTensorMode, without_fake_logs
-from graphopt.torch._devices import HOST
-from graphopt.torch._facts import host_results
+from graphopt.torch._ir.devices import HOST
+from graphopt.torch._ir.facts import host_results
+from graphopt.torch._ir.types import dim_order
 from graphopt.torch._private import real_tensors, schema, storage_id
-from graphopt.torch._types import dim_order
 
 Number = int | str  # a float is kept as its `hex()`, so that NaN equals itself and -0.0 is not 0.0
 

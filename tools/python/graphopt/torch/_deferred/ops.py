@@ -9,7 +9,7 @@ import torch
 from torch import Tag, Tensor
 
 from graphopt.torch._deferred.calls import leaves
-from graphopt.torch._facts import COLLECTIVE_NAMESPACES, is_built_in, uses_generator
+from graphopt.torch._ir.facts import COLLECTIVE_NAMESPACES, is_built_in, uses_generator
 from graphopt.torch._private import OpOverload, has_side_effect, schema
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from graphopt._budgets import size_text
-from graphopt._cache import rewrite_cached
-from graphopt._program import GraphoptError, Report
+from graphopt._core.budgets import size_text
+from graphopt._core.cache import rewrite_cached
+from graphopt._core.executable import GraphoptError, Report
 from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.patterns import Bindings, Pattern
 from graphopt.torch._deferred.programs import Program, write_program

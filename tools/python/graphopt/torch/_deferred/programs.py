@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphopt.torch._arguments import Context, encode_call
 from graphopt.torch._deferred.calls import Call, Meta, Template, fake_of, fill
 from graphopt.torch._deferred.draws import device_of
 from graphopt.torch._deferred.patterns import Column, Pattern, Term
-from graphopt.torch._devices import Devices
-from graphopt.torch._facts import describe
+from graphopt.torch._ir.arguments import Context, encode_call
+from graphopt.torch._ir.devices import Devices
+from graphopt.torch._ir.facts import describe
+from graphopt.torch._ir.types import element_name
 from graphopt.torch._private import real_tensors
-from graphopt.torch._types import element_name
 
 Json = dict[str, Any]
 STOP, WALL, ON_COPIES = "graphopt.stop", "graphopt.wall", "on_copies."

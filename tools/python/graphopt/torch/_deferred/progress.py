@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.calls import Meta, stop_call
 from graphopt.torch._deferred.patterns import Bindings, Pattern

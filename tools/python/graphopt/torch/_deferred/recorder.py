@@ -11,7 +11,7 @@ from graphopt.torch._deferred.calls import Call, Hole, Meta, Template, fill, inf
 from graphopt.torch._deferred.ops import Kind
 from graphopt.torch._deferred.tape import Value
 from graphopt.torch._deferred.tensors import Deferred, Result, Storage
-from graphopt.torch._facts import is_built_in
+from graphopt.torch._ir.facts import is_built_in
 from graphopt.torch._private import OpOverload, real_tensors, schema
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from graphopt._reports import FitReport
+from graphopt._core.reports import FitReport
 from graphopt.torch._deferred.budgets import Limit
 
 if TYPE_CHECKING:

@@ -15,8 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphopt.torch import _names, _transfers  # noqa: F401 (the import registers the operators)
-from graphopt.torch._arguments import Context, decode, decode_call, signature_of
 from graphopt.torch._deferred import draws
 from graphopt.torch._deferred.calls import Hole, Meta, Template, laid_out, leaves
 from graphopt.torch._deferred.ops import OnCopies
@@ -24,9 +22,12 @@ from graphopt.torch._deferred.patterns import Bindings
 from graphopt.torch._deferred.programs import ON_COPIES, STOP, WALL, Json, Program, number_in
 from graphopt.torch._deferred.tape import Tape
 from graphopt.torch._deferred.writes import WITH_PART, with_part_in_place
-from graphopt.torch._layouts import find_owners, find_stride_readers, reads_strides, view_to_reshape
+from graphopt.torch._ir import names as _names
+from graphopt.torch._ir.arguments import Context, decode, decode_call, signature_of
+from graphopt.torch._ir.types import parse_type
 from graphopt.torch._private import OpOverload
-from graphopt.torch._types import parse_type
+from graphopt.torch._run import offload  # noqa: F401 (the import registers the operators)
+from graphopt.torch._run.layouts import find_owners, find_stride_readers, reads_strides, view_to_reshape
 
 Name = Hashable
 Size = int | str  # bytes, or a type with dynamic dimensions

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from graphopt.torch._collector import without_collecting
+from graphopt.torch._compat.collector import without_collecting
 from graphopt.torch._deferred import _private, leftovers
 from graphopt.torch._deferred.budgets import Limit, budget_bytes
 from graphopt.torch._deferred.calls import Meta, meta_of

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._deferred import _private, leftovers
 from graphopt.torch._deferred.budgets import Limit
 from graphopt.torch._deferred.calls import laid_out, stop_call

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from graphopt._program import GraphoptError
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._deferred._private import base_of
 from graphopt.torch._deferred.calls import Call, Meta, input_call
 from graphopt.torch._deferred.snapshots import Snapshot, is_freed, take_snapshot

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from graphopt._budgets import Budget
-from graphopt._cache import say
-from graphopt._reports import FitReport
+from graphopt._core.budgets import Budget
+from graphopt._core.cache import say
+from graphopt._core.reports import FitReport
 from graphopt.torch._deferred import _private
 from graphopt.torch._deferred.budgets import budget_bytes
 from graphopt.torch._deferred.planner import Planner

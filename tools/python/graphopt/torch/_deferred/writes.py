@@ -14,7 +14,7 @@ from graphopt.torch._deferred.calls import Meta, fill, is_plain
 from graphopt.torch._deferred.ops import Kind
 from graphopt.torch._deferred.tape import Value
 from graphopt.torch._deferred.tensors import Deferred, Storage
-from graphopt.torch._operators import operator
+from graphopt.torch._ir.operators import operator
 from graphopt.torch._private import OpOverload, schema
 
 if TYPE_CHECKING:

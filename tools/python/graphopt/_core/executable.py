@@ -1,0 +1,129 @@
+"""Finds the graphopt executable, runs it, and returns its JSON reports."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+Report = dict[str, Any]
+
+
+class GraphoptError(RuntimeError):
+    """Carries graphopt's message, and its exit status if the program ran."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class GraphoptWarning(UserWarning):
+    """A caveat about a plan or an exported step, such as a budget that a graph break has split."""
+
+
+def _own_program() -> str | None:
+    places = [Path(__file__).parents[1] / place / "graphopt" for place in ("bin", "../../../build")]
+    return next((str(path.resolve()) for path in places if path.is_file()), None)
+
+
+def main() -> None:
+    """The `graphopt` command of a pip install."""
+    program = _own_program()
+    if program is None:
+        sys.exit("graphopt: error: this checkout has no build/graphopt yet; run scripts/demo")
+    os.execv(program, [program, *sys.argv[1:]])
+
+
+def find_program() -> str:
+    """$GRAPHOPT, else the one in this package, else the build of its checkout, else one on the PATH."""
+    if chosen := os.environ.get("GRAPHOPT"):
+        return chosen
+    found = _own_program() or shutil.which("graphopt")
+    if found is None:
+        raise GraphoptError("the graphopt program was not found: put it on the PATH or set GRAPHOPT")
+    return found
+
+
+@functools.cache
+def runnable_ops() -> frozenset[str]:
+    """The names of the ops that the bundled runtime executes, without `.default`."""
+    return frozenset(_report(["--list-ops"], []))
+
+
+def _report(
+    words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None
+) -> Report:
+    """Runs one command with --json. `text`, if given, is the first file and is piped to standard input."""
+    bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
+    command = [
+        find_program(),
+        *words,
+        *bindings,
+        "--json",
+        *(["-"] if text else []),
+        *map(os.path.abspath, files),
+    ]
+    try:
+        done = subprocess.run(
+            command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False
+        )
+    except OSError as error:
+        raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
+    if not done.stdout or (done.returncode != 0 and words[0].startswith("--passes")):
+        lines = [line for line in done.stderr.splitlines() if not line.startswith("graphopt: info:")]
+        raise GraphoptError(
+            "\n".join(lines) or f"graphopt ended with status {done.returncode}", done.returncode
+        )
+    report: Report = json.loads(done.stdout)
+    return report
+
+
+def rewrite(
+    source: StrPath,
+    target: StrPath,
+    passes: str,
+    *,
+    dims: Mapping[str, int] | None = None,
+    flags: Sequence[str] = (),
+) -> Report:
+    """Run a pipeline such as `recompute,dgc`, and return the report, which holds any warnings."""
+    return _report([f"--passes={passes}", *flags], [source, target], dims)
+
+
+def rewrite_text(
+    text: str, passes: str, flags: Sequence[str] = (), target: StrPath | None = None
+) -> tuple[str, Report]:
+    """Rewrite a program in memory, into `target` if that is given. Returns the result and the report."""
+    with tempfile.TemporaryDirectory(prefix="graphopt") as folder:
+        path = Path(target or Path(folder, "out.json"))
+        report = _report([f"--passes={passes}", *flags], [path], text=text)
+        return path.read_text(encoding="utf-8"), report
+
+
+def listing(text: str, dims: Mapping[str, int]) -> Report:
+    """The inputs and ops of a program in memory, with their types at these sizes."""
+    return _report(["print"], [], dims, text)
+
+
+def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
+    """Peak memory, modelled time and traffic."""
+    return _report(["stats"], [path], dims)
+
+
+def verify(
+    a: StrPath, b: StrPath, *, updates_may_differ: bool = False, rounding_may_differ: bool = False
+) -> Report:
+    """The proof's report. Programs that differ are no exception: see its `accepted` and `verdict`."""
+    flags = ["--updates-may-differ"] * updates_may_differ + ["--rounding-may-differ"] * rounding_may_differ
+    return _report(["verify", *flags], [a, b])
+
+
+def diff(a: StrPath, b: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
+    """What changed from `a` to `b`, by structure: see its `different`, `groups` and `ops`."""
+    return _report(["diff"], [a, b], dims)

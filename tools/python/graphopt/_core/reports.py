@@ -1,0 +1,62 @@
+"""What `fit` did to a step, in either bridge."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from graphopt._core.budgets import size_text
+from graphopt._core.executable import GraphoptError, Report, StrPath, rewrite_text
+
+_VERDICTS = {
+    "unchanged": "its ops are unchanged",
+    "proved": "proved the same",
+    "rounding": "proved equal up to rounding",
+}
+
+
+class Planned(Protocol):
+    """The program, and what it was planned with."""
+
+    @property
+    def text(self) -> str: ...
+    @property
+    def passes(self) -> str: ...
+    @property
+    def flags(self) -> Sequence[str]: ...
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """Sizes are in bytes, and leave out what is resident: parameters, the optimizer's state and the batch."""
+
+    peak_before: int  # in eager mode
+    peak_after: int
+    budget: int
+    added_time: float  # modelled, as a share of the step's
+    verdict: str  # `unchanged`, `proved` or `rounding`
+    is_frugal: bool  # the step read data before it had been seen whole, so later ones are faster
+    plans_made: int  # so far, by the program or from its cache
+    notes: list[str]  # the program's, on what it tiled, recomputed and offloaded
+    details: Report | None = field(repr=False)  # as `graphopt --json` gives them
+    _plan: Planned | None = field(repr=False, compare=False)
+
+    def line(self) -> str:
+        return (
+            f"peak {size_text(self.peak_before)} -> {size_text(self.peak_after)} (budget "
+            f"{size_text(self.budget)}), "
+            f"modelled time {self.added_time:+.1%}, {_VERDICTS[self.verdict]}"
+        )
+
+    def __str__(self) -> str:
+        frugal = ["it read data before its end, so it was planned in pieces; the next is planned whole"]
+        # The pass's own figure leaves out what earlier passes saved, so the first line has the one to go by.
+        notes = [note for note in self.notes if not note.startswith("adds ")]
+        return "\n  ".join([self.line(), *notes, *frugal * self.is_frugal])
+
+    def write_html(self, path: StrPath) -> None:
+        """The page of `graphopt --report`. The step is planned once more for it."""
+        plan = self._plan
+        if plan is None or not plan.text:
+            raise GraphoptError("the step fits as it is, so there is no plan to show")
+        rewrite_text(plan.text, plan.passes, [*plan.flags, f"--report={os.path.abspath(path)}"])

@@ -1,0 +1,1 @@
+"""Exports a training step to a file, and loads one."""

@@ -1,0 +1,1 @@
+"""Writes PyTorch ops as a graphopt program: their types, arguments and facts."""

@@ -1,0 +1,57 @@
+"""Maps op names to callables. Only `torch.ops` and a fixed list resolve, so a file cannot run other code."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from graphopt._core.executable import GraphoptError
+from graphopt.torch._private import OpNamespace, OpOverload, OpOverloadPacket
+
+BOUNDARY = "graphopt.boundary"
+SAVE_GENERATOR = "graphopt.save_generator"
+PYTHON = "python."  # a higher-order op or other callable, which lives in this process only
+
+_OPERATORS = "abs add and_ eq floordiv ge gt le lt mod mul ne neg not_ or_ pos pow sub truediv"
+_SCALAR = (
+    {f"sym.{name}": getattr(operator, name) for name in _OPERATORS.split()}
+    | {f"sym.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")}
+    | {
+        f"sym.{name}": getattr(torch, name)
+        for name in [
+            "sym_float",
+            "sym_int",
+            "sym_ite",
+            "sym_max",
+            "sym_min",
+            "sym_not",
+            "sym_sum",
+            "_sym_sqrt",
+        ]
+    }
+    | {"sym.round": round, "sym.math_pow": math.pow}
+)
+_SCALAR_NAMES = {function: name for name, function in _SCALAR.items()}
+
+
+_op_name = functools.cache(str)
+
+
+def name_of(target: Any) -> str | None:
+    """None for a callable that no file can name."""
+    return _op_name(target) if isinstance(target, OpOverload) else _SCALAR_NAMES.get(target)
+
+
+@functools.cache
+def resolve(name: str) -> Any:
+    if name in _SCALAR:
+        return _SCALAR[name]
+    parts = name.split(".")
+    found: Any = torch.ops if len(parts) in (2, 3) else None
+    for part, kind in zip([*parts, "default"], (OpNamespace, OpOverloadPacket, OpOverload), strict=False):
+        found = getattr(found, part, None) if part.isidentifier() else None
+        if not isinstance(found, kind):
+            raise GraphoptError("torch.ops has no such operator; import the module that defines it first")
+    return found

@@ -1,0 +1,92 @@
+"""The ops that offload: copies between a card and pinned memory, on a stream beside the kernels.
+
+The program's own `wait` ops order the two streams. So the allocator may reuse a block as soon as it is
+freed, however far the host runs ahead. With `record_stream` it would have to wait for the card.
+"""
+
+import functools
+import weakref
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphopt.torch._ir.operators import operator
+from graphopt.torch._private import has_saved_tensor_hooks, is_fake
+from graphopt.torch._run.pinning import PinnedPool
+
+_waits = WeakIdKeyDictionary()  # for each storage on a card that is being copied: a function that waits
+_homes = WeakIdKeyDictionary()  # for an offloaded storage: the device that it came from
+
+
+class _Link:
+    """One stream for both directions, so a fetch cannot overtake the copy that it reads."""
+
+    def __init__(self, card: torch.device) -> None:
+        self.stream = torch.cuda.Stream(card)
+        self.pool = PinnedPool(self.stream)
+
+    def copy(self, target: Tensor, source: Tensor, overlap: bool) -> None:
+        kernels = torch.cuda.current_stream(self.stream.device)
+        self.stream.wait_stream(kernels)
+        with torch.cuda.stream(self.stream):
+            target.copy_(source, non_blocking=True)
+        on_card = source if source.is_cuda else target
+        # As a finalizer, it also waits if an exception frees the storage before the program's wait.
+        finish = weakref.finalize(on_card.untyped_storage(), kernels.wait_event, self.stream.record_event())
+        finish.atexit = False
+        _waits[on_card.untyped_storage()] = finish
+        if not overlap:
+            wait(on_card)
+
+
+_link = functools.cache(_Link)
+
+
+def _whole_storage(tensor: Tensor) -> Tensor:
+    """Copies move whole storages, because later views depend on strides and offsets."""
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
+
+
+def _laid_out_like(storage: Tensor, tensor: Tensor) -> Tensor:
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@operator("(Tensor tensor) -> Tensor")
+def copy(tensor: Tensor) -> Tensor:
+    return _laid_out_like(_whole_storage(tensor).clone(), tensor)
+
+
+@operator("(Tensor tensor, *, bool overlap=False) -> Tensor")
+def to_host(tensor: Tensor, *, overlap: bool = False) -> Tensor:
+    source = _whole_storage(tensor)
+    if tensor.is_cuda and source.numel() > 0 and not is_fake(tensor):
+        link = _link(tensor.device)
+        target = link.pool.take(source.nbytes).view(source.dtype)
+        link.copy(target, source, overlap)
+        if has_saved_tensor_hooks():  # which may read the buffer on the host
+            link.stream.synchronize()
+    else:
+        target = source.to("cpu", copy=True)
+    _homes[target.untyped_storage()] = tensor.device
+    return _laid_out_like(target, tensor)
+
+
+@operator("(Tensor tensor, *, Device device, bool overlap=False) -> Tensor")
+def to_device(tensor: Tensor, *, device: torch.device, overlap: bool = False) -> Tensor:
+    """Copies back to the original device, or to `device` if a saved-tensor hook has replaced the tensor."""
+    source, device = _whole_storage(tensor), _homes.get(tensor.untyped_storage(), device)
+    if device.type != "cuda" or is_fake(tensor):
+        return _laid_out_like(source.to(device, copy=True), tensor)
+    target = torch.empty(source.shape, dtype=source.dtype, device=device)
+    _link(target.device).copy(target, source, overlap)
+    return _laid_out_like(target, tensor)
+
+
+@operator("(Tensor tensor) -> ()")
+def wait(tensor: Tensor) -> None:
+    if (finish := _waits.pop(tensor.untyped_storage(), None)) is not None:
+        finish()
+
+
+torch.fx.node.has_side_effect(torch.ops.graphopt.wait.default)

@@ -1,5 +1,5 @@
 #include "passes/registry.hpp"
-#include "rewrite/drivers/drivers.hpp"
+#include "training/drivers/drivers.hpp"
 
 namespace graphopt {
 

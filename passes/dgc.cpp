@@ -1,5 +1,5 @@
+#include "dgc/driver.hpp"
 #include "passes/registry.hpp"
-#include "rewrite/drivers/drivers.hpp"
 
 namespace graphopt {
 

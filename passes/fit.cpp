@@ -1,3 +1,5 @@
+#include "fit/fit.hpp"
+
 #include "passes/remat_options.hpp"
 #include "support/error.hpp"
 
@@ -10,13 +12,13 @@ FitOptions::Budget read_budget(const Options& options) {
   if (is_free && options.given("device_memory")) fail("give only one of device_memory and free_memory");
   if (const char* name = is_free ? "free_memory" : "device_memory"; options.given(name)) {
     if (options.given("budget")) fail("give only one of budget and {}", name);
-    return {Kind::DeviceMemory, options.bytes(name), 0, options.if_given("allowance", &Options::bytes),
-            is_free};
+    return {is_free ? Kind::FreeMemory : Kind::DeviceMemory, options.sizes(name), 0,
+            options.if_given("allowance", &Options::bytes)};
   }
   if (options.given("allowance")) fail("allowance: it goes with device_memory");
   if (options.text("budget") == "min") return {Kind::Lowest};
-  if (!options.text("budget").ends_with('%')) return {Kind::Bytes, options.bytes("budget")};
-  return {options.given("budget") ? Kind::Share : Kind::Default, 0, options.number("budget")};
+  if (!options.text("budget").ends_with('%')) return {Kind::Bytes, options.sizes("budget")};
+  return {options.given("budget") ? Kind::Share : Kind::Default, {}, options.number("budget")};
 }
 
 }  // namespace
@@ -30,12 +32,19 @@ Pass fit_pass() {
       {{"budget", Kind::Budget, "50%",
         "the most that a step may allocate: bytes, a share of the present peak, or the lowest found"},
        {"device_memory", Kind::Bytes, "",
-        "in place of budget: the size of the card that the step must run on"},
-       {"free_memory", Kind::Bytes, "",
-        "in place of budget: what the card has free, with the context and all that is resident already on "
+        "in place of budget: the size of the GPU that the step must run on"},
+       {"free_memory", Kind::Sizes, "",
+        "in place of budget: what each GPU has free, with the context and all that is resident already on "
         "it"},
        {"allowance", Kind::Bytes, "",
         "what device_memory leaves for the context, scratch and the allocator, if not the estimate"},
+       {"prefer", Kind::Sizes, "",
+        "a lower budget, device_memory or free_memory, which is met if a plan can"},
+       {"margins", Kind::Flag, "false",
+        "if a plan can, leave room for kernels' scratch and for longer batches"},
+       {"outgrown", Kind::Flag, "false", "with margins: leave more room for longer batches"},
+       {"or_lowest", Kind::Flag, "false",
+        "if no plan meets the budget, take the lowest peak and do not fail"},
        {"host_memory", Kind::Bytes, "", "allow this much to be offloaded, over a link of --link-bandwidth"},
        {"tile", Kind::Flag, "false",
         "also cut regions into tiles where that pays; sums then round differently"},
@@ -52,6 +61,10 @@ Pass fit_pass() {
         return fit(program,
                    {.remat = read_remat_options(options),
                     .budget = read_budget(options),
+                    .preferred = options.sizes("prefer"),
+                    .margins = options.flag("margins"),
+                    .is_outgrown = options.flag("outgrown"),
+                    .or_lowest = options.flag("or_lowest"),
                     .host_bytes = options.if_given("host_memory", &Options::bytes),
                     .keep = options.list("keep"),
                     .recompute = options.list("recompute"),

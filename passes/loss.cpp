@@ -1,6 +1,6 @@
 #include "passes/registry.hpp"
-#include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
+#include "training/drivers/drivers.hpp"
 
 namespace graphopt {
 namespace {

@@ -1,8 +1,8 @@
 #include <limits>
 
 #include "passes/registry.hpp"
-#include "rewrite/drivers/drivers.hpp"
 #include "support/error.hpp"
+#include "training/drivers/drivers.hpp"
 
 namespace graphopt {
 namespace {

@@ -1,7 +1,7 @@
 // The passes that only remove ops.
 
 #include "passes/registry.hpp"
-#include "rewrite/drivers/drivers.hpp"
+#include "rewrite/simplify_driver.hpp"
 
 namespace graphopt {
 namespace {

@@ -95,15 +95,18 @@ std::int64_t simulate_reserved_bytes(const Program& program) {
   return allocator.reserved;
 }
 
-// A kernel's scratch is mostly a copy or two of an operand, in another layout or precision. The context and
-// the scratch are capped at a share of the card, so that a small card still has room for the step.
-Allowance estimate_allowance(const Program& program, const Memory& memory, std::int64_t card_bytes) {
+Allowance Allowance::capped_for(std::int64_t gpu_bytes) const {
+  return {std::min(context, gpu_bytes / 8), std::min(scratch, gpu_bytes / 12), allocator};
+}
+
+// A kernel's scratch is mostly a copy or two of an operand, in another layout or precision.
+Allowance estimate_allowance(const Program& program, const Memory& memory) {
   std::int64_t largest = 0;
   for (ValueId value = 0; value < program.values.size(); ++value)
     largest = std::max(largest, program.device_bytes_of(value));
   const std::int64_t counted = memory.peak + memory.resident();
-  return {.context = std::min(1024 * kMiB, card_bytes / 8),
-          .scratch = std::min(2 * largest + memory.peak / 32, card_bytes / 12),
+  return {.context = 1024 * kMiB,
+          .scratch = 2 * largest + memory.peak / 32,
           .allocator = std::max<std::int64_t>(0, simulate_reserved_bytes(program) - counted)};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a step takes from a real card beyond its peak and what is resident.
+// What a step takes from a real GPU beyond its peak and what is resident.
 
 #include "analysis/memory.hpp"
 
@@ -12,10 +12,14 @@ struct Allowance {
   std::int64_t allocator = 0;  ///< What the caching allocator holds but cannot hand out.
 
   [[nodiscard]] std::int64_t total() const { return context + scratch + allocator; }
+
+  /// The context and the scratch are capped at a share of a GPU, so that a small one still has room for the
+  /// step.
+  [[nodiscard]] Allowance capped_for(std::int64_t gpu_bytes) const;
 };
 
-/// For a card of `card_bytes`. `memory` is that of `program`.
-Allowance estimate_allowance(const Program& program, const Memory& memory, std::int64_t card_bytes);
+/// For a large GPU. `memory` is that of `program`.
+Allowance estimate_allowance(const Program& program, const Memory& memory);
 
 /// What PyTorch's caching allocator takes from the driver for the inputs and a few steps.
 std::int64_t simulate_reserved_bytes(const Program& program);

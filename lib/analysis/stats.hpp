@@ -5,6 +5,7 @@
 
 #include "analysis/cost.hpp"
 #include "analysis/memory.hpp"
+#include "analysis/peak_formulas.hpp"
 #include "analysis/traffic.hpp"
 
 namespace graphopt {
@@ -19,9 +20,10 @@ struct Stats {
   std::string hardware;                ///< The preset that `cost` is for, if any.
   std::size_t unapplied_segments = 0;  ///< Marked for recomputation, in a program that recomputes nothing.
   std::optional<Traffic> exchange;
-  Bindings dims;                         ///< The sizes that these figures, and any plan, are for.
-  std::vector<std::string> unbound;      ///< With any of these, sizes and times are lower bounds.
-  std::vector<std::string> unknown_ops;  ///< Distinct names.
+  Bindings dims;                              ///< The sizes that these figures, and any plan, are for.
+  std::vector<std::string> unbound;           ///< With any of these, sizes and times are lower bounds.
+  std::vector<std::string> unknown_ops;       ///< Distinct names.
+  std::optional<PeakFormulas> peak_formulas;  ///< Only on request.
 };
 
 Stats gather_stats(const Program& program, const Device& device);

@@ -42,25 +42,12 @@ std::map<std::string, std::string> find_changed_input_keys(const Program& a, con
 /// Otherwise 0. `updated` is the state that differs.
 std::size_t count_kept_gradients(const Comparison& comparison, const std::vector<Observable>& updated);
 
+/// The program with each op that overwrites a storage which nothing can see afterwards, in the form that
+/// returns new storage. Nothing if it has no such op.
+std::optional<Program> with_ops_out_of_place(const Program& program);
+
 /// Describes the first transfer that races with other ops; empty if none does. Until its wait, nothing may
 /// touch the target of a copy to the device, nor write or free the source of a copy to the host.
 std::string find_race(const Program& program);
-
-struct Matching {
-  std::vector<OpId> match_in_a;  ///< By op of B, or kNone; the next is by op of A.
-  std::vector<OpId> match_in_b;
-  std::vector<bool> repeats;        ///< By op of B: it has no match, but does what an op of A does.
-  std::vector<std::string> change;  ///< By op of B: how it differs from its match; empty if it does not.
-};
-
-/// Pairs ops by what they read and compute, whatever their names and order. An op that differs is still
-/// paired if its place is clear, so that one change does not spread to all later ops. If it
-/// `looks_for_layers`, an op that only reads an inserted layer's result in place of its operand has not
-/// changed.
-Matching match_ops(const Comparison& comparison, bool looks_for_layers = false);
-
-/// B with A's names for the inputs that were only renamed: those of the same kind and type, in order,
-/// and around any layer that one of the programs lacks. Nothing if there are none.
-std::optional<Program> with_input_names_of(const Program& a, const Program& b);
 
 }  // namespace graphopt::check

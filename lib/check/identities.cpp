@@ -98,7 +98,8 @@ TermId strip_zero_addends(const Numbering& numbering, TermId sum) {
 
 CopyKind copy_kind(const Program& program, const Op& op) {
   if ((!op.facts.is_copy() && op.facts.kind != OpKind::Fence) || op.results.size() != 1 ||
-      type_text(program, op.operands[0]) != type_text(program, op.results[0]))
+      type_text(program, op.operands[0]) != type_text(program, op.results[0]) ||
+      program.values[op.operands[0]].gpu != program.values[op.results[0]].gpu)
     return CopyKind::None;
   if (algebra::copies(op)) return CopyKind::Known;
   return algebra::is_built_in(op) ? CopyKind::None : CopyKind::Declared;

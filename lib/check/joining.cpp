@@ -42,6 +42,7 @@ Program join_programs(const Program& first, const Program& second, const Program
           renamed[value] =
               builder.add_value(builder.intern(second.type_of(value)), "second." + second.label(value));
           builder.value(renamed[value]).placement = second.values[value].placement;
+          builder.set_gpu(renamed[value], second.values[value].gpu);
         }
         value = renamed[value];
       }

@@ -57,7 +57,7 @@ void write_signature(const Program& program, const Op& op, std::string& text) {
   encoder.add(op.name, op.body, attributes, static_cast<char>(facts.effect), facts.replayable, facts.writes,
               facts.views, facts.dim_orders);
   for (const ValueId result : op.results)
-    encoder.add(type_text(program, result), program.is_on_device(result));
+    encoder.add(type_text(program, result), program.is_on_device(result), program.values[result].gpu);
 }
 
 class Numberer {

@@ -9,7 +9,7 @@
 #include "analysis/traffic.hpp"
 #include "check/comparison.hpp"
 #include "check/identities.hpp"
-#include "check/tiled_comparison.hpp"
+#include "check/tiles/tiled_comparison.hpp"
 #include "formats/formats.hpp"
 
 namespace graphopt::check {
@@ -189,6 +189,7 @@ std::optional<Proof> prove_tiled(const Program& a, const Program& b, bool b_exte
   }
   if (ops.empty() && proof.verdict != Verdict::Proved) return std::nullopt;
   proof.tiled_ops = ops.size();
+  proof.assumes.assign(tiled.assumes.begin(), tiled.assumes.end());
   if (proof.verdict == Verdict::Proved) proof.verdict = Verdict::Rounding;
   if (proof.verdict == Verdict::Different && tiled.tiles.first_stray() != kNone)
     proof.divergence =
@@ -231,7 +232,11 @@ std::string_view name_of(Verdict verdict) {
   return std::array{"proved", "different", "unknown", "rounding"}.at(static_cast<std::size_t>(verdict));
 }
 
-Proof prove(const Program& a, const Program& b, bool b_extends_a, bool b_is_rewrite) {
+Proof prove(const Program& first, const Program& second, bool b_extends_a, bool b_is_rewrite) {
+  const std::optional<Program> other_first = with_ops_out_of_place(first);
+  const std::optional<Program> other_second = with_ops_out_of_place(second);
+  const Program& a = other_first ? *other_first : first;
+  const Program& b = other_second ? *other_second : second;
   if (a.envelope.format != b.envelope.format)
     return {Verdict::Unknown, "the programs are in different formats"};
   std::set<std::string> assumed;

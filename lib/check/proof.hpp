@@ -23,7 +23,9 @@ struct Proof {
   std::size_t gradients = 0;         ///< How many, in that case.
   std::size_t dropped_asserts = 0;   ///< Those of A that B lacks, which no verdict counts against it.
   std::vector<std::string> assumed;  ///< Identities that it needed and could not derive.
-  std::size_t tiled_ops = 0;         ///< Those of A that B runs in tiles.
+  std::vector<std::string>
+      assumes;                ///< Those behind the tiler's decompositions, which it applied to A and B.
+  std::size_t tiled_ops = 0;  ///< Those of A that B runs in tiles.
 
   /// Exactly, or up to rounding.
   [[nodiscard]] bool is_equal() const { return verdict == Verdict::Proved || verdict == Verdict::Rounding; }
@@ -33,7 +35,7 @@ struct Proof {
 /// prepared programs leave the same outputs, state, generator state and side effects.
 /// If `b_extends_a`, B may have more outputs and side effects. If `b_is_rewrite`, it must scale in place of
 /// each averaging all-reduce that it drops, even within the update, which may otherwise differ freely.
-Proof prove(const Program& a, const Program& b, bool b_extends_a = false, bool b_is_rewrite = false);
+Proof prove(const Program& first, const Program& second, bool b_extends_a = false, bool b_is_rewrite = false);
 
 /// One program that runs `first` and then `second`, whose inputs are found by name among the outputs of
 /// `first` and then among its inputs. It returns the outputs that `like` has. The result is prepared.

@@ -51,6 +51,10 @@ bool copies(const Op& op) {
          is_op(op, "pd_op.", {"assign", "memcpy", "memcpy_d2h", "memcpy_h2d", "unsqueeze_"});
 }
 
+std::string_view out_of_place_name(const Op& op) {
+  return op.name == "graphopt.with_part_.default" ? "graphopt.with_part.default" : "";
+}
+
 bool commutes(const Op& op) {
   const bool is_plain =
       op.name.starts_with("pd_op.") || (op.name.starts_with("aten.") && op.attributes.empty());

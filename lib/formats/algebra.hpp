@@ -33,6 +33,10 @@ bool is_built_in(const Op& op);
 /// Its result is operand 0, if their types are the same.
 bool copies(const Op& op);
 
+/// Of an op that overwrites operand 0 with its result: the op that returns the same in new storage, as long
+/// as no other operand shares that of operand 0. Otherwise empty.
+std::string_view out_of_place_name(const Op& op);
+
 /// f(a, b) = f(b, a).
 bool commutes(const Op& op);
 

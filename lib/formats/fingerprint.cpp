@@ -59,7 +59,8 @@ std::uint64_t fingerprint(const Program& program, const Op& op) {
     const Value& value = program.values[id];
     add_id(id);
     hash.add(program.types.text(value.type), program.type_of(id).spelling);
-    is_pir ? hash.add(value.persistent, value.stops_gradient) : hash(value.placement == Placement::Host);
+    is_pir ? hash.add(value.persistent, value.stops_gradient)
+           : hash.add(value.placement == Placement::Host, value.gpu, value.original);
   }
   return hash.state;
 }
@@ -106,6 +107,8 @@ void for_each_declared_fact(const Facts& facts,
   if (facts.replayable || facts.generator_bytes != 0) visit("generator_bytes", facts.generator_bytes);
   constexpr std::array kFusions{"", "fusible", "constant", "heavy"};
   if (facts.fusion != Fusion::Other) visit("fusion", kFusions.at(static_cast<std::size_t>(facts.fusion)));
+  if (facts.kernel != KernelKind::Unknown)
+    visit("kernel", facts.kernel == KernelKind::Unfolds ? "unfolds" : "reorders");
   if (facts.flops != 0) visit("flops", amount(facts.flops));
   if (facts.bytes) visit("bytes", amount(*facts.bytes));
   if (facts.seconds) visit("seconds", *facts.seconds);

@@ -9,10 +9,11 @@ namespace graphopt {
 
 inline constexpr std::int64_t kGraphoptJsonVersion = 1;
 
-inline constexpr std::array<std::string_view, 21> kFactKeys{
-    "pure",       "fusion",     "views",      "writes",    "flops",           "bytes",      "seconds",
-    "random",     "collective", "replayable", "generator", "generator_bytes", "statistics", "next_statistics",
-    "dim_orders", "copy",       "shape_only", "selects",   "gradient",        "update",     "tf32"};
+inline constexpr std::array<std::string_view, 22> kFactKeys{
+    "pure",       "fusion",          "views",      "writes",     "flops",      "bytes",
+    "seconds",    "random",          "collective", "replayable", "generator",  "generator_bytes",
+    "statistics", "next_statistics", "dim_orders", "copy",       "shape_only", "selects",
+    "gradient",   "update",          "tf32",       "kernel"};
 
 /// For a key that version 1 gained later. Older files may use it for something else, so a value of another
 /// kind counts as absent.

@@ -1,5 +1,6 @@
 #include <array>
 #include <unordered_map>
+#include <utility>
 
 #include "formats/fingerprint.hpp"
 #include "formats/graphopt_json.hpp"
@@ -47,10 +48,22 @@ void read_effect(Node node, Facts& facts) {
 }
 
 // A fact that went unread, such as a write, would let a wrong rewrite be proved. Files that are older than
-// `tf32` may have keys like it, so that one is not suggested.
+// `tf32` may have keys like it, so it and the later ones are not suggested.
 void reject_if_misspelt(std::string_view key, Node value) {
-  const std::string hint = suggestion(key, {kFactKeys.begin(), kFactKeys.end() - 1});
+  const std::string hint = suggestion(key, {kFactKeys.begin(), std::ranges::find(kFactKeys, "tf32")});
   if (!hint.empty()) value.fail("there is no such fact{}", hint);
+}
+
+KernelKind kernel_named(std::string_view name) {
+  if (name == "unfolds") return KernelKind::Unfolds;
+  return name == "reorders" ? KernelKind::Reorders : KernelKind::Unknown;
+}
+
+/// Whether a key of a result is read into its Value.
+bool is_value_key(std::string_view key, Node value) {
+  if (key == "gpu") return std::holds_alternative<std::int64_t>(value.value());
+  if (key == "origin") return std::holds_alternative<std::string>(value.value());
+  return key == "name" || key == "type" || (key == "on_host" && value.compact() == "true");
 }
 
 // Members come in the order of their keys, so `selects` overrides `gradient`, and that overrides `copy`.
@@ -71,6 +84,7 @@ Facts read_facts(Node node) {
     if (key == "gradient" && value.boolean()) facts.kind = OpKind::Gradient;
     if (key == "selects" && value.boolean()) facts.kind = OpKind::Select;
     if (key == "tf32") facts.uses_tf32 = read_newer_key<bool>(node, key);
+    if (key == "kernel") facts.kernel = kernel_named(read_newer_key<std::string>(node, key));
     if (key == "flops") facts.flops = value.amount();
     if (key == "bytes") facts.bytes = value.amount();
     if (key == "seconds") facts.seconds = value.amount();
@@ -152,10 +166,11 @@ class GraphoptReader {
     for (const Node operand : operands) op.operands.push_back(operand.is_null() ? kNone : use(operand));
     for (const Node result : node.items("out")) {
       for (const auto& [key, value] : result.size() > 2 ? result.members() : std::vector<Member>()) {
-        if (key != "name" && key != "type" && (key != "on_host" || value.compact() != "true"))
+        if (!is_value_key(key, value))
           op.body += fmt::format("{}.{}={} ", op.results.size(), json_string(key), value.compact());
       }
       op.results.push_back(define(result));
+      program_.values.back().original = read_newer_key<std::string>(result, "origin");
     }
     if (const auto facts = node.find("facts")) op.facts = read_facts(*facts);
     if (const auto attributes = node.find("attrs")) {
@@ -187,6 +202,10 @@ class GraphoptReader {
     const TypeId type = read_type(node["type"]);
     program_.values.push_back({.name = std::string(name.string()), .type = type, .sized = type});
     if (read_newer_key<bool>(node, "on_host")) program_.values.back().placement = Placement::Host;
+    const auto gpu = read_newer_key<std::int64_t>(node, "gpu");
+    if (gpu < 0 || std::cmp_greater_equal(gpu, GpuSet().size()))
+      node["gpu"].fail("{} is not from 0 to {}", gpu, GpuSet().size() - 1);
+    program_.values.back().gpu = static_cast<Gpu>(gpu);
     return value;
   }
 

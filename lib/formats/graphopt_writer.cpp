@@ -65,6 +65,10 @@ class GraphoptWriter {
       json.set("type", json_string(type));
     const bool is_on_host = value.placement == Placement::Host;
     if (is_on_host != (old && read_newer_key<bool>(*old, "on_host"))) json.set("on_host", "true", is_on_host);
+    if (value.gpu != (old ? read_newer_key<std::int64_t>(*old, "gpu") : 0))
+      json.set("gpu", std::to_string(value.gpu), value.gpu != 0);
+    if (!value.is_input() && value.original != (old ? read_newer_key<std::string>(*old, "origin") : ""))
+      json.set("origin", json_string(value.original), !value.original.empty());
     return json;
   }
 

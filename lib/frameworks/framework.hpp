@@ -7,6 +7,7 @@
 #include "frameworks/op_table.hpp"
 #include "frameworks/optimizers.hpp"
 #include "frameworks/tensor_builder.hpp"
+#include "frameworks/tile_emitters.hpp"
 
 namespace graphopt {
 

@@ -12,6 +12,7 @@
 namespace graphopt {
 
 class Lowering;
+class Polynomial;
 struct OpRecord;
 struct OptimizerStep;
 
@@ -60,6 +61,12 @@ struct Signature {
   [[nodiscard]] Slot result(std::string_view name) const;
 };
 
+/// Ops that define the same results as another, up to rounding, and that can be cut where that one cannot.
+struct Decomposition {
+  bool (*append)(Builder&, const OpContext&) = nullptr;  ///< False if it does not apply.
+  std::string_view identity;                             ///< In words, for the verdict that assumes it.
+};
+
 /// All that graphopt knows about one op. Every field may be left out.
 struct OpRecord {
   /// What holds for every call. A dialect merges it with its generated table, or with what a file declares.
@@ -79,7 +86,7 @@ struct OpRecord {
   std::function<double(const OpContext&)> flops;
 
   /// An estimate of the bytes that its kernel allocates for itself, where that is known to be large.
-  double (*scratch)(const OpContext&) = nullptr;
+  Polynomial (*scratch)(const OpContext&) = nullptr;
 
   /// How many elements its last result has, if that is a workspace of which the file gives no true size.
   double (*workspace)(const OpContext&) = nullptr;
@@ -93,9 +100,10 @@ struct OpRecord {
 
   TilingRuleMaker tiling;
 
-  /// Appends ops that define the same results, up to rounding, and that can be cut where this one cannot.
-  /// False if it does not apply.
-  bool (*decompose)(Builder&, const OpContext&) = nullptr;
+  Decomposition decompose;
+
+  /// The op that does the same by overwriting operand 0, which it returns.
+  std::string_view in_place;
 
   GradientRule gradient;
   std::optional<std::vector<Slot>> differentiable;  ///< Operands that gradients reach; unset if unknown.

@@ -1,6 +1,7 @@
 #include "frameworks/prepare.hpp"
 
 #include "frameworks/framework.hpp"
+#include "ir/polynomial.hpp"
 #include "ir/profile.hpp"
 #include "ir/sizing.hpp"
 #include "support/assert.hpp"
@@ -92,38 +93,45 @@ void size_workspace(Program& program, const OpContext& call) {
   program.values[result].sized = program.types.intern(Type::tensor(program.type_of(result).element, dims));
 }
 
-double scratch_of(const Program& program, const Op& op, std::optional<double> estimate) {
-  const Measurement* measured = measurement_of(program, op);
-  if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
-  if (estimate || !program.profile) return estimate.value_or(0);
-  return program.profile->guess_scratch(program, op);
+const OpRecord* record_of(const Program& program, const Op& op) {
+  return op.facts.effect == Effect::Unknown || op.results.empty() ? nullptr
+                                                                  : framework_of(program).ops.match(op);
 }
 
 void derive_sizes(Program& program, const std::vector<OpId>& producers) {
-  const Framework& framework = framework_of(program);
-  const auto record_of = [&](const Op& op) {
-    return op.facts.effect == Effect::Unknown || op.results.empty() ? nullptr : framework.ops.match(op);
-  };
   bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
-    if (const OpRecord* record = record_of(op))
+    if (const OpRecord* record = record_of(program, op))
       apply_shape_rules({program, producers, op, *record}, slot, type);
   });
   const bool is_resized = !program.example_bindings.empty() && program.bindings != program.example_bindings;
   for (Op& op : program.ops) {
-    const OpRecord* record = record_of(op);
+    const OpRecord* record = record_of(program, op);
     if (record != nullptr && record->flops) op.facts.flops = record->flops({program, producers, op, *record});
     if (is_resized && (op.facts.flops > 0 || op.facts.bytes)) follow_sizes(program, record, op);
-    std::optional<double> estimate;
-    if (record != nullptr) {
-      const OpContext call{program, producers, op, *record};
-      if (record->workspace != nullptr) size_workspace(program, call);
-      if (record->scratch != nullptr) estimate = record->scratch(call);
-    }
-    op.facts.scratch_bytes = bounded(scratch_of(program, op, estimate), program);
+    if (record != nullptr && record->workspace != nullptr)
+      size_workspace(program, {program, producers, op, *record});
+    const bool may_have_scratch = program.profile || (record != nullptr && record->scratch != nullptr);
+    op.facts.scratch_bytes =
+        may_have_scratch ? bounded(scratch_formula(program, producers, op).at(program.bindings), program) : 0;
   }
 }
 
 }  // namespace
+
+Polynomial scratch_formula(const Program& program, const std::vector<OpId>& producers, const Op& op) {
+  if (program.ignored_gpus[op.results.empty() ? 0 : program.values[op.results[0]].gpu]) return 0;
+  const Measurement* measured = measurement_of(program, op);
+  if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
+  if (const OpRecord* record = record_of(program, op); record != nullptr && record->scratch != nullptr)
+    return record->scratch({program, producers, op, *record});
+  return program.profile ? program.profile->guess_scratch(program, op) : 0;
+}
+
+Program counting_only(Program program, GpuSet gpus) {
+  program.ignored_gpus = ~gpus;
+  derive_sizes(program, program.producers());
+  return program;
+}
 
 void prepare(Program& program) {
   const std::vector<OpId> producers = program.producers();

@@ -3,8 +3,6 @@
 #include <numeric>
 
 #include "frameworks/framework.hpp"
-#include "frameworks/prepare.hpp"
-#include "support/assert.hpp"
 #include "support/text.hpp"
 
 namespace graphopt {
@@ -20,7 +18,7 @@ void drop_factor(TilingRule& rule, Factor factor) {
 void drop_inconsistent_factors(TilingRule& rule) {
   const Factor window = rule.has_window() ? rule.factors[rule.source][rule.axis] : kWhole;
   std::vector<std::pair<Factor, const Extent*>> seen;
-  for (Place place = 0; place < rule.places(); ++place) {
+  for (TensorIndex place = 0; place < rule.places(); ++place) {
     const std::optional<Shape>& shape = rule.shapes[place];
     for (std::size_t axis = 0; shape && axis < shape->size(); ++axis) {
       const Factor factor = rule.factors[place][axis];
@@ -33,18 +31,6 @@ void drop_inconsistent_factors(TilingRule& rule) {
         drop_factor(rule, factor);
     }
   }
-}
-
-std::optional<OpCut> cut_reshape(const TilingRule& rule, const std::vector<std::optional<Shape>>& shapes,
-                                 Place place, const Cut& cut) {
-  OpCut result{.cuts = std::vector<std::optional<Cut>>(rule.places())};
-  for (Place each = 0; each < rule.places(); ++each) {
-    const std::optional<Shape>& shape = shapes[each];
-    if (!shape || (each != rule.source && each != rule.result() && !rule.is_idle(each))) continue;
-    if (!locate(*shape, cut)) return std::nullopt;
-    result.cuts[each] = cut;
-  }
-  return result.cuts[place] ? std::optional(std::move(result)) : std::nullopt;
 }
 
 }  // namespace
@@ -77,7 +63,7 @@ TilingRule::TilingRule(const OpContext& call)
     idle.assign(call.op.facts.shape_only.begin(), call.op.facts.shape_only.end());
 }
 
-void TilingRule::label(Place place, std::string_view letters) {
+void TilingRule::label(TensorIndex place, std::string_view letters) {
   if (place >= places()) return;
   const std::optional<Shape>& shape = shapes[place];
   if (!shape) return;
@@ -98,30 +84,30 @@ void TilingRule::label(Place place, std::string_view letters) {
 }
 
 void TilingRule::label(std::string_view words) {
-  Place place = 0;
+  TensorIndex place = 0;
   for (const std::string_view word : split(words, ' ')) {
     if (word != "-") label(place, word);
     ++place;
   }
 }
 
-std::size_t TilingRule::axis_of(Place place, std::int64_t index) {
+std::size_t TilingRule::axis_of(TensorIndex place, std::int64_t index) {
   const std::int64_t rank = place < places() ? std::ssize(factors[place]) : 0;
   is_void |= index < -rank || index >= rank;
   return is_void ? 0 : static_cast<std::size_t>(index < 0 ? index + rank : index);
 }
 
-void TilingRule::keep_whole(Place place, std::int64_t index) {
+void TilingRule::keep_whole(TensorIndex place, std::int64_t index) {
   const std::size_t at = axis_of(place, index);
   if (!is_void) drop_factor(*this, factors[place][at]);
 }
 
 void label_pointwise(TilingRule& rule) {
-  for (Place place = 0; place < rule.places(); ++place) rule.label(place, "*");
+  for (TensorIndex place = 0; place < rule.places(); ++place) rule.label(place, "*");
 }
 
-void label_alike(TilingRule& rule, const std::vector<Place>& places) {
-  for (const Place place : places) {
+void label_alike(TilingRule& rule, const std::vector<TensorIndex>& places) {
+  for (const TensorIndex place : places) {
     rule.is_void |= place >= rule.places();
     if (rule.is_void) return;
     if (!rule.shapes[place]) continue;
@@ -130,7 +116,8 @@ void label_alike(TilingRule& rule, const std::vector<Place>& places) {
   }
 }
 
-std::vector<std::size_t> label_reduction(TilingRule& rule, Place whole, Place place, const Integers& axes) {
+std::vector<std::size_t> label_reduction(TilingRule& rule, TensorIndex whole, TensorIndex place,
+                                         const Integers& axes) {
   label_alike(rule, {whole});
   std::vector<std::size_t> reduced;
   for (const std::int64_t axis : axes) reduced.push_back(rule.axis_of(whole, axis));
@@ -149,7 +136,7 @@ std::vector<std::size_t> label_reduction(TilingRule& rule, Place whole, Place pl
   return reduced;
 }
 
-void label_permutation(TilingRule& rule, Place original, Place place, const Integers& order) {
+void label_permutation(TilingRule& rule, TensorIndex original, TensorIndex place, const Integers& order) {
   label_alike(rule, {original, place});
   rule.is_void |= !rule.is_void && order.size() != rule.factors[place].size();
   for (std::size_t axis = 0; !rule.is_void && axis < order.size(); ++axis)
@@ -171,66 +158,6 @@ std::optional<TilingRule> find_tiling_rule(const Program& program, const std::ve
     return std::nullopt;
   drop_inconsistent_factors(rule);
   return rule;
-}
-
-std::optional<AxisCut> locate(const Shape& shape, const Cut& cut) {
-  Extent before;
-  for (std::size_t axis = 0; axis < shape.size() && before.divides(cut.outer); ++axis) {
-    Extent outer = cut.outer / before;
-    if (outer.divides(shape[axis]) && cut.size.divides(shape[axis] / outer))
-      return AxisCut{axis, std::move(outer)};
-    before = before * shape[axis];
-  }
-  return std::nullopt;
-}
-
-Shape tile_shape(Shape shape, const Cut& cut, const Extent& length) {
-  const std::optional<AxisCut> found = locate(shape, cut);
-  if (!found) throw InternalError("a cut spans several axes");
-  shape[found->axis] = shape[found->axis] / cut.size * length;
-  return shape;
-}
-
-Extent part_length(const Extent& size, std::int64_t index, std::int64_t count) {
-  return {1, {fmt::format("(({}+{})/{})", size.formula(), count - 1 - index, count)}};
-}
-
-std::optional<OpCut> cut_op(const TilingRule& rule, const std::vector<std::optional<Shape>>& shapes,
-                            Place place, const Cut& cut) {
-  if (rule.role == TilingRule::Role::Reshape) return cut_reshape(rule, shapes, place, cut);
-  const std::optional<Shape>& given = shapes[place];
-  const std::optional<AxisCut> found = given ? locate(*given, cut) : std::nullopt;
-  if (!given || !found || rule.factors[place][found->axis] == kWhole) return std::nullopt;
-  OpCut result{std::vector<std::optional<Cut>>(rule.places()), rule.factors[place][found->axis],
-               found->outer};
-  result.in_window = rule.has_proper_window() && result.factor == rule.factors[rule.source][rule.axis];
-  if (result.in_window && cut.size != (*given)[found->axis]) return std::nullopt;
-  for (Place each = 0; each < rule.places(); ++each) {
-    const std::optional<Shape>& shape = shapes[each];
-    const auto factor = std::ranges::find(rule.factors[each], result.factor);
-    if (!shape || factor == rule.factors[each].end()) continue;
-    const auto axis = static_cast<std::size_t>(factor - rule.factors[each].begin());
-    const Extent& size = result.in_window ? (*shape)[axis] : cut.size;
-    if (size.is_one() || !(result.outer * size).divides((*shape)[axis])) return std::nullopt;
-    result.cuts[each] = Cut{extent_before(*shape, axis) * result.outer, size};
-  }
-  return result;
-}
-
-Program decompose_for_tiling(const Program& program, bool draws_masks_apart) {
-  const std::vector<OpId> producers = program.producers();
-  Builder builder(program);
-  for (const Op& op : program.ops) {
-    const OpRecord* record =
-        op.facts.effect == Effect::Unknown ? nullptr : framework_of(program).ops.match(op);
-    const bool is_wanted = op.facts.effect == Effect::Pure || draws_masks_apart;
-    if (record != nullptr && record->decompose != nullptr && is_wanted) {
-      builder.set_metadata(op.metadata);
-      if (record->decompose(builder, {program, producers, op, *record})) continue;
-    }
-    builder.append(op);
-  }
-  return finish_rewrite(std::move(builder));
 }
 
 }  // namespace graphopt

@@ -4,6 +4,13 @@
 #include "support/error.hpp"
 
 namespace graphopt {
+namespace {
+
+const std::string& original_of(const Value& value) {
+  return value.is_added || !value.original.empty() ? value.original : value.name;
+}
+
+}  // namespace
 
 Builder::Builder(const Program& source)
     : program_{.dialect = source.dialect,
@@ -15,7 +22,9 @@ Builder::Builder(const Program& source)
                .last_number = source.last_number,
                .bindings = source.bindings,
                .example_bindings = source.example_bindings,
-               .profile = source.profile} {
+               .profile = source.profile,
+               .ignored_gpus = source.ignored_gpus},
+      has_gpu_(source.values.size(), true) {
   for (const Value& value : source.values) {
     if (!value.is_input() && value.name.find('.') != std::string::npos) names_.insert(value.name);
   }
@@ -23,7 +32,8 @@ Builder::Builder(const Program& source)
 }
 
 ValueId Builder::add_value(TypeId type, const std::string& hint) {
-  Value value{.number = ++program_.last_number, .type = type, .sized = type};
+  Value value{.number = ++program_.last_number, .type = type, .sized = type, .is_added = true};
+  has_gpu_.push_back(false);
   if (program_.envelope.names_temporaries) {
     value.name = hint;
     for (int copy = 2; !names_.insert(value.name).second; ++copy)
@@ -39,7 +49,47 @@ ValueId Builder::add_value_like(ValueId value, std::string_view suffix) {
   program_.values[added].sized = program_.values[value].sized;
   program_.values[added].placement = program_.values[value].placement;
   program_.values[added].stops_gradient = program_.values[value].stops_gradient;
+  set_gpu(added, program_.values[value].gpu);
+  program_.values[added].original = original_of(program_.values[value]);
   return added;
+}
+
+void Builder::derive_from(ValueId value, ValueId first) {
+  for (ValueId added = first; added < next_value(); ++added) {
+    if (program_.type_of(added).is_tensor())
+      program_.values[added].original = original_of(program_.values[value]);
+  }
+}
+
+void Builder::set_gpu(ValueId added, Gpu gpu) {
+  program_.values[added].gpu = gpu;
+  has_gpu_[added] = true;
+}
+
+// Results follow their operands. What is made from nothing then follows its reader, from the last op back.
+void Builder::infer_gpus() {
+  const auto follow = [&](const std::vector<ValueId>& leaders, const std::vector<ValueId>& followers) {
+    const auto is_on_gpu = [&](ValueId value) {
+      return value != kNone && program_.is_on_device(value) && program_.type_of(value).is_tensor();
+    };
+    const auto leader =
+        std::ranges::find_if(leaders, [&](ValueId value) { return is_on_gpu(value) && has_gpu_[value]; });
+    for (const ValueId value : followers) {
+      if (leader != leaders.end() && is_on_gpu(value) && !has_gpu_[value])
+        set_gpu(value, program_.values[*leader].gpu);
+    }
+  };
+  for (const Op& op : program_.ops) follow(op.operands, op.results);
+  for (auto op = program_.ops.rbegin(); op != program_.ops.rend(); ++op) {
+    follow(op->results, op->results);
+    follow(op->results, op->operands);
+    follow(op->operands, op->operands);
+  }
+}
+
+Program Builder::finish() && {
+  if (program_.gpu_count() > 1) infer_gpus();
+  return std::move(program_);
 }
 
 std::vector<ValueId> Builder::add_values(const std::vector<Type>& types) {

@@ -19,8 +19,15 @@ class Builder {
   /// `hint`, which must contain a dot, becomes a unique name in a format that names its temporaries.
   ValueId add_value(TypeId type, const std::string& hint);
 
-  /// A new value of the same type, named after the old one.
+  /// A new value of the same type, on the same GPU and with the same original, named after the old one.
   ValueId add_value_like(ValueId value, std::string_view suffix);
+
+  /// Gives `value`'s original to the tensors that were added from `first` on.
+  void derive_from(ValueId value, ValueId first);
+  [[nodiscard]] ValueId next_value() const { return static_cast<ValueId>(program_.values.size()); }
+
+  /// Without this, an added value is on the GPU of the values that it is computed from, or else with.
+  void set_gpu(ValueId added, Gpu gpu);
 
   /// A new value for each type.
   std::vector<ValueId> add_values(const std::vector<Type>& types);
@@ -60,10 +67,13 @@ class Builder {
   Op& op(OpId position) { return program_.ops[position]; }
 
   /// Call `prepare` on the result, which completes the facts and sizes of the new ops.
-  Program finish() && { return std::move(program_); }
+  Program finish() &&;
 
  private:
+  void infer_gpus();
+
   Program program_;
+  std::vector<bool> has_gpu_;  ///< By value.
   Metadata metadata_;
   std::unordered_set<std::string> names_;  ///< Those that an added one, which has a dot, could clash with.
 };

@@ -52,6 +52,13 @@ enum class Exchange : std::uint8_t { None, Sum, Mean, Gather };
 /// How a fusing compiler sees an op.
 enum class Fusion : std::uint8_t { Other, Fusible, Constant, Heavy };
 
+/// How a convolution's kernel works on a CPU, which decides its scratch.
+enum class KernelKind : std::uint8_t {
+  Unknown,
+  Unfolds,   ///< It builds a matrix with a column for each window (im2col).
+  Reorders,  ///< It copies its tensors to and from blocked layouts.
+};
+
 struct Alias {
   Slot result = 0;
   Slot operand = 0;
@@ -68,6 +75,7 @@ struct Facts {
   Effect effect = Effect::Unknown;
   OpKind kind = OpKind::Other;
   Fusion fusion = Fusion::Other;
+  KernelKind kernel = KernelKind::Unknown;
   ThinVector<Alias> views;      ///< Results that share an operand's storage.
   ThinVector<Alias> reuses;     ///< Results that the executor builds over an operand that dies here.
   ThinVector<Slot> writes;      ///< Operands changed in place.

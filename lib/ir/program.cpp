@@ -36,6 +36,10 @@ void Op::erase(std::string_view key) {
   std::erase_if(attributes, [&](const Attribute& old) { return old.name == key; });
 }
 
+std::size_t Program::gpu_count() const {
+  return values.empty() ? 1 : std::ranges::max_element(values, {}, &Value::gpu)->gpu + 1U;
+}
+
 std::string Program::label(ValueId value) const {
   if (value == kNone) return "_";
   return values[value].name.empty() ? fmt::format("%{}", values[value].number) : values[value].name;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -38,6 +39,10 @@ std::string_view name_of(Format format);
 std::string_view name_of(Phase phase);
 std::string_view name_of(Origin origin);
 
+/// Counts a step's GPUs from 0.
+using Gpu = std::uint8_t;
+using GpuSet = std::bitset<64>;
+
 struct Value {
   std::string name;         ///< Empty for a PIR temporary, which has only its number.
   std::int64_t number = 0;  ///< Its id in a PIR file.
@@ -47,6 +52,9 @@ struct Value {
   Placement placement = Placement::Device;
   bool persistent = false;  ///< Its storage outlives the step.
   bool stops_gradient = false;
+  Gpu gpu = 0;            ///< Of a copy on the host: the one that it came from.
+  bool is_added = false;  ///< A pass made it.
+  std::string original;   ///< The name of the file's value that it is a copy, a part or a sum of parts of.
 
   [[nodiscard]] bool is_input() const { return origin != Origin::Temporary; }
 };
@@ -155,6 +163,8 @@ struct Program {
   Bindings example_bindings;               ///< The file's own, at which its FLOPs and traffic were counted.
   std::vector<std::string> unbound;        ///< Dimensions that `bindings` lacks.
   std::shared_ptr<const Profile> profile;  ///< Null without measurements.
+  GpuSet
+      ignored_gpus;  ///< Their values and scratch count as no bytes, so that the others can be planned alone.
 
   [[nodiscard]] const Type& type_of(ValueId value) const { return types[values[value].type]; }
   [[nodiscard]] const Type& sized_type_of(ValueId value) const { return types[values[value].sized]; }
@@ -163,9 +173,12 @@ struct Program {
     return values[value].placement == Placement::Device;
   }
   [[nodiscard]] std::int64_t device_bytes_of(ValueId value) const {
-    return is_on_device(value) ? bytes_of(value) : 0;
+    return is_on_device(value) && !ignored_gpus[values[value].gpu] ? bytes_of(value) : 0;
   }
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(ops.size()); }
+
+  /// One more than the highest GPU of any value.
+  [[nodiscard]] std::size_t gpu_count() const;
 
   /// A value's name, or `%12`.
   [[nodiscard]] std::string label(ValueId value) const;

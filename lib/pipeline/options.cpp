@@ -33,7 +33,7 @@ void check_value(const OptionSpec& spec, const std::string& item) {
   if (item.empty()) fail("a value is missing; write {}={}", spec.name, value_hint(spec));
   if (spec.kind == Kind::Count || spec.kind == Kind::Counts) to_count(item);
   if (spec.kind == Kind::Number || spec.kind == Kind::Numbers) to_number(item);
-  if (spec.kind == Kind::Bytes) parse_bytes(item);
+  if (spec.kind == Kind::Bytes || spec.kind == Kind::Sizes) parse_bytes(item);
   if (spec.kind == Kind::Budget && item.ends_with('%')) {
     to_number(item);
   } else if (spec.kind == Kind::Budget && item != "min") {
@@ -43,6 +43,25 @@ void check_value(const OptionSpec& spec, const std::string& item) {
   const bool bad_choice = spec.kind == Kind::Choice && std::ranges::count(spec.choices, item) == 0;
   if (bad_flag || bad_choice)
     fail("'{}' is not one of {}{}", item, value_hint(spec), suggestion(item, spec.choices));
+}
+
+bool is_list(Kind kind) { return kind == Kind::List || kind == Kind::Counts || kind == Kind::Numbers; }
+
+AttributeValue value_of_item(Kind kind, const std::string& item) {
+  if (kind == Kind::Flag) return item == "true";
+  if (kind == Kind::Count || kind == Kind::Counts) return to_count(item);
+  if (kind == Kind::Number || kind == Kind::Numbers) return to_number(item);
+  if (kind == Kind::Budget && item.ends_with('%')) return AttributeDict{{"share", to_number(item)}};
+  if (kind == Kind::Bytes || kind == Kind::Sizes || (kind == Kind::Budget && item != "min"))
+    return parse_bytes(item);
+  return item;
+}
+
+// One that has both kinds of quote cannot have been within either.
+std::string quoted_if_needed(const std::string& item) {
+  if (item.find_first_of(" \t\r\n,{}[]\"'") == std::string::npos) return item;
+  if (item.find('"') == std::string::npos) return '"' + item + '"';
+  return item.find('\'') == std::string::npos ? '\'' + item + '\'' : item;
 }
 
 std::string with_underscores(std::string name) {
@@ -56,9 +75,8 @@ void Options::set(const std::string& name, const std::vector<std::string>& items
   const OptionSpec& option = spec(name);
   within(fmt::format("option {}", option.name), [&] {
     if (given(option.name)) fail("it is given twice");
-    const bool is_list =
-        option.kind == Kind::List || option.kind == Kind::Counts || option.kind == Kind::Numbers;
-    if (items.size() > 1 && !is_list) fail("it takes one value; options are separated by spaces, not commas");
+    if (items.size() > 1 && !is_list(option.kind) && option.kind != Kind::Sizes)
+      fail("it takes one value; options are separated by spaces, not commas");
     std::vector<std::string> values = items;
     if (values.empty()) values.emplace_back(option.kind == Kind::Flag ? "true" : "");
     for (const std::string& value : values) check_value(option, value);
@@ -99,6 +117,30 @@ std::vector<double> Options::numbers(const std::string& name) const {
   return values;
 }
 
+std::vector<std::int64_t> Options::sizes(const std::string& name) const {
+  std::vector<std::int64_t> values;
+  for (const std::string& item : list(name)) values.push_back(parse_bytes(item));
+  return values;
+}
+
+std::vector<ParsedPass::Option> Options::parsed() const {
+  std::vector<ParsedPass::Option> options;
+  for (const OptionSpec& option : *specs_) {
+    if (!given(option.name)) continue;
+    AttributeList values;
+    std::vector<std::string> texts;
+    for (const std::string& item : list(option.name)) {
+      const auto* number = std::get_if<std::int64_t>(&values.emplace_back(value_of_item(option.kind, item)));
+      texts.push_back(number != nullptr ? std::to_string(*number) : quoted_if_needed(item));
+    }
+    const bool is_bare = option.kind == Kind::Flag && flag(option.name);
+    options.push_back({option.name,
+                       is_list(option.kind) || values.size() > 1 ? AttributeValue::list(values) : values[0],
+                       is_bare ? option.name : option.name + '=' + join(texts, ",")});
+  }
+  return options;
+}
+
 double bytes_in_unit(std::string_view text) {
   std::string unit(text);
   std::ranges::transform(unit, unit.begin(),
@@ -137,8 +179,8 @@ double parse_share(std::string_view text) {
 
 std::string value_hint(const OptionSpec& spec) {
   // In the order of the kinds.
-  constexpr std::array kHints{"true|false", "N",    "X",       "SIZE",    "SIZE|X%|min",
-                              "",           "TEXT", "A,B,...", "N,N,...", "X,X,..."};
+  constexpr std::array kHints{"true|false", "N",       "X",       "SIZE",    "SIZE|X%|min", "",
+                              "TEXT",       "A,B,...", "N,N,...", "X,X,...", "SIZE,..."};
   return spec.kind == Kind::Choice ? join(spec.choices, "|") : kHints.at(static_cast<std::size_t>(spec.kind));
 }
 

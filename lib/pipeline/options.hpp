@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "report/parsed_pass.hpp"
+
 namespace graphopt {
 
 /// A pass's option. Parsing, checking and help all follow from this.
@@ -21,6 +23,7 @@ struct OptionSpec {
     List,  ///< Of text, separated by commas.
     Counts,
     Numbers,
+    Sizes,  ///< Bytes, one for each GPU.
   };
 
   std::string name;
@@ -48,6 +51,10 @@ class Options {
   [[nodiscard]] std::int64_t bytes(const std::string& name) const;
   [[nodiscard]] std::vector<std::int64_t> counts(const std::string& name) const;
   [[nodiscard]] std::vector<double> numbers(const std::string& name) const;
+  [[nodiscard]] std::vector<std::int64_t> sizes(const std::string& name) const;
+
+  /// Those that are given, in the order in which the pass declares them.
+  [[nodiscard]] std::vector<ParsedPass::Option> parsed() const;
 
   /// As in `if_given("every", &Options::count)`.
   template <typename Value>

@@ -16,6 +16,12 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+Stats stats_to_report(const Program& program, const PassSettings& settings) {
+  Stats stats = gather_stats(program, settings.device);
+  if (settings.reports_peak_formulas) stats.peak_formulas = find_peak_formulas(program);
+  return stats;
+}
+
 bool holds(Claim claim, const check::Proof& proof) {
   if (proof.dropped_asserts > 0 && claim != Claim::SameButForAsserts) return false;
   return proof.verdict == check::Verdict::Proved || (claim == Claim::SameUpToRounding && proof.is_equal()) ||
@@ -26,7 +32,7 @@ bool holds(Claim claim, const check::Proof& proof) {
 
 RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PassSettings& settings,
                            std::optional<Companions>* companions) {
-  RewriteReport report{.before = gather_stats(program, settings.device)};
+  RewriteReport report{.before = stats_to_report(program, settings)};
   report.after = report.before;
   for (const Stage& stage : stages) {
     const Pass* pass = stage.pass;
@@ -44,7 +50,7 @@ RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, c
       const Program& after = result.whole ? *result.whole : *result.program;
       for_each_in_parallel(2, [&](std::size_t task) {
         if (task == 1) {
-          report.after = gather_stats(after, settings.device);
+          report.after = stats_to_report(after, settings);
         } else if (settings.prove && claim != Claim::Nothing) {
           entry.proof = check::prove(result.baseline ? *result.baseline : program, after,
                                      claim == Claim::SameForward, true);

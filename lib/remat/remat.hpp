@@ -1,6 +1,6 @@
 #pragma once
 
-// The passes that lower the peak: rematerialization and offloading. docs/passes.md and docs/fit.md describe
+// The passes that lower the peak: rematerialization and offloading. docs/passes.md describes
 // their options. Lists of strings are selectors unless a comment says otherwise.
 
 #include "rewrite/apply.hpp"
@@ -45,33 +45,11 @@ struct OffloadOptions {
   std::int64_t min_bytes = 0;
 };
 
-struct FitOptions {
-  struct Budget {
-    enum class Kind : std::uint8_t { Default, Bytes, Share, Lowest, DeviceMemory } kind = Kind::Default;
-    std::int64_t bytes = 0;
-    double share = 0.5;                     ///< Of the program's peak.
-    std::optional<std::int64_t> allowance;  ///< Of the device's memory, in place of the estimate.
-    bool is_free_memory =
-        false;  ///< The device's bytes are those beside the context and all that is resident.
-  };
-
-  RematOptions remat;
-  Budget budget;
-  std::optional<std::int64_t> host_bytes;
-  std::vector<std::string> keep;
-  std::vector<std::string> recompute;
-  std::vector<std::string> offload;
-  std::int64_t effort = 1;
-  bool curve = false;
-  bool tile = false;
-};
-
 PassResult recompute(const Program& program, const RecomputeOptions& options, const PassSettings& settings);
 PassResult auto_recompute(const Program& program, const AutoRecomputeOptions& options,
                           const PassSettings& settings);
 PassResult apply_checkpoints(const Program& program, const RematOptions& options,
                              const PassSettings& settings);
 PassResult offload(const Program& program, const OffloadOptions& options, const PassSettings& settings);
-PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings);
 
 }  // namespace graphopt

@@ -86,8 +86,9 @@ std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& re
 
 std::vector<std::string> remarks_of(const DiffReport& report) {
   std::vector<std::string> remarks = report.diff.others;
-  for (const std::string& identity : report.diff.proof.assumed)
-    remarks.push_back("the proof assumes that " + identity);
+  for (const auto* identities : {&report.diff.proof.assumed, &report.diff.proof.assumes}) {
+    for (const std::string& identity : *identities) remarks.push_back("the proof assumes that " + identity);
+  }
   if (const auto& unbound = report.after.unbound.empty() ? report.before.unbound : report.after.unbound;
       !unbound.empty())
     remarks.push_back(fmt::format("sizes and times are lower bounds; bind {} as in --dim {}=32",

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "check/diff.hpp"
+#include "diff/diff.hpp"
 #include "report/pass_report.hpp"
 
 namespace graphopt {

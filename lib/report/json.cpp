@@ -1,10 +1,13 @@
 // Scripts rely on these keys: add to them, but never rename or remove one.
 
+#include <cmath>
+
 #include <nlohmann/json.hpp>
 
 #include "analysis/phases.hpp"
 #include "ir/profile.hpp"
 #include "report/diff_report.hpp"
+#include "report/parsed_pass.hpp"
 #include "report/report.hpp"
 #include "report/run_report.hpp"
 #include "support/text.hpp"
@@ -42,9 +45,59 @@ Json to_json(const Traffic& traffic) {
           {"scaling", scaling}};
 }
 
+Json to_json(const std::vector<Polynomial>& sums) {
+  Json json = Json::array();
+  for (const Polynomial& sum : sums) {
+    Json& terms = json.emplace_back(Json::array());
+    for (const auto& [symbols, coefficient] : sum.terms()) {
+      const bool is_whole = coefficient == std::floor(coefficient) && std::abs(coefficient) < 0x1p63;
+      if (coefficient != 0)
+        terms.push_back(Json::array(
+            {is_whole ? Json(static_cast<std::int64_t>(coefficient)) : Json(coefficient), symbols}));
+    }
+  }
+  return json;
+}
+
+Json to_json(const PeakFormulas& formulas) {
+  Json json;
+  for (std::size_t gpu = 0; gpu < formulas.by_gpu.size(); ++gpu)
+    json[std::to_string(gpu)] = to_json(formulas.by_gpu[gpu]);
+  json["total"] = to_json(formulas.total);
+  return json;
+}
+
+Json to_json(const Failure& failure) {
+  std::string items;
+  for (const std::string& item : failure.error.items()) items += "\n  " + item;
+  Json json = {{"status", failure.status},
+               {"message", failure.error.what() + items},
+               {"reason", failure.error.reason() + items}};
+  if (const std::optional<Shortfall>& shortfall = failure.error.shortfall()) {
+    json["lowest_peak_bytes"] = shortfall->lowest_peak;
+    json["cause"] = shortfall->cause;
+    if (shortfall->allowance) json["allowance_bytes"] = *shortfall->allowance;
+  }
+  return json;
+}
+
+Json option_json(const AttributeValue& value) {
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag;
+  if (const auto* count = std::get_if<std::int64_t>(&value)) return *count;
+  if (const auto* number = std::get_if<double>(&value)) return *number;
+  if (const auto* text = std::get_if<std::string>(&value)) return *text;
+  Json json;
+  if (const auto* members = std::get_if<AttributeDict>(&value)) {
+    for (const Attribute& member : *members) json[member.name] = option_json(member.value);
+  } else {
+    for (const AttributeValue& item : value.items()) json.push_back(option_json(item));
+  }
+  return json;
+}
+
 Json to_json(const Stats& stats) {
   const Memory& memory = stats.memory;
-  return {
+  Json json = {
       {"peak_bytes", memory.peak},
       {"peak_op", op_or_null(memory.peak_op)},
       {"at_peak",
@@ -73,6 +126,8 @@ Json to_json(const Stats& stats) {
       {"dims", stats.dims},
       {"unbound_dims", stats.unbound},
       {"unknown_ops", stats.unknown_ops}};
+  if (stats.peak_formulas) json["peak_formulas"] = to_json(*stats.peak_formulas);
+  return json;
 }
 
 Json to_json(const check::Proof& proof) {
@@ -85,6 +140,7 @@ Json to_json(const check::Proof& proof) {
           {"dropped_asserts", proof.dropped_asserts},
           {"only_updates_differ", proof.only_updates_differ},
           {"assumed", proof.assumed},
+          {"assumes", proof.assumes},
           {"tiled_ops", proof.tiled_ops}};
 }
 
@@ -195,12 +251,28 @@ std::string proof_json(const check::Proof& proof, bool accepted) {
   return dump(json) + '\n';
 }
 
-std::string rewrite_json(const RewriteReport& report) {
+std::string failure_json(const Failure& failure) { return dump({{"error", to_json(failure)}}) + '\n'; }
+
+std::string pipeline_json(const std::vector<ParsedPass>& passes) {
+  Json json = Json::array();
+  for (const ParsedPass& pass : passes) {
+    Json& entry =
+        json.emplace_back(Json{{"name", pass.name}, {"options", Json::object()}, {"text", Json::object()}});
+    for (const auto& [name, value, text] : pass.options) {
+      entry["options"][name] = option_json(value);
+      entry["text"][name] = text;
+    }
+  }
+  return dump({{"passes", json}}) + '\n';
+}
+
+std::string rewrite_json(const RewriteReport& report, const std::optional<Failure>& failure) {
   Json json = {{"before", to_json(report.before)},
                {"after", to_json(report.after)},
                {"passes", Json::array()},
                {"order", text_or_null(report.order_advice)}};
   for (const PassReport& pass : report.passes) json["passes"].push_back(to_json(pass));
+  if (failure) json["error"] = to_json(*failure);
   return dump(json) + '\n';
 }
 

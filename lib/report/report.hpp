@@ -6,6 +6,7 @@
 
 #include "analysis/stats.hpp"
 #include "report/pass_report.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
 
@@ -19,6 +20,14 @@ std::string traffic_change(double before, double after);
 
 std::string proof_text(const check::Proof& proof);
 std::string proof_json(const check::Proof& proof, bool accepted);
+
+/// Why a command ends with a status other than 0.
+struct Failure {
+  int status = 0;
+  Error error;
+};
+
+std::string failure_json(const Failure& failure);
 
 /// The values of one fate, in scopes that differ only in their numbers.
 struct ModuleDecision {
@@ -34,7 +43,7 @@ std::vector<ModuleDecision> decisions_by_module(const std::vector<Remark>& expla
 
 /// Explanations are summed up by module, and then listed if it `lists_values`.
 std::string rewrite_text(const RewriteReport& report, bool lists_values = true);
-std::string rewrite_json(const RewriteReport& report);
+std::string rewrite_json(const RewriteReport& report, const std::optional<Failure>& failure = std::nullopt);
 
 std::string op_line(const Program& program, const Op& op);
 

@@ -83,7 +83,9 @@ std::string proved_line(const check::Proof& proof) {
   if (proof.dropped_asserts > 0 && !proof.only_updates_differ)
     line += fmt::format(", unless one of {} that B lacks would fail",
                         count_of(proof.dropped_asserts, "assertion"));
-  return proof.assumed.empty() ? line : line + ", assuming that " + join(proof.assumed, " and that ");
+  std::vector<std::string> assumed = proof.assumed;
+  std::ranges::copy(proof.assumes, std::back_inserter(assumed));
+  return assumed.empty() ? line : line + ", assuming that " + join(assumed, " and that ");
 }
 
 // A skip needs its reason, and many parameters share one.

@@ -85,6 +85,7 @@ class Rewriter {
     const ValueId state =
         builder_.add_value(builder_.intern(Type::tensor(Element::U8, {op.facts.generator_bytes})),
                            (op.results.empty() ? "added" : program_.label(op.results[0])) + ".generator");
+    if (!op.results.empty()) builder_.set_gpu(state, program_.values[op.results[0]].gpu);
     builder_.append(
         {.name = remat_.save_generator, .results = {state}, .metadata = {.phase = Phase::Forward}});
     return state;

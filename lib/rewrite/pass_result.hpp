@@ -38,6 +38,8 @@ struct PassSettings {
   /// Gets the plan with the lowest peak, and the budget that it misses, before `fit` fails.
   std::function<void(const Program&, std::int64_t)> before_missing_budget = [](const Program&, std::int64_t) {
   };
+
+  bool reports_peak_formulas = false;
 };
 
 /// What is written beside the result. An empty file name stands for one made from the result's.

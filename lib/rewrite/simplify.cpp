@@ -123,6 +123,7 @@ class Simplifier {
       key +=
           (program_.values[result].stops_gradient ? '|' : '>') + std::to_string(program_.values[result].type);
       if (!program_.is_on_device(result)) key += 'h';
+      key += ':' + std::to_string(program_.values[result].gpu);
       is_tiny_constant &= program_.bytes_of(result) <= kTinyBytes;
     }
     if (options_.merging != Merging::Anywhere && !is_tiny_constant) key += name_of(phases_.of_op[id]);

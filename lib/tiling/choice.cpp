@@ -1,5 +1,6 @@
 // Chooses seeds, and among the regions that grow from them.
 
+#include "frameworks/decompositions.hpp"
 #include "support/error.hpp"
 #include "tiling/tiling.hpp"
 
@@ -8,19 +9,20 @@ namespace {
 
 using Values = std::vector<ValueId>;
 
-/// The temporaries by type, the largest first. Repeated layers have values of one type, and so share a
-/// region.
+/// The temporaries by type and GPU, the largest first. Repeated layers have values of one type, and so share
+/// a region.
 std::vector<Values> group_by_type(const Dataflow& flow) {
   const Program& program = flow.program;
-  std::map<std::pair<std::int64_t, std::string_view>, Values> by_type;
+  std::map<std::tuple<std::int64_t, std::string_view, Gpu>, Values> by_type;
   for (const Op& op : program.ops) {
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId value = op.results[slot];
       if (op.facts.viewed_by(slot) == kNone && !program.values[value].is_input() &&
           !flow.is_returned[value] && program.type_of(value).is_tensor() &&
           flow.rule(flow.producers[value]) != nullptr)
-        by_type[{-program.device_bytes_of(value), program.types.text(program.values[value].type)}].push_back(
-            value);
+        by_type[{-program.device_bytes_of(value), program.types.text(program.values[value].type),
+                 program.values[value].gpu}]
+            .push_back(value);
     }
   }
   std::vector<Values> groups;
@@ -73,20 +75,20 @@ void start_with(Region region, const Values& kept_whole, Tileable& tileable) {
 }  // namespace
 
 Tileable find_regions(const Program& program, const Values& kept_whole) {
-  constexpr std::size_t kMostRegions = 4;
-  constexpr int kMostTries = 10;
+  const std::size_t most_regions = 4 * program.gpu_count();
+  const std::size_t most_tries = 10 * program.gpu_count();
   Tileable tileable{{decompose_for_tiling(program, false), kept_whole}};
   const Dataflow& flow = tileable.flow;
   std::vector<Values> groups = group_by_type(flow);
   std::vector<bool> taken(flow.program.ops.size());
-  int tries = 0;
-  for (std::size_t i = 0; i < groups.size() && tries < kMostTries && tileable.regions.size() < kMostRegions;
+  std::size_t tries = 0;
+  for (std::size_t i = 0; i < groups.size() && tries < most_tries && tileable.regions.size() < most_regions;
        ++i) {
     Values values = groups[i];
     std::erase_if(values, [&](ValueId value) {
       return flow.producers[value] == kNone || taken[flow.producers[value]];
     });
-    if (values.empty()) continue;
+    if (values.empty() || program.ignored_gpus[flow.program.values[values[0]].gpu]) continue;
     ++tries;
     std::optional<Region> region = best_region(flow, values, cuts_of(flow, values[0]), taken);
     if (!region || !pays(*region)) continue;
@@ -111,7 +113,7 @@ Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
     return source.values[input].origin == Origin::Data &&
            !shape_of(source.type_of(input)).value_or(Shape()).empty();
   });
-  if (data.empty()) return tileable;
+  if (data.empty() || program.gpu_count() > 1) return tileable;
   const auto rows = [&](ValueId input) { return shape_of(source.type_of(input)).value_or(Shape()).at(0); };
   const ValueId largest = std::ranges::max(data, {}, [&](ValueId input) { return source.bytes_of(input); });
   const Extent batch = rows(largest);
@@ -128,7 +130,7 @@ Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
   if (batch.is_one()) return tileable;
   const Seed seed{data, {{}, batch}, labels == kMostBytes ? 2 : 2 * labels};
   Region region = grow_region(tileable.flow, seed, std::vector<bool>(source.ops.size()));
-  if (!pays(region) || region.slack > 0) return tileable;  // a slice along the batch mixes examples
+  if (!pays(region) || region.max_offset > 0) return tileable;  // a slice along the batch mixes examples
   start_with(std::move(region), kept_whole, tileable);
   if (!tileable.regions[0].is_one_loop_deep) tileable.regions.clear();
   return tileable;
@@ -142,7 +144,8 @@ Tileable find_region_around(const Program& program, const Values& values, std::o
   const Type& type = flow.program.type_of(largest);
   Values alike;
   std::ranges::copy_if(values, std::back_inserter(alike), [&](ValueId value) {
-    return to_string(flow.program.type_of(value)) == to_string(type);
+    return to_string(flow.program.type_of(value)) == to_string(type) &&
+           flow.program.values[value].gpu == flow.program.values[largest].gpu;
   });
   std::vector<Cut> cuts = cuts_of(flow, largest);
   if (axis) {

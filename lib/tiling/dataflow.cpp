@@ -30,6 +30,15 @@ bool has_only(const TilingRule& rule, const std::set<std::string>& symbols) {
   });
 }
 
+bool spans_gpus(const Program& program, const TilingRule& rule) {
+  GpuSet gpus;
+  for (const ValueId value : rule.values) {
+    if (value != kNone && program.is_on_device(value) && program.type_of(value).is_tensor())
+      gpus.set(program.values[value].gpu);
+  }
+  return gpus.count() > 1;
+}
+
 std::string_view obstacle_in_effects(const Op& op) {
   if (op.facts.effect == Effect::Random) return "a tile of it would draw other random numbers";
   if (op.facts.effect == Effect::Unknown) return "nothing is known of it";
@@ -83,6 +92,7 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
       if (source == kNone || program.ops[source].facts.is_copy() || !program.ops[source].facts.views.empty())
         obstacle = "it copies a layout that its tiles could not be joined in";
     }
+    if (spans_gpus(program, *rule)) obstacle = "its tensors are on several GPUs";
     if (!has_only(*rule, lengths)) obstacle = "one of its dynamic lengths is that of no input";
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
@@ -96,38 +106,38 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
       if (views_before[result] > kLongestChainOfViews) obstacle = "it ends a long chain of views";
     }
     if (!obstacle.empty()) continue;
-    for (Place place = 0; place < rule->operands; ++place) {
+    for (TensorIndex place = 0; place < rule->operands; ++place) {
       if (rule->values[place] != kNone) readers[rule->values[place]].emplace_back(id, place);
     }
     rules[id] = std::move(rule);
   }
 }
 
-Place Dataflow::place_of(ValueId value) const {
+TensorIndex Dataflow::place_of(ValueId value) const {
   const TilingRule& of = *rule(producers[value]);
-  return static_cast<Place>(std::find(of.values.begin() + of.operands, of.values.end(), value) -
-                            of.values.begin());
+  return static_cast<TensorIndex>(std::find(of.values.begin() + of.operands, of.values.end(), value) -
+                                  of.values.begin());
 }
 
-bool Dataflow::takes_any_value(const TilingRule& reader, Place place) const {
+bool Dataflow::takes_any_value(const TilingRule& reader, TensorIndex place) const {
   if (!reader.is_idle(place)) return false;
   const ValueId value = reader.values[place];
   const TilingRule* producer = rule(producers[value]);
   return reader.shapes[place] || (producer != nullptr && producer->is_idle(place_of(value)));
 }
 
-std::optional<Positions> Dataflow::propagate(OpId op, Place place, const Position& position) const {
+std::optional<Positions> Dataflow::propagate(OpId op, TensorIndex place, const Position& position) const {
   const TilingRule* of = rule(op);
   const std::optional<OpCut> cut =
       of == nullptr ? std::nullopt : cut_op(*of, of->shapes, place, position.cut);
   if (!cut) return std::nullopt;
-  const auto shift_at = [&](Place each) -> std::int64_t {
+  const auto shift_at = [&](TensorIndex each) -> std::int64_t {
     if (!cut->in_window || cut->cuts[each].value_or(Cut()).size == cut->cuts[of->source].value_or(Cut()).size)
       return 0;
     return of->role == TilingRule::Role::Slice ? -of->start : of->start;
   };
   Positions positions(of->places());
-  for (Place each = 0; each < of->places(); ++each) {
+  for (TensorIndex each = 0; each < of->places(); ++each) {
     const ValueId value = of->values[each];
     const std::optional<Cut>& own = cut->cuts[each];
     if (!of->shapes[each] || (!own && (each < of->operands || of->is_idle(each)))) continue;

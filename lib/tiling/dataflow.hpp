@@ -2,7 +2,7 @@
 
 // A program as tiling sees it: which ops can be cut, who reads what, and what else orders them.
 
-#include "frameworks/tiling_rule.hpp"
+#include "frameworks/tile_cuts.hpp"
 
 namespace graphopt::tiling {
 
@@ -22,7 +22,8 @@ struct Dataflow {
   Dataflow(Program prepared, const std::vector<ValueId>& kept_whole);
 
   /// Of all the op's tensors, if that at `place` has this position. Nothing if the op cannot be cut so.
-  [[nodiscard]] std::optional<Positions> propagate(OpId op, Place place, const Position& position) const;
+  [[nodiscard]] std::optional<Positions> propagate(OpId op, TensorIndex place,
+                                                   const Position& position) const;
 
   /// Null if the op cannot be cut.
   [[nodiscard]] const TilingRule* rule(OpId op) const {
@@ -38,19 +39,19 @@ struct Dataflow {
   }
 
   /// Of a value among its producer's tensors.
-  [[nodiscard]] Place place_of(ValueId value) const;
+  [[nodiscard]] TensorIndex place_of(ValueId value) const;
 
   /// Whether a tile can do without this operand: a constant, or a tile of the op that made it, will serve.
-  [[nodiscard]] bool takes_any_value(const TilingRule& reader, Place place) const;
+  [[nodiscard]] bool takes_any_value(const TilingRule& reader, TensorIndex place) const;
 
   Program program;
   std::vector<OpId> producers;
-  std::vector<std::optional<TilingRule>> rules;              ///< By op, as are the next two.
-  std::vector<std::string_view> obstacles;                   ///< Why it has no rule.
-  std::vector<std::vector<OpId>> after;                      ///< Its control dependencies.
-  std::vector<std::vector<std::pair<OpId, Place>>> readers;  ///< By value: those that have a rule.
-  std::vector<bool> is_returned;                             ///< By value: an output shares its storage.
-  std::vector<bool> is_overwritten;                          ///< By value: a later op writes its storage.
+  std::vector<std::optional<TilingRule>> rules;                    ///< By op, as are the next two.
+  std::vector<std::string_view> obstacles;                         ///< Why it has no rule.
+  std::vector<std::vector<OpId>> after;                            ///< Its control dependencies.
+  std::vector<std::vector<std::pair<OpId, TensorIndex>>> readers;  ///< By value: those that have a rule.
+  std::vector<bool> is_returned;     ///< By value: an output shares its storage.
+  std::vector<bool> is_overwritten;  ///< By value: a later op writes its storage.
 };
 
 /// An input that has this dynamic length as an axis, or kNone.

@@ -18,7 +18,7 @@ bool is_float_scalar(const Type& type) {
 std::vector<ValueId> contents_read_by(const Dataflow& flow, OpId id) {
   std::vector<ValueId> values;
   if (const TilingRule* rule = flow.rule(id)) {
-    for (Place place = 0; place < rule->operands; ++place) {
+    for (TensorIndex place = 0; place < rule->operands; ++place) {
       if (rule->shapes[place] && !rule->is_idle(place)) values.push_back(rule->values[place]);
     }
   } else {
@@ -53,9 +53,9 @@ std::vector<bool> find_late_values(const Dataflow& flow, const Region& region) {
 bool is_linear_in(const Dataflow& flow, OpId id, const std::vector<bool>& is_late) {
   const TilingRule* rule = flow.rule(id);
   if (rule == nullptr || flow.program.ops[id].operands.size() != rule->operands) return false;
-  std::vector<Place> late;
-  std::vector<Place> zeros;
-  for (Place place = 0; place < rule->places(); ++place) {
+  std::vector<TensorIndex> late;
+  std::vector<TensorIndex> zeros;
+  for (TensorIndex place = 0; place < rule->places(); ++place) {
     const ValueId value = rule->values[place];
     if (value == kNone) zeros.push_back(place);
     if (!rule->shapes[place] || rule->is_idle(place)) continue;
@@ -66,8 +66,8 @@ bool is_linear_in(const Dataflow& flow, OpId id, const std::vector<bool>& is_lat
     if (flow.is_fill(flow.producers[value]) && flow.rule(flow.producers[value])->number == 0)
       zeros.push_back(place);
   }
-  return std::ranges::any_of(rule->linear, [&](std::vector<Place> places) {
-    std::erase_if(places, [&](Place place) { return std::ranges::count(zeros, place) > 0; });
+  return std::ranges::any_of(rule->linear, [&](std::vector<TensorIndex> places) {
+    std::erase_if(places, [&](TensorIndex place) { return std::ranges::count(zeros, place) > 0; });
     return places == late;
   });
 }

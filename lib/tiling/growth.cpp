@@ -41,7 +41,7 @@ class Grower {
     return flow_.program.sized_type_of(value).elements() >= region_.seed.least_elements;
   }
 
-  [[nodiscard]] std::int64_t slack_of(const Position& position) const {
+  [[nodiscard]] std::int64_t offset_of(const Position& position) const {
     return std::max(std::abs(position.shift),
                     std::abs(position.cut.size.number - position.shift - region_.seed.cut.size.number));
   }
@@ -65,16 +65,16 @@ class Grower {
     }
   }
 
-  void visit(OpId op, Place place, const Position& position) {
+  void visit(OpId op, TensorIndex place, const Position& position) {
     if (taken_[op] || flow_.is_fill(op) || !region_.positions[op].empty()) return;
     std::optional<Positions> positions = flow_.propagate(op, place, position);
     const auto is_near = [&](const std::optional<Position>& each) {
-      return !each || 8 * slack_of(*each) <= region_.seed.cut.size.number;
+      return !each || 8 * offset_of(*each) <= region_.seed.cut.size.number;
     };
     if (!positions || !std::ranges::all_of(*positions, is_near)) return;
     const TilingRule& rule = *flow_.rule(op);
     region_.is_member[op] = !flow_.is_view(op);
-    for (Place each = 0; each < rule.places(); ++each) {
+    for (TensorIndex each = 0; each < rule.places(); ++each) {
       const std::optional<Position>& own = (*positions)[each];
       if (!own || rule.is_idle(each)) continue;
       reach(rule.values[each], *own);
@@ -91,14 +91,14 @@ class Grower {
   /// With `from_members`, only a large tile that a member made counts.
   [[nodiscard]] bool reads_a_tile(OpId op, bool from_members) const {
     const TilingRule& rule = *flow_.rule(op);
-    for (Place place = 0; place < rule.operands; ++place) {
+    for (TensorIndex place = 0; place < rule.operands; ++place) {
       const std::optional<Position>& position = region_.positions[op][place];
       if (!position || rule.is_idle(place)) continue;
       const ValueId value = rule.values[place];
-      const Way way = way_to(flow_, region_, value, *position);
-      if (!from_members && way != Way::Fill) return true;
-      if (is_large(value) &&
-          (way == Way::Tile || (way == Way::View && reads_a_tile(flow_.producers[value], true))))
+      const TileSource source = tile_source(flow_, region_, value, *position);
+      if (!from_members && source != TileSource::Fill) return true;
+      if (is_large(value) && (source == TileSource::Tile ||
+                              (source == TileSource::View && reads_a_tile(flow_.producers[value], true))))
         return true;
     }
     return false;
@@ -131,7 +131,7 @@ class Grower {
       const TilingRule& rule = *flow_.rule(id);
       bool has_inner_result = false;
       bool is_wrong = false;
-      for (Place place = rule.result(); place < rule.places(); ++place) {
+      for (TensorIndex place = rule.result(); place < rule.places(); ++place) {
         const ValueId result = rule.values[place];
         const bool is_whole = loops.is_needed_whole[result];
         has_inner_result |=
@@ -153,7 +153,7 @@ class Grower {
     region_.is_one_loop_deep = true;
     for (OpId id = 0; id < taken_.size(); ++id) {
       for (const std::optional<Position>& position : region_.positions[id])
-        region_.slack = std::max(region_.slack, position ? slack_of(*position) : 0);
+        region_.max_offset = std::max(region_.max_offset, position ? offset_of(*position) : 0);
       if (region_.is_member[id]) measure_member(id, loops);
       if (!region_.is_core[id]) continue;
       region_.is_one_loop_deep &= level.value_or(loops.level[id]) == loops.level[id];
@@ -161,13 +161,13 @@ class Grower {
     }
     const std::int64_t size =
         evaluate(region_.seed.cut.size.formula(), flow_.program.bindings).value_or(kMostBytes);
-    region_.most_tiles = size / (region_.slack + 1);
+    region_.most_tiles = size / (region_.max_offset + 1);
   }
 
   void measure_member(OpId id, const Loops& loops) {
     const TilingRule& rule = *flow_.rule(id);
     double width = 0;
-    for (Place place = 0; place < rule.places(); ++place) {
+    for (TensorIndex place = 0; place < rule.places(); ++place) {
       const std::optional<Position>& position = region_.positions[id][place];
       if (!rule.shapes[place] || rule.is_idle(place)) continue;
       const ValueId value = rule.values[place];
@@ -212,7 +212,7 @@ std::vector<Cut> cuts_of(const Dataflow& flow, ValueId value) {
   }
   // The rows of a matrix may be a batch of sequences, as another tensor of its op shows.
   if (const TilingRule* rule = flow.rule(flow.producers[value])) {
-    for (Place place = 0; place < rule->operands; ++place) {
+    for (TensorIndex place = 0; place < rule->operands; ++place) {
       const TilingRule* before =
           rule->shapes[place] ? flow.rule(flow.producers[rule->values[place]]) : nullptr;
       if (before != nullptr && before->role == TilingRule::Role::Reshape)

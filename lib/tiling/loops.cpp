@@ -46,14 +46,14 @@ class EdgeFinder {
   void read_in_tiles(const Region& region, OpId op) {
     const TilingRule& rule = *flow_.rule(op);
     follow_effects(op);
-    for (Place place = 0; place < rule.operands; ++place) {
+    for (TensorIndex place = 0; place < rule.operands; ++place) {
       const ValueId value = rule.values[place];
       const std::optional<Position>& position = region.positions[op][place];
       if (value == kNone || flow_.takes_any_value(rule, place)) continue;
-      const Way way = position ? way_to(flow_, region, value, *position) : Way::Slice;
-      if (way == Way::Slice) read_whole(value);
-      if (way == Way::View) read_in_tiles(region, flow_.producers[value]);
-      if (way == Way::Tile) loops_.edges[now_].push_back({flow_.producers[value], true});
+      const TileSource source = position ? tile_source(flow_, region, value, *position) : TileSource::Slice;
+      if (source == TileSource::Slice) read_whole(value);
+      if (source == TileSource::View) read_in_tiles(region, flow_.producers[value]);
+      if (source == TileSource::Tile) loops_.edges[now_].push_back({flow_.producers[value], true});
     }
   }
 
@@ -99,18 +99,18 @@ void find_leaders(Loops& loops) {
 
 }  // namespace
 
-Way way_to(const Dataflow& flow, const Region& region, ValueId value, const Position& position) {
+TileSource tile_source(const Dataflow& flow, const Region& region, ValueId value, const Position& position) {
   const OpId producer = flow.producers[value];
-  if (flow.is_fill(producer)) return Way::Fill;
-  if (producer == kNone || region.positions[producer].empty()) return Way::Slice;
+  if (flow.is_fill(producer)) return TileSource::Fill;
+  if (producer == kNone || region.positions[producer].empty()) return TileSource::Slice;
   const Positions& positions = region.positions[producer];
-  if (positions[flow.place_of(value)] != position) return Way::Slice;
-  if (region.is_member[producer]) return Way::Tile;
+  if (positions[flow.place_of(value)] != position) return TileSource::Slice;
+  if (region.is_member[producer]) return TileSource::Tile;
   // The proof knows a tile by the tiles that it is made from, so a view needs one.
   const Slot viewed = flow.program.ops[producer].facts.views[0].operand;
   const bool has_tile =
       positions[viewed] && !flow.is_fill(flow.producers[flow.rule(producer)->values[viewed]]);
-  return has_tile ? Way::View : Way::Slice;
+  return has_tile ? TileSource::View : TileSource::Slice;
 }
 
 bool Loops::takes_stand_in(const Dataflow& flow, const Op& op, Slot slot) const {

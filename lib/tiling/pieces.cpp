@@ -21,6 +21,21 @@ std::pair<Shape, std::size_t> isolate(Shape shape, const Cut& cut, bool is_exact
   return {std::move(shape), axis};
 }
 
+/// The tensors that are added while it lives have the original of `value`.
+class Deriving {
+ public:
+  Deriving(Builder& builder, ValueId value)
+      : builder_(builder), value_(value), first_(builder.next_value()) {}
+  Deriving(const Deriving&) = delete;
+  Deriving& operator=(const Deriving&) = delete;
+  ~Deriving() { builder_.derive_from(value_, first_); }
+
+ private:
+  Builder& builder_;
+  ValueId value_;
+  ValueId first_;
+};
+
 Shape without_ones(Shape shape) {
   std::erase_if(shape, [](const Extent& extent) { return extent.is_one(); });
   return shape;
@@ -59,6 +74,7 @@ ValueId Cutter::reshape(ValueId value, const Shape& to) {
 }
 
 ValueId Cutter::slice(ValueId whole, const Cut& cut, const Span& span) {
+  const Deriving deriving(builder_, whole);
   Shape isolated;
   std::size_t axis = 0;
   std::tie(isolated, axis) = isolate(shape(whole), cut, !cut.size.is_static());
@@ -101,6 +117,7 @@ ValueId Cutter::ready_for_reshape(ValueId tile, const Type& type) {
 }
 
 ValueId Cutter::dense(ValueId tile) {
+  const Deriving deriving(builder_, tile);
   return ops_.lay_out != nullptr && has_gaps_.contains(tile) ? ops_.lay_out(builder_, tile, {}, length_)
                                                              : tile;
 }
@@ -110,6 +127,7 @@ void Cutter::note_view(ValueId view, ValueId base) {
 }
 
 void Cutter::join(ValueId whole, const Cut& cut, std::vector<ValueId> tiles, const Integers& order) {
+  const Deriving deriving(builder_, whole);
   const auto [isolated, axis] = isolate(shape(whole), cut, false);
   const AxisCut found = locate(shape(whole), cut).value_or(AxisCut());
   for (ValueId& tile : tiles) {
@@ -124,11 +142,13 @@ void Cutter::join(ValueId whole, const Cut& cut, std::vector<ValueId> tiles, con
 }
 
 ValueId Cutter::add(ValueId total, ValueId addend, std::int64_t count) {
+  const Deriving deriving(builder_, addend);
   if (total != kNone) return ops_.accumulate(builder_, total, addend);
   return TensorBuilder(builder_).cast(addend, element_for_sum(builder_.program().type_of(addend), count));
 }
 
 void Cutter::finish_sum(ValueId whole, ValueId total, bool fresh) {
+  const Deriving deriving(builder_, whole);
   if (fresh && element(total) == element(whole))
     total = framework_of(builder_.program()).remat.copy(builder_, total, Copy::Local);
   builder_.rename_last(TensorBuilder(builder_).cast(total, element(whole)), whole);

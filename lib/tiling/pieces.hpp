@@ -19,6 +19,7 @@ struct Span {
 
 class Cutter {
  public:
+  /// What each method makes from a value has that value's original.
   explicit Cutter(Builder& builder);
 
   /// The type of a tile of `value`.

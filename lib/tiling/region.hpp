@@ -22,7 +22,7 @@ struct Region {
   std::vector<bool> is_member;
   std::vector<bool> is_core;
   std::int64_t most_tiles = 0;
-  std::int64_t slack = 0;  ///< The most by which a tensor's end lies off that of the region's axis.
+  std::int64_t max_offset = 0;  ///< The most by which a tensor's end lies off that of the region's axis.
 
   // Sizes of whole values, added up over the members.
   double inner_bytes = 0;   ///< Of those that only ever exist as tiles.
@@ -41,13 +41,13 @@ Region grow_region(const Dataflow& flow, const Seed& seed, const std::vector<boo
 std::vector<Cut> cuts_of(const Dataflow& flow, ValueId value);
 
 /// Where a tile of a value comes from.
-enum class Way : std::uint8_t {
+enum class TileSource : std::uint8_t {
   Tile,   ///< A member's tile is it.
   View,   ///< It is a view of a tile of another value.
   Fill,   ///< It has one number throughout.
   Slice,  ///< It is sliced from the whole.
 };
-Way way_to(const Dataflow& flow, const Region& region, ValueId value, const Position& position);
+TileSource tile_source(const Dataflow& flow, const Region& region, ValueId value, const Position& position);
 
 /// Groups the members of disjoint regions into loops: sets of ops that run together for one tile after
 /// another.

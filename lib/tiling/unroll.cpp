@@ -18,7 +18,7 @@ namespace {
 std::int64_t start_of(const Region& region, std::int64_t index, std::int64_t count) {
   const std::int64_t size = region.seed.cut.size.number;
   const std::int64_t start = size / count * index + size % count * index / count;
-  return size / count >= 64 + region.slack ? start / 8 * 8 : start;
+  return size / count >= 64 + region.max_offset ? start / 8 * 8 : start;
 }
 
 class Unroller {
@@ -94,7 +94,7 @@ class Unroller {
     const Region* region = loops_.region_of[producer];
     if (region == nullptr) throw InternalError("a value is read before its op is appended");
     const Op& op = program_.ops[producer];
-    const Place place = flow_.place_of(value);
+    const TensorIndex place = flow_.place_of(value);
     const Position position = region->positions[producer][place].value_or(Position());
     const auto slot = static_cast<Slot>(std::ranges::find(op.results, value) - op.results.begin());
     builder_.set_metadata(op.metadata);
@@ -116,7 +116,7 @@ class Unroller {
         const std::vector<ValueId> results = append_tile(id);
         for (Slot slot = 0; slot < results.size(); ++slot) {
           const ValueId result = program_.ops[id].results[slot];
-          const Place place = flow_.rule(id)->result(slot);
+          const TensorIndex place = flow_.rule(id)->result(slot);
           if (region_->positions[id][place] || flow_.rule(id)->is_idle(place)) {
             own_tiles_[result].push_back(results[slot]);
           } else if (loops_.is_needed_whole[result]) {
@@ -163,21 +163,22 @@ class Unroller {
   ValueId tile(ValueId value, const Position& position, const Metadata& metadata) {
     if (const ValueId known = latest(value, position, true); known != kNone) return known;
     const OpId producer = flow_.producers[value];
-    const Way way = way_to(flow_, *region_, value, position);
+    const TileSource source = tile_source(flow_, *region_, value, position);
     ValueId made = kNone;
-    if (way == Way::View) {
+    if (source == TileSource::View) {
       append_tile(producer);
       return latest(value, position, true);
     }
     // Once they are joined the tiles can go, and the whole may have been changed in place.
-    if (way == Way::Tile && !is_whole_[value]) {
+    if (source == TileSource::Tile && !is_whole_[value]) {
       made = own_tiles_.at(value)[static_cast<std::size_t>(index_)];
     } else {
-      if (way != Way::Fill) whole(value);
+      if (source != TileSource::Fill) whole(value);
       builder_.set_metadata(metadata);
-      made = way == Way::Fill ? cutter_.fill(cutter_.type_of(value, position.cut, span_at(position)),
-                                             flow_.rule(producer)->number)
-                              : cutter_.slice(value, position.cut, span_at(position));
+      made = source == TileSource::Fill
+                 ? cutter_.fill(cutter_.type_of(value, position.cut, span_at(position)),
+                                flow_.rule(producer)->number)
+                 : cutter_.slice(value, position.cut, span_at(position));
     }
     return latest(value, position, true) = made;
   }
@@ -200,7 +201,7 @@ class Unroller {
     const Op& op = program_.ops[id];
     std::vector<ValueId> opened(rule.operands, kNone);
     for (const bool idle : {false, true}) {
-      for (Place place = 0; place < rule.operands; ++place) {
+      for (TensorIndex place = 0; place < rule.operands; ++place) {
         const ValueId value = rule.values[place];
         const std::optional<Position>& position = region_->positions[id][place];
         if (value == kNone || flow_.takes_any_value(rule, place) != idle) continue;
@@ -266,7 +267,7 @@ class Unroller {
     double share = 1 / static_cast<double>(count_);
     double cut_bytes = 0;
     double all_bytes = 1;
-    for (Place place = 0; place < rule.places(); ++place) {
+    for (TensorIndex place = 0; place < rule.places(); ++place) {
       const std::optional<Position>& position = positions[place];
       const auto bytes = static_cast<double>(rule.shapes[place] ? program_.bytes_of(rule.values[place]) : 0);
       all_bytes += bytes;

@@ -31,8 +31,9 @@ def write(tool, name, *ops):
 
 def test_the_checker_includes_no_code_that_rewrites():
     """But for the ops' decompositions, on which only the verdict "equal up to rounding" rests."""
-    allowed = r"(support|ir|formats|analysis|check)/.*|frameworks/(prepare|tiling_rule).hpp"
-    sources = list((Path(__file__).parents[2] / "lib" / "check").iterdir())
+    shared = "prepare|tiling_rule|tile_cuts|decompositions"
+    allowed = rf"(support|ir|formats|analysis|check)/.*|frameworks/({shared}).hpp"
+    sources = list((Path(__file__).parents[2] / "lib" / "check").rglob("*.?pp"))
     assert sources
     for source in sources:
         text = source.read_text()

@@ -1,4 +1,4 @@
-#include "rewrite/dgc.hpp"
+#include "dgc/dgc.hpp"
 #include "tests/unit/testing.hpp"
 
 namespace graphopt::testing {

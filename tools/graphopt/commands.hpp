@@ -52,6 +52,8 @@ struct Arguments {
   bool timing = false;
   bool lists_passes = false;
   bool lists_ops = false;
+  bool only_parses = false;
+  bool peak_formulas = false;
   bool completes = false;
   bool json = false;
   bool no_verify = false;
@@ -82,6 +84,7 @@ Status run(const Arguments& arguments);
 
 /// Runs `command` as one of the ranks that mpirun started, if it did.
 Status among_ranks(Arguments arguments, Status (*command)(const Arguments&));
+Status parse(const Arguments& arguments);
 Status list_ops(const Arguments& arguments);
 Status list_passes(const Arguments& arguments);
 

@@ -164,6 +164,9 @@ void add_rewrite_options(CLI::App& app, Arguments& arguments) {
       ->type_name("FOLDER");
   app.add_flag("--timing", arguments.timing, "Log how long each pass takes");
   app.add_flag("--no-verify", arguments.no_verify, "Skip the proof after each pass");
+  app.add_flag("--peak-formulas", arguments.peak_formulas,
+               "With --json: give the peaks as formulas of the dynamic dimensions");
+  app.add_flag("--parse", arguments.only_parses, "Only parse the pipeline, and print its passes and options");
   app.add_flag("--list-passes", arguments.lists_passes, "Describe the passes and their options");
   app.add_flag("--list-ops", arguments.lists_ops, "List the ops that the runtime executes");
   app.add_option("--help-pass", arguments.help_pass, "Describe one pass")->type_name("NAME");

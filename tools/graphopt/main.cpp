@@ -8,12 +8,14 @@
 #include <spdlog/spdlog.h>
 
 #include "formats/files.hpp"
+#include "report/report.hpp"
 #include "support/assert.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 #include "tools/graphopt/commands.hpp"
 #include "tools/graphopt/completion.hpp"
 #include "tools/graphopt/flags.hpp"
+#include "tools/graphopt/parent.hpp"
 
 namespace graphopt::cli {
 namespace {
@@ -144,6 +146,7 @@ int dispatch(std::vector<std::string> words, bool explains_all = false) {
     write_file("-", completion_script(flags_by_command()));
     return 0;
   }
+  if (arguments.only_parses) return static_cast<int>(parse(arguments));
   if (arguments.lists_ops) return static_cast<int>(list_ops(arguments));
   if (arguments.lists_passes || !arguments.help_pass.empty()) return static_cast<int>(list_passes(arguments));
   if (may_be_bare && std::ranges::count(arguments.files, "") == 1) return dispatch(completed, true);
@@ -151,6 +154,17 @@ int dispatch(std::vector<std::string> words, bool explains_all = false) {
     fail("expected {}; see {} --help", join(command.files, " and "), app.get_name());
   const bool executes = command.run == run || arguments.run.is_asked;
   return static_cast<int>(executes ? among_ranks(arguments, command.run) : command.run(arguments));
+}
+
+/// The words are searched, and not parsed, since that may be what failed.
+int report_failure(const std::vector<std::string>& words, const Error& error,
+                   std::string_view prefix = "graphopt: error:") {
+  std::cerr << line_of("{} {}", prefix, error.what());
+  for (const std::string& item : error.items()) std::cerr << line_of("  {}", item);
+  const auto status = static_cast<int>(status_for(error.cause()));
+  const auto end = std::ranges::find(words, "--");
+  if (std::find(words.begin(), end, "--json") != end) std::cout << failure_json({status, error});
+  return status;
 }
 
 /// Messages quote names from files.
@@ -167,7 +181,8 @@ class PrintableSink final : public spdlog::sinks::base_sink<std::mutex> {
 }  // namespace graphopt::cli
 
 int main(int argc, char** argv) {
-  using graphopt::cli::Status;
+  using graphopt::Error;
+  using graphopt::cli::report_failure;
 #ifdef M_MXFAST
   // A program is millions of small blocks that are freed together, which glibc's fast bins make slow.
   mallopt(M_MXFAST, 0);
@@ -175,22 +190,24 @@ int main(int argc, char** argv) {
 #endif
   // So that a write past a size limit, or into a closed pipe, fails and is reported.
   for (const int signal : {SIGXFSZ, SIGPIPE}) static_cast<void>(std::signal(signal, SIG_IGN));
+  const std::vector<std::string> words(argv + 1, argv + argc);
   try {
+    graphopt::cli::end_with_parent();
     spdlog::set_default_logger(
         std::make_shared<spdlog::logger>("graphopt", std::make_shared<graphopt::cli::PrintableSink>()));
-    return graphopt::cli::dispatch({argv + 1, argv + argc});
-  } catch (const graphopt::Error& error) {
-    std::cerr << graphopt::line_of("graphopt: error: {}", error.what());
-    for (const std::string& item : error.items()) std::cerr << graphopt::line_of("  {}", item);
-    return static_cast<int>(graphopt::cli::status_for(error.cause()));
+    return graphopt::cli::dispatch(words);
+  } catch (const Error& error) {
+    return report_failure(words, error);
   } catch (const graphopt::InternalError& error) {
-    std::cerr << graphopt::line_of(
-        "graphopt: {}; this is a bug in graphopt, and nothing is wrong with the input", error.what());
+    const std::string message =
+        fmt::format("{}; this is a bug in graphopt, and nothing is wrong with the input", error.what());
+    return report_failure(words, Error(message, Error::Cause::CannotRun), "graphopt:");
   } catch (const std::bad_alloc&) {
-    std::cerr
-        << "graphopt: error: this machine, or this process's limit, has too little memory for the program\n";
+    return report_failure(
+        words, Error("this machine, or this process's limit, has too little memory for the program",
+                     Error::Cause::CannotRun));
   } catch (const std::exception& error) {
-    std::cerr << graphopt::line_of("graphopt: error: cannot go on: {}", error.what());
+    return report_failure(words,
+                          Error(fmt::format("cannot go on: {}", error.what()), Error::Cause::CannotRun));
   }
-  return static_cast<int>(Status::Undecided);
 }

@@ -93,6 +93,7 @@ PassSettings settings_for(const Arguments& arguments, const Program& program,
                           const std::vector<FileUse>& uses) {
   PassSettings settings{load_device(arguments, program), !arguments.no_verify, arguments.budget_share,
                         arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
+  settings.reports_peak_formulas = arguments.peak_formulas;
   if (arguments.dump_folder.empty()) return settings;
   remove_old_dumps(arguments.dump_folder, uses);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
@@ -109,6 +110,18 @@ void log_passes(const Arguments& arguments, const RewriteReport& report) {
       spdlog::info("{} took {}, and its proof and figures {}", pass.name, format_seconds(pass.pass_seconds),
                    format_seconds(pass.check_seconds));
   }
+}
+
+Status report_failed_proof(const Arguments& arguments, const std::string& pass, const check::Proof& proof) {
+  const Error error =
+      Error("nothing was written, as the result failed its proof (A is the pass's input, B its output): " +
+            proof.divergence)
+          .at(pass)
+          .at(display_name(arguments.files[0]));
+  const Status status = proof.verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
+  spdlog::error("{}", error.what());
+  if (arguments.json) write_file("-", failure_json({static_cast<int>(status), error}));
+  return status;
 }
 
 void note_unexplained(const Arguments& arguments, const RewriteReport& report, const Program& result) {
@@ -154,13 +167,7 @@ Status rewrite(const Arguments& arguments) {
     throw;
   }
   log_passes(arguments, report);
-  if (report.failure) {
-    spdlog::error(
-        "{}: {}: nothing was written, as the result failed its proof (A is the pass's input, B its output): "
-        "{}",
-        in, report.passes.back().name, report.failure->divergence);
-    return report.failure->verdict == check::Verdict::Unknown ? Status::Undecided : Status::Different;
-  }
+  if (report.failure) return report_failed_proof(arguments, report.passes.back().name, *report.failure);
   note_unexplained(arguments, report, program);
   std::vector<FileToWrite> files;
   if (companions) files = companion_files(*companions, out, uses);
@@ -173,10 +180,12 @@ Status rewrite(const Arguments& arguments) {
     write_page(arguments, *input, outcome, settings);
   }
 
-  const bool is_over = !failures.empty();
-  if (!is_over) write_files(files);
-  print_report(uses, arguments.json ? rewrite_json(report) : rewrite_text(report, !arguments.explains_all));
-  return is_over ? Status::Different : Status::Done;
+  std::optional<Failure> over;
+  if (!failures.empty()) over = {static_cast<int>(Status::Different), Error(join(failures, "; "))};
+  if (!over) write_files(files);
+  print_report(uses,
+               arguments.json ? rewrite_json(report, over) : rewrite_text(report, !arguments.explains_all));
+  return over ? Status::Different : Status::Done;
 }
 
 }  // namespace graphopt::cli

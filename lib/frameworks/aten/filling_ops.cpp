@@ -74,7 +74,9 @@ bool append_without_dropout(Builder& builder, const Op& op) {
 void add_filling_ops(OpTable& ops) {
   ops.add("ones new_ones", {.lower = fill_with(1), .tiling = tiling::fill(1)});
   ops.add("ones_like",
-          {.lower = fill_with(1), .tiling = tiling::fill(1), .decompose = tiling::scalar_ones_as_constant});
+          {.lower = fill_with(1),
+           .tiling = tiling::fill(1),
+           .decompose = {tiling::scalar_ones_as_constant, "ones like a scalar are the constant 1"}});
   ops.add("zeros zeros_like new_zeros", {.lower = fill_with(0.0), .tiling = tiling::fill(0.0)});
   ops.add("empty.memory_format empty_permuted empty_strided empty_like new_empty new_empty_strided zero",
           {.lower = fill_with(0.0)});
@@ -99,10 +101,11 @@ void add_filling_ops(OpTable& ops) {
   add_random("bernoulli", bernoulli([](C c) { return Formula(c.in(0)); }));
   add_random("bernoulli.p bernoulli.Tensor", bernoulli([](C c) { return argument(c, "p", 1); }));
 
-  ops.add("native_dropout", {.refine = refine_dropout,
-                             .lower = dropout,
-                             .decompose = tiling::dropout_as_mask,
-                             .append_for_inference = append_without_dropout});
+  ops.add("native_dropout",
+          {.refine = refine_dropout,
+           .lower = dropout,
+           .decompose = {tiling::dropout_as_mask, "dropout is its mask, drawn apart, applied and scaled"},
+           .append_for_inference = append_without_dropout});
   ops.add("native_dropout_backward",
           {.lower = elementwise([](C c) { return c.in(0) * c.in(1) * c.real("scale"); }),
            .tiling = tiling::pointwise({{0}})});

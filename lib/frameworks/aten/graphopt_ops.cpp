@@ -88,6 +88,8 @@ void add_graphopt_ops(OpTable& ops) {
            .lower = boundary});
   ops.add("graphopt::integers",
           {.length_role = LengthRole::Table, .lower = [](C c) { c.set_integers(c.integers("values")); }});
+  ops.add("graphopt::with_part", {.in_place = "graphopt.with_part_.default"});
+  ops.add("graphopt::with_part_", {.facts = {.views = {{0, 0}}, .writes = {0}}});
   ops.add("graphopt::add_up", {.lower = add_up, .takes_padding = true});
 
   ops.add("graphopt::sgd",

@@ -64,12 +64,17 @@ void add_layer_ops(OpTable& ops) {
   ops.add("mm bmm", {.lower = [](C c) { matmul(c.emit, c.out(), c.in(0), c.in(1)); },
                      .tiling = tiling::spelt("*mk *kn *mn", {{0}, {1}})});
   ops.add("addmm", {.lower = [](C c) { addmm_into(c, c.out()); }, .tiling = tiling::addmm});
-  ops.add("addmm.out", {.lower = addmm_out, .decompose = tiling::fused_sum_as_product});
+  ops.add("addmm.out",
+          {.lower = addmm_out,
+           .decompose = {tiling::fused_sum_as_product, "addmm into its own addend is mm and then add_"}});
   ops.add("baddbmm", {.lower = [](C c) { addmm_into(c, c.out()); }});
   ops.add("_grouped_mm graphopt::grouped_mm", {.lower = grouped_mm});
 
   ops.add("nll_loss_forward",
-          {.lower = nll_loss, .tiling = tiling::nll_loss, .decompose = tiling::mean_loss_as_sum});
+          {.lower = nll_loss,
+           .tiling = tiling::nll_loss,
+           .decompose = {tiling::mean_loss_as_sum,
+                         "a mean nll_loss is the summed loss divided by the weight of its labels"}});
   ops.add("nll_loss_backward", {.lower = nll_loss_backward, .tiling = tiling::nll_loss_backward});
   ops.add("nll_loss2d_forward", {.lower = nll_loss});
   ops.add("nll_loss2d_backward", {.lower = nll_loss_backward});

@@ -104,7 +104,7 @@ void add_reduction_ops(OpTable& ops) {
   ops.add("mean mean.dim",
           {.lower = [](C c) { sum_over(c.emit, c.out(), c.in(0), c.in(0), c.integers("dim"), true); },
            .tiling = tiling::reduction(false, {{0}}),
-           .decompose = tiling::mean_as_sum});
+           .decompose = {tiling::mean_as_sum, "a mean is a sum divided by the count"}});
   ops.add("prod prod.dim_int", {.lower = reducing(Reduction::Product)});
   ops.add("amax", {.lower = reducing(Reduction::Maximum), .tiling = by_rows});
   ops.add("amin", {.lower = reducing(Reduction::Minimum), .tiling = by_rows});

@@ -7,7 +7,7 @@
 
 namespace graphopt::aten::tiling {
 
-using Linear = std::vector<std::vector<Place>>;
+using Linear = std::vector<std::vector<TensorIndex>>;
 using Call = const OpContext&;
 
 /// `words` are as for `TilingRule::label`.

@@ -28,14 +28,14 @@ std::optional<double> real_number(Call call, std::string_view name) {
   return attribute == nullptr ? std::nullopt : attribute->value.real();
 }
 
-std::vector<Place> every_place(const TilingRule& rule) {
-  std::vector<Place> places(rule.places());
+std::vector<TensorIndex> every_place(const TilingRule& rule) {
+  std::vector<TensorIndex> places(rule.places());
   std::iota(places.begin(), places.end(), 0);
   return places;
 }
 
-std::vector<Place> every_operand(const TilingRule& rule) {
-  std::vector<Place> places = every_place(rule);
+std::vector<TensorIndex> every_operand(const TilingRule& rule) {
+  std::vector<TensorIndex> places = every_place(rule);
   places.resize(rule.operands);
   return places;
 }
@@ -62,13 +62,13 @@ std::optional<Extent> length_in(Call call, ValueId value, int depth = 0) {
 }
 
 /// The attribute is the shape of result 0. Its computed items are the operands from `first` on.
-void note_sizes(Call call, TilingRule& rule, const char* name, Place first) {
+void note_sizes(Call call, TilingRule& rule, const char* name, TensorIndex first) {
   const Attribute* attribute = call.op.attribute(name);
   const std::optional<Shape>& shape = rule.shapes[rule.result()];
   const AttributeList items = attribute == nullptr ? AttributeList() : attribute->value.items();
   rule.is_void |= attribute == nullptr || !shape || items.size() != shape->size();
   if (rule.is_void || !shape) return;
-  Place next = first;
+  TensorIndex next = first;
   for (std::size_t axis = 0; axis < items.size(); ++axis) {
     const Extent& extent = (*shape)[axis];
     const auto* number = std::get_if<std::int64_t>(&items[axis]);
@@ -97,7 +97,7 @@ void note_sizes(Call call, TilingRule& rule, const char* name, Place first) {
 }
 
 /// For a slice of `wide`, which is `narrow`. If its bounds are not plain numbers, its axis stays whole.
-void note_window(Call call, TilingRule& rule, Place wide, Place narrow, Role role) {
+void note_window(Call call, TilingRule& rule, TensorIndex wide, TensorIndex narrow, Role role) {
   label_alike(rule, {wide, narrow});
   rule.linear = {{0}};
   const std::size_t axis = rule.axis_of(wide, whole_number(call, rule, "dim"));
@@ -129,7 +129,7 @@ void note_window(Call call, TilingRule& rule, Place wide, Place narrow, Role rol
 }
 
 /// `place` is `whole` without the axis of the attribute `dim`.
-void label_without_dim(Call call, TilingRule& rule, Place whole, Place place) {
+void label_without_dim(Call call, TilingRule& rule, TensorIndex whole, TensorIndex place) {
   const std::int64_t axis = whole_number(call, rule, "dim");
   label_reduction(rule, whole, place, {axis});
   rule.keep_whole(whole, axis);
@@ -144,8 +144,8 @@ void keep_normalized_whole(Call call, TilingRule& rule) {
 }
 
 /// Only the batch can be cut.
-void label_batch(TilingRule& rule, std::initializer_list<Place> places) {
-  for (const Place place : places) {
+void label_batch(TilingRule& rule, std::initializer_list<TensorIndex> places) {
+  for (const TensorIndex place : places) {
     if (place < rule.places() && !rule.factors[place].empty()) rule.factors[place][0] = 'n';
   }
 }
@@ -154,7 +154,7 @@ constexpr std::int64_t kNoReduction = 0;
 constexpr std::int64_t kSumReduction = 2;
 
 /// A mask broadcasts over the batch and the heads.
-void label_attention_mask(TilingRule& rule, Place place) {
+void label_attention_mask(TilingRule& rule, TensorIndex place) {
   if (place >= rule.operands || rule.factors[place].size() <= 2) return;
   rule.label(place, rule.factors[place].size() == 3 ? "h.." : "bh..");
   const std::optional<Shape>& shape = rule.shapes[place];
@@ -191,7 +191,7 @@ TilingRuleMaker reduction(bool is_sum, const Linear& linear) {
   return [=](Call call, TilingRule& rule) {
     const Integers axes = whole_numbers(call, rule, "dim");
     std::vector<std::size_t> reduced;
-    for (Place place = rule.result(); place < rule.places(); ++place)
+    for (TensorIndex place = rule.result(); place < rule.places(); ++place)
       reduced = label_reduction(rule, 0, place, axes);
     const Element element = call.type(call.op.results[0]).element;
     for (const std::size_t axis : reduced) {
@@ -222,7 +222,7 @@ TilingRuleMaker fill(double number) {
     rule.number = number;
     if (call.op.attribute("size") == nullptr) return;
     const Attribute* sizes = call.op.attribute("size");
-    const auto computed = static_cast<Place>(std::ranges::count_if(
+    const auto computed = static_cast<TensorIndex>(std::ranges::count_if(
         sizes->value.items(), [](const AttributeValue& item) { return is_operand(item); }));
     note_sizes(call, rule, "size", rule.operands - std::min(computed, rule.operands));
   };
@@ -262,7 +262,7 @@ void copy_into(Call call, TilingRule& rule) {
   conversion(call, rule);
   rule.idle = {0};
   rule.source = 1;
-  for (std::vector<Place>& operands : rule.linear) operands = {1};
+  for (std::vector<TensorIndex>& operands : rule.linear) operands = {1};
 }
 
 void masked_fill(Call call, TilingRule& rule) {
@@ -297,7 +297,8 @@ void slice_backward(Call call, TilingRule& rule) {
 }
 
 void select(Call call, TilingRule& rule) {
-  for (Place place = rule.result(); place < rule.places(); ++place) label_without_dim(call, rule, 0, place);
+  for (TensorIndex place = rule.result(); place < rule.places(); ++place)
+    label_without_dim(call, rule, 0, place);
   rule.linear = {{0}};
 }
 
@@ -322,7 +323,8 @@ void cat(Call call, TilingRule& rule) {
 }
 
 void stack(Call call, TilingRule& rule) {
-  for (Place place = 0; place < rule.operands; ++place) label_without_dim(call, rule, rule.result(), place);
+  for (TensorIndex place = 0; place < rule.operands; ++place)
+    label_without_dim(call, rule, rule.result(), place);
   rule.linear = {every_operand(rule)};
 }
 
@@ -389,15 +391,15 @@ void addmm(Call call, TilingRule& rule) {
 }
 
 void layer_norm(Call call, TilingRule& rule) {
-  std::vector<Place> alike{0};
-  for (Place place = rule.result(); place < rule.places(); ++place) alike.push_back(place);
+  std::vector<TensorIndex> alike{0};
+  for (TensorIndex place = rule.result(); place < rule.places(); ++place) alike.push_back(place);
   label_alike(rule, alike);
   keep_normalized_whole(call, rule);
 }
 
 // The operands are the gradient, the input, one or two statistics, and then the parameters.
 void layer_norm_backward(Call call, TilingRule& rule) {
-  std::vector<Place> alike{0, 1, 2, rule.result()};
+  std::vector<TensorIndex> alike{0, 1, 2, rule.result()};
   if (call.op.results.size() == 3) alike.push_back(3);
   rule.dense = {2, 3};
   label_alike(rule, alike);
@@ -429,7 +431,7 @@ void attention_backward(Call call, TilingRule& rule) {
   rule.is_void |= real_number(call, "dropout_p").value_or(0) != 0;
   spelt("bh.. bh.. bh.. bh.. bh.. bh.", {{0}})(call, rule);
   label_attention_mask(rule, 6);
-  for (Place place = rule.result(); place < rule.places(); ++place) rule.label(place, "bh..");
+  for (TensorIndex place = rule.result(); place < rule.places(); ++place) rule.label(place, "bh..");
   rule.grouped = 'h';
 }
 
@@ -437,7 +439,7 @@ void attention_backward(Call call, TilingRule& rule) {
 // of one length, neither reads them.
 void card_attention(Call call, TilingRule& rule) {
   rule.is_void |= real_number(call, "dropout_p").value_or(0) != 0 || call.op.get("return_debug_mask", false);
-  for (Place place = 0; place < rule.places(); ++place) {
+  for (TensorIndex place = 0; place < rule.places(); ++place) {
     const std::optional<Shape>& shape = rule.shapes[place];
     const bool is_data = shape && shape->size() >= 3;
     const bool is_integer_vector =

@@ -219,7 +219,8 @@ void add_view_ops(OpTable& ops) {
 
   ops.add("sym_size.int",
           {.lower = layout_number([](const Lowering& c, const View& x) { return x.dim(c.integer("dim")); }),
-           .decompose = tiling::size_from_input});
+           .decompose = {tiling::size_from_input,
+                         "a dynamic length is the product of the lengths of inputs that its type names"}});
   ops.add("sym_stride.int", {.lower = layout_number([](const Lowering& c, const View& x) {
                                return x.strides[x.axis(c.integer("dim"))];
                              })});

@@ -2,6 +2,7 @@
 // its CPU kernels. cuDNN takes other amounts, which only a profile can tell.
 
 #include "frameworks/paddle/paddle.hpp"
+#include "ir/polynomial.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::paddle {
@@ -14,7 +15,7 @@ double byte_count(const Type& type) { return static_cast<double>(type.bytes()); 
 
 // The kernel unfolds one image and one group at a time into a matrix (im2col), unless its window is one
 // pixel. Images with their channels last are transposed first.
-double convolution_scratch(const OpContext& call) {
+Polynomial convolution_scratch(const OpContext& call) {
   const Op& op = call.op;
   const Type& input = operand_type(call, {"input", "x"});
   const Type& filter = operand_type(call, {"filter"});
@@ -60,12 +61,12 @@ double recurrent_reserve(const OpContext& call) {
   return sizes.directions * sizes.elements * (sizes.layers * (sizes.kept + 1) - 1 + kMask);
 }
 
-double recurrent_scratch(const OpContext& call) {
+Polynomial recurrent_scratch(const OpContext& call) {
   const RecurrentSizes sizes(call);
   return sizes.bytes * ((sizes.layers > 1 ? sizes.directions : 0) + 2 * (sizes.directions - 1));
 }
 
-double recurrent_gradient_scratch(const OpContext& call) {
+Polynomial recurrent_gradient_scratch(const OpContext& call) {
   const RecurrentSizes sizes(call);
   const double between_layers = sizes.layers > 1 ? std::min(sizes.layers, 3.0) : 0;
   const double unwanted =

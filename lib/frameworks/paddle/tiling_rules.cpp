@@ -12,8 +12,8 @@ using Role = TilingRule::Role;
 bool is_gradient(Call call) { return call.op.facts.kind == OpKind::Gradient; }
 
 /// The places of a tensor and of its gradient. The rule is void if a pack has moved them.
-std::vector<Place> places_of(Call call, TilingRule& rule, std::string_view name) {
-  std::vector<Place> places;
+std::vector<TensorIndex> places_of(Call call, TilingRule& rule, std::string_view name) {
+  std::vector<TensorIndex> places;
   rule.is_void |= !call.record.signature || rule.operands != call.op.operands.size();
   if (rule.is_void || !call.record.signature) return places;
   for (const std::string& each : {std::string(name), std::string(name) + "_grad"}) {
@@ -21,21 +21,21 @@ std::vector<Place> places_of(Call call, TilingRule& rule, std::string_view name)
     if (const Slot slot = call.record.signature->result(each); slot != kNone)
       places.push_back(rule.result(slot));
   }
-  std::erase_if(places, [&](Place place) { return !rule.shapes[place]; });
+  std::erase_if(places, [&](TensorIndex place) { return !rule.shapes[place]; });
   return places;
 }
 
 /// The first of them.
-Place place_of(Call call, TilingRule& rule, std::string_view name) {
-  const std::vector<Place> places = places_of(call, rule, name);
+TensorIndex place_of(Call call, TilingRule& rule, std::string_view name) {
+  const std::vector<TensorIndex> places = places_of(call, rule, name);
   rule.is_void |= places.empty();
   return places.empty() ? 0 : places[0];
 }
 
 /// Gives all places of a name the factors of its first.
 void spread(Call call, TilingRule& rule, std::string_view name) {
-  const std::vector<Place> places = places_of(call, rule, name);
-  for (const Place place : places) {
+  const std::vector<TensorIndex> places = places_of(call, rule, name);
+  for (const TensorIndex place : places) {
     rule.is_void |= rule.shapes[place] != rule.shapes[places[0]];
     rule.factors[place] = rule.factors[places[0]];
   }
@@ -43,15 +43,15 @@ void spread(Call call, TilingRule& rule, std::string_view name) {
 
 /// Ends a rule. A gradient op is linear in the gradients that it is given, and sums over the axes along which
 /// an operand was broadcast.
-void finish(Call call, TilingRule& rule, const std::vector<std::vector<Place>>& linear = {}) {
+void finish(Call call, TilingRule& rule, const std::vector<std::vector<TensorIndex>>& linear = {}) {
   rule.linear = linear;
   rule.is_void |= is_gradient(call) && rule.operands != call.op.operands.size();
   if (!is_gradient(call) || !call.record.signature || rule.is_void) return;
   rule.linear = {{}};
-  for (Place place = 0; place < rule.operands; ++place) {
+  for (TensorIndex place = 0; place < rule.operands; ++place) {
     if (call.record.signature->operands[place].ends_with("_grad")) rule.linear[0].push_back(place);
   }
-  for (Place place = rule.result(); place < rule.places(); ++place) {
+  for (TensorIndex place = rule.result(); place < rule.places(); ++place) {
     const std::optional<Shape>& shape = rule.shapes[place];
     for (std::size_t axis = 0; shape && axis < shape->size(); ++axis) {
       if ((*shape)[axis].is_one()) rule.factors[place][axis] = kWhole;
@@ -60,7 +60,7 @@ void finish(Call call, TilingRule& rule, const std::vector<std::vector<Place>>& 
 }
 
 void label(Call call, TilingRule& rule, std::string_view name, std::string_view letters) {
-  for (const Place place : places_of(call, rule, name)) rule.label(place, letters);
+  for (const TensorIndex place : places_of(call, rule, name)) rule.label(place, letters);
 }
 
 /// The contents of a constant operand. The rule is void if it is computed.
@@ -81,8 +81,8 @@ void reduce(Call call, TilingRule& rule, bool is_sum) {
   const Slot slot = slot_of(call, "axis");
   Integers axes = slot == kNone ? call.op.get("axis", Integers()) : constant(call, rule, slot);
   if (call.op.get("reduce_all", false)) axes.clear();
-  const Place whole = place_of(call, rule, "x");
-  const Place reduced = place_of(call, rule, "out");
+  const TensorIndex whole = place_of(call, rule, "x");
+  const TensorIndex reduced = place_of(call, rule, "out");
   if (rule.is_void) return;
   const std::vector<std::size_t> dropped = label_reduction(rule, whole, reduced, axes);
   spread(call, rule, "x");
@@ -146,7 +146,7 @@ void pointwise(Call call, TilingRule& rule) {
 void addition(Call call, TilingRule& rule) {
   pointwise(call, rule);
   if (is_gradient(call)) return;
-  rule.linear = {std::vector<Place>(rule.operands)};
+  rule.linear = {std::vector<TensorIndex>(rule.operands)};
   std::iota(rule.linear[0].begin(), rule.linear[0].end(), 0);
   if (call.op.name == "pd_op.add" || call.op.name == "pd_op.add_") rule.role = Role::Add;
 }
@@ -211,14 +211,14 @@ void reshape(Call call, TilingRule& rule) {
 }
 
 void transpose(Call call, TilingRule& rule) {
-  const Place original = place_of(call, rule, "x");
+  const TensorIndex original = place_of(call, rule, "x");
   label_permutation(rule, original, place_of(call, rule, "out"), call.op.get("perm", Integers()));
   finish(call, rule, {{0}});
 }
 
 void slice(Call call, TilingRule& rule) {
-  const Place wide = place_of(call, rule, "input");
-  const Place narrow = place_of(call, rule, "out");
+  const TensorIndex wide = place_of(call, rule, "input");
+  const TensorIndex narrow = place_of(call, rule, "out");
   const Integers axes = call.op.get("axes", Integers());
   const Integers dropped = call.op.get("decrease_axis", Integers());
   const Slot first = slot_of(call, "starts");
@@ -256,7 +256,7 @@ void concat(Call call, TilingRule& rule) {
   const Integers axis = constant(call, rule, 1);
   rule.is_void |= is_gradient(call) || axis.size() != 1 || rule.operands < 2;
   if (rule.is_void) return;
-  std::vector<Place> places(rule.operands - 1);
+  std::vector<TensorIndex> places(rule.operands - 1);
   std::iota(places.begin(), places.end(), 0);
   rule.linear = {places};
   places.push_back(rule.result());
@@ -270,7 +270,7 @@ void sum(Call call, TilingRule& rule) { reduce(call, rule, true); }
 void reduction(Call call, TilingRule& rule) { reduce(call, rule, false); }
 
 void along_axis(Call call, TilingRule& rule) {
-  std::vector<Place> places(rule.places());
+  std::vector<TensorIndex> places(rule.places());
   std::iota(places.begin(), places.end(), 0);
   label_alike(rule, places);
   rule.keep_whole(0, call.op.get<std::int64_t>("axis", -1));
@@ -294,7 +294,7 @@ void linear(Call call, TilingRule& rule) {
 
 void layer_norm(Call call, TilingRule& rule) {
   const auto first = call.op.get<std::int64_t>("begin_norm_axis", 1);
-  const Place x = place_of(call, rule, "x");
+  const TensorIndex x = place_of(call, rule, "x");
   const std::size_t rows = rule.axis_of(x, first);
   if (rule.is_void) return;
   const std::string letters = "*" + std::string(rule.factors[x].size() - rows, '.');
@@ -302,7 +302,8 @@ void layer_norm(Call call, TilingRule& rule) {
   label(call, rule, "out", letters);
   for (const char* name : {"mean", "variance"}) {
     label(call, rule, name, "*");
-    for (const Place place : places_of(call, rule, name)) rule.is_void |= rule.factors[place].size() != rows;
+    for (const TensorIndex place : places_of(call, rule, name))
+      rule.is_void |= rule.factors[place].size() != rows;
   }
   finish(call, rule);
 }

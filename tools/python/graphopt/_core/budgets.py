@@ -3,12 +3,11 @@
 import numbers
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from graphopt._core.executable import GraphoptError, rewrite_text
-
-_EMPTY_PROGRAM = '{"format":"graphopt","version":1,"inputs":[],"ops":[],"outputs":[]}'
+from graphopt._core.executable import GraphoptError, parse_pipeline
 
 
 def size_text(size: float) -> str:
@@ -19,44 +18,48 @@ def size_text(size: float) -> str:
     return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
 
 
-def parse_bytes(option: str, size: object) -> int:
-    """A number of bytes, or a text such as `20GiB`, which the program reads."""
-    if isinstance(size, numbers.Real) and 1 < float(size) < 2**62:
-        return int(float(size))
-    if not isinstance(size, str) or re.search(r"""[{}"'%=]|^\W*$|min""", size):
-        raise GraphoptError(f'{option}: {size!r} is not a size; give bytes, or a text such as "20GiB"')
+def _parse_option(name: str, like: str, given: object) -> Any:
+    """A number of bytes, or a text that the executable reads as it does the option `like` of `fit`."""
+    if isinstance(given, numbers.Real) and 1 < float(given) < 2**62:
+        return int(float(given))
+    if not isinstance(given, str) or not given.strip() or '"' in given:
+        raise GraphoptError(f'{name}: {given!r} is not a size; give bytes, or a text such as "20GiB"')
     try:
-        report = rewrite_text(_EMPTY_PROGRAM, f"fit{{budget={''.join(size.split())}}}")[1]
+        return parse_pipeline(f'fit{{{like}="{"".join(given.split())}"}}')[0]["options"][like]
     except GraphoptError as error:
-        raise GraphoptError(f"{option}: {str(error).rpartition('budget: ')[2]}", error.status) from None
-    return int(report["passes"][0]["counts"]["budget_bytes"])
+        if not error.details:
+            raise
+        raise GraphoptError(f"{name}: {error.details['reason']}", error.status, error.details) from None
+
+
+def parse_bytes(option: str, size: object) -> int:
+    """A number of bytes, or a text such as `20GiB`."""
+    return int(_parse_option(option, "device_memory", size))
 
 
 @dataclass(frozen=True)
 class Budget:
-    """With neither field it is what the device has free. A share of 0 asks for the lowest peak."""
+    """With neither size it is what the device has free. A share of 0 asks for the lowest peak."""
 
     bytes: int | None = None
     share: float | None = None  # of the largest step so far, in eager mode
+    text: str = field(default="", compare=False)  # as the user gave it, for messages
 
     @staticmethod
     def parse(budget: object) -> "Budget":
         if budget is None:
             return Budget()
-        if isinstance(budget, str) and budget.strip() == "min":
-            return Budget(share=0.0)
+        text = str(budget)
         if isinstance(budget, float) and 0 < budget <= 1:
             raise GraphoptError(
                 f'budget: {budget} is not a number of bytes; for a share, give "{100 * budget:g}%"'
             )
-        if not isinstance(budget, str) or not budget.strip().endswith("%"):
-            return Budget(bytes=parse_bytes("budget", budget))
-        if (
-            not re.fullmatch(r"\s*\d*\.?\d+\s*%\s*", budget)
-            or (share := float(budget.strip()[:-1]) / 100) == 0
-        ):
+        parsed = _parse_option("budget", "budget", budget)
+        if isinstance(parsed, int):
+            return Budget(bytes=parsed, text=text)
+        if parsed == {"share": 0}:
             raise GraphoptError(f'budget: {budget!r} is not a share such as "50%"')
-        return Budget(share=share)
+        return Budget(share=0.0 if parsed == "min" else parsed["share"], text=text)
 
     def is_free_memory(self) -> bool:
         return self.bytes is None and self.share is None

@@ -1,5 +1,6 @@
 """Finds the graphopt executable, runs it, and returns its JSON reports."""
 
+import contextlib
 import functools
 import json
 import os
@@ -14,13 +15,16 @@ from typing import Any
 StrPath = str | os.PathLike[str]
 Report = dict[str, Any]
 
+BUDGET_NOT_MET = 3  # the exit status
+
 
 class GraphoptError(RuntimeError):
-    """Carries graphopt's message, and its exit status if the program ran."""
+    """Carries graphopt's message, and if the executable ran, its exit status and its JSON `error`."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, details: Report | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.details: Report = details or {}
 
 
 class GraphoptWarning(UserWarning):
@@ -71,17 +75,32 @@ def _report(
     ]
     try:
         done = subprocess.run(
-            command, input=text, capture_output=True, encoding="utf-8", errors="replace", check=False
+            command,
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+            env=os.environ | {"GRAPHOPT_PARENT": str(os.getpid())},  # it ends if this process does
         )
     except OSError as error:
         raise GraphoptError(f"cannot run {command[0]}: {error.strerror}") from error
-    if not done.stdout or (done.returncode != 0 and words[0].startswith("--passes")):
+    report: Report = {}
+    with contextlib.suppress(ValueError):  # a process that is killed leaves no whole report
+        report = json.loads(done.stdout)
+    if not report or "error" in report:
         lines = [line for line in done.stderr.splitlines() if not line.startswith("graphopt: info:")]
         raise GraphoptError(
-            "\n".join(lines) or f"graphopt ended with status {done.returncode}", done.returncode
+            "\n".join(lines) or f"graphopt ended with status {done.returncode}",
+            done.returncode,
+            report.get("error"),
         )
-    report: Report = json.loads(done.stdout)
     return report
+
+
+def parse_pipeline(passes: str) -> list[Report]:
+    """The `name` of each pass, the `options` that it is given, and each of those as `text`."""
+    return list(_report([f"--passes={passes}", "--parse"], [])["passes"])
 
 
 def rewrite(

@@ -1,7 +1,6 @@
 """Plans one traced call of a fitted layer for a budget."""
 
 import math
-import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +11,10 @@ import paddle
 
 from graphopt._core.budgets import Budget, size_text
 from graphopt._core.cache import rewrite_cached
-from graphopt._core.executable import GraphoptError, Report, listing, rewrite_text
+from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError, Report, listing, rewrite_text
 from graphopt.paddle._calls import Call, Trace
 from graphopt.paddle._pairs import SplitPair
 from graphopt.paddle._training import TrainingProgram
-
-_BUDGET_NOT_MET = 3
-_SHARE_FOR_SCRATCH = 0.08  # of the budget, unless a profile gives the scratch
 
 
 @dataclass(frozen=True)
@@ -70,27 +66,22 @@ class Step:
 
     def _rewrite(self, budget: Budget, limit: int, options: str) -> tuple[str, str, Report]:
         """The pipeline, the planned program and the report."""
-
-        def rewrite(goal: str) -> tuple[str, str, Report]:
-            passes = f"fit{{{goal} {options}}}"
-            return passes, *rewrite_cached(self._text, passes, self._flags, self._waiting)
-
-        if budget.share == 0:
-            return rewrite("budget=min")
         room = max(0, limit - self.room_for_loss)
-        if budget.is_free_memory():
-            return rewrite(f"free_memory={room}")
+        goal = (
+            f"free_memory={room}"
+            if budget.is_free_memory()
+            else f"budget={room if budget.share != 0 else 'min'}"
+        )
+        passes = f"fit{{{goal} margins {options}}}"
         try:
-            return rewrite(f"budget={room if self._is_measured else int(room * (1 - _SHARE_FOR_SCRATCH))}")
+            return passes, *rewrite_cached(self._text, passes, self._flags, self._waiting)
         except GraphoptError as error:
-            found = re.search(r"lowest peak found is .*?\((\d+) bytes\), (.*)", str(error))
-            if error.status != _BUDGET_NOT_MET or found is None:
+            if error.status != BUDGET_NOT_MET or budget.is_free_memory():
                 raise
-            if int(found[1]) > room:
-                raise self._refusal(limit, int(found[1]) + self.room_for_loss, found[2]) from None
-        return rewrite(f"budget={room}")
+            raise self._refusal(limit, error.details) from None
 
-    def _refusal(self, limit: int, lowest: int, cause: str) -> GraphoptError:
+    def _refusal(self, limit: int, details: Report) -> GraphoptError:
+        lowest, cause = details["lowest_peak_bytes"] + self.room_for_loss, details["cause"]
         share = f"{math.ceil(100 * lowest / self.eager_peak)}%"
         text = (
             f"no plan was found within {size_text(limit)}. "
@@ -102,7 +93,7 @@ class Step:
                 f". Of that peak {size_text(self.room_for_loss)} is room for a loss on the layer's results, "
                 "which a layer that returns its loss does not need"
             )
-        return GraphoptError(text, _BUDGET_NOT_MET)
+        return GraphoptError(text, BUDGET_NOT_MET, details)
 
     def fit(self, layer: paddle.nn.Layer, trace: Trace, budget: Budget, limit: int, options: str) -> Plan:
         passes, planned, report = self._rewrite(budget, limit, options)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "frameworks/tiling_rule.hpp"
+
+namespace graphopt {
+
+/// The ops that make and join tiles. Each returns a new value.
+struct TileOps {
+  ValueId (*slice)(Builder&, ValueId value, std::size_t axis, std::int64_t start, const Type& type);
+  ValueId (*concatenate)(Builder&, const std::vector<ValueId>& parts, std::size_t axis, const Type& type);
+  ValueId (*reshape)(Builder&, ValueId value, const Type& type, const LengthSource&);
+  ValueId (*fill)(Builder&, const Type& type, double number, const LengthSource&);
+
+  /// Adds in place. `total` may have more bits than `addend`.
+  ValueId (*accumulate)(Builder&, ValueId total, ValueId addend);
+
+  /// Multiplies by a tensor of one element, and keeps the type.
+  ValueId (*scale)(Builder&, ValueId value, ValueId factor);
+
+  /// In a dialect with strides: a dense copy, with its axes in this order in memory, or else row-major.
+  ValueId (*lay_out)(Builder&, ValueId value, const Integers& order, const LengthSource&) = nullptr;
+
+  /// Makes `sum`, if it is an `accumulate` of the result of `product`, compute that result itself as it adds.
+  void (*fuse)(const Program&, const std::vector<OpId>& producers, const Op& product, Op& sum) = nullptr;
+
+  // In a dialect that names its dynamic dimensions.
+  std::vector<ValueId> (*split)(Builder&, ValueId value, std::size_t axis,
+                                const std::vector<Type>&) = nullptr;
+  ValueId (*length_of)(Builder&, ValueId tensor, std::size_t axis) = nullptr;
+  ValueId (*multiply_lengths)(Builder&, const std::vector<ValueId>& lengths, std::int64_t number) = nullptr;
+};
+
+}  // namespace graphopt

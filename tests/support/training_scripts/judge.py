@@ -1,0 +1,154 @@
+"""Holds a fitted run of a script to its run in eager mode."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import nn
+
+import graphopt.torch
+from training_scripts.running import ENDING, Run, run_script
+from training_scripts.script import Script
+from training_scripts.toolkit import IS_ORDINARY, UNLESS_WARNED, Copy
+
+SLACK = 12 * 2**10  # for scalars and two of the generator's states. One activation takes 16 or 64 KiB
+RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-4, 1e-6  # in a script that is not exact
+SHARE_ERROR = 1.1  # a share is of a counted peak, which is not quite the measured one
+
+Fit = Callable[..., nn.Module]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Literal["right", "refused", "wrong", "invalid"]
+    kind: str = ""  # of the fault or the refusal, without its particulars
+    text: str = ""
+    is_forced: bool = False  # a step kept to a budget that eager mode exceeds
+    warning: str | None = None
+
+
+def without_numbers(text: str) -> str:
+    return re.sub(r"\d[\d.,]*( ?[KMG]?i?B\b)?", "N", text)[:90]
+
+
+def difference(found: Any, expected: Any, exact: bool) -> str | None:
+    """How two values that a script has seen differ, if they do."""
+    if isinstance(expected, list | tuple) and isinstance(found, list | tuple):
+        if len(found) != len(expected):
+            return f"has {len(found)} values for {len(expected)}"
+        return next(
+            filter(None, (difference(*pair, exact) for pair in zip(found, expected, strict=True))), None
+        )
+    if isinstance(expected, float) and isinstance(found, float):
+        found, expected = np.array(found), np.array(expected)
+    if not (isinstance(expected, np.ndarray) and isinstance(found, np.ndarray)):
+        is_same = type(found) is type(expected) and found == expected
+        found, expected = ("a tensor" if type(each) is Copy else each for each in (found, expected))
+        return None if is_same else " ".join(f"is {found!r:.60} for {expected!r:.60}".split())
+    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+        return f"is {found.dtype}{list(found.shape)} for {expected.dtype}{list(expected.shape)}"
+    if found.tobytes() == expected.tobytes():
+        return None
+    if expected.dtype.kind != "f":
+        return f"differs in {(found != expected).sum()} of {expected.size} places"
+    is_finite = np.isfinite(expected)
+    if not np.array_equal(found[~is_finite], expected[~is_finite], equal_nan=True):
+        return "is finite where eager mode's is not"
+    found, expected = found[is_finite].astype(float), expected[is_finite].astype(float)
+    error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
+    if not exact and error <= RELATIVE_ERROR * size + ABSOLUTE_ERROR * math.sqrt(expected.size):
+        return None
+    return f"is off by {error:.2g}, and its norm is {size:.2g}"
+
+
+def _where(script: Script, position: int) -> str:
+    return f"`{(script.actions + ENDING)[position].code.splitlines()[-1].strip():.70}` (action {position})"
+
+
+def _wrong_results(script: Script, eager: Run, fitted: Run) -> Iterator[tuple[str, str]]:
+    for position, expected in enumerate(eager.witness.seen[: fitted.refused_at]):
+        where, found = _where(script, position), fitted.witness.seen[position]
+        raised, due = fitted.raised.get(position), eager.raised.get(position)
+        if raised and not (due and issubclass(raised.kind, due.kind)):
+            yield f"raises {without_numbers(str(raised)):.60}", f"{where} raises {raised!s:.160}"
+        elif due and not raised:
+            yield "does not raise", f"{where} does not raise {due!s:.160}"
+        for label in expected | found:
+            if label.endswith(UNLESS_WARNED) and fitted.warning:
+                continue
+            if label.endswith(IS_ORDINARY) and not all(found.get(label, [])):
+                yield "lazy tensor", f"{label.removesuffix(IS_ORDINARY)}is no ordinary tensor, at {where}"
+            elif text := difference(found.get(label, []), expected.get(label, []), script.exact):
+                yield "value", f"{label} {text}, at {where}"
+    if len(fitted.ignored) > len(eager.ignored):
+        yield "ignored exception", f"Python ignored {fitted.ignored[0]:.160}"
+
+
+def _marks(step: range) -> tuple[str, str]:
+    return f"before {step[0]}", f"after {step[-1]}"
+
+
+def _allowance(eager: Run, step: range) -> int:
+    spare = sum(eager.witness.spare.get(position, 0) for position in step)
+    return eager.usage.own_share(*_marks(step)) + spare + SLACK
+
+
+def _metered_steps(script: Script, eager: Run, fitted: Run) -> list[range]:
+    """The meter does not see other threads, and a warning may say that the budget cannot be kept."""
+    return [step for step in script.steps() if eager.witness.threaded.isdisjoint(step) and not fitted.warning]
+
+
+def _wrong_memory(script: Script, eager: Run, fitted: Run, limit: float) -> Iterator[tuple[str, str]]:
+    for step in _metered_steps(script, eager, fitted):
+        if fitted.refused_at is not None:  # a refusal has to come before the memory is taken
+            step = range(step.start, min(step.stop, fitted.refused_at + 1))
+        if step and (peak := fitted.usage.peak(*_marks(step))) > limit + (more := _allowance(eager, step)):
+            sizes = f"{peak >> 10} KiB of a budget of {int(limit) >> 10}, with {more >> 10} more allowed"
+            yield "budget", f"the step from {_where(script, step[0])} takes {sizes}"
+    if fitted.refused_at is not None or eager.witness.threaded:
+        return
+    for name, when in (("held", "at the end"), ("dropped", "once the script has dropped everything")):
+        if fitted.usage.at(name) > eager.usage.at(name) + SLACK:
+            sizes = f"{fitted.usage.at(name) >> 10} KiB are held {when}, and {eager.usage.at(name) >> 10}"
+            yield "leak", f"{sizes} in eager mode"
+
+
+def budget_for(script: Script, eager: Run) -> tuple[int | str, float]:
+    """What `fit` is given, and the bytes that this comes to."""
+    peaks = [eager.usage.rise(*_marks(step)) for step in script.steps()]
+    size = script.share * max(peaks, default=0)
+    if script.budget_kind == "min" or not size:
+        return "min", math.inf
+    if script.budget_kind == "percent":
+        return f"{script.share:.0%}", SHARE_ERROR * size
+    if script.budget_kind == "roomy":
+        size = max(size, 1.25 * min(peaks))
+    size = int(2 ** (round(6 * math.log2(size)) / 6))  # few budgets, so that scripts share plans
+    return size, size
+
+
+def judge(script: Script, options: Mapping[str, Any] | None = None, fit: Fit = graphopt.torch.fit) -> Outcome:
+    """`options` are for `fit`, and go before the script's own."""
+    eager = run_script(script, lambda model: model)
+    for position, raised in eager.raised.items():
+        if issubclass(raised.kind, NameError):
+            return Outcome("invalid", "invalid", f"in eager mode {_where(script, position)} raises {raised}")
+    budget, limit = budget_for(script, eager)
+    given = {"budget": budget, "exact": script.exact, "quiet": True, **(options or {})}
+    if given["budget"] != budget:
+        limit = given["budget"] if isinstance(given["budget"], int) else math.inf
+    fitted = run_script(script, lambda model: fit(model, **given))
+
+    findings = [*_wrong_results(script, eager, fitted), *_wrong_memory(script, eager, fitted, limit)]
+    if findings:
+        return Outcome("wrong", *min(findings, key=lambda finding: finding[0] == "lazy tensor"))
+    if fitted.refused_at is not None:
+        refusal = fitted.raised[fitted.refused_at]
+        text = f"{_where(script, fitted.refused_at)} raises {refusal}"
+        return Outcome("refused", without_numbers(refusal.text)[:60], text)
+    steps = _metered_steps(script, eager, fitted)
+    is_forced = any(eager.usage.peak(*_marks(step)) > limit + _allowance(eager, step) for step in steps)
+    return Outcome("right", is_forced=is_forced, warning=fitted.warning and without_numbers(fitted.warning))

@@ -1,0 +1,125 @@
+"""Seeded training scripts, held to eager mode. `scripts/bench/run generated_scripts` runs 20,000.
+
+GRAPHOPT_FIRST_SEED and GRAPHOPT_SCRIPTS choose which are tried.
+"""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+import torch
+
+import graphopt
+from bench_scripts import run_script
+from forking import Crash, in_children
+from training_scripts import phrases
+from training_scripts.generator import generate
+from training_scripts.judge import judge
+from training_scripts.script import Action, Script
+from training_scripts.shrinking import shrunk
+
+FIRST = int(os.environ.get("GRAPHOPT_FIRST_SEED", 0))
+COUNT = int(os.environ.get("GRAPHOPT_SCRIPTS", 240))
+
+
+def test_scripts_are_right():
+    output = run_script("generated_scripts", f"--first={FIRST}", f"--count={COUNT}", "--refusals")
+    forced, refused = map(
+        int, re.search(r"\((\d+) in less memory.*, (\d+) refused, 0 wrong", output).groups()
+    )
+    assert forced >= 0.4 * COUNT and refused <= 0.1 * COUNT, output
+
+
+def unfitted(model, **_):
+    return model
+
+
+def test_eager_mode_agrees_with_itself():
+    outcomes = {seed: judge(generate(seed), {"budget": None}, unfitted) for seed in range(0, 600, 13)}
+    assert {seed: each.text for seed, each in outcomes.items() if each.verdict != "right"} == {}
+
+
+def test_the_first_seeds_have_every_layer():
+    text = "\n".join(str(generate(seed)) for seed in range(0, 600, 4))
+    assert [layer for layer in phrases.LAYERS if layer.removeprefix("~") not in text] == []
+
+
+PLAIN = Script(
+    seed=0,
+    actions=(
+        Action("model = fit(Net([mlp(nn.Dropout()), mlp(), mlp()]))"),
+        Action("x = batch(256, 0)"),
+        Action("y = model(x)", step=1),
+        Action("y.square().mean().backward()", step=1),
+        Action("see_state(model)"),
+        Action("model(x[:, 1:])"),
+    ),
+    exact=True,
+    budget_kind="roomy",
+    share=0.7,
+)
+
+
+def after_head(hook):
+    return lambda model: model.head.register_forward_hook(lambda _, __, y: hook(y))
+
+
+def throw(error):
+    raise error
+
+
+def nudge_gradient(model):
+    model.head.bias.register_hook(lambda gradient: gradient.nextafter(gradient + 1))
+
+
+def leak(model):
+    model.leaked = torch.ones(2**13)
+
+
+def pad_batch(model):
+    model.register_forward_pre_hook(lambda _, given: torch.ones(256, 16) if given[0].shape[1] < 16 else None)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "verdict", "kind"),
+    [
+        (lambda model: None, "right", ""),
+        (nudge_gradient, "wrong", "value"),
+        (after_head(lambda y: y + 0 * torch.rand(1)), "wrong", "value"),
+        (after_head(lambda y: y + torch.zeros(2**17)[0]), "wrong", "budget"),
+        (leak, "wrong", "leak"),
+        (pad_batch, "wrong", "does not raise"),
+        (after_head(lambda y: throw(KeyError("k"))), "wrong", "raises KeyError: 'k'"),
+        (after_head(lambda y: throw(graphopt.GraphoptError("3 is too much"))), "refused", "N is too much"),
+    ],
+)
+def test_the_judge_notices(spoil, verdict, kind):
+    def fit(model, **_):
+        spoil(model)
+        return model
+
+    outcome = judge(PLAIN, fit=fit)
+    assert (outcome.verdict, outcome.kind) == (verdict, kind), outcome.text
+
+
+def test_shrinking_keeps_what_the_fault_needs():
+    script = generate(0)
+    needed = (script.actions[1], next(each for each in script.actions if each.code.startswith("model = ")))
+    assert shrunk(script, lambda shorter: set(needed) <= set(shorter.actions)).actions == needed
+
+
+def test_a_crash_or_a_hang_costs_one_item():
+    def work(item):
+        if item == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(60 * (item == "hang"))
+        return item.upper()
+
+    assert dict(in_children(work, [["a", "crash", "hang", "b"]], seconds=2)) == {
+        "a": "A",
+        "crash": Crash("the process ended with SIGKILL"),
+        "hang": Crash("no answer in 2 s"),
+        "b": "B",
+    }

@@ -122,7 +122,10 @@ Polynomial scratch_formula(const Program& program, const std::vector<OpId>& prod
   if (program.ignored_gpus[op.results.empty() ? 0 : program.values[op.results[0]].gpu]) return 0;
   const Measurement* measured = measurement_of(program, op);
   if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
-  if (const OpRecord* record = record_of(program, op); record != nullptr && record->scratch != nullptr)
+  // An ATen op's rule is for the kernel that the file names.
+  const bool is_known = program.dialect != Dialect::Aten || op.facts.kernel != KernelKind::Unknown;
+  if (const OpRecord* record = record_of(program, op);
+      record != nullptr && record->scratch != nullptr && is_known)
     return record->scratch({program, producers, op, *record});
   return program.profile ? program.profile->guess_scratch(program, op) : 0;
 }

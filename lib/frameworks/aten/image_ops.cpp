@@ -1,6 +1,7 @@
 // ATen ops over images: convolution, pooling and interpolation.
 
 #include "frameworks/aten/aten.hpp"
+#include "frameworks/aten/convolution_scratch.hpp"
 #include "frameworks/aten/tiling.hpp"
 
 namespace graphopt::aten {
@@ -109,8 +110,11 @@ GridSample grid_of(const Lowering& call, Slot image) {
 }  // namespace
 
 void add_image_ops(OpTable& ops) {
-  ops.add("convolution", {.lower = convolution, .tiling = tiling::convolution});
-  ops.add("convolution_backward", {.lower = convolution_backward, .tiling = tiling::convolution_backward});
+  ops.add("convolution",
+          {.scratch = convolution_scratch, .lower = convolution, .tiling = tiling::convolution});
+  ops.add("convolution_backward", {.scratch = convolution_backward_scratch,
+                                   .lower = convolution_backward,
+                                   .tiling = tiling::convolution_backward});
   ops.add("im2col", {.lower = [](C c) { unfold_patches(c.emit, c.out(), c.in(0), layer_of(c, 2)); }});
   ops.add("col2im", {.lower = [](C c) { fold_patches(c.emit, c.out(), c.in(0), layer_of(c, 2)); }});
 

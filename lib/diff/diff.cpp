@@ -11,7 +11,7 @@
 #include "diff/matching.hpp"
 #include "support/text.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 namespace {
 
 bool is_auxiliary(const Program& program, const Op& op) {
@@ -82,7 +82,7 @@ void compare_interfaces(const Program& a, const Program& b, Diff& diff) {
     for (const ValueId input : program->inputs)
       inputs[program->values[input].name].at(program == &b ? 1 : 0) = &program->values[input];
   }
-  const std::map<std::string, std::string> changed_keys = find_changed_input_keys(a, b);
+  const std::map<std::string, std::string> changed_keys = check::find_changed_input_keys(a, b);
   std::map<std::string, std::vector<std::string>> by_change;
   for (const auto& [name, pair] : inputs) {
     const auto [before, after] = pair;
@@ -117,12 +117,12 @@ void mark_tiles(const Program& a, const std::vector<std::size_t>& tiles, Diff& d
 }
 
 Diff diff_by_names(const Program& a, const Program& b) {
-  Diff result{.proof = prove(a, b)};
-  const bool is_tiled = result.proof.verdict == Verdict::Rounding;
+  Diff result{.proof = check::prove(a, b)};
+  const bool is_tiled = result.proof.verdict == check::Verdict::Rounding;
   const bool compresses = is_compressed(b) && !is_compressed(a);
   const TiledMatching tiled =
       is_tiled ? match_tiled_ops(a, b)
-               : TiledMatching{match_ops(Comparison(a, b, {.assumes_copies = true}), !compresses)};
+               : TiledMatching{match_ops(check::Comparison(a, b, {.assumes_copies = true}), !compresses)};
   const Matching& matching = tiled.matching;
   const Classifier removed(a, matching.match_in_b, ChangeKind::Removed, compresses);
   const Classifier added(b, matching.match_in_a, ChangeKind::Added, compresses);
@@ -156,7 +156,7 @@ Diff diff_by_names(const Program& a, const Program& b) {
   add_removed_before(a.op_count());
   if (is_tiled) mark_tiles(a, tiled.tiles, result);
   compare_interfaces(a, b, result);
-  if (!result.is_different() && result.proof.verdict != Verdict::Proved)
+  if (!result.is_different() && result.proof.verdict != check::Verdict::Proved)
     result.others.push_back("the same ops, but " + result.proof.divergence);
   return result;
 }
@@ -180,4 +180,4 @@ Diff diff(const Program& a, const Program& b) {
   return result;
 }
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

@@ -4,7 +4,7 @@
 
 #include "check/proof.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 
 enum class ChangeKind : std::uint8_t {
   Same,
@@ -33,7 +33,7 @@ struct Diff {
   std::vector<std::string> others;  ///< Changes to the inputs, the outputs and the order of effects.
   bool is_reordered = false;
   bool pairs_renamed_inputs = false;  ///< The proof then takes each pair for one input.
-  Proof proof;
+  check::Proof proof;
 
   [[nodiscard]] bool is_different() const;
 };
@@ -41,4 +41,4 @@ struct Diff {
 /// Renaming values or reordering independent ops is no difference.
 Diff diff(const Program& a, const Program& b);
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

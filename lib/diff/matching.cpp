@@ -9,7 +9,7 @@
 #include "formats/algebra.hpp"
 #include "support/text.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 namespace {
 
 constexpr int kMostHops = 4;
@@ -27,15 +27,15 @@ std::string attribute_text(const Op& op, const std::string& name) {
 
 /// Equivalence classes of a program's values. They start as the proof's terms, and matched ops merge them.
 struct ValueClasses {
-  explicit ValueClasses(const Numbering& side)
+  explicit ValueClasses(const check::Numbering& side)
       : program(side.program), of_value(side.of_value), producers(program.producers()) {
     for (const Op& op : program.ops) {  // an addition of zeros is in the class of its other operand
       if (op.operands.size() == 1 && op.operands[0] != kNone)
-        canonicalize(side, op, {&of_value[op.operands[0]], 1});
+        check::canonicalize(side, op, {&of_value[op.operands[0]], 1});
     }
   }
 
-  [[nodiscard]] TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
+  [[nodiscard]] check::TermId of(ValueId value) const { return value == kNone ? kNone : of_value[value]; }
 
   [[nodiscard]] bool is_constant(ValueId value) const {
     return value == kNone ||
@@ -48,8 +48,8 @@ struct ValueClasses {
                                                                   : program.ops[producers[value]].operands[0];
   }
 
-  [[nodiscard]] std::vector<TermId> operands_of(const Op& op) const {
-    std::vector<TermId> operands;
+  [[nodiscard]] std::vector<check::TermId> operands_of(const Op& op) const {
+    std::vector<check::TermId> operands;
     for (const ValueId operand : op.operands) operands.push_back(of(operand));
     if (algebra::commutes(op)) std::ranges::sort(operands);
     for (const ValueId value : op.captured) operands.push_back(of(value));
@@ -62,13 +62,13 @@ struct ValueClasses {
       attributes +=
           attribute.annotation ? 0 : mix(hash_of(attribute.name), 0) ^ hash_of(canonical_text(attribute));
     std::uint64_t key = mix(mix(hash_of(op.name), hash_of(op.body)), attributes);
-    for (const ValueId result : op.results) key = mix(key, hash_of(type_text(program, result)));
-    for (const TermId operand : operands_of(op)) key = mix(key, operand);
+    for (const ValueId result : op.results) key = mix(key, hash_of(check::type_text(program, result)));
+    for (const check::TermId operand : operands_of(op)) key = mix(key, operand);
     return mix(key, op.metadata.recomputed ? 1 : 0);
   }
 
   const Program& program;
-  std::vector<TermId> of_value;
+  std::vector<check::TermId> of_value;
   std::vector<OpId> producers;
 };
 
@@ -130,7 +130,7 @@ class InsertionMatcher {
   bool pair_across_layer(OpId id) {
     const Op& op = longer_.program.ops[id];
     if (op.facts.update || op.metadata.recomputed) return false;
-    std::vector<std::pair<ValueId, TermId>> replaced;
+    std::vector<std::pair<ValueId, check::TermId>> replaced;
     op.for_each_use([&](Slot /*slot*/, ValueId value) {
       const auto source = std::ranges::find(sources_[value], longer_.program.values[value].type,
                                             [&](ValueId each) { return longer_.program.values[each].type; });
@@ -173,7 +173,7 @@ class InsertionMatcher {
 
 class Matcher {
  public:
-  explicit Matcher(const Comparison& comparison)
+  explicit Matcher(const check::Comparison& comparison)
       : comparison_(comparison), a_(comparison.a), b_(comparison.b) {
     result_ = {std::vector(b_.program.ops.size(), kNone), std::vector(a_.program.ops.size(), kNone),
                std::vector<bool>(b_.program.ops.size()), std::vector<std::string>(b_.program.ops.size())};
@@ -327,8 +327,8 @@ class Matcher {
       }
     }
     for (std::size_t i = 0; i < std::min(own.results.size(), old.results.size()); ++i) {
-      const std::string& before = type_text(a_.program, old.results[i]);
-      const std::string& after = type_text(b_.program, own.results[i]);
+      const std::string& before = check::type_text(a_.program, old.results[i]);
+      const std::string& after = check::type_text(b_.program, own.results[i]);
       if (before != after && parts.size() < 2) parts.push_back(fmt::format("{} -> {}", before, after));
     }
     for (std::size_t i = 0; i < std::min(own.operands.size(), old.operands.size()); ++i) {
@@ -347,19 +347,19 @@ class Matcher {
     return op.operands.empty() && constant != op.attributes.end() ? to_string(*constant) : "from " + op.name;
   }
 
-  const Comparison& comparison_;
+  const check::Comparison& comparison_;
   ValueClasses a_;
   ValueClasses b_;
   std::unordered_map<std::uint64_t, OpQueue> by_key_;
   std::unordered_map<std::uint64_t, OpQueue> by_approximate_key_;
-  std::unordered_map<TermId, TermId> renamed_;
+  std::unordered_map<check::TermId, check::TermId> renamed_;
   Matching result_;
 };
 
 }  // namespace
 
-Matching match_ops(const Comparison& comparison, bool looks_for_layers) {
+Matching match_ops(const check::Comparison& comparison, bool looks_for_layers) {
   return Matcher(comparison).match(looks_for_layers);
 }
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

@@ -4,7 +4,7 @@
 
 #include "check/comparison.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 
 struct Matching {
   std::vector<OpId> match_in_a;  ///< By op of B, or kNone; the next is by op of A.
@@ -17,7 +17,7 @@ struct Matching {
 /// paired if its place is clear, so that one change does not spread to all later ops. If it
 /// `looks_for_layers`, an op that only reads an inserted layer's result in place of its operand has not
 /// changed.
-Matching match_ops(const Comparison& comparison, bool looks_for_layers = false);
+Matching match_ops(const check::Comparison& comparison, bool looks_for_layers = false);
 
 /// B with A's names for the inputs that were only renamed: those of the same kind and type, in order,
 /// and around any layer that one of the programs lacks. Nothing if there are none.
@@ -31,4 +31,4 @@ struct TiledMatching {
 /// For a B that is equal to A up to rounding.
 TiledMatching match_tiled_ops(const Program& a, const Program& b);
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

@@ -11,7 +11,7 @@
 #include "diff/matching.hpp"
 #include "formats/formats.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 namespace {
 
 using InputPairs = std::map<ValueId, ValueId>;                       ///< A's input, by B's.
@@ -184,4 +184,4 @@ std::optional<Program> with_input_names_of(const Program& a, const Program& b) {
   return renamed;
 }
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

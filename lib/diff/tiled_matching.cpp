@@ -3,7 +3,7 @@
 #include "check/tiles/tiled_comparison.hpp"
 #include "diff/matching.hpp"
 
-namespace graphopt::check {
+namespace graphopt::diff {
 namespace {
 
 /// By op of `decomposed`: the op of `original` that defines its first result, or kNone. Ops without a result
@@ -23,7 +23,7 @@ std::vector<OpId> find_originals(const Program& original, const Program& decompo
 }  // namespace
 
 TiledMatching match_tiled_ops(const Program& a, const Program& b) {
-  const TiledComparison tiled(a, b, {.assumes_copies = true});
+  const check::TiledComparison tiled(a, b, {.assumes_copies = true});
   const Matching inner = match_ops(tiled.comparison);
   const std::vector<OpId> in_a = find_originals(a, tiled.a);
   const std::vector<OpId> in_b = find_originals(b, tiled.b);
@@ -44,4 +44,4 @@ TiledMatching match_tiled_ops(const Program& a, const Program& b) {
   return result;
 }
 
-}  // namespace graphopt::check
+}  // namespace graphopt::diff

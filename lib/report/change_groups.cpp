@@ -9,14 +9,14 @@
 namespace graphopt {
 namespace {
 
-using check::ChangeKind;
-using check::OpChange;
+using diff::ChangeKind;
+using diff::OpChange;
 
 std::string scope_pattern(std::string_view scope, bool folds_numbers) {
   return folds_numbers ? without_numbers(scope) : std::string(scope);
 }
 
-std::size_t deepest_within(const check::Diff& diff, std::size_t most_groups, bool folds_numbers) {
+std::size_t deepest_within(const diff::Diff& diff, std::size_t most_groups, bool folds_numbers) {
   std::set<std::pair<ChangeKind, std::string_view>> places;
   for (const OpChange& change : diff.ops) {
     if (change.kind != ChangeKind::Same) places.emplace(change.kind, change.scope);
@@ -61,7 +61,7 @@ struct GroupTally {
 
 std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t most_groups,
                                        bool folds_numbers) {
-  const check::Diff& diff = report.diff;
+  const diff::Diff& diff = report.diff;
   const std::size_t depth = deepest_within(diff, most_groups, folds_numbers);
   std::set<ChangeKind> has_main_op;  // helpers are shown only where there is nothing else
   for (const OpChange& change : diff.ops) {

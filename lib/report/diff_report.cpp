@@ -9,8 +9,8 @@
 namespace graphopt {
 namespace {
 
-using check::ChangeKind;
-using check::OpChange;
+using diff::ChangeKind;
+using diff::OpChange;
 
 constexpr std::size_t kGroupsOnAScreen = 20;
 
@@ -67,7 +67,7 @@ std::string results_line(const check::Proof& proof) {
 }
 
 std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& report) {
-  const check::Diff& diff = report.diff;
+  const diff::Diff& diff = report.diff;
   const Stats& before = report.before;
   const Stats& after = report.after;
   std::vector<std::pair<std::string, std::string>> figures{{"peak memory", peak_change(before, after)},

@@ -12,7 +12,7 @@ struct DiffReport {
   const Program& a;
   const Program& b;
   std::array<Device, 2> devices;
-  check::Diff diff = check::diff(a, b);
+  diff::Diff diff = diff::diff(a, b);
   Stats before = gather_stats(a, devices[0]);
   Stats after = gather_stats(b, devices[1]);
   std::optional<std::int64_t> budget;  ///< For B's peak.
@@ -21,7 +21,7 @@ struct DiffReport {
 
 /// The changes of one kind in scopes that differ only in their numbers.
 struct ChangeGroup {
-  check::ChangeKind kind = check::ChangeKind::Same;
+  diff::ChangeKind kind = diff::ChangeKind::Same;
   std::string scope;
   std::size_t instances = 0;  ///< Of that scope.
   std::size_t ops = 0;

@@ -278,7 +278,7 @@ std::string rewrite_json(const RewriteReport& report, const std::optional<Failur
 
 std::string diff_json(const DiffReport& report) {
   constexpr std::size_t kMostGroups = 200;
-  const check::Diff& diff = report.diff;
+  const diff::Diff& diff = report.diff;
   Json json = {{"different", diff.is_different()}, {"reordered", diff.is_reordered},
                {"before", to_json(report.before)}, {"after", to_json(report.after)},
                {"proof", to_json(diff.proof)},     {"others", diff.others},
@@ -294,7 +294,7 @@ std::string diff_json(const DiffReport& report) {
                               {"bytes", group.bytes},
                               {"seconds", group.seconds}});
   for (const auto& [kind, in_a, in_b, is_helper, scope, detail] : diff.ops) {
-    if (kind == check::ChangeKind::Same) continue;
+    if (kind == diff::ChangeKind::Same) continue;
     json["ops"].push_back({{"change", name_of(kind)},
                            {"op", in_b == kNone ? report.a.ops[in_a].name : report.b.ops[in_b].name},
                            {"a", op_or_null(in_a)},

@@ -27,9 +27,10 @@ def test_a_folder_includes_only_earlier_ones():
             assert not {name.split("/")[0] for name in includes(path)} & set(LAYERS[position + 1 :]), path
 
 
-def test_the_checker_and_the_planner_cannot_reach_the_dialects_builders():
+def test_the_checker_emits_no_ops_itself_and_the_planner_knows_no_dialect():
+    """The checker does apply the tiler's decompositions, and its verdict lists them."""
     for path in sources("check"):
-        assert "frameworks/framework.hpp" not in includes(path), path
+        assert not {"frameworks/framework.hpp", "frameworks/tile_emitters.hpp"} & set(includes(path)), path
     for path in sources("plan"):
         assert {name.split("/")[0] for name in includes(path)} & set(LAYERS) <= {"support", "ir", "plan"}, (
             path

@@ -2,6 +2,7 @@
 
 #include "formats/files.hpp"
 #include "frameworks/framework.hpp"
+#include "frameworks/tile_cuts.hpp"
 #include "ir/extent.hpp"
 #include "support/text.hpp"
 #include "tests/unit/testing.hpp"

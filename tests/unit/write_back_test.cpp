@@ -32,13 +32,13 @@ Program written_and_read(const Program& program) { return read_prepared(write_pr
 
 // These spell out each field without the writers' code. Their bindings stop compiling if a field is added.
 std::string dump(const Facts& facts) {
-  const auto& [effect, kind, fusion, views, reuses, writes, statistics, next_statistics, shape_only,
+  const auto& [effect, kind, fusion, kernel, views, reuses, writes, statistics, next_statistics, shape_only,
                unreliable, dim_orders, commutes, is_in_test_mode, uses_tf32, needs_wait, first_member, mask,
                replayable, generator_bytes, generator, update, exchange, ranks, group, lengths, flops, bytes,
                seconds, scratch_bytes, flops_growth, bytes_growth] = facts;
-  std::string text =
-      fmt::format("effect {} kind {} fusion {} exchange {}", static_cast<int>(effect), static_cast<int>(kind),
-                  static_cast<int>(fusion), static_cast<int>(exchange));
+  std::string text = fmt::format("effect {} kind {} fusion {} kernel {} exchange {}",
+                                 static_cast<int>(effect), static_cast<int>(kind), static_cast<int>(fusion),
+                                 static_cast<int>(kernel), static_cast<int>(exchange));
   for (const Alias view : views) text += fmt::format(" view {}={}", view.result, view.operand);
   for (const Alias reuse : reuses) text += fmt::format(" reuse {}={}", reuse.result, reuse.operand);
   if (update) text += fmt::format(" update {} {}", update->parameter, update->gradient);
@@ -59,11 +59,13 @@ std::string dump(const Metadata& metadata, bool with_phase) {
 
 std::string dump(const Program& program, ValueId id) {
   if (id == kNone) return "absent";
-  const auto& [name, number, type, sized, origin, placement, persistent, stops_gradient] = program.values[id];
+  const auto& [name, number, type, sized, origin, placement, persistent, stops_gradient, gpu, is_added,
+               original] = program.values[id];
+  const bool stores_original = program.envelope.names_temporaries && origin == Origin::Temporary;
   return fmt::format(
       "{}", std::tuple(name, program.envelope.names_temporaries ? 0 : number, program.types.text(type),
                        program.types.text(sized), static_cast<int>(origin), static_cast<int>(placement),
-                       persistent, stops_gradient));
+                       persistent, stops_gradient, int{gpu}, stores_original ? original : ""));
 }
 
 std::vector<std::string> dump(const Program& program) {

@@ -19,8 +19,8 @@ bool uses_colour(const std::string& choice) {
          (terminal == nullptr || std::string_view(terminal) != "dumb");
 }
 
-void keep_scope(check::Diff& diff, const std::string& glob) {
-  std::erase_if(diff.ops, [&](const check::OpChange& change) { return !is_within(change.scope, glob); });
+void keep_scope(diff::Diff& diff, const std::string& glob) {
+  std::erase_if(diff.ops, [&](const diff::OpChange& change) { return !is_within(change.scope, glob); });
   if (diff.ops.empty()) fail("--scope: '{}' matches no scope; `graphopt print` lists them", glob);
   diff.others.clear();
 }

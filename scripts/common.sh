@@ -49,8 +49,11 @@ python_environment() {
   local python=python3
   ! command -v apt-get >/dev/null || python=/usr/bin/python3
   [ -x .venv/bin/pip ] || $python -m venv .venv
-  if ! cmp -s pyproject.toml .venv/installed.toml; then
+  # An editable install records where each module is, so it is stale once one has moved.
+  local wanted
+  wanted=$(cat pyproject.toml && find tools/python -name '*.py' | LC_ALL=C sort)
+  if [ "$wanted" != "$(cat .venv/installed.txt 2>/dev/null)" ]; then
     .venv/bin/pip install --quiet --no-compile --editable '.[dev]' --config-settings=wheel.cmake=false  # it uses build/graphopt
-    cp pyproject.toml .venv/installed.toml
+    echo "$wanted" >.venv/installed.txt
   fi
 }

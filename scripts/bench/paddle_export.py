@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import graphopt
 import graphopt.paddle
-from graphopt.paddle._files import read_program
+from graphopt.paddle._files.programs import read_program
 from paddle_memory import MIB
 
 Arrays = dict[str, NDArray[Any]]

@@ -15,7 +15,7 @@ from pathlib import Path
 import paddle
 
 from finetuning import follow_manual
-from graphopt.paddle._files import read_program, write_export
+from graphopt.paddle._files.programs import read_program, write_export
 from paddle_export import random_weights
 from paddle_memory import MIB, working_peaks
 

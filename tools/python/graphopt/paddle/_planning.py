@@ -12,9 +12,9 @@ import paddle
 from graphopt._core.budgets import Budget, size_text
 from graphopt._core.cache import rewrite_cached
 from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError, Report, listing, rewrite_text
-from graphopt.paddle._calls import Call, Trace
-from graphopt.paddle._pairs import SplitPair
-from graphopt.paddle._training import TrainingProgram
+from graphopt.paddle._run.pairs import SplitPair
+from graphopt.paddle._run.training import TrainingProgram
+from graphopt.paddle._trace.calls import Call, Trace
 
 
 @dataclass(frozen=True)

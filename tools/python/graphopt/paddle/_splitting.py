@@ -7,8 +7,8 @@ from typing import Any
 import paddle
 
 from graphopt._core.executable import rewrite_text
-from graphopt.paddle._calls import Call, Trace
-from graphopt.paddle._pairs import SplitPair
+from graphopt.paddle._run.pairs import SplitPair
+from graphopt.paddle._trace.calls import Call, Trace
 
 
 class SplitLayer(paddle.nn.Layer):

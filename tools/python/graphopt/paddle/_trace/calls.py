@@ -10,19 +10,19 @@ from paddle.pir import Value
 from paddle.static import InputSpec
 
 from graphopt._core.executable import GraphoptError
-from graphopt.paddle._attributes import Attribute, assignments_taken_back
-from graphopt.paddle._files import program_bytes
-from graphopt.paddle._nests import leaves_of, map_leaves
-from graphopt.paddle._outline import (
+from graphopt.paddle._files.programs import program_bytes
+from graphopt.paddle._run.pairs import SplitPair
+from graphopt.paddle._trace.attributes import Attribute, assignments_taken_back
+from graphopt.paddle._trace.nests import leaves_of, map_leaves
+from graphopt.paddle._trace.outline import (
     auto_cast_state,
     describe_argument,
     generator_states,
     globals_read,
     outline_of,
 )
-from graphopt.paddle._pairs import SplitPair
-from graphopt.paddle._reads import Reads
-from graphopt.paddle._tracing import trace_forward
+from graphopt.paddle._trace.reads import Reads
+from graphopt.paddle._trace.tracing import trace_forward
 
 
 class _Slot:

@@ -17,7 +17,7 @@ from paddle.pir import Value
 from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing
 from graphopt._core.profiles import write_profile
 from graphopt._core.ranks import COUNTER, TIMEOUT
-from graphopt.paddle._files import (
+from graphopt.paddle._files.programs import (
     OPTIMIZER_FILE,
     PARAMETER_FILE,
     Arrays,
@@ -29,8 +29,8 @@ from graphopt.paddle._files import (
     write_export,
 )
 from graphopt.paddle._modes import flag, static_mode
-from graphopt.paddle._profiling import measure_ops
-from graphopt.paddle._ranks import join
+from graphopt.paddle._run.profiling import measure_ops
+from graphopt.paddle._run.ranks import join
 
 ADDED_STATE_PREFIX = "graphopt."
 ADDED_RATE = "graphopt.learning_rate"

@@ -15,8 +15,8 @@ from paddle.static import InputSpec, Program
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import eager_operands, static_mode
-from graphopt.paddle._reads import Reads
-from graphopt.paddle._writes import Writes
+from graphopt.paddle._trace.reads import Reads
+from graphopt.paddle._trace.writes import Writes
 
 SEGMENT_MARK = "fwd_recompute_id"
 Traced = dict[str, tuple[Any, Value]]  # the eager tensors that a trace has read, and their values, by name

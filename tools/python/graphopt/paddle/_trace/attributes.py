@@ -14,7 +14,7 @@ from paddle.nn import Layer
 from paddle.pir import Value
 
 from graphopt.paddle._modes import replaced
-from graphopt.paddle._nests import leaves_of
+from graphopt.paddle._trace.nests import leaves_of
 
 
 @dataclass(frozen=True)

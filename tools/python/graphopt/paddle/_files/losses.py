@@ -11,9 +11,9 @@ from paddle.pir import Value
 from paddle.static import InputSpec
 
 from graphopt._core.executable import GraphoptError, StrPath
-from graphopt.paddle._files import prefix_of, read_program
+from graphopt.paddle._files.programs import prefix_of, read_program
 from graphopt.paddle._modes import static_mode
-from graphopt.paddle._tracing import require_names, trace
+from graphopt.paddle._trace.tracing import require_names, trace
 
 
 def find_loss(result: Any) -> Value:

@@ -13,9 +13,9 @@ from graphopt._core.budgets import Budget, fit_options, free_host_memory
 from graphopt._core.cache import say
 from graphopt._core.executable import GraphoptError, GraphoptWarning
 from graphopt._core.reports import FitReport
-from graphopt.paddle._calls import Call, Trace
-from graphopt.paddle._nests import leaves_of
 from graphopt.paddle._planning import Plan, Step
+from graphopt.paddle._trace.calls import Call, Trace
+from graphopt.paddle._trace.nests import leaves_of
 
 _Layer = TypeVar("_Layer", bound=paddle.nn.Layer)
 _Item = TypeVar("_Item")

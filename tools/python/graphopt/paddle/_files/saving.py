@@ -18,11 +18,11 @@ from paddle.static import InputSpec, Program
 from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
 from graphopt._core.executable import GraphoptError, StrPath
-from graphopt.paddle._files import program_bytes
-from graphopt.paddle._losses import find_loss
+from graphopt.paddle._files.losses import find_loss
+from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import flag, static_mode
-from graphopt.paddle._nests import leaves_of
-from graphopt.paddle._tracing import SEGMENT_MARK, require_names, trace, trace_forward
+from graphopt.paddle._trace.nests import leaves_of
+from graphopt.paddle._trace.tracing import SEGMENT_MARK, require_names, trace, trace_forward
 
 
 def save(

@@ -14,9 +14,9 @@ from paddle.base import framework
 from paddle.utils import flatten
 
 from graphopt._core.executable import GraphoptError, StrPath
-from graphopt.paddle._files import read_bytes
-from graphopt.paddle._halves import Half
-from graphopt.paddle._outline import outline_of, outline_of_what_is_read
+from graphopt.paddle._files.programs import read_bytes
+from graphopt.paddle._run.halves import Half
+from graphopt.paddle._trace.outline import outline_of, outline_of_what_is_read
 
 
 class SplitPair:

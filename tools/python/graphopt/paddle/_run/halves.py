@@ -9,10 +9,10 @@ from paddle import Tensor
 from paddle.autograd.backward_utils import ValueSet
 from paddle.base import framework
 
-from graphopt.paddle._files import parse_program
+from graphopt.paddle._files.programs import parse_program
 from graphopt.paddle._modes import flag
-from graphopt.paddle._training import FILE_ORDER_FLAG
-from graphopt.paddle._writes import WRITTEN_OPERAND
+from graphopt.paddle._run.training import FILE_ORDER_FLAG
+from graphopt.paddle._trace.writes import WRITTEN_OPERAND
 
 _ALIASES = WRITTEN_OPERAND | {"pd_op.share_data_": 0}
 

@@ -19,10 +19,10 @@ from paddle.pir import Value
 from paddle.static import Program
 
 from graphopt._core.executable import GraphoptError
-from graphopt.paddle._files import program_bytes
-from graphopt.paddle._halves import Half
+from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import replaced
-from graphopt.paddle._writes import Writes
+from graphopt.paddle._run.halves import Half
+from graphopt.paddle._trace.writes import Writes
 
 _READERS: dict[str, Callable[..., Any]] = {
     "__bool__": lambda data: bool(data.item()),

@@ -1,0 +1,1 @@
+"""Saves, reads and extends programs on disk."""

@@ -1,0 +1,1 @@
+"""Runs programs with Paddle's own executor."""

@@ -1,0 +1,1 @@
+"""Turns a call of a layer into a program."""

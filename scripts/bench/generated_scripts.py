@@ -25,6 +25,8 @@ from training_scripts.judge import Outcome, judge
 from training_scripts.script import Script
 from training_scripts.shrinking import shrunk
 
+GROUP = 4 * FAMILY  # scripts for one child
+
 
 def blame(script: Script, crash: Crash) -> Outcome:
     [(_, eager)] = in_children(lambda each: judge(each, fit=lambda model, **_: model), [[script]])
@@ -36,9 +38,14 @@ def blame(script: Script, crash: Crash) -> Outcome:
 def outcomes(
     groups: Iterable[Sequence[Script]], options: dict[str, Any], jobs: int = 1
 ) -> Iterator[tuple[Script, Outcome]]:
-    results = in_children(
-        lambda script: judge(script, options), groups, jobs, taints=lambda found: found.verdict == "wrong"
-    )
+    cache = os.environ["GRAPHOPT_CACHE"]
+
+    def work(script: Script) -> Outcome:
+        # Only neighbours share plans, and storing one takes longer the more files its folder has.
+        os.environ["GRAPHOPT_CACHE"] = os.path.join(cache, f"scripts{script.seed // GROUP}")
+        return judge(script, options)
+
+    results = in_children(work, groups, jobs, taints=lambda found: found.verdict == "wrong")
     for script, found in results:
         yield script, blame(script, found) if isinstance(found, Crash) else found
 
@@ -57,7 +64,7 @@ def show(script: Script, options: dict[str, Any], shrinks: bool) -> None:
 def run(seeds: range, options: dict[str, Any], jobs: int, lists_refusals: bool) -> bool:
     start = time.monotonic()
     scripts = [generate(seed, options.get("exact")) for seed in seeds]
-    groups = [scripts[first : first + 4 * FAMILY] for first in range(0, len(scripts), 4 * FAMILY)]
+    groups = [scripts[first : first + GROUP] for first in range(0, len(scripts), GROUP)]
     counts: Counter[str] = Counter()
     kinds: Counter[str] = Counter()
     for script, found in outcomes(groups, options, jobs):

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -102,6 +103,15 @@ def test_the_judge_notices(spoil, verdict, kind):
 
     outcome = judge(PLAIN, fit=fit)
     assert (outcome.verdict, outcome.kind) == (verdict, kind), outcome.text
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1 + 1e-6, "right"), (1 + 1e-3, "wrong")])
+def test_a_script_that_is_not_exact_may_round_differently(factor, verdict):
+    def fit(model, **_):
+        model.head.weight.register_hook(lambda gradient: factor * gradient)
+        return model
+
+    assert judge(replace(PLAIN, exact=False), fit=fit).verdict == verdict
 
 
 def test_shrinking_keeps_what_the_fault_needs():

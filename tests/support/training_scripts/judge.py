@@ -1,5 +1,6 @@
 """Holds a fitted run of a script to its run in eager mode."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import nn
 
 import graphopt.torch
@@ -34,13 +36,13 @@ def without_numbers(text: str) -> str:
     return re.sub(r"\d[\d.,]*( ?[KMG]?i?B\b)?", "N", text)[:90]
 
 
-def difference(found: Any, expected: Any, exact: bool) -> str | None:
-    """How two values that a script has seen differ, if they do."""
+def difference(found: Any, expected: Any, leeway: float) -> str | None:
+    """How two values that a script has seen differ, if by more than `leeway` times the tolerance."""
     if isinstance(expected, list | tuple) and isinstance(found, list | tuple):
         if len(found) != len(expected):
             return f"has {len(found)} values for {len(expected)}"
         return next(
-            filter(None, (difference(*pair, exact) for pair in zip(found, expected, strict=True))), None
+            filter(None, (difference(*pair, leeway) for pair in zip(found, expected, strict=True))), None
         )
     if isinstance(expected, float) and isinstance(found, float):
         found, expected = np.array(found), np.array(expected)
@@ -59,7 +61,7 @@ def difference(found: Any, expected: Any, exact: bool) -> str | None:
         return "is finite where eager mode's is not"
     found, expected = found[is_finite].astype(float), expected[is_finite].astype(float)
     error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
-    if not exact and error <= RELATIVE_ERROR * size + ABSOLUTE_ERROR * math.sqrt(expected.size):
+    if error < leeway * (RELATIVE_ERROR * size + ABSOLUTE_ERROR * math.sqrt(expected.size)):
         return None
     return f"is off by {error:.2g}, and its norm is {size:.2g}"
 
@@ -68,7 +70,21 @@ def _where(script: Script, position: int) -> str:
     return f"`{(script.actions + ENDING)[position].code.splitlines()[-1].strip():.70}` (action {position})"
 
 
+def _with_other_last_bits(model: nn.Module) -> nn.Module:
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.mul_(1 + 2e-7 * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
 def _wrong_results(script: Script, eager: Run, fitted: Run) -> Iterator[tuple[str, str]]:
+    rounded = functools.cache(lambda: run_script(script, _with_other_last_bits).witness.seen)
+
+    def magnifies_rounding(position: int, label: str) -> bool:
+        """As a script whose training diverges does. Such a value has nothing to be held to."""
+        found, expected = (seen[position].get(label, []) for seen in (rounded(), eager.witness.seen))
+        return difference(found, expected, 0.2) is not None
+
     for position, expected in enumerate(eager.witness.seen[: fitted.refused_at]):
         where, found = _where(script, position), fitted.witness.seen[position]
         raised, due = fitted.raised.get(position), eager.raised.get(position)
@@ -81,7 +97,9 @@ def _wrong_results(script: Script, eager: Run, fitted: Run) -> Iterator[tuple[st
                 continue
             if label.endswith(IS_ORDINARY) and not all(found.get(label, [])):
                 yield "lazy tensor", f"{label.removesuffix(IS_ORDINARY)}is no ordinary tensor, at {where}"
-            elif text := difference(found.get(label, []), expected.get(label, []), script.exact):
+            elif text := difference(found.get(label, []), expected.get(label, []), 0 if script.exact else 1):
+                if not script.exact and magnifies_rounding(position, label):
+                    continue
                 yield "value", f"{label} {text}, at {where}"
     if len(fitted.ignored) > len(eager.ignored):
         yield "ignored exception", f"Python ignored {fitted.ignored[0]:.160}"

@@ -97,7 +97,8 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
           : fitter.fit(list_aims(input, resolve_budget(options, settings, before.memory.peak), options));
   if (outcome.plan && !outcome.is_met) {
     if (!options.or_lowest && options.budget.kind != BudgetKind::Default) {
-      settings.before_missing_budget(outcome.plan->best.program, outcome.budget);
+      if (std::ranges::none_of(outcome.gpus, [](const GpuRoom& gpu) { return gpu.bytes < gpu.resident; }))
+        settings.before_missing_budget(outcome.plan->best.program, outcome.budget);
       throw refusal_of(outcome, options, is_export ? ". Note that " + lack_of_backward(input) : "");
     }
     log.warnings.push_back(

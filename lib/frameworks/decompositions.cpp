@@ -13,12 +13,14 @@ Program decompose_for_tiling(const Program& program, bool draws_masks_apart, std
         op.facts.effect == Effect::Unknown ? nullptr : framework_of(program).ops.match(op);
     const bool is_wanted = op.facts.effect == Effect::Pure || draws_masks_apart;
     builder.set_metadata(op.metadata);
+    const ValueId first = builder.next_value();
     if (record == nullptr || record->decompose.append == nullptr || !is_wanted ||
         !record->decompose.append(builder, {program, producers, op, *record})) {
       builder.append(op);
-    } else if (assumes != nullptr) {
-      assumes->emplace(record->decompose.identity);
+      continue;
     }
+    if (!op.results.empty()) builder.derive_from(op.results[0], first);
+    if (assumes != nullptr) assumes->emplace(record->decompose.identity);
   }
   return finish_rewrite(std::move(builder));
 }

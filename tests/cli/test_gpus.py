@@ -40,8 +40,8 @@ def test_added_values_have_their_gpu_and_their_origin(tool, graph, passes):
     for value in added:
         if "origin" in value:
             assert value.get("gpu", 0) == own[value["origin"]].get("gpu", 0)
-        else:  # a length, what measures one, or the sum that a mean is divided into
-            assert value["type"].startswith(("opaque", "bool[")) or value["type"].endswith("[]")
+        else:  # a length, or what measures one
+            assert value["type"].startswith(("opaque", "bool["))
     for op in ops:
         tensors = [values[name] for name in op["in"]] + op.get("out", [])
         if op["op"].startswith("aten.") and op["op"] != "aten._to_copy.default":
@@ -54,9 +54,7 @@ def test_an_origin_outlasts_a_second_rewrite(tool):
     tool("--passes=tile{count=2}", source, "half.json")
     tool("--passes=tile{count=2}", "half.json", "out.json")
     values = read(tool.folder / "out.json")[1]
-    origins = {
-        value["origin"] for name, value in values.items() if name[0] == "v" and name.count(".tile") == 2
-    }
+    origins = {value["origin"] for name, value in values.items() if name.count(".tile") == 2}
     assert origins and origins <= read(source)[1].keys()
 
 

@@ -80,10 +80,11 @@ void Builder::infer_gpus() {
     }
   };
   for (const Op& op : program_.ops) follow(op.operands, op.results);
-  for (auto op = program_.ops.rbegin(); op != program_.ops.rend(); ++op) {
-    follow(op->results, op->results);
-    follow(op->results, op->operands);
-    follow(op->operands, op->operands);
+  for (OpId id = program_.op_count(); id-- > 0;) {
+    const Op& op = program_.ops[id];
+    follow(op.results, op.results);
+    follow(op.results, op.operands);
+    follow(op.operands, op.operands);
   }
 }
 

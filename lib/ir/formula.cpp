@@ -67,7 +67,7 @@ struct WithinBounds {
 template <typename Arithmetic>
 class FormulaReader {
  public:
-  using Number = typename Arithmetic::Number;
+  using Number = typename Arithmetic::Number;  // NOLINT(readability-redundant-typename): for clang 14
 
   FormulaReader(std::string_view formula, Arithmetic& arithmetic)
       : formula_(formula), rest_(formula), arithmetic_(arithmetic) {}

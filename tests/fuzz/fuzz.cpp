@@ -5,7 +5,7 @@
 #include <map>
 
 #include "analysis/selector.hpp"
-#include "check/diff.hpp"
+#include "diff/diff.hpp"
 #include "formats/formats.hpp"
 #include "frameworks/prepare.hpp"
 #include "pipeline/pipeline.hpp"
@@ -73,7 +73,7 @@ void try_program(const std::string& text) {
                              "simplify,recompute{every=1 dropout=seed}"};
   Program rewritten = program;
   run_pipeline(rewritten, parse_pipeline(pipelines.at(text.size() % pipelines.size())), {});
-  check::diff(program, rewritten);
+  diff::diff(program, rewritten);
 }
 
 const Program& sample() {

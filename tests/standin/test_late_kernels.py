@@ -20,12 +20,13 @@ class Calling(nn.ModuleList):
         return self.function(*self, *args)
 
 
-def fitted(model):
-    return graphopt.torch.fit(model.cuda(), quiet=True)
+def fitted(model, budget=None):
+    return graphopt.torch.fit(model.cuda(), budget, quiet=True)
 
 
 def head():
-    return fitted(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 4096, bias=False)))
+    """Its logits are too large to be computed unasked."""
+    return fitted(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 4096, bias=False)), "24MiB")
 
 
 def rows():
@@ -54,22 +55,23 @@ def test_logits_read_after_the_update_come_from_the_old_weight(kind, options, ha
 def test_a_teacher_updated_between_the_passes_gives_its_old_targets(reach):
     student, teacher = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False).requires_grad_(False)
     loss = fitted(Calling(lambda a, b, x: (a(x) - b(x)).square().mean(), student, teacher))(rows())
-    before = address(teacher.weight)
     with torch.no_grad():
         torch._foreach_lerp_([reach(teacher.weight)], [student.weight], 0.5)
     with weights_multiplied() as weights:
         loss.backward()
-    assert before in weights and address(teacher.weight) not in weights
+    assert weights and address(teacher.weight) not in weights
 
 
-def test_on_another_stream_no_memory_is_copy_on_write():
-    """Unsharing it would copy on the default stream, and race with the write."""
+def test_a_step_on_another_stream_copies_nothing_on_the_default_one(card):
+    """A write on the step's stream would not wait for such a copy."""
+    copies = card.default_stream_copies
     with torch.cuda.stream(torch.cuda.Stream()):
         model, x = head(), rows()
         logits = model(x)
-        assert not any(map(torch._C._is_cow_tensor, [x, *model.parameters()]))
+        x.zero_()
         logits.square().mean().backward()
-        assert not any(map(torch._C._is_cow_tensor, [x, *model.parameters()]))
+        torch.optim.AdamW(model.parameters()).step()
+    assert card.default_stream_copies == copies
 
 
 def test_a_loaders_stream_does_not_get_back_a_batch_that_kernels_still_read():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import graphopt.torch
 from gpu_check.decoder import Decoder
@@ -46,7 +47,7 @@ def test_what_largest_answers_on_the_host_trains_on_the_card(card):
     card.capacity = 3 * GIB - 3 * GIB // 8  # the stand-in has no context
     model = graphopt.torch.fit(decoder(layers=2), exact=True, quiet=True)
     train(model, [length] * 2)
-    with pytest.raises(graphopt.GraphoptError, match="no plan was found"):
+    with pytest.raises(graphopt.GraphoptError, match="CUDA out of memory"):
         train(model, [2 * length])
 
 
@@ -83,3 +84,75 @@ def test_it_offloads_if_it_is_given_host_memory(card):
     model(batch(2048)).backward()
     assert 0 < card.pinned_bytes <= GIB
     assert torch.cuda.max_memory_allocated() - resident <= 1.15 * graphopt.torch.report(model).budget
+
+
+class Split(nn.Module):
+    """As `device_map` splits a model."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = first.to("cuda:0"), second.to("cuda:1")
+
+    def forward(self, x):
+        return self.second(self.first(x).to("cuda:1")).square().mean()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(256, 2048), nn.GELU(), nn.Linear(2048, 256))
+
+
+def test_a_model_on_two_gpus_is_tiled_on_each():
+    model = graphopt.torch.fit(Split(mlp(), mlp()), "30%", quiet=True)
+    model(torch.zeros(16384, 256, device="cuda")).backward()
+    assert graphopt.torch.report(model).verdict == "rounding"
+
+
+def test_each_gpu_has_its_own_free_memory(card):
+    card.capacity = 2 * GIB
+    model = Split(nn.Linear(256, 256), nn.Sequential(*(mlp() for _ in range(8))))
+    ballast = torch.empty(3 * GIB // 2, dtype=torch.uint8, device="cuda:0")
+    x = torch.zeros(32768, 256, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        model(x).backward()
+    graphopt.torch.fit(model, quiet=True, exact=True)
+    for _ in range(3):
+        model.zero_grad()
+        model(x).backward()
+    assert graphopt.torch.report(model).plans_made == 1 and ballast.is_cuda
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_cudnns_recurrent_layers_run(kind):
+    model = graphopt.torch.fit(kind(16, 32, 2, dropout=0.1).cuda(), quiet=True)
+    model(torch.zeros(50, 4, 16, device="cuda"))[0].sum().backward()
+    assert all(type(each.grad) is torch.Tensor for each in model.parameters())
+
+
+def test_ctc_takes_lengths_on_the_host():
+    model = graphopt.torch.fit(nn.Linear(8, 6).cuda(), quiet=True)
+    scores, targets = model(torch.zeros(20, 2, 8, device="cuda")).log_softmax(2), batch(5, 2)
+    nn.functional.ctc_loss(scores, targets, torch.full((2,), 20), torch.full((2,), 5)).backward()
+    assert model.weight.grad.is_cuda
+
+
+def test_data_parallel_is_refused_by_name_before_or_after_fit():
+    with pytest.raises(graphopt.GraphoptError, match=r"nn\.DataParallel"):
+        graphopt.torch.fit(nn.DataParallel(mlp().cuda()))
+    with pytest.raises(graphopt.GraphoptError, match=r"nn\.DataParallel"):
+        nn.DataParallel(graphopt.torch.fit(mlp().cuda()))(torch.zeros(8, 256, device="cuda"))
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp_1_is_refused_by_name_before_or_after_fit(use_orig_params, monkeypatch):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(graphopt.GraphoptError, match="FSDP 1"):
+            graphopt.torch.fit(FullyShardedDataParallel(mlp().cuda(), use_orig_params=use_orig_params))
+        sharded = FullyShardedDataParallel(graphopt.torch.fit(mlp().cuda()), use_orig_params=use_orig_params)
+        with pytest.raises(graphopt.GraphoptError, match="FSDP 1"):
+            sharded(torch.zeros(8, 256, device="cuda"))
+    finally:
+        torch.distributed.destroy_process_group()

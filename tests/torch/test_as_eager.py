@@ -182,7 +182,7 @@ def test_a_grouped_product_counts_its_flops(tmp_path):
     assert report["after"]["flops"] == 2 * (2 * 64 * 32 * 48)  # the product, and the weight's gradient
 
 
-def test_private_names_of_pytorch_are_used_in_one_file_of_each_folder():
+def test_private_names_of_pytorch_are_used_in_one_folder():
     def is_private(name):
         return any(part.startswith("_") and not part.startswith("__") for part in name.split("."))
 
@@ -193,11 +193,13 @@ def test_private_names_of_pytorch_are_used_in_one_file_of_each_folder():
                 found += (
                     []
                     if ast.unparse(node.value) in ("self", "aten", "torch.ops.aten", "super()")
-                    else [path.name]
+                    else [path.parent.name]
                 )
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
-                found += [path.name for alias in node.names if is_private(f"{node.module}.{alias.name}")]
-    assert set(found) == {"_private.py"}
+                found += [
+                    path.parent.name for alias in node.names if is_private(f"{node.module}.{alias.name}")
+                ]
+    assert set(found) == {"_compat"}
 
 
 @pytest.mark.parametrize("inside_a_region", [False, True])

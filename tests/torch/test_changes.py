@@ -295,8 +295,7 @@ def test_a_cloned_buffer_may_change_in_a_later_graph(hooks):
 
     ours, theirs = Queue(), Queue()
     torch.compiler.reset()
-    with pytest.warns(GraphoptWarning, match="graph break"):
-        got = gradient(torch.compile(ours, backend="graphopt", options={"passes": "fit{budget=min}"}), ours)
+    got = gradient(torch.compile(ours, backend="graphopt", options={"passes": "fit{budget=min}"}), ours)
     assert torch.equal(got, gradient(theirs, theirs))
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -48,18 +47,12 @@ def run_rank():
     def ddp():
         return nn.parallel.DistributedDataParallel(Wide(), bucket_cap_mb=1)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        got = gradients(ddp(), "graphopt", options=options)
+    got = gradients(ddp(), "graphopt", options=options)
     assert all(map(torch.equal, got, gradients(ddp(), "aot_eager")))
-    shares = [
-        int(str(w.message).split("gets ")[1].split("%")[0])
-        for w in caught
-        if "has split the step" in str(w.message)
-    ]
-    assert len(shares) > 1
-    assert any(report["passes"][-1]["changed"] for report in reports)
-    assert abs(sum(shares) - 100) <= len(shares)
+    assert len(reports) > 1 and any(report["passes"][-1]["changed"] for report in reports)
+
+    got = gradients(ddp(), "graphopt", options={"passes": "fit{budget=80%}"})
+    assert all(map(torch.equal, got, gradients(ddp(), "eager")))
 
     got = gradients(Wide(sums=True), "graphopt", options=options, fullgraph=True)
     assert all(map(torch.equal, got, gradients(Wide(sums=True), "aot_eager", fullgraph=True)))

@@ -264,16 +264,16 @@ def test_a_size_that_tracing_ruled_out_is_refused_before_anything_changes(tmp_pa
     assert model.blocks[0].count[0] == 1
 
 
-def test_graph_breaks_stay_correct_and_are_explained(batches):
+def test_graph_breaks_stay_correct_and_never_each_get_the_whole_budget(batches):
     class Broken(Net):
         def forward(self, x):
             x = self.blocks[1](self.blocks[0](x))
             torch._dynamo.graph_break()
             return self.blocks[3](self.blocks[2](x)).square().mean()
 
-    with pytest.warns(graphopt.GraphoptWarning, match="graph break.*in full to each graph") as caught:
-        got = train(Broken(), batches, compiled("graphopt", options={"passes": "recompute{every=1}"}))
-    assert sum("graph break" in str(warning.message) for warning in caught) == 2
+    with pytest.raises(Exception, match="cannot share the budget"):
+        train(Broken(), batches, compiled("graphopt", options={"passes": "dce,fit{budget=1MiB}"}))
+    got = train(Broken(), batches, compiled("graphopt", options={"passes": "recompute{every=1}"}))
     assert_same_bits(got, train(Broken(), batches, compiled("aot_eager")))
 
 

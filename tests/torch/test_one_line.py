@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import graphopt
 import graphopt.torch
 from fitting import Net, assert_as_eager, backward, block, fit, llama, rows, tokens
-from graphopt.torch._deferred import stops
+from graphopt.torch._lazy import recorder
+from graphopt.torch._run import regions
 
 
 def writes_views(net, h):
@@ -149,12 +150,13 @@ BETWEEN = {
 }
 
 
-@pytest.fixture(params=["at stops", "ahead"])
+@pytest.fixture(params=["at sync points", "ahead"])
 def pace(request, monkeypatch):
     """On a card, a plan runs while its step is still being recorded."""
     if request.param == "ahead":
-        monkeypatch.setattr(stops, "RUNS_AHEAD_ON", ("cpu",))
-        monkeypatch.setattr(stops, "_NODES_AHEAD", 4)
+        monkeypatch.setattr(recorder, "RUNS_AHEAD_ON", ("cpu",))
+        monkeypatch.setattr(recorder, "_CALLS_AHEAD", 4)
+        monkeypatch.setattr(regions, "_MOST_OPS", 3)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

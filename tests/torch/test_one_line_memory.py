@@ -98,14 +98,7 @@ def test_a_model_with_its_own_checkpoints_goes_lower_and_never_higher(reentrant)
     assert max(peaks(fit(model, "50%"), run, 1)) <= own / 2
 
 
-def test_a_call_that_fits_runs_as_in_eager_mode_and_a_longer_one_does_not():
-    model = fit(Net(), 4 * MIB)
-    kinds = []
-    for count in (512, 512, 100, 4096, 512):
-        model.zero_grad()
-        (loss := model(X[:count])).backward()
-        kinds.append(type(loss) is torch.Tensor)
-    assert kinds == [False, True, True, False, True]
+def test_a_step_that_has_fitted_says_nothing_of_the_next():
     # Two calls that each fit need not fit together.
     model = fit(Net(), 5 * MIB)
     model(X[:1024]).backward()
@@ -207,7 +200,7 @@ def test_a_step_that_cannot_fit_says_why_before_it_allocates():
 
     def run():
         with pytest.raises(
-            graphopt.GraphoptError, match=r"within 1.0+ MiB.*lowest peak found is.* in blocks\.\d"
+            graphopt.GraphoptError, match=r"within the budget of 1MiB.*lowest peak found is.* in blocks\.\d"
         ) as error:
             model(X).backward()
         assert error.value.status == 3

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 
-import graphopt
 from fitting import Net, assert_as_eager, fit, rows
 from torch_memory import measured_peak
 
@@ -184,14 +183,30 @@ def test_such_a_call_does_not_keep_its_model():
 
 
 @pytest.mark.parametrize("write", ["counted", "data", "numpy"])
-def test_a_write_to_a_large_weight_that_numpy_shares_is_an_error_and_training_can_go_on(write):
-    model = fit(nn.Sequential(nn.Linear(32, 1024).requires_grad_(False), nn.Linear(1024, 32), Net()))
-    model[0].weight.numpy()
-    loss = model(rows())
-    WRITES[write](model[0].weight)
-    with pytest.raises(
-        graphopt.GraphoptError, match=r"\[1024, 32\] tensor that 0 reads was changed in place"
-    ):
+def test_a_large_weight_that_numpy_shares_is_written_between_the_passes(write):
+    def run(model, step):
+        model[0].weight.numpy()
+        loss = model(rows(seed=step))
+        WRITES[write](model[0].weight)
         loss.backward()
-    assert all(each.grad is None for each in model.parameters())
-    assert_as_eager(model, budget="90%")
+
+    layers = nn.Linear(32, 1024).requires_grad_(False), nn.Linear(1024, 32), Net()
+    assert_as_eager(nn.Sequential(*layers), run, "90%")
+
+
+def test_other_code_between_the_passes_is_not_disturbed():
+    def work():
+        x, half = torch.arange(4), torch.ones(3, dtype=torch.half)
+        return (
+            10.0**x,
+            2 ** x.float(),
+            torch.xlogy(2, x),
+            x.clone().remainder_(3),
+            half.mul_(1e5 / 3).div_(1e4),
+            1 - x,
+        )
+
+    expected, loss = work(), fit(Net())(rows())
+    torch.testing.assert_close(work(), expected, rtol=0, atol=0)
+    loss.backward()
+    assert "numpy" not in vars(torch.Tensor) and "grad" not in vars(torch.Tensor)

@@ -18,7 +18,8 @@ from training_scripts.script import Action, Script
 
 # They come after a script's own actions, and what is held is measured before each.
 ENDING = (
-    Action("x = y = loss = target = cut = start = None"),
+    # A call that got no backward pass holds its inputs until the next call.
+    Action("x = y = loss = target = cut = start = None\nwith torch.no_grad(): model.head(batch(1, 0))"),
     Action("see('what was kept', kept); see('the total', total)"),
 )
 

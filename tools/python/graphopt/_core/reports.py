@@ -35,11 +35,12 @@ class FitReport:
     budget: int
     added_time: float  # modelled, as a share of the step's
     verdict: str  # `unchanged`, `proved` or `rounding`
-    is_frugal: bool  # the step read data before it had been seen whole, so later ones are faster
+    is_frugal: bool  # the step ran piecewise, so later ones are faster
     plans_made: int  # so far, by the program or from its cache
     notes: list[str]  # the program's, on what it tiled, recomputed and offloaded
     details: Report | None = field(repr=False)  # as `graphopt --json` gives them
     _plan: Planned | None = field(repr=False, compare=False)
+    assumes: list[str] = field(default_factory=list)  # what the verdict takes for granted
 
     def line(self) -> str:
         return (
@@ -49,10 +50,12 @@ class FitReport:
         )
 
     def __str__(self) -> str:
-        frugal = ["it read data before its end, so it was planned in pieces; the next is planned whole"]
+        pieces = ["the step needed data before its end, so it ran piecewise; a like step is planned whole"]
         # The pass's own figure leaves out what earlier passes saved, so the first line has the one to go by.
         notes = [note for note in self.notes if not note.startswith("adds ")]
-        return "\n  ".join([self.line(), *notes, *frugal * self.is_frugal])
+        return "\n  ".join(
+            [self.line(), *notes, *pieces * self.is_frugal, *(f"assumes: {each}" for each in self.assumes)]
+        )
 
     def write_html(self, path: StrPath) -> None:
         """The page of `graphopt --report`. The step is planned once more for it."""

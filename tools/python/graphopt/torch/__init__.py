@@ -4,7 +4,7 @@ from graphopt._core.reports import FitReport
 from graphopt.torch._dynamo.backend import Partitioner, backend
 from graphopt.torch._files.export import export
 from graphopt.torch._files.load import TrainingStep, load
-from graphopt.torch._fit import fit, report
+from graphopt.torch._fit import fit, report, unfit
 from graphopt.torch._largest import largest
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "largest",
     "load",
     "report",
+    "unfit",
 ]

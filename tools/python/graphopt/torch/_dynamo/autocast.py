@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphopt.torch._private import ENTER_AUTOCAST, EXIT_AUTOCAST
+from graphopt.torch._compat.dynamo import ENTER_AUTOCAST, EXIT_AUTOCAST
 
 # These refuse operands of mixed types, so a 16-bit result shows that autocast has cast the weight.
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "mv", "addmm", "addmv", "baddbmm", "addbmm", "prelu"}

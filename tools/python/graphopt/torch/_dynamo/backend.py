@@ -6,7 +6,7 @@ import logging
 import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +19,32 @@ from graphopt._core.executable import (
     Report,
     StrPath,
     find_program,
+    parse_pipeline,
     rewrite_text,
 )
-from graphopt.torch import _private
+from graphopt.torch._compat import aot, dynamo
 from graphopt.torch._compat.collector import without_collecting
+from graphopt.torch._compat.shapes import shape_env
 from graphopt.torch._dynamo.autocast import share_casts
 from graphopt.torch._dynamo.boundary import write_joint
 from graphopt.torch._dynamo.causal import restore_causal_attention
 from graphopt.torch._dynamo.halves import build_halves
-from graphopt.torch._dynamo.pieces import Piece, find_piece
-from graphopt.torch._dynamo.sharing import DeferredGraph, WholeOrPiece, shared_budget
+from graphopt.torch._dynamo.saved import Guarded
+from graphopt.torch._dynamo.sharing import RecordedGraph, compiled_while_alone, shared_budget
 from graphopt.torch._ir.writer import Json, ProgramWriter
 
 _log = logging.getLogger("graphopt")
 
 
 @dataclass(frozen=True)
-class Partitioner(_private.CustomPartitionerFn):
+class Partitioner(aot.CustomPartitionerFn):
     """Divides a joint graph as graphopt plans it. For Inductor, pass it as `custom_partitioner_fn`."""
 
     passes: str = "auto-recompute"
     flags: Sequence[str] = ()  # for the graphopt program, such as `--flops=1e14`
-    share: float | None = None  # of a budget in bytes, for each graph of a step that has several
+    _: KW_ONLY
     save: StrPath | None = None  # a folder for each graph's program, before and after
     report: Callable[[Report], object] | None = None  # is given each graph's report
-    piece: Piece | None = None
 
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any
@@ -72,12 +73,12 @@ class Partitioner(_private.CustomPartitionerFn):
         return digest.hexdigest()
 
     def _plan(self, text: str, writer: ProgramWriter) -> list[Json]:
-        piece = self.piece or find_piece()
-        share = self.share or (piece.share if piece else 1.0)
+        if dynamo.is_part_of_step():
+            _require_no_total_budget(self.passes)
         rewritten, report = rewrite_cached(
             text,
             f"simplify,{self.passes}".rstrip(","),
-            [*self.flags, f"--budget-share={share}"],
+            self.flags,
             f"planning a graph of {len(writer.ops):,} ops",
         )
         before, after = report["before"], report["after"]
@@ -93,10 +94,13 @@ class Partitioner(_private.CustomPartitionerFn):
         ]
         if writer.spell.sizes:
             messages.append(f"the plan is for the sizes {_describe_sizes(writer)}; it is correct at any")
-        if piece is not None:
-            messages.append(piece.explain(report, self.share))
         for message in messages:
             warnings.warn(message, GraphoptWarning, stacklevel=2)
+        self.publish(text, rewritten, report)
+        ops: list[Json] = json.loads(rewritten)["ops"]
+        return ops
+
+    def publish(self, text: str, rewritten: str, report: Report) -> None:
         if self.save is not None:
             folder = Path(self.save)
             folder.mkdir(parents=True, exist_ok=True)
@@ -105,29 +109,41 @@ class Partitioner(_private.CustomPartitionerFn):
             (folder / f"graph{number}.out.json").write_text(rewritten, encoding="utf-8")
         if self.report is not None:
             self.report(report)
-        ops: list[Json] = json.loads(rewritten)["ops"]
-        return ops
+
+
+def _require_no_total_budget(passes: str) -> None:
+    """Each graph of a step would get all of it."""
+    for options in (stage["options"] for stage in parse_pipeline(passes)):
+        if isinstance(options.get("budget"), int) or options.keys() & {"device_memory", "free_memory"}:
+            raise GraphoptError(
+                "a graph break or DDP has divided the step into graphs, which cannot share the budget of "
+                f'{passes}; give backend="graphopt" one fit{{budget=...}} with at most tile, host_memory and '
+                "effort, or use graphopt.torch.fit"
+            )
 
 
 def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str, Any] | None = None) -> Any:
     """What `torch.compile(model, backend="graphopt", options=...)` calls. The options are `Partitioner`'s."""
-    known = ("passes", "flags", "share", "save", "report")
+    known = ("passes", "flags", "save", "report")
     if strays := set(options or {}).difference(known):
         raise GraphoptError(f"there is no option '{min(strays)}'; the options are {', '.join(known)}")
-    partitioner = replace(Partitioner(**(options or {})), piece=find_piece(gm))
-    _private.inline_regions(gm)
+    partitioner, is_part = Partitioner(**(options or {})), dynamo.is_part_of_step(gm)
+    dynamo.inline_regions(gm)
     restore_causal_attention(gm)
-    is_by_graph = partitioner.share or partitioner.save or partitioner.report
-    shared = None if is_by_graph else shared_budget(partitioner.passes, tuple(partitioner.flags))
-    if shared is not None and (partitioner.piece is not None or shared.is_in_a_step()):
-        return DeferredGraph(gm, shared)
+    shared = shared_budget(partitioner.passes, tuple(partitioner.flags))
+    if shared is not None:
+        shared.state.planner.on_plan = partitioner.publish
+    if shared is not None and (is_part or shared.is_in_a_step()):
+        return RecordedGraph(gm, shared)
+    if is_part:
+        _require_no_total_budget(partitioner.passes)
     share_casts(gm, example_inputs)
-    compiled = _private.compile_joint(gm, example_inputs, partitioner, _private.run_as_traced)
-    return compiled if shared is None else WholeOrPiece(compiled, gm, shared)
+    compiled = Guarded(aot.compile_joint(gm, example_inputs, partitioner, aot.run_as_traced), gm)
+    return compiled if shared is None else compiled_while_alone(compiled, gm, shared)
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:
-    shapes = _private.shape_env()
+    shapes = shape_env()
     parts = []
     for expression, name in writer.spell.names.items():
         if expression.is_Symbol:

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from graphopt.torch._compat.aot import writes_after_graph
 from graphopt.torch._dynamo.joint import Joint, read_from_copy, split_joint, storages_read_by
-from graphopt.torch._ir import names as _names
+from graphopt.torch._ir import names as op_names
 from graphopt.torch._ir.devices import Devices
 from graphopt.torch._ir.types import is_dense, storage_of
 from graphopt.torch._ir.writer import ProgramWriter, is_checkpointed
-from graphopt.torch._private import writes_after_graph
 
 
 def write_joint(
@@ -83,5 +83,5 @@ def _add_boundary(writer: ProgramWriter, joint: Joint, exposed: list[fx.Node]) -
     facts = {"pure": False, "bytes": 0} | ({"writes": list(range(len(exposed)))} if exposed else {})
     tangents = [writer.value(node.name, node.meta.get("val"), node) for node in joint.tangents]
     writer.ops.append(
-        {"op": _names.BOUNDARY, "in": operands, "out": tangents, "phase": "backward", "facts": facts}
+        {"op": op_names.BOUNDARY, "in": operands, "out": tangents, "phase": "backward", "facts": facts}
     )

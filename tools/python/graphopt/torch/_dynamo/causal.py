@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from graphopt.torch._compat.tensors import real_tensors, version_of
 from graphopt.torch._ir.types import example, example_shape
-from graphopt.torch._private import real_tensors, version_of
 
 # With these, what holds for the positions of one length holds for those of any.
 _ON_POSITIONS = {

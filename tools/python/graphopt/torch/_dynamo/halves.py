@@ -2,9 +2,9 @@
 
 from torch import fx
 
-from graphopt.torch import _private
+from graphopt.torch._compat import aot
 from graphopt.torch._dynamo.joint import Joint
-from graphopt.torch._ir import names as _names
+from graphopt.torch._ir import names as op_names
 from graphopt.torch._ir.writer import Json, ProgramWriter
 from graphopt.torch._run.reader import ProgramReader
 
@@ -18,16 +18,16 @@ def build_halves(
     sources = [node for node in gm.graph.nodes if node.op in ("placeholder", "get_attr")]
     # PyTorch's own way to cut a joint graph copies it three times. It is needed only for what is not a plain
     # tensor.
-    is_plain = not writer.spell.sizes and all(map(_private.is_plain_source, sources))
+    is_plain = not writer.spell.sizes and all(map(aot.is_plain_source, sources))
     is_plain = is_plain and all(
         result["type"] != "opaque"
         for op in ops
         for result in op.get("out", [])
-        if not op["op"].startswith(("aten.", _names.SAVE_GENERATOR))
+        if not op["op"].startswith(("aten.", op_names.SAVE_GENERATOR))
     )
-    is_plain = is_plain and not any(_private.skips_version_check(node) for node in joint.forward)
+    is_plain = is_plain and not any(aot.skips_version_check(node) for node in joint.forward)
     graph = fx.Graph()
-    early = [node for node in sources if not is_plain or not _private.is_tangent(node)]
+    early = [node for node in sources if not is_plain or not aot.is_tangent(node)]
     reader = ProgramReader(
         graph,
         {writer.names[node]: graph.node_copy(node) for node in early},
@@ -36,7 +36,7 @@ def build_halves(
         for_inductor,
     )
     reader.analyze_aliases(ops)
-    boundary = next(position for position, op in enumerate(ops) if op["op"] == _names.BOUNDARY)
+    boundary = next(position for position, op in enumerate(ops) if op["op"] == op_names.BOUNDARY)
     reader.add_ops(ops[:boundary])
     forward = list(graph.nodes)
 
@@ -57,14 +57,14 @@ def build_halves(
             if node.op == "call_function":
                 node.meta["partitioner_tag"] = tag
     if is_plain:
-        return _private.finish_halves(gm, (graph, results, saved), (reader.graph, gradients))
+        return aot.finish_halves(gm, (graph, results, saved), (reader.graph, gradients))
 
     needed = {operand for node in late for operand in node.all_input_nodes}.union(gradients)
     saved = [
-        node for node in forward if node in needed and node.op != "get_attr" and not _private.is_tangent(node)
+        node for node in forward if node in needed and node.op != "get_attr" and not aot.is_tangent(node)
     ]
     graph.output([*results, *gradients]).meta.update(gm.graph.output_node().meta)
-    return _private.extract_halves(gm, graph, saved, count)
+    return aot.extract_halves(gm, graph, saved, count)
 
 
 def _hand_over(

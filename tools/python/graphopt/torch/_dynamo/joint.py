@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphopt.torch._compat.aot import drop_dead_code, is_tagged_forward, is_tangent, must_be_in_backward
 from graphopt.torch._ir.types import storage_of
-from graphopt.torch._private import drop_dead_code, is_tagged_forward, is_tangent, must_be_in_backward
 
 aten = torch.ops.aten
 

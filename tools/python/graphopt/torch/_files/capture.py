@@ -10,17 +10,19 @@ import torch
 from torch import fx, nn
 
 from graphopt._core.executable import GraphoptError, GraphoptWarning
-from graphopt.torch import _private
+from graphopt.torch._compat import aot, dynamo
+from graphopt.torch._compat.shapes import mark_dynamic
+from graphopt.torch._compat.tensors import tree_map_only
 from graphopt.torch._dynamo.autocast import share_casts
 from graphopt.torch._dynamo.causal import restore_causal_attention
 from graphopt.torch._dynamo.joint import Joint, split_joint
 from graphopt.torch._dynamo.layerdrop import FoldLayerDrop
 from graphopt.torch._dynamo.transformers import install_output_hooks, restore_grouped_products
-from graphopt.torch._files.batches import call_of, name_arguments
 from graphopt.torch._files.guards import Tree, describe_paths, paths_read
 from graphopt.torch._files.paths import CALL, LOSS, MODEL, Path, Roots, look_up, parse_source
 from graphopt.torch._files.side_effects import find_changes
 from graphopt.torch._files.sizes import derive_sizes
+from graphopt.torch._ir.batches import call_of, name_arguments
 
 aten = torch.ops.aten
 _NO_GRADIENT = "the loss depends on no parameter that requires a gradient"
@@ -58,7 +60,7 @@ def capture(
 ) -> Capture:
     # Copies, so that a tensor given twice, as input_ids and as labels, makes two inputs.
     with torch.enable_grad():
-        args, kwargs = _private.tree_map_only(torch.Tensor, torch.Tensor.clone, (args, kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.clone, (args, kwargs))
     roots = {MODEL: model, CALL: call_of(args, kwargs), LOSS: loss}
     arguments = name_arguments(call_of(args, kwargs))
     for name, axes in dynamic.items():
@@ -70,19 +72,17 @@ def capture(
             axis for axis in axes if axis not in range(-arguments[name].dim(), arguments[name].dim())
         ]:
             raise GraphoptError(f"dynamic: '{name}' has no axis {strays[0]!r}")
-        _private.mark_dynamic(arguments[name], list(axes))
+        mark_dynamic(arguments[name], list(axes))
     captures: list[Capture] = []
 
     def backend(gm: fx.GraphModule, examples: list[Any]) -> Any:
-        read = paths_read(roots, _private.guards())
-        changes = find_changes(roots, _private.assignments(), read)
+        read = paths_read(roots, dynamo.guards())
+        changes = find_changes(roots, dynamo.assignments(), read)
         buffers = _return_loss_and_buffers(gm, examples, changes.rebound)
         paths = _paths_of_inputs(gm, examples, roots, read)
 
         def partition(module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **__: Any) -> Any:
-            inputs = [
-                node for node in module.graph.find_nodes(op="placeholder") if not _private.is_tangent(node)
-            ]
+            inputs = [node for node in module.graph.find_nodes(op="placeholder") if not aot.is_tangent(node)]
             if len(inputs) != len(examples):
                 raise GraphoptError(
                     "the step writes tensors that share memory, or has a subclass of Tensor as an input"
@@ -96,11 +96,11 @@ def capture(
         def without_gradients(*_: Any) -> Any:
             raise GraphoptError(_NO_GRADIENT)
 
-        _private.inline_regions(gm)
+        dynamo.inline_regions(gm)
         restore_causal_attention(gm)
         restore_grouped_products(gm)
         share_casts(gm, examples)
-        return _private.compile_joint(gm, examples, partition, without_gradients)
+        return aot.compile_joint(gm, examples, partition, without_gradients)
 
     def step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _mark_loss(loss(model, *args, **kwargs))
@@ -112,20 +112,20 @@ def capture(
     weak_backend = _call_weakly(weakref.ref(backend))
 
     def trace(function: Callable[..., torch.Tensor]) -> None:
-        with torch.enable_grad(), _private.strict_tracing():
+        with torch.enable_grad(), dynamo.strict_tracing():
             torch.compile(function, backend=weak_backend, fullgraph=True, dynamic=False)(model, args, kwargs)
 
     try:
         try:
             trace(step)
-        except _private.Unsupported:
+        except dynamo.Unsupported:
             install_output_hooks(model)
             trace(step_with_every_layer)  # only as a fallback, since its mode slows tracing down
-    except _private.BackendCompilerFailed as failure:
+    except dynamo.BackendCompilerFailed as failure:
         if not captures:
             cause = failure.inner_exception
             raise GraphoptError(str(cause) if isinstance(cause, GraphoptError) else repr(cause)) from failure
-    except _private.TorchDynamoException as failure:
+    except dynamo.TorchDynamoException as failure:
         raise GraphoptError(f"{_why_untraceable(str(failure))}: {failure}") from failure
     if not captures:
         raise GraphoptError("nothing was traced: the step computes no tensor, or torch.compile is disabled")
@@ -152,11 +152,11 @@ def _paths_of_inputs(
 ) -> dict[int, list[Path]]:
     """Where a step finds each input, by its id. One with no path is a constant, so it may not be random."""
     by_object: dict[int, list[Path]] = {}
-    for each in sorted(read):
+    for each in sorted(path for path in read if path[0] != LOSS):
         by_object.setdefault(id(look_up(roots, each)), []).append(each)
     paths = {}
     for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
-        source = _private.source_of(node)
+        source = dynamo.source_of(node)
         if source.startswith("random_value"):
             raise GraphoptError(
                 "the step draws from Python's `random`, which a file cannot do; use PyTorch's generator, "
@@ -205,7 +205,7 @@ def _write_inputs_in_graph(
     output = graph.output_node()
     results = list(output.args[0])
     writes = []
-    for target, position, tangent in _private.writes_after_graph(graph):
+    for target, position, tangent in aot.writes_after_graph(graph):
         writes.append((target, results[position]))
         if tangent is not None:  # nothing after the step uses the input's new value
             with graph.inserting_before(min(tangent.users, default=output)):

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from graphopt._core.executable import runnable_ops
-from graphopt.torch import _private
+from graphopt.torch._compat.tensors import OpOverload, decompose, static_layout, tree_leaves
 from graphopt.torch._ir.arguments import decode_call
 from graphopt.torch._ir.types import is_dense
 from graphopt.torch._ir.writer import Json, ProgramWriter
@@ -44,8 +44,8 @@ def _decompose(step: ProgramWriter, op: Json) -> Json | None:
     target = step.origins[op["out"][0]["name"]][0].target
     examples = {name: node.meta.get("val") for node, name in step.names.items() if name in op["in"]}
     operands = [examples[name] for name in op["in"] if name]
-    if not isinstance(target, _private.OpOverload) or not all(
-        is_dense(each) and _private.static_layout(each) for each in operands
+    if not isinstance(target, OpOverload) or not all(
+        is_dense(each) and static_layout(each) for each in operands
     ):
         return None
 
@@ -53,10 +53,10 @@ def _decompose(step: ProgramWriter, op: Json) -> Json | None:
         rest = iter(tensors)
         given: list[Any] = [name and next(rest) for name in op["in"]]
         args, kwargs = decode_call(target, given, op.get("attrs", {}), step.context)
-        return [leaf for leaf in _private.tree_leaves(target(*args, **kwargs)) if leaf is not None]
+        return [leaf for leaf in tree_leaves(target(*args, **kwargs)) if leaf is not None]
 
     try:
-        graph = _private.decompose(call, operands, lambda other: _runs(str(other)))
+        graph = decompose(call, operands, lambda other: _runs(str(other)))
     except Exception:  # such as a decomposition that reads the data; the runtime then names the op
         return None
     return _write(graph, step, op)

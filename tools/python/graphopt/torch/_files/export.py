@@ -9,22 +9,19 @@ from torch import fx, nn
 from torch.optim import Optimizer
 
 from graphopt._core.executable import GraphoptError, Report, StrPath, rewrite_text
-from graphopt.torch._files.batches import call_of, fixed_arguments, tensor_names
+from graphopt.torch._compat.tensors import is_fake, real_tensors
 from graphopt.torch._files.capture import Capture, capture
 from graphopt.torch._files.decompositions import decompositions_for
 from graphopt.torch._files.optimizers import WORKAROUND, describe_update
 from graphopt.torch._files.paths import CALL, spell
+from graphopt.torch._ir.batches import call_of, fixed_arguments, loss_in, tensor_names
 from graphopt.torch._ir.devices import Devices
 from graphopt.torch._ir.types import autocast_type, dim_order, is_dense
 from graphopt.torch._ir.writer import Json, ProgramWriter
-from graphopt.torch._private import is_fake, real_tensors
 
 
 def _own_loss(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    output = model(*args, **kwargs)
-    if isinstance(output, torch.Tensor):
-        return output
-    return output["loss"] if isinstance(output, Mapping) else output[0]
+    return loss_in(model(*args, **kwargs))
 
 
 def export(

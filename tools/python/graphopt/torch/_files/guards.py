@@ -9,14 +9,16 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
-from graphopt.torch._files.batches import is_opaque
+from graphopt.torch._compat.dynamo import Guard
+from graphopt.torch._compat.modules import MODULE_INTERNALS, MODULE_TABLES, module_hooks
 from graphopt.torch._files.paths import (
     ABSENT,
     CALL,
@@ -32,10 +34,11 @@ from graphopt.torch._files.paths import (
     parse_source,
     spell,
 )
-from graphopt.torch._private import MODULE_INTERNALS, MODULE_TABLES, Guard, module_hooks
+from graphopt.torch._ir.batches import is_opaque
 
 Tree = list[Any]
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, range, slice)
+_losses: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()  # by their trees
 
 
 def paths_read(roots: Roots, guards: Iterable[Guard]) -> set[Path]:
@@ -44,7 +47,7 @@ def paths_read(roots: Roots, guards: Iterable[Guard]) -> set[Path]:
     found = set()
     for guard in guards:
         path = parse(guard.source)
-        if path is None or path[0] == LOSS or is_library(path[0]):
+        if path is None or is_library(path[0]):
             continue
         prefixes = (path[: end + 1] for end in range(1, len(path)))
         if path[0] == CALL and not any(is_opaque(look_up(roots, prefix)) for prefix in prefixes):
@@ -112,10 +115,11 @@ def _text_of_lambda(code: types.CodeType) -> str:
     return f"the lambda in `{lines[number].strip()}`"
 
 
-def describe_paths(roots: Roots, paths: Iterable[Path], filled_in: Mapping[Path, Any]) -> dict[str, Tree]:
+def describe_paths(roots: Roots, paths: Collection[Path], filled_in: Mapping[Path, Any]) -> dict[str, Tree]:
     """A tree for each root. `filled_in` has the values that the first eager call gives to some paths."""
     describe = _Describer(dict(roots[MODEL].named_buffers()) | dict(roots[MODEL].named_parameters()))
     trees: dict[str, Tree] = {}
+    roots = {**roots, LOSS: _variables_of(roots.get(LOSS), paths)}
     for path in sorted(paths):
         value = look_up(roots, path[:1])
         tree = trees.setdefault(path[0], [describe(value), {}])
@@ -129,7 +133,19 @@ def describe_paths(roots: Roots, paths: Iterable[Path], filled_in: Mapping[Path,
             tree.append(describe(filled_in[path]))
         elif path[-2:] == ("config", "problem_type"):  # transformers fills it in at a model's first call
             tree.append(describe(None))
+    if LOSS in trees:
+        _losses.setdefault(roots[MODEL], {})[repr(trees[LOSS])] = roots[LOSS]
     return trees
+
+
+def _variables_of(loss: Any, paths: Iterable[Path]) -> Any:
+    """Of a function, only the cells of its closure that the trace has read, as others may hold the model."""
+    if not isinstance(loss, types.FunctionType):
+        return loss
+    found: dict[str, dict[str, Any]] = {}
+    for path in (path for path in paths if path[0] == LOSS and len(path) > 2):
+        found.setdefault(path[1], {})[path[2]] = look_up({LOSS: loss}, path[:3])
+    return found
 
 
 def check_assumptions(roots: Roots, tensors: Mapping[str, Tensor], trees: Mapping[str, Tree]) -> None:
@@ -146,5 +162,8 @@ def check_assumptions(roots: Roots, tensors: Mapping[str, Tensor], trees: Mappin
                 f"{spell(path)} was {tree[0]} when the step was traced, but is {now}; export again"
             )
 
+    # In another process than the one that exported the step, there is no `loss` that could change.
+    loss = _losses.get(roots[MODEL], {}).get(repr(trees.get(LOSS)))
     for root, tree in trees.items():
-        check(look_up(roots, (root,)), tree, (root,))
+        if root != LOSS or loss is not None:
+            check(loss if root == LOSS else look_up(roots, (root,)), tree, (root,))

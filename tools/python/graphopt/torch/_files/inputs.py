@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
-from graphopt.torch._files.batches import Call, name_arguments
+from graphopt.torch._compat.tensors import storage_id
 from graphopt.torch._files.guards import check_assumptions, describe_paths, paths_of_modes
 from graphopt.torch._files.optimizers import Updates
 from graphopt.torch._files.paths import ABSENT, CALL, MODEL, look_up, spell
+from graphopt.torch._ir.batches import Call, name_arguments
 from graphopt.torch._ir.devices import HOST, Devices
 from graphopt.torch._ir.types import parse_type
 from graphopt.torch._ir.writer import Json
-from graphopt.torch._private import storage_id
 from graphopt.torch._run.layouts import find_owners
 
 _ROLES = ("parameter", "buffer", "argument")
@@ -33,7 +33,7 @@ class Inputs:
         self._assumes = (
             header["assumes"]
             if "assumes" in header
-            else describe_paths({MODEL: model}, paths_of_modes(model), {})
+            else describe_paths({MODEL: model}, list(paths_of_modes(model)), {})
         )
         self.devices = self._find_devices(header["device"])
         owners = find_owners(program["ops"])

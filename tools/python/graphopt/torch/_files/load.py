@@ -15,16 +15,17 @@ from torch.optim import Optimizer
 from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing, stats
 from graphopt._core.profiles import write_profile
 from graphopt._core.ranks import COUNTER, TIMEOUT
-from graphopt.torch._files.batches import Call, call_of, fixed_arguments, tensor_names
+from graphopt.torch._compat.modules import note_step
+from graphopt.torch._compat.tensors import no_autocast, storage_id
 from graphopt.torch._files.inputs import Inputs
 from graphopt.torch._files.optimizers import Updates
 from graphopt.torch._files.profiling import measure_ops, sizes_of
 from graphopt.torch._files.ranks import join
 from graphopt.torch._files.updates import StepReader
 from graphopt.torch._ir.arguments import Context
+from graphopt.torch._ir.batches import Call, call_of, fixed_arguments, tensor_names
 from graphopt.torch._ir.types import autocast_type, is_dense
 from graphopt.torch._ir.writer import Json
-from graphopt.torch._private import no_autocast, note_step, storage_id
 
 
 class TrainingStep:

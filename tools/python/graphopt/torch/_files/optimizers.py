@@ -7,8 +7,9 @@ import torch
 from torch.optim import SGD, Adam, Optimizer
 
 from graphopt._core.executable import GraphoptError
+from graphopt.torch._compat.autograd import has_gradient_hooks
+from graphopt.torch._compat.modules import has_step_hooks
 from graphopt.torch._ir.writer import Json
-from graphopt.torch._private import has_gradient_hooks, has_step_hooks
 
 Group = dict[str, Any]
 WORKAROUND = "export without the optimizer, and call its step()"
@@ -67,6 +68,11 @@ class Updates:
                 )
             if was is not None and not parameter.requires_grad:
                 raise GraphoptError(f"'{name}' is frozen, but the program updates it; export again")
+            if was is not None and parameter.grad is not None and parameter.grad.any():
+                raise GraphoptError(
+                    f"'{name}' has a gradient from outside the step, which its update would leave out; call "
+                    f"optimizer.zero_grad() first, or {WORKAROUND}"
+                )
             if was is not None and has_gradient_hooks(parameter):
                 raise GraphoptError(
                     f"'{name}' has a gradient hook, which its update would skip; {WORKAROUND}"

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from graphopt.torch._private import HOOK_TABLES, MODULE_TABLES, module_hooks
+from graphopt.torch._compat.modules import HOOK_TABLES, MODULE_TABLES, module_hooks
 
 Path = tuple[str, ...]  # one of the roots or the name of a Python module, and then keys
 Roots = Mapping[str, Any]  # what MODEL, CALL and LOSS stand for
-MODEL, CALL, LOSS = "<model>", "<call>", "<loss>"  # a loaded step has no LOSS
+MODEL, CALL, LOSS = "<model>", "<call>", "<loss>"
 HOOKS, CONTENTS = "<hooks>", "<contents>"  # keys for a module's hooks as a list, and for a container's keys
 ABSENT = object()
 CONTAINERS = (dict, list, tuple, set, frozenset)

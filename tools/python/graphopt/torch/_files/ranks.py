@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphopt._core import ranks as _ranks
+from graphopt.torch._compat.tensors import process_group
 from graphopt.torch._ir.operators import operator
 from graphopt.torch._ir.writer import Json
-from graphopt.torch._private import process_group
 
 _EXCHANGES = ("graphopt.all_reduce.default", "graphopt.all_gather.default")
 _present: ContextVar["Ranks"] = ContextVar("ranks")

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from graphopt._core.executable import GraphoptError, GraphoptWarning
+from graphopt.torch._compat.dynamo import Assignment, source_of
 from graphopt.torch._files.paths import ABSENT, MODEL, Path, Roots, is_library, look_up, parse_source, spell
-from graphopt.torch._private import Assignment, source_of
 
 _WORKAROUND = 'torch.compile(backend="graphopt") can run it'
 _DRAWS = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial|poisson|exponential|gumbel")

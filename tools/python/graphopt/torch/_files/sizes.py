@@ -6,8 +6,8 @@ import sympy
 import torch
 from torch import fx
 
+from graphopt.torch._compat.shapes import evaluate, shape_env
 from graphopt.torch._dynamo.joint import Joint
-from graphopt.torch._private import evaluate, shape_env
 
 aten = torch.ops.aten
 

@@ -12,10 +12,10 @@ from torch.optim.adam import adam as functional_adam
 from torch.optim.sgd import sgd as functional_sgd
 
 from graphopt._core.executable import GraphoptError
+from graphopt.torch._compat.tensors import clone_all
 from graphopt.torch._ir.arguments import Context
 from graphopt.torch._ir.types import parse_type
 from graphopt.torch._ir.writer import Json
-from graphopt.torch._private import clone_all
 from graphopt.torch._run.reader import ProgramReader
 
 Row = list[Any]  # an update's operands without the rate: the parameter, its gradient and its state

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from graphopt._core.executable import GraphoptError
+from graphopt.torch._compat.tensors import schema
 from graphopt.torch._ir.devices import Devices
-from graphopt.torch._private import schema
 
 _ENUMS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _MEMBERS = {

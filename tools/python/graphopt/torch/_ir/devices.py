@@ -1,6 +1,7 @@
 """Maps devices to relative names in a program, so that one file serves every rank's card."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ class Devices:
     """The step's own device is named by its type, as `cuda`. Further cards are `cuda:1` and so on."""
 
     def __init__(self, own: torch.device) -> None:
-        self.own = _with_index(own)
+        self.own = with_index(own)
         self._by_name = {"cpu": HOST, own.type: self.own}
 
     @classmethod
@@ -20,7 +21,7 @@ class Devices:
         return cls(next((device for device in devices if device != HOST), HOST))
 
     def name(self, device: torch.device) -> str:
-        device = _with_index(device)
+        device = with_index(device)
         if device not in self._by_name.values():
             count = sum(known.type == device.type for known in self._by_name.values())
             self._by_name[f"{device.type}:{count}" if count else device.type] = device
@@ -35,8 +36,21 @@ class Devices:
         named = torch.device(name)
         return self._by_name.get(name, self.own if named.type == self.own.type else named)
 
-    def is_host_of_a_card(self, device: torch.device) -> bool:
-        return bool(device == HOST and self.own != HOST)
+    def accelerators(self) -> list[torch.device]:
+        """Those of the step's own type that have been named, its own first."""
+        return [device for device in self._by_name.values() if device.type == self.own.type]
+
+    def placement(self, device: torch.device) -> dict[str, int]:
+        """The keys that say where a value of a program is."""
+        if device.type != self.own.type:
+            return {"on_host": True} if device == HOST else {}
+        number = self.name(device).partition(":")[2]
+        return {"gpu": int(number)} if number else {}
+
+    def name_of_placement(self, value: Mapping[str, Any]) -> str:
+        if value.get("on_host"):
+            return "cpu"
+        return f"{self.own.type}:{int(value['gpu'])}" if value.get("gpu") else str(self.own.type)
 
     def card(self) -> str | None:
         """The model of the step's GPU, if that is a real one."""
@@ -44,7 +58,7 @@ class Devices:
         return str(torch.cuda.get_device_name(self.own)) if is_present else None
 
 
-def _with_index(device: torch.device) -> torch.device:
+def with_index(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
     return HOST if device.type == "cpu" else device

@@ -7,14 +7,20 @@ from typing import Any
 import torch
 from torch import Tag, fx
 
+from graphopt.torch._compat.tensors import (
+    convolution_backend,
+    has_side_effect,
+    real_tensors,
+    schema,
+    storage_id,
+)
 from graphopt.torch._ir.arguments import by_name
+from graphopt.torch._ir.effects import Effect, draws, draws_from_default_generator, effect_of, is_built_in
 from graphopt.torch._ir.flops import count_flops, uses_tf32
 from graphopt.torch._ir.types import dim_order, example, example_bytes, example_shape, is_dense, storage_of
 from graphopt.torch._ir.zeros import adds_nothing
-from graphopt.torch._private import has_side_effect, real_tensors, schema, storage_id
 
 Facts = dict[str, Any]
-COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.nondeterministic_bitwise}
 
 
@@ -22,9 +28,10 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     """The facts of a call of an operator."""
     given = by_name(node)
     values = [operand and operand.meta.get("val") for operand in operands]
-    facts = _effect(node, given, results) | _aliasing(node, given, operands, results)
+    facts = _effect(node.target, given, results) | _aliasing(node, given, operands, results)
     facts |= _statistics(node, given, operands)
     name = node.target.overloadpacket.__name__
+    facts |= _convolution_kernel(given) if name in ("convolution", "convolution_backward") else {}
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     # Indexing is tagged for the sake of masks, whose results have lengths that depend on the data.
     is_gather = name == "index" and all(
@@ -53,39 +60,31 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     return facts
 
 
-def _effect(node: fx.Node, given: dict[str, Any], results: list[Any]) -> Facts:
-    target = node.target
-    if target.namespace in COLLECTIVE_NAMESPACES:
+def _effect(op: Any, given: dict[str, Any], results: list[Any]) -> Facts:
+    effect = effect_of(op)
+    if effect is Effect.COLLECTIVE:
         return {"collective": True}
-    defaults = {argument.name: argument.default_value for argument in schema(target).arguments}
-    is_switched_off = (defaults | given).get("dropout_p") == 0 or given.get("train") is False
     devices = [result.device for result in results if is_dense(result)]
     # Custom ops seldom have the tag even if they draw, and replaying one that does not draw is harmless.
-    may_draw = not is_built_in(target) and bool(devices) and _is_functional(target)
-    if may_draw or (uses_generator(target) and not is_switched_off):
-        # Inductor's own random primitives cannot be wrapped, and other generators are not saved.
-        has_own_generator = given.get("generator") is not None or given.get("dropout_state") is not None
-        if not devices or target.namespace == "prims" or has_own_generator:
+    if draws(op, given) or (not is_built_in(op) and devices and effect is Effect.PURE):
+        if not devices or not draws_from_default_generator(op, given):
             return {"random": True}
         return {"random": True, "replayable": True, "generator_bytes": _generator_bytes(devices[0].type)}
-    has_purpose = schema(target).is_mutable or any(result is not None for result in results)
-    return {"pure": has_purpose and not has_side_effect(target)}
+    has_purpose = schema(op).is_mutable or any(result is not None for result in results)
+    return {"pure": has_purpose and not has_side_effect(op)}
 
 
-def is_built_in(target: Any) -> bool:
-    return target.namespace in ("aten", "prim", "prims", "inductor", "mkl", "mkldnn", "onednn")
-
-
-@functools.cache
-def uses_generator(op: Any) -> bool:
-    """Attention's backward ops are tagged as random, but repeat the dropout of the seed they are given."""
-    is_given_a_seed = any(argument.name == "philox_seed" for argument in schema(op).arguments)
-    return Tag.nondeterministic_seeded in op.tags and not is_given_a_seed
-
-
-def _is_functional(target: Any) -> bool:
-    aliases = any(argument.alias_info is not None for argument in schema(target).arguments)
-    return not aliases and not has_side_effect(target)
+def _convolution_kernel(given: dict[str, Any]) -> Facts:
+    """How a CPU's convolution works, from which the executable estimates its scratch."""
+    image, weight = (given[name].meta["val"] for name in ("input", "weight"))
+    if image.device.type != "cpu":
+        return {}
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    with real_tensors():
+        examples = [torch.empty((), dtype=each.dtype).expand(example_shape(each)) for each in (image, weight)]
+        window = fx.map_arg([given[name] for name in names], lambda node: example(node.meta["val"]))
+        backend = convolution_backend(*examples, None, *window)
+    return {"kernel": "unfolds" if backend.startswith("Slow") else "reorders"}
 
 
 @functools.cache

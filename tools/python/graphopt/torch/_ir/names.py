@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphopt._core.executable import GraphoptError
-from graphopt.torch._private import OpNamespace, OpOverload, OpOverloadPacket
+from graphopt.torch._compat.tensors import OpNamespace, OpOverload, OpOverloadPacket
 
 BOUNDARY = "graphopt.boundary"
 SAVE_GENERATOR = "graphopt.save_generator"

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from graphopt.torch._private import size_hint, storage_id
+from graphopt.torch._compat.shapes import size_hint
+from graphopt.torch._compat.tensors import storage_id
 
 ELEMENTS = {
     torch.bool: "bool",

@@ -1,4 +1,4 @@
-"""From FX nodes to graphopt JSON."""
+"""Writes FX nodes as graphopt JSON, whether Dynamo traced them or they stand for the ops on a tape."""
 
 import functools
 import json
@@ -13,13 +13,13 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from graphopt._core.executable import GraphoptError
-from graphopt.torch._ir import names as _names
+from graphopt.torch._compat.tensors import OpOverload, static_layout, storage_id
+from graphopt.torch._ir import names as op_names
 from graphopt.torch._ir.arguments import Context, encode, encode_call, signature_of
 from graphopt.torch._ir.devices import Devices
 from graphopt.torch._ir.facts import describe, host_results
 from graphopt.torch._ir.types import TypeSpeller, is_dense
 from graphopt.torch._ir.zeros import adds_nothing
-from graphopt.torch._private import OpOverload, static_layout, storage_id
 
 Json = dict[str, Any]
 Path = tuple[int, ...]
@@ -35,6 +35,15 @@ class _Example(NamedTuple):
     layout: int | None  # equal for values that differ only in their storage; None if its sizes are dynamic
     storage: int | None
     keys: Json  # its type and its place, as a program gives them
+
+
+class Spelling(NamedTuple):
+    """A call as a program gives it, apart from the names of its values."""
+
+    name: str
+    operands: list[fx.Node | None]
+    attributes: Json
+    facts: Json
 
 
 class ProgramWriter:
@@ -106,36 +115,45 @@ class ProgramWriter:
             ):
                 self._add_with_sizes(user, phase)
 
-    def _add_call(self, node: fx.Node, phase: str) -> None:
-        results = list(_results_of(node.meta.get("val"), [node], ()))
+    def spell_call(self, node: fx.Node, results: list[Any]) -> Spelling:
+        """`results` are the fake values of the leaves of its result."""
         operands: list[fx.Node | None] = []
-        name = _names.name_of(node.target)
+        name = op_names.name_of(node.target)
         if isinstance(node.target, OpOverload):
             operands, attributes = encode_call(node, self.context)
-            facts = self._facts(node, operands, attributes, [value for _, value, _ in results])
+            facts = self._facts(node, operands, attributes, results)
         elif name is not None:
             attributes, facts = {"args": encode(node.args, operands, self.context)}, {"pure": True}
         else:
-            name = _names.PYTHON + getattr(node.target, "__name__", "call")
             fx.map_arg((node.args, node.kwargs), operands.append)
             attributes, facts = {"call": encode(lambda: node, [], self.context)}, {"pure": False}
         if self._for_file and self.context.objects:
             raise GraphoptError(f'{_place(node)} cannot be written to a file; backend="graphopt" can run it')
-        if any(operand is not None and operand not in self.names for operand in operands):
+        name = name or op_names.PYTHON + getattr(node.target, "__name__", "call")
+        return Spelling(name, operands, attributes, facts)
+
+    def add_op(self, call: Spelling, operands: list[str | None], results: list[Json], marks: Json) -> None:
+        attributes = {"attrs": call.attributes} if call.attributes else {}
+        self.ops.append(
+            {"op": call.name, "in": operands, "out": results, **attributes, **marks, "facts": call.facts}
+        )
+
+    def _add_call(self, node: fx.Node, phase: str) -> None:
+        results = list(_results_of(node.meta.get("val"), [node], ()))
+        call = self.spell_call(node, [value for _, value, _ in results])
+        if any(operand is not None and operand not in self.names for operand in call.operands):
             raise GraphoptError(f"{_place(node)}: an operand is a tuple, or is not yet defined")
-        op: Json = {"op": name, "in": [operand and self.names[operand] for operand in operands], "out": []}
+        operands, entries = [operand and self.names[operand] for operand in call.operands], []
         is_flat = isinstance(node.target, OpOverload) and all(len(path) <= 1 for path, _, _ in results)
         for path, value, nodes in results if _has_results(node) else []:
             entry = self.value("_".join([node.name, *map(str, path)]), value)
             self.names |= dict.fromkeys(nodes, entry["name"])
             self.origins[entry["name"]] = (node, nodes[0] if nodes else None)
-            op["out"].append(entry if is_flat or not path else entry | {"at": list(path)})
+            entries.append(entry if is_flat or not path else entry | {"at": list(path)})
         for slot in host_results(node.target) if isinstance(node.target, OpOverload) else []:
-            op["out"][slot]["on_host"] = True
+            entries[slot]["on_host"] = True
         self._written.update(_getitems(node))
-        self.ops.append(
-            op | ({"attrs": attributes} if attributes else {}) | self._marks(node, phase) | {"facts": facts}
-        )
+        self.add_op(call, operands, entries, self._marks(node, phase))
 
     def _facts(
         self, node: fx.Node, operands: list[fx.Node | None], attributes: Json, results: list[Any]
@@ -165,11 +183,8 @@ class ProgramWriter:
             if is_dense(value) and (layout := static_layout(value)) is not None:
                 storage = storage_id(value)
             if layout is None or layout not in self._layouts:
-                is_on_host = is_dense(value) and self.context.devices.is_host_of_a_card(value.device)
-                self._layouts[layout] = (
-                    len(self._layouts),
-                    {"type": self.spell(value)} | ({"on_host": True} if is_on_host else {}),
-                )
+                place = self.context.devices.placement(value.device) if is_dense(value) else {}
+                self._layouts[layout] = (len(self._layouts), {"type": self.spell(value)} | place)
             number, keys = self._layouts[layout]
             known = self._examples[id(value)] = _Example(
                 value, None if layout is None else number, storage, keys

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tag, fx
 
+from graphopt.torch._compat.tensors import OpOverload, real_tensors, schema
 from graphopt.torch._ir.types import is_dense
-from graphopt.torch._private import OpOverload, real_tensors, schema
 
 aten = torch.ops.aten
 _SOFTMAX = (aten._softmax.default, aten._safe_softmax.default)

@@ -4,6 +4,7 @@ Most ops take any strides. A view that the traced strides allowed may need a cop
 mode. The few ops that read strides or raw memory get the traced layout back.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,15 +16,7 @@ from graphopt.torch._ir.writer import Json
 aten = torch.ops.aten
 _READ_STRIDES = ("aten.as_strided", "aten._reshape_alias", "aten.view.dtype", "aten.view_as_complex")
 _KEEP_STRIDES = ("graphopt.copy", "graphopt.to_host", "graphopt.to_device")
-_TAKE_ANY_STRIDES = (
-    "aten.",
-    "prims.",
-    "sym.",
-    "graphopt.",
-    "python.",
-    "on_copies.aten.",
-    "_c10d_functional.",
-)
+_TAKE_ANY_STRIDES = ("aten.", "prims.", "sym.", "graphopt.", "python.", "_c10d_functional.")
 
 
 def view_to_reshape(target: Any) -> Any:
@@ -58,9 +51,9 @@ def find_stride_readers(ops: list[Json], owners: dict[str, str]) -> set[str]:
     return found
 
 
-def in_dim_order(value: Any, order: list[int]) -> Any:
+def in_dim_order(value: Any, order: Sequence[int]) -> Any:
     """`value`, or a copy of it with its axes in this order in memory. No order stands for row-major."""
-    if not is_dense(value) or dim_order(value) == (order := order or list(range(value.dim()))):
+    if not is_dense(value) or dim_order(value) == (order := list(order or range(value.dim()))):
         return value
     copy: Tensor = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
     return copy.copy_(value)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from graphopt.torch._compat.autograd import saved_tensor_hooks
+from graphopt.torch._compat.tensors import is_fake
 from graphopt.torch._ir.operators import operator
-from graphopt.torch._private import has_saved_tensor_hooks, is_fake
 from graphopt.torch._run.pinning import PinnedPool
 
 _waits = WeakIdKeyDictionary()  # for each storage on a card that is being copied: a function that waits
@@ -64,7 +65,7 @@ def to_host(tensor: Tensor, *, overlap: bool = False) -> Tensor:
         link = _link(tensor.device)
         target = link.pool.take(source.nbytes).view(source.dtype)
         link.copy(target, source, overlap)
-        if has_saved_tensor_hooks():  # which may read the buffer on the host
+        if saved_tensor_hooks():  # which may read the buffer on the host
             link.stream.synchronize()
     else:
         target = source.to("cpu", copy=True)

@@ -8,20 +8,20 @@ import torch
 from torch import fx
 
 from graphopt._core.executable import GraphoptError
-from graphopt.torch._ir import names as _names
-from graphopt.torch._ir.arguments import Context, decode, decode_call, signature_of
-from graphopt.torch._ir.writer import Json, ProgramWriter
-from graphopt.torch._private import (
+from graphopt.torch._compat.shapes import example_of
+from graphopt.torch._compat.tensors import (
     OpOverload,
-    example_of,
     fake_mode_of,
     is_fake,
     run_and_save_rng_state,
     run_with_rng_state,
 )
+from graphopt.torch._ir import names as op_names
+from graphopt.torch._ir.arguments import Context, decode, decode_call, signature_of
+from graphopt.torch._ir.writer import Json, ProgramWriter
 from graphopt.torch._run import offload  # noqa: F401 (the import registers the operators)
 from graphopt.torch._run.layouts import find_owners, find_stride_readers, in_dim_order, view_to_reshape
-from graphopt.torch._run.rng import draw, redraw
+from graphopt.torch._run.rng import draw, replaying
 
 aten = torch.ops.aten
 _OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.addmm.out: aten.addmm.default}
@@ -64,7 +64,7 @@ class ProgramReader:
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
         for position, op in enumerate(ops, first):
             try:
-                if op["op"] == _names.SAVE_GENERATOR:
+                if op["op"] == op_names.SAVE_GENERATOR:
                     self._states.append(op["out"][0]["name"])
                 else:
                     self._add_op(op)
@@ -81,15 +81,17 @@ class ProgramReader:
         state = operands.pop(facts["generator"]) if "generator" in facts else None
         target, args, kwargs = self._call_of(op, operands)
         results = op.get("out", [])
-        whole, first = self._origin(results[0]["name"]) if results else (None, None)
+        whole, first = self._origin(results[0]) if results else (None, None)
         origin = first if op["op"].startswith("graphopt.") else whole  # a copy is of one result
         is_new = self._is_new(op)
         if is_new and self._for_inductor:  # it takes no writes, and chooses layouts itself
             target = _OUT_OF_PLACE.get(target) or view_to_reshape(target)
             kwargs.pop("out", None)
         if state is not None:
-            wrapper = run_with_rng_state if self._for_inductor else redraw
-            call = self.graph.call_function(wrapper, (state, target, *args), kwargs)
+            if self._for_inductor:
+                call = self.graph.call_function(run_with_rng_state, (state, target, *args), kwargs)
+            else:
+                call = self.graph.call_function(replaying(target), (state, *args), kwargs)
         elif self._states and facts.get("random"):
             call = self._call_saving_generator(target, args, kwargs, origin)
         else:
@@ -104,7 +106,7 @@ class ProgramReader:
             node = call
             for index in result.get("at", [slot] if _returns_many(target) else []):
                 node = self._pick(node, operator.index(index))
-            own_origin = node if is_new else self._origin(result["name"])[1]
+            own_origin = node if is_new else self._origin(result)[1]
             if node is not call and not is_new:
                 self._copy_meta(node, own_origin)
             if result["name"] in self._must_be_as_traced:
@@ -114,10 +116,10 @@ class ProgramReader:
 
     def _is_new(self, op: Json) -> bool:
         """Whether a traced graph has no example of the op's results, as for a tile or a sum of tiles."""
-        if self._traced is None or op["op"].startswith(_names.PYTHON):
+        if self._traced is None or op["op"].startswith(op_names.PYTHON):
             return False
         for result in op.get("out", []):
-            name, spelt = self._traced.get(result["name"].partition(".")[0], (None, None))
+            name, spelt = self._traced.get(origin_of(result), (None, None))
             if spelt != result["type"] or (name != op["op"] and not op["op"].startswith("graphopt.")):
                 return True
         return False
@@ -127,23 +129,18 @@ class ProgramReader:
     ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         attributes = op.get("attrs", {})
         rest = iter(operands)
-        if op["op"].startswith(_names.PYTHON) and self.context.objects:
+        if op["op"].startswith(op_names.PYTHON) and self.context.objects:
             node = decode(attributes["call"], rest, self.context)()
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(rest))
             return node.target, args, kwargs
-        target = _names.resolve(op["op"])
+        target = op_names.resolve(op["op"])
         if not isinstance(target, OpOverload):
             return target, tuple(decode(attributes["args"], rest, self.context)), {}
         if signature_of(target).needs_device:
-            attributes = {"device": {"device": self._device_of(op["out"][0])}} | attributes
+            attributes = {
+                "device": {"device": self.context.devices.name_of_placement(op["out"][0])}
+            } | attributes
         return target, *decode_call(target, operands, attributes, self.context)
-
-    def _device_of(self, result: Json) -> str:
-        """The device for a result of an op that cannot take it from an operand."""
-        devices, origin = self.context.devices, self._origin(result["name"])[1]
-        if result.get("on_host"):
-            return "cpu"
-        return devices.name(origin.meta["val"].device if origin else devices.own)
 
     def _call_saving_generator(
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], origin: fx.Node | None
@@ -170,9 +167,9 @@ class ProgramReader:
             item.meta["val"] = node.meta["val"][index]
         return item
 
-    def _origin(self, name: str) -> tuple[fx.Node | None, fx.Node | None]:
-        """The traced call and result that a value comes from. A clone is named `ORIGINAL.suffix`."""
-        return self._origins.get(name.partition(".")[0], (None, None))
+    def _origin(self, result: Json) -> tuple[fx.Node | None, fx.Node | None]:
+        """The traced call and result that a value comes from."""
+        return self._origins.get(origin_of(result), (None, None))
 
     @staticmethod
     def _copy_meta(node: fx.Node, origin: fx.Node | None) -> fx.Node:
@@ -180,6 +177,11 @@ class ProgramReader:
             node.meta = origin.meta.copy()
             node.meta.pop("recompute", None)
         return node
+
+
+def origin_of(result: Json) -> str:
+    """The value that a pass made this one from, or else its own name."""
+    return str(result.get("origin", result["name"]))
 
 
 def _returns_many(target: Any) -> bool:

@@ -1,0 +1,132 @@
+"""AOTAutograd."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, SavedForBackwardsAOTOutput
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch.fx.experimental.proxy_tensor import is_sym_node
+
+from graphopt.torch._compat.tensors import no_autocast
+
+__all__ = ["CustomPartitionerFn"]
+
+is_tangent: Callable[[fx.Node], bool] = partitioners._is_tangent
+must_be_in_backward: Callable[[fx.Node], bool] = partitioners._must_be_in_backward
+
+
+def is_tagged_forward(node: fx.Node) -> bool:
+    return bool(partitioners._has_tag_is_forward(node) or partitioners._must_be_in_forward(node))
+
+
+def compile_joint(
+    gm: fx.GraphModule, examples: list[Any], partition: Callable[..., Any], compile_half: Callable[..., Any]
+) -> Any:
+    """Traces the backward pass, has `partition` divide the joint graph, and compiles the halves."""
+    compiler = aot_autograd(
+        fw_compiler=compile_half,
+        bw_compiler=compile_half,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    # By default it is traced under the caller's autocast, which in eager mode has ended by then.
+    with torch._functorch.config.patch(backward_pass_autocast="off"):
+        return compiler(gm, examples)
+
+
+def run_as_traced(gm: fx.GraphModule, examples: list[Any]) -> Callable[[list[Any]], Any]:
+    """A compiler that changes nothing. The casts are in the graph already, so autocast must add none."""
+    forward = boxed_nop(gm, examples)
+
+    def run(args: list[Any]) -> Any:
+        with no_autocast():
+            return forward(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def writes_after_graph(graph: fx.Graph) -> list[tuple[fx.Node, int, fx.Node | None]]:
+    """Inputs that AOTAutograd overwrites once the forward graph has returned.
+
+    With each come the position of the output that it is given, and that output's tangent if it has one.
+    """
+    placeholders = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    tangents = {
+        getattr(meaning, "output", None): node for meaning, node in placeholders.items() if is_tangent(node)
+    }
+    return [
+        (placeholders[meaning.mutated_input], position, tangents.get(meaning))
+        for position, meaning in enumerate(graph.output_node().meta["desc"])
+        if isinstance(meaning, InputMutationAOTOutput)
+    ]
+
+
+def is_plain_source(node: fx.Node) -> bool:
+    """Whether it is a tensor among the inputs, the tangents or the constants."""
+    is_known = node.op == "get_attr" or is_tangent(node) or partitioners._is_primal(node)
+    return is_known and isinstance(node.meta.get("val"), Tensor)
+
+
+def skips_version_check(node: fx.Node) -> bool:
+    """Such a tensor has a place of its own among those that are saved."""
+    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
+
+
+def finish_halves(
+    root: fx.GraphModule,
+    forward: tuple[fx.Graph, list[Any], list[fx.Node]],
+    backward: tuple[fx.Graph, list[Any]],
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Each graph comes with its results, and the first also with the tensors that it saves."""
+    meanings, (graph, results, saved) = root.graph.output_node().meta["desc"], forward
+    halves = [
+        (
+            graph,
+            [*results, *saved],
+            [*meanings[: len(results)], *map(SavedForBackwardsAOTOutput, range(len(saved)))],
+        ),
+        (*backward, meanings[len(results) :]),
+    ]
+    for half, outputs, descriptions in halves:
+        traces = [node.meta.get("stack_trace") if isinstance(node, fx.Node) else None for node in outputs]
+        half.output(tuple(outputs)).meta.update(desc=descriptions, output_stack_traces=traces)
+        drop_dead_code(half)
+    for node in backward[0].nodes:
+        if node.op in ("call_function", "get_attr"):
+            node.meta["autograd_backward"] = True
+    make = fx._lazy_graph_module._make_graph_module
+    return make(root, graph), make(root, backward[0])
+
+
+def drop_dead_code(graph: fx.Graph) -> None:
+    """As `eliminate_dead_code`, but it asks about side effects only where a node is unused."""
+    for node in reversed(graph.nodes):
+        if not node.users and not node.is_impure():
+            graph.erase_node(node)
+
+
+def extract_halves(
+    root: fx.GraphModule, graph: fx.Graph, saved: Sequence[fx.Node], result_count: int
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The forward and backward graphs, between which `saved` is handed over."""
+    sizes = list(filter(is_sym_node, saved))
+    rest = [node for node in saved if not is_sym_node(node)]
+    groups = [rest, sizes]
+    if (
+        "saved_opaque_nodes" in inspect.signature(partitioners._extract_fwd_bwd_modules).parameters
+    ):  # from 2.12
+        opaque = [node for node in rest if not isinstance(node.meta.get("val"), Tensor)]
+        opaque = list(filter(partitioners.is_opaque_node, opaque))
+        groups = [[node for node in rest if node not in opaque], sizes, opaque]
+    module = fx._lazy_graph_module._make_graph_module(root, graph)
+    halves: tuple[fx.GraphModule, fx.GraphModule] = partitioners._extract_fwd_bwd_modules(
+        module, *groups, num_fwd_outputs=result_count
+    )
+    return halves

@@ -1,0 +1,114 @@
+"""The autograd engine and its graph."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Node = Any
+
+current_node: Callable[[], Node] = torch._C._current_autograd_node
+will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_in_custom_forward() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def accumulated_leaf(node: Node) -> Tensor | None:
+    """The tensor whose `grad` this node sets, if it is such a node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+
+
+def is_written_in_python(node: Node) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def sequence_number(node: Node) -> int:
+    """Autograd numbers its nodes in order, and of those that are ready runs the highest first."""
+    return int(node._sequence_nr())
+
+
+def set_sequence_number(node: Node, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def latest_sequence_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def nodes_under(roots: Iterable[Node], follows: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    found = {node: None for node in roots if node is not None and follows(node)}
+    waiting = list(found)
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and node not in found and follows(node):
+                found[node] = None
+                waiting.append(node)
+    return list(found)
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The table itself, from which hooks run in order."""
+    hooks: dict[int, Any] = tensor._backward_hooks or {}
+    return hooks
+
+
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any]:
+    hooks: dict[int, Any] = tensor._post_accumulate_grad_hooks or {}
+    return hooks
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def saved_tensor_hooks() -> Any:
+    """The pair that is in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved_slots(node: Node) -> Iterator[Any]:
+    for name in _saved_names(node.__class__):
+        saved = getattr(node, name)
+        yield from (each for each in (saved if isinstance(saved, tuple) else (saved,)) if each is not None)
+
+
+def saved_since(first_node: int, results: Any) -> list[tuple[str, Any]]:
+    """The `SavedTensor`s of the later nodes under these results, in order, each with its node's name."""
+
+    def is_later(node: Node) -> bool:
+        return accumulated_leaf(node) is None and sequence_number(node) > first_node
+
+    roots = [leaf.grad_fn for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
+    nodes = sorted(nodes_under(roots, is_later), key=sequence_number)
+    return [(node.name(), slot) for node in nodes for slot in _saved_slots(node)]
+
+
+def unpack_saved(slot: Any) -> Tensor:
+    return slot.data if slot.unpack_hook is None else slot.unpack_hook(slot.data)
+
+
+def wrap_engine(wrapper: Callable[..., Any]) -> None:
+    """`backward` and `grad` then call `wrapper` with the engine's function and its arguments."""
+    torch.autograd._engine_run_backward = functools.partial(wrapper, torch.autograd._engine_run_backward)
+
+
+def run_backward(loss: Tensor) -> None:
+    """Unlike `backward`, it leaves torch function modes on for what a checkpoint runs again."""
+    torch.autograd._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

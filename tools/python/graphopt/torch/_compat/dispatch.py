@@ -1,0 +1,243 @@
+"""The dispatcher: modes, wrapper tensors, and kernels of graphopt's own."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _pop_mode_temporarily,
+)
+
+__all__ = ["TorchDispatchMode"]
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_Key = torch._C.DispatchKey
+# PyTorch reserves this key for a library outside it. It comes before autograd's, and has no kernels.
+_WRITE_KEY_NAME = "DeferredInit"
+_WRITE_KEY = torch._C._parse_dispatch_key(_WRITE_KEY_NAME)
+_WRITE_KEYS = torch._C.DispatchKeySet(_WRITE_KEY)
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+_library("_").fallback(torch.library.fallthrough_kernel, _WRITE_KEY_NAME)
+
+without_torch_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+keeping_version: Callable[[Tensor], AbstractContextManager[None]] = (
+    torch.autograd._unsafe_preserve_version_counter
+)
+without_modes: Callable[[], AbstractContextManager[None]] = _disable_current_modes
+without_dynamo: Callable[[Any], Any] = torch._disable_dynamo
+
+# Modes
+
+
+def is_active(kind: type) -> bool:
+    return any(type(mode) is kind for mode in _get_current_dispatch_mode_stack())
+
+
+def without_mode(kind: type) -> AbstractContextManager[Any]:
+    """Suspends the innermost mode if it is of this class."""
+    return _pop_mode_temporarily() if type(_get_current_dispatch_mode()) is kind else nullcontext()
+
+
+def leave_mode_for_this_node(kind: type) -> None:
+    """The autograd engine restores its thread's modes after each node."""
+    if type(_get_current_dispatch_mode()) is kind:
+        _pop_mode()
+
+
+def active_fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_being_traced() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def is_being_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work on the caller."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+@contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Ops reach their kernels as they are: no autocast, autograd, inference mode or `torch.func`."""
+    with ExitStack() as stack:
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+            yield
+
+
+@contextmanager
+def with_subclasses() -> Iterator[None]:
+    """Undoes what `torch.tensor` turns off while it reads the items of a list."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(_Key.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(_Key.PythonTLSSnapshot, False),
+    ):
+        yield
+
+
+@contextmanager
+def without_fake_logs() -> Iterator[None]:
+    """A fake kernel that refuses a call logs a traceback, as well as raising."""
+    log = logging.getLogger(FakeTensor.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def is_composite(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel(op.name())) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+        and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CPU)
+    )
+
+
+def call_composite(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Wrapper tensors
+
+
+def is_wrapper_class(kind: Any) -> bool:
+    """Whether it turns each op into ops on other tensors, as DTensor does."""
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for a wrapper of any kind, and for a sparse tensor."""
+    keys = torch._C._dispatch_keys(tensor)
+    is_wrapper = keys.has(_Key.Python) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not is_wrapper and bool(torch._C._has_storage(tensor))
+
+
+def detach_with_version(tensor: Tensor) -> Tensor:
+    """As `detach` does outside a dispatch mode, it shares the tensor's count of writes."""
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def make_wrapper(kind: type, shape: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Any:
+    """A tensor with no memory. Code that takes its address gets an error, and does not crash."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def point_at(wrapper: Tensor, storage: Any, shape: Any, stride: Any, offset: int) -> None:
+    """Changes the wrapper itself, unseen by its class and by autograd."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        without_write_hooks(),
+    ):
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, offset, shape, stride)
+
+
+def restride(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
+    """Changes a wrapper's own shape, as `squeeze_` and `resize_` must."""
+    size = offset + sum((length - 1) * step for length, step in zip(shape, stride, strict=True)) + 1
+    nothing = torch._C._construct_storage_from_data_pointer(
+        0, wrapper.device, max(0, size) * wrapper.itemsize
+    )
+    point_at(wrapper, nothing, shape, stride, offset)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def swap_contents(a: Tensor, b: Tensor) -> None:
+    """Each Python object becomes the other's tensor. C++ code that holds either tensor sees no change."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+
+
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """Then one of the references to the Python object is that code's."""
+    return bool(tensor._use_count() > 1)
+
+
+def before_composite(op: Any, hook: Callable[..., Any]) -> None:
+    """`hook` sees each call under a mode or on a subclass. Unless it returns None, that is the result."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return call_composite(op, args, kwargs) if (result := hook(*args, **kwargs)) is None else result
+
+    _library(op.namespace).impl(op, kernel, "PythonTLSSnapshot")
+
+
+# Hooks before writes
+
+
+def all_ops() -> Iterator[Any]:
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, overload = name.partition("::")
+        packet, _, overload = overload.partition(".")
+        found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+        if found is not None:
+            yield found
+
+
+def add_write_hook(op: Any, hook: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+    """`hook(op, args, kwargs)` runs before the op, on each thread that has enabled write hooks."""
+    # A number in a tensor's place reaches Python as a number, and only some ops take it back as one.
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    tensors = [
+        at for at, each in enumerate(op._schema.arguments) if "Tensor" in str(each.type) and not takes_numbers
+    ]
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with without_write_hooks(), torch._C.DisableTorchFunction():
+            hook(op, args, kwargs)
+            if any(type(args[at]) in (bool, int, float, complex) for at in tensors if at < len(args)):
+                args = tuple(
+                    _as_tensor(each, args) if at in tensors else each for at, each in enumerate(args)
+                )
+            return op(*args, **kwargs)
+
+    _library(op.namespace).impl(op, without_dynamo(kernel), _WRITE_KEY_NAME)
+
+
+def _as_tensor(item: Any, args: Any) -> Any:
+    """For a number, a tensor that promotes the other operand as the number does."""
+    if type(item) not in (bool, int, float, complex):
+        return item
+    other = next((each for each in args if isinstance(each, Tensor)), item)
+    with _disable_current_modes():
+        widest = torch.tensor(
+            item, dtype={float: torch.float64, complex: torch.complex128}.get(type(item)), device="cpu"
+        )
+        wanted = torch.result_type(other, item)
+        return widest if torch.result_type(other, widest) == wanted else widest.to(wanted)
+
+
+def enable_write_hooks(is_on: bool) -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(_WRITE_KEY, is_on)
+
+
+def without_write_hooks() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(_WRITE_KEYS)
+    return context
+
+
+def sees_writes() -> bool:
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(_WRITE_KEY)

@@ -1,0 +1,140 @@
+"""Dynamo. From `is_part_of_step` on, these functions inspect the frame that is being compiled."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstDictVariable, TensorVariable
+from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+
+__all__ = ["BackendCompilerFailed", "TorchDynamoException", "Unsupported"]
+
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """Where Dynamo found an input, as a Python expression."""
+    source = placeholder.meta["grapharg"].source
+    return str(source.name) if source else ""
+
+
+@contextmanager
+def strict_tracing() -> Iterator[None]:
+    """Makes Dynamo raise in place of falling back, treat floats as constants, and skip logging."""
+    names = (
+        "debug",
+        "info",
+        "warning",
+        "error",
+        "critical",
+        "log",
+        "info_once",
+        "warning_once",
+        "warning_advice",
+    )
+    loggers = [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
+    with (
+        torch._dynamo.config.patch(
+            suppress_errors=False,
+            specialize_float=True,
+            ignore_logging_functions={*torch._dynamo.config.ignore_logging_functions, *loggers},
+        ),
+        # Torch 2.11 writes these settings as JSON for its metrics, and prints a traceback at each function.
+        mock.patch("torch._dynamo.utils._get_dynamo_config_for_logging", lambda: None, create=True),
+    ):
+        yield
+
+
+def inline_regions(gm: fx.GraphModule) -> None:
+    """Opens the blocks that `nested_compile_region` marks, into which no plan could see.
+
+    It takes torch 2.12.
+    """
+    if hasattr(torch._dynamo.config, "inline_invoke_subgraph"):
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        inline_invoke_subgraph(gm)
+
+
+def is_static_input(placeholder: fx.Node) -> bool:
+    """Whether it is a parameter or a buffer."""
+    is_marked = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_marked) or isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter)
+
+
+def is_part_of_step(gm: fx.GraphModule | None = None) -> bool:
+    """Whether a graph break starts or ends the graph being compiled, or DDP has split `gm` off it."""
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:
+        return False
+    if frame is None:
+        return False
+
+    def calls(graph: fx.Graph) -> int:
+        return sum(node.op.startswith("call_") for node in graph.nodes)
+
+    is_resumed = TORCH_DYNAMO_RESUME_IN_PREFIX in frame.f_code.co_name
+    is_split = gm is not None and calls(gm.graph) < calls(frame.output.graph)
+    return bool(is_resumed or is_split or frame.output.compile_subgraph_reason.graph_break)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Something that tracing read. `source` is a Python expression, such as `L['model'].layers[0].p`."""
+
+    source: str
+    is_of_contents: bool  # a container's length, keys or items were read
+    key: Any  # an attribute or key whose presence was tested, or None
+
+
+def guards() -> Iterator[Guard]:
+    of_contents = ("SEQUENCE_LENGTH", "DICT_KEYS_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH")
+    for guard in torch._guards.TracingContext.get().guards_context.dynamo_guards:
+        kind, options = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
+        key = options.get("attr") if kind == "HASATTR" else options.get("key")
+        yield Guard(guard.name, kind in of_contents or kind.startswith("SET_"), key)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A change that the frame makes to an object from outside it."""
+
+    source: str
+    key: str | None  # the attribute or buffer; None for a change to a container
+    constant: Any = ...  # the new value, if it is a constant
+    node: fx.Node | None = None  # or if it is a tensor
+
+
+def assignments() -> Iterator[Assignment]:
+    effects = InstructionTranslator.current_tx().output.side_effects
+    for holder in effects._get_modified_vars():
+        is_new = holder.source is None or "New" in type(holder.mutation_type).__name__
+        if is_new or isinstance(holder, TorchFunctionModeStackVariable):
+            continue
+        source = holder.source.name
+        stored = dict(effects.store_attr_mutations.get(holder, {}))
+        if isinstance(holder, ConstDictVariable) and source.rstrip("']").endswith("_buffers"):
+            stored = {key.vt.as_python_constant(): value for key, value in holder.items.items()}
+            stored = {
+                key: value
+                for key, value in stored.items()
+                if value.source is None or value.source.name != f"{source}[{key!r}]"
+            }
+        elif not stored:
+            yield Assignment(source, None)
+        for key, value in stored.items():
+            if issubclass(type(value), TensorVariable) or (value.is_realized() and value.is_tensor()):
+                yield Assignment(source, key, node=value.as_proxy().node)
+            else:
+                is_constant = value.is_realized() and value.is_python_constant()
+                yield Assignment(source, key, value.as_python_constant() if is_constant else ...)

@@ -1,0 +1,80 @@
+"""Modules, hooks and optimizers."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
+# These install hooks that only watch, for counters of FLOPs and memory or for `output_hidden_states`.
+_WATCHERS = (
+    "torch.utils.module_tracker",
+    "torch.distributed._tools.mod_tracker",
+    "transformers.utils.output_capturing",
+)
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    """The module's own hooks and the global ones, without those that only observe."""
+    tables = [vars(module)[kind] for kind in HOOK_TABLES]
+    tables += [getattr(nn.modules.module, f"_global{kind}") for kind in HOOK_TABLES]
+    hooks = (hook for table in tables for hook in table.values())
+    return [hook for hook in hooks if getattr(hook, "__module__", None) not in _WATCHERS]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    shared = (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
+    return bool(own) or any(not getattr(hook, "__module__", "").startswith("graphopt.") for hook in shared)
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Marks the optimizer as stepped, or a scheduler warns that it was stepped before the optimizer."""
+    optimizer._opt_called = True
+
+
+lend_parameters: Callable[..., AbstractContextManager[None]] = _reparametrize_module
+
+
+def own_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's hooks and its `forward`."""
+    call: Callable[..., Any] = module._call_impl
+    return call
+
+
+def replacement_call(module: nn.Module) -> Any:
+    return vars(module).get("_compiled_call_impl")
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Does what `Module.compile` does. Neither a copy of the module nor its pickle has the replacement."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP's wrapper, or torch.compile's."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def swap_attributes(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Returns those that it had."""
+    earlier = dict(vars(module))
+    vars(module).clear()
+    vars(module).update(attributes)
+    return earlier
+
+
+def is_managed_by_fsdp1(module: nn.Module) -> bool:
+    return "_flat_param" in module._parameters or any(
+        hasattr(each, "_fsdp_flattened") for each in module._parameters.values()
+    )

@@ -1,0 +1,60 @@
+"""The global settings that choose kernels and types."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+Settings = tuple[Any, ...]
+_C = torch._C
+
+
+def _pair(name: str) -> tuple[Callable[[], Any], Callable[..., None]]:
+    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+
+
+def _set_matmul_precision(precision: str) -> None:
+    """PyTorch refuses a product if its two ways of choosing TF32 disagree, and this sets both."""
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    _C._set_fp32_precision_setter("cuda", "matmul", precision)
+
+
+_ACCESSORS = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.are_deterministic_algorithms_enabled, _C._set_deterministic_algorithms),
+    *map(_pair, ("mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+    *(_pair(f"cublas_allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
+    _pair("cublas_allow_fp16_accumulation"),
+    (partial(_C._get_fp32_precision_getter, "cuda", "matmul"), _set_matmul_precision),
+    *(
+        (partial(_C._get_fp32_precision_getter, *kernel), partial(_C._set_fp32_precision_setter, *kernel))
+        for kernel in (("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
+    ),
+]
+_GETTERS = [getter for getter, _ in _ACCESSORS]
+
+
+def current_settings() -> Settings:
+    return tuple([getter() for getter in _GETTERS])
+
+
+def _change(old: Settings, new: Settings) -> None:
+    for (_, setter), was, wanted in zip(_ACCESSORS, old, new, strict=True):
+        if was != wanted:
+            setter(*wanted) if isinstance(wanted, tuple) else setter(wanted)
+
+
+@contextlib.contextmanager
+def under_settings(settings: Settings) -> Iterator[None]:
+    present = current_settings()
+    _change(present, settings)
+    try:
+        yield
+    finally:
+        _change(settings, present)
+
+
+def current_stream_id(device: torch.device) -> int:
+    return int(_C._cuda_getCurrentStream(device.index)[0])

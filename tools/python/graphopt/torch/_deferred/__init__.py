@@ -1,1 +1,0 @@
-"""Deferred execution, which is how `graphopt.torch.fit` works. docs/one-line.md has the overview."""

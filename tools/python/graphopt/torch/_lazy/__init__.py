@@ -1,0 +1,1 @@
+"""Lazy tensors, which is how `graphopt.torch.fit` works. docs/lazy-tensors.md has the overview."""

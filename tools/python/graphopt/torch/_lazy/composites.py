@@ -1,0 +1,46 @@
+"""PyTorch's composite ops that would not work on lazy tensors, since they reach memory without an op."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphopt.torch._compat import dispatch
+from graphopt.torch._compat.tensors import tree_map_only
+from graphopt.torch._ir.effects import tensors_in
+from graphopt.torch._lazy.tensor import LazyTensor
+
+aten = torch.ops.aten
+# These read sizes or positions through the address of an operand, or of a tensor that they have just made.
+_TAKE_ADDRESSES = (aten.sparse_coo_tensor.indices, aten.sparse_coo_tensor.indices_size)
+
+
+def install(mode: type) -> None:
+    """`mode` is the class of the dispatch mode that records."""
+    dispatch.before_composite(aten._has_compatible_shallow_copy_type.default, _before_data_is_assigned)
+    dispatch.before_composite(aten.ctc_loss.Tensor, _ctc_loss)
+    for op in _TAKE_ADDRESSES:
+        dispatch.before_composite(op, functools.partial(_run_eagerly, mode, op))
+
+
+def _run_eagerly(mode: type, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if not dispatch.is_active(mode) and LazyTensor not in map(type, tensors_in(args)):
+        return None
+    args = tree_map_only(LazyTensor, LazyTensor.materialized, args)
+    with dispatch.without_mode(mode):
+        return dispatch.call_composite(op, args, kwargs)
+
+
+def _before_data_is_assigned(_: Tensor, source: Tensor) -> None:
+    """`tensor.data = source` takes the source's storage, and this is the only op that it calls."""
+    if type(source) is LazyTensor:
+        real = source.lazy_storage.owner.real_tensor(source, may_write=True)
+        dispatch.point_at(source, real.untyped_storage(), real.shape, real.stride(), real.storage_offset())
+
+
+def _ctc_loss(scores: Tensor, targets: Tensor, *rest: Any) -> Any:
+    """For a subclass PyTorch takes another route than in eager mode, which refuses lengths on the host."""
+    if type(scores) is not LazyTensor or any(each.is_floating_point() for each in rest[:2]):
+        return None
+    return aten.ctc_loss.IntList(scores, targets, *(each.flatten().tolist() for each in rest[:2]), *rest[2:])

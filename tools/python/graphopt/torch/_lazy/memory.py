@@ -1,0 +1,84 @@
+"""The memory that a step holds outside its plan, and what eager mode would hold."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphopt.torch._compat.tensors import dense_parts, storage_id
+from graphopt.torch._lazy.calls import Meta, Role, event_call, meta_of, tensor_call
+from graphopt.torch._lazy.tape import Location, Tape
+
+SMALL_BYTES = (
+    4096  # as a loss is; an allocation this small is not planned for, and a result is never left lazy
+)
+
+
+class EagerMemory:
+    """Follows the lifetimes of the caller's tensors, which only Python knows. A share is of its peak."""
+
+    def __init__(self) -> None:
+        self.bytes = self.peak = 0
+
+    def add(self, size: int) -> None:
+        self.bytes += size
+        if self.bytes > self.peak:
+            self.peak = self.bytes
+
+
+class HeldMemory:
+    """Storages that a sync point has handed over, or that an op has allocated at once, until they are freed.
+
+    The tape gets a call for each allocation and release, so that a plan of the whole step counts them.
+    """
+
+    def __init__(self, tape: Tape, device: torch.device, eager: EagerMemory) -> None:
+        self._tape, self._device, self._eager = tape, device, eager
+        self.bytes = 0
+        self._storages: dict[
+            int, tuple[Any, list[int]]
+        ] = {}  # by id: a weak reference, and its values' numbers
+        self._freed: list[int] = []
+
+    def size_of(self, meta: Meta) -> int:
+        return meta.nbytes if meta.device.type == self._device.type else 0
+
+    def holds(self, tensor: Tensor) -> bool:
+        return any(storage_id(part) in self._storages for part in dense_parts(tensor))
+
+    def hold(self, tensor: Tensor, number: int | None, eager_bytes: int = 0) -> None:
+        """`number` is the value that the tape has for it, if the tape takes it to stay allocated."""
+        storage, key, this = tensor.untyped_storage(), storage_id(tensor), weakref.ref(self)
+        size = storage.nbytes() if tensor.device.type == self._device.type else 0
+
+        def free(_: Any) -> None:
+            if (memory := this()) is not None:
+                memory._free(key, size, eager_bytes)
+
+        if key not in self._storages:
+            self._storages[key] = (weakref.ref(storage, free), [])
+            self.bytes += size
+            self._eager.add(eager_bytes)
+        self._storages[key][1].extend([] if number is None else [number])
+
+    def _free(self, key: int, size: int, eager_bytes: int) -> None:
+        self._freed += self._storages.pop(key)[1]
+        self.bytes -= size
+        self._eager.add(-eager_bytes)
+
+    def allocate(self, tensor: Tensor, eager_bytes: int | None = None) -> None:
+        """By default, eager mode would have allocated it too."""
+        for part in dense_parts(tensor):
+            meta = meta_of(part)
+            if storage_id(part) not in self._storages:
+                size, number = self.size_of(meta), None
+                if size > SMALL_BYTES:
+                    self.record_releases()
+                    number = self._tape.append(tensor_call(Role.ALLOCATION, meta), (), Location())
+                self.hold(part, number, size if eager_bytes is None else eager_bytes)
+
+    def record_releases(self) -> None:
+        if self._freed:
+            freed, self._freed = self._freed, []
+            self._tape.append(event_call(Role.RELEASE), sorted(freed), Location())

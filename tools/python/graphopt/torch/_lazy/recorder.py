@@ -1,0 +1,240 @@
+"""Decides what becomes of each op: one that is known to be safe is recorded, and any other runs now."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphopt.torch._compat import autograd, dispatch
+from graphopt.torch._compat.tensors import OpOverload, is_plain, storage_id
+from graphopt.torch._ir import effects
+from graphopt.torch._ir.effects import Effect, tensors_in
+from graphopt.torch._lazy import barrier, draws, functionalize
+from graphopt.torch._lazy.callers import calling_line
+from graphopt.torch._lazy.calls import Call, Meta, OperandRef, fill
+from graphopt.torch._lazy.graph import CannotDefer, Graph
+from graphopt.torch._lazy.memory import SMALL_BYTES
+from graphopt.torch._lazy.sync import SyncPoints
+from graphopt.torch._lazy.tape import Location, Value
+from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
+
+aten = torch.ops.aten
+RUNS_AHEAD_ON = ("cuda",)  # a CPU would gain nothing, as it does the recording too
+SEQUENCE_OFFSET = 2**48  # which a backward pass may add to a node's sequence number
+_CALLS_AHEAD = 32
+_UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)
+# These kernels first copy so many of their operands, unless those are row-major. A recorded copy is planned.
+_DENSE_OPERANDS = {
+    aten.native_layer_norm.default: 1,
+    aten.native_layer_norm_backward.default: 2,
+    aten._softmax.default: 1,
+    aten._log_softmax.default: 1,
+    aten._softmax_backward_data.default: 2,
+    aten._log_softmax_backward_data.default: 2,
+}
+
+
+class Recorder:
+    def __init__(self, graph: Graph, syncs: SyncPoints) -> None:
+        self._graph, self._syncs = graph, syncs
+        self.scopes: list[str] = []  # of the modules whose calls are under way
+        # By the sequence number of an autograd node: where its forward op was. None for a node from outside.
+        self.locations: dict[int, Location | None] = {}
+        self.counts = Counter[str]()  # of `collectives`, and of `unplanned` allocations
+        self.checkpointed: dict[
+            str, int
+        ] = {}  # the modules that are recomputed whole, with their results' bytes
+        self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []  # of each op but a view
+        self.is_eager = False  # in the second call of such a module
+        self._next_run_ahead = _CALLS_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
+
+    def handle(self, op: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
+        graph, effect = self._graph, effects.effect_of(op)
+        is_of_step = self._locate() or has_lazy
+        if not is_of_step or (effect is Effect.VIEW and not has_lazy):
+            return op(*args, **kwargs)
+        if len(graph.tape.calls) >= self._next_run_ahead:
+            self._next_run_ahead = len(graph.tape.calls) + _CALLS_AHEAD
+            with self._syncs.running():
+                self._syncs.executor.run_ahead()
+        for observer in self.observers if effect is not Effect.VIEW else ():
+            observer(op, args, kwargs)
+        try:
+            if effect is Effect.VIEW:
+                return functionalize.view(graph, op, args, kwargs)
+            if effect is Effect.RESHAPES_IN_PLACE:
+                return functionalize.reshape_in_place(graph, op, args, kwargs)
+            if op is aten.record_stream.default and is_lazy(args[0]):
+                return None  # whoever reads it on another stream gets it from `real_tensors`
+            if effect in (Effect.PURE, Effect.WRITES) and self._may_run_later(op, args, kwargs):
+                return (
+                    self._compute(op, args, kwargs, has_lazy)
+                    if effect is Effect.PURE
+                    else self._write(op, args, kwargs)
+                )
+        except CannotDefer:
+            pass
+        self.counts["collectives"] += effect is Effect.COLLECTIVE
+        return self._run_now(op, args, kwargs)
+
+    def _may_run_later(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+        if self._graph.location.is_eager:
+            return False
+        return not self._graph.streams or (
+            self._graph.is_on_own_streams() and not effects.is_asynchronous_transfer(op, args, kwargs)
+        )
+
+    def _locate(self) -> bool:
+        """Sets the graph's location. False for an op that is no part of the model or of its backward pass."""
+        graph, node = self._graph, autograd.current_node()
+        is_forward = bool(self.scopes) or not autograd.is_in_backward() or torch.is_grad_enabled()
+        source = calling_line(wants_line=is_forward)
+        if is_forward:
+            scope = self.scopes[-1] if self.scopes else ""
+            graph.location = Location(scope, source or "", graph.budget.has_backward, is_eager=self.is_eager)
+            self.locations.setdefault(
+                autograd.latest_sequence_number(), None if source is None else graph.location
+            )
+            return source is not None and (bool(self.scopes) or autograd.accumulated_leaf(node) is None)
+        origin = node and self.locations.get(autograd.sequence_number(node) % SEQUENCE_OFFSET)
+        graph.location = (origin or Location())._replace(is_backward=True, is_gradient=True)
+        return source is not None and origin is not None
+
+    def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
+        graph = self._graph
+        if op is aten.index.Tensor:
+            args = (args[0], self._without_masks(args[1]))
+        if count := _DENSE_OPERANDS.get(op):
+            args = (*map(self._row_major, args[:count]), *args[count:])
+        call, operands = graph.find_call(op, args, kwargs)
+        if op in _UNINITIALIZED and has_lazy and (first := call.results[0]).is_dense():
+            # Its operand would have to exist whole, only to be measured.
+            return graph.new_tensor(
+                graph.record(
+                    aten.empty_permuted.default,
+                    first.shape,
+                    first.order,
+                    dtype=first.dtype,
+                    device=first.device,
+                )
+            )
+        if not effects.is_built_in(op) and graph.computes and not draws.is_known_not_to_draw(call):
+            return self._run_now(op, args, kwargs, observed=call)
+        if Meta not in map(type, call.results) and has_lazy and effects.is_built_in(op):
+            return fill(call.nesting, call.results)  # such as whether two tensors have one size
+        has_numbers = not all(each is None or type(each) is Meta for each in call.results)
+        if set(call.views) != {None} or (has_numbers and not effects.is_built_in(op)):
+            raise CannotDefer
+        if not has_lazy and all(_is_bookkeeping(op, each) for each in call.results):
+            raise CannotDefer
+        values = graph.add(call, operands)
+        if type(call.nesting) is OperandRef:
+            return graph.new_tensor(values[0])
+        return fill(call.nesting, list(map(graph.new_tensor, values)))
+
+    def _row_major(self, tensor: Tensor) -> Value:
+        value = self._graph.value_of(tensor)
+        if value.meta.is_row_major():
+            return value
+        return self._graph.record(aten.clone.default, value, memory_format=torch.contiguous_format)
+
+    def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
+        """With positions in place of a mask, only the mask has to be computed now."""
+        found: list[Tensor | None] = []
+        for index in indices:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if is_mask and index is not None and index.dim() == 0:
+                raise CannotDefer
+            found += self._run_now(aten.nonzero.default, (index,), {}).unbind(1) if is_mask else [index]
+        return found
+
+    def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        returned, real = functionalize.write(self._graph, op, args, kwargs)
+        if real:
+            self._run_now(aten._foreach_copy_.default, tuple(map(list, zip(*real, strict=True))), {})
+        return returned
+
+    def _run_now(self, op: Any, args: Any, kwargs: dict[str, Any], observed: Call | None = None) -> Any:
+        """Computes the operands, and runs the op on them. Its results are real."""
+        graph, tensors = self._graph, tensors_in([args, list(kwargs.values())])
+        lazy = [tensor for tensor in tensors if type(tensor) is LazyTensor]
+        effect = effects.effect_of(op)
+        keeps_operands = (
+            effect in (Effect.VIEW, Effect.RESHAPES_IN_PLACE)
+            or not isinstance(op, OpOverload)
+            or (effect is Effect.UNKNOWN and not effects.is_built_in(op))
+        )
+        exposed = tensors if keeps_operands else effects.written_tensors(op, args, kwargs)
+        data = (
+            self._syncs.real_tensors(lazy, [each for each in exposed if type(each) is LazyTensor])
+            if lazy
+            else []
+        )
+        states = draws.generator_states([observed] if observed else [])
+        returned = call_on_real_tensors(
+            op, args, kwargs, dict(zip(map(id, lazy), data, strict=True)), graph.new_storage
+        )
+        if observed:
+            draws.have_drawn([observed], states)
+        given = {
+            storage_id(each) for each in (*data, *tensors) if type(each) is not LazyTensor and is_plain(each)
+        }
+        held = graph.memory.bytes
+        for result in tensors_in(returned):
+            if type(result) is not LazyTensor and not (is_plain(result) and storage_id(result) in given):
+                graph.memory.allocate(result)
+        if graph.memory.bytes > held + SMALL_BYTES:
+            self.counts["unplanned"] += 1
+            self._syncs.executor.count_allocation()
+        return returned
+
+
+def _is_bookkeeping(op: OpOverload, meta: Any) -> bool:
+    """Such as lengths, whose addresses composite ops take. No plan would gain by them."""
+    if type(meta) is not Meta:
+        return True
+    if "empty" in op.__name__:  # as `at::tensor` makes a list on the host
+        return meta.nbytes <= SMALL_BYTES or (
+            len(meta.shape) == 1 and meta.device.type == "cpu" and meta.nbytes <= 2**20
+        )
+    return meta.nbytes <= SMALL_BYTES * (not meta.dtype.is_floating_point)
+
+
+def call_on_real_tensors(
+    op: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    data: dict[int, Tensor],
+    new_storage: Callable[[None], Storage],
+) -> Any:
+    """`data` is by the id of a lazy operand. An op that works in place returns the objects it was given."""
+    written = effects.written_tensors(op, args, kwargs)
+    lazy = [tensor for tensor in written if id(tensor) in data]
+    data = data | {id(tensor): data[id(tensor)].detach() for tensor in lazy}  # whose shape the op may change
+    real = functools.partial(_with_data, data)
+    for tensor in written:
+        barrier.announce(barrier.Access.WRITE, real(tensor))
+    with dispatch.without_write_hooks() if isinstance(op, OpOverload) else nullcontext():
+        returned = op(*real(args), **{name: real(item) for name, item in kwargs.items()})
+    for tensor in lazy:
+        now = real(tensor)
+        if effects.effect_of(op) is Effect.RESHAPES_IN_PLACE or now.shape != tensor.shape:
+            storage = new_storage(None)
+            storage.real = now
+            storage.attach(tensor, ())
+            dispatch.restride(tensor, now.shape, now.stride(), now.storage_offset())
+    originals = {id(real(tensor)): tensor for tensor in lazy}
+    if originals and isinstance(returned, tuple):
+        return tuple(originals.get(id(each), each) for each in returned)
+    return originals.get(id(returned), returned)
+
+
+def _with_data(data: dict[int, Tensor], item: Any) -> Any:
+    if isinstance(item, list | tuple) and tensors_in(item):
+        return type(item)(_with_data(data, each) for each in item)
+    return data.get(id(item), item)

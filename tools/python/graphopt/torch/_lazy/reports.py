@@ -1,0 +1,53 @@
+"""The report of a step."""
+
+from graphopt._core.cache import rewrite_cached
+from graphopt._core.reports import FitReport
+from graphopt.torch._lazy.executor import Executor
+from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.recorder import Recorder
+
+_ALWAYS_ASSUMED = (
+    "the recorded program is the step: writes in place became new values, and random ops are replayed from "
+    "saved states of their generators"
+)
+
+
+def summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> FitReport:
+    budget, plans = graph.budget, executor.plans
+    planner, main = budget.members[0].planner, max(plans, key=lambda plan: plan.load, default=None)
+    seconds = sum(plan.seconds() for plan in plans)
+    verdicts = {plan.verdict() for plan in plans}
+    assumes = [
+        _ALWAYS_ASSUMED,
+        *dict.fromkeys(text for plan in plans for text in plan.proof().get("assumes", ())),
+    ]
+    notes = list(main.report["passes"][-1]["notes"]) if main else []
+    if executor.is_piecewise:
+        pattern, bindings = planner.learn(graph.tape)
+        program = planner.plans_of(pattern, budget.device).program
+        flags = planner.flags_for(program, bindings, budget.device)
+        once = rewrite_cached(program.text(), "simplify", flags, None)[1]["after"]["seconds"]
+        verdicts |= {"proved"} if seconds > once else set()
+        assumes.append("each piece was proved alone; a value that two pieces compute is the same in both")
+    else:
+        once = sum(plan.seconds("before") for plan in plans)
+    if recorder.checkpointed:
+        names = ", ".join(sorted(recorder.checkpointed)[:3]) + ", ..." * (len(recorder.checkpointed) > 3)
+        verdicts.add("proved")
+        notes.append(
+            f"{len(recorder.checkpointed)} layers are recomputed whole, beside that modelled time: {names}"
+        )
+        assumes.append("a layer that is recomputed whole gives the same results at its second call")
+    return FitReport(
+        budget.eager.peak,
+        executor.peak,
+        size,
+        max(0.0, seconds / once - 1) if once > 0 else 0.0,
+        next((each for each in ("rounding", "proved") if each in verdicts), "unchanged"),
+        executor.is_piecewise,
+        planner.plans_made,
+        notes,
+        main.report if main else None,
+        main,
+        assumes,
+    )

@@ -1,0 +1,417 @@
+"""One step: the calls of fitted models that await a backward pass, and that pass."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from graphopt._core.cache import say
+from graphopt._core.executable import GraphoptError
+from graphopt.torch._compat import autograd, dispatch
+from graphopt.torch._compat.collector import without_collecting
+from graphopt.torch._compat.tensors import is_plain, storage_id, tree_leaves
+from graphopt.torch._ir.effects import Effect, effect_of, tensors_in
+from graphopt.torch._lazy import barrier, composites
+from graphopt.torch._lazy.gradients import BackwardPass, is_in_recorded_pass
+from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.limits import ModelState, StepBudget
+from graphopt.torch._lazy.recorder import Recorder, call_on_real_tensors
+from graphopt.torch._lazy.reports import summarize
+from graphopt.torch._lazy.results import begin_last_sync
+from graphopt.torch._lazy.sync import SyncPoints
+from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps: list[
+            weakref.ref[Step]
+        ] = []  # those that may have lazy tensors; only the last may be open
+
+
+_thread = _Thread()
+
+
+def _live_steps() -> list["Step"]:
+    steps = (ref() for ref in _thread.steps)
+    found = [step for step in steps if step is not None and (step.is_open or step.graph.lazy_storages())]
+    _thread.steps = list(map(weakref.ref, found))
+    return found
+
+
+def open_step() -> "Step | None":
+    step = _thread.steps[-1]() if _thread.steps else None
+    return step if step is not None and step.is_open else None
+
+
+def step_for_call(state: ModelState, device: torch.device) -> "Step":
+    """The step that a model's call joins."""
+    step = open_step()
+    if step is not None and (step.syncs.batch is not None or step.is_abandoned()):
+        step.finish() if step.syncs.batch is None else step.drain()
+    if step is None or not step.is_open:
+        step = Step(state, device)
+    budget = step.graph.budget
+    if state not in budget.members or not budget.has_calls:
+        budget.members += [state] * (state not in budget.members)
+        budget.earlier_gradients = sum(member.gradient_bytes() for member in budget.members)
+    budget.has_calls = True
+    return step
+
+
+class _Mode(dispatch.TorchDispatchMode):
+    """Hands each op to a step. Only with it does a step see ops on real tensors, such as a model's first."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, step: "Step") -> None:
+        super().__init__()
+        self._step, self._fake_mode = step, dispatch.active_fake_mode()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        step, kwargs = self._step, kwargs or {}
+        if types and any(kind is not LazyTensor and dispatch.is_wrapper_class(kind) for kind in types):
+            return NotImplemented  # that class comes back with ops on plain tensors
+        with step.graph.lock:
+            is_busy = step.syncs.is_suspended or (step.syncs.batch is not None and not step.recorder.scopes)
+            if is_busy or not step.is_open or dispatch.active_fake_mode() is not self._fake_mode:
+                return op(*args, **kwargs)
+            return step.handle(op, args, kwargs, LazyTensor in types)
+
+
+class Step:
+    def __init__(self, state: ModelState, device: torch.device, syncs: type[SyncPoints] = SyncPoints) -> None:
+        _install()
+        self.graph = Graph(self, StepBudget(state, device), is_dry=syncs is not SyncPoints)
+        self.syncs = syncs(self.graph, _Mode)
+        self.recorder = Recorder(self.graph, self.syncs)
+        self.is_open = True
+        self._first_call: list[weakref.ref[Storage]] | None = None  # the storages that it has left
+        self._size = 0  # of the budget, when the last sync point was planned
+        _thread.steps = [*map(weakref.ref, _live_steps()), weakref.ref(self)]
+
+    def successor(self, *used: Storage) -> "Step":
+        """The step in which this one's lazy tensors are used now."""
+        self.drain()
+        if self.is_open:
+            return self
+        if (step := open_step()) is not None:
+            step.drain()
+        if step is None or not step.is_open:
+            step = Step(self.graph.budget.members[0], self.graph.budget.device)
+            step.graph.budget.members = list(self.graph.budget.members)
+        step.adopt(self, *used)
+        return step
+
+    def adopt(self, earlier: "Step", *used: Storage) -> None:
+        """After a kernel's error, only what is used; the rest may depend on that kernel."""
+        with self.graph.lock:
+            storages = earlier.graph.lazy_storages()
+            self.graph.adopt([each for each in storages if each in used or not earlier.syncs.has_failed])
+            self.recorder.locations = earlier.recorder.locations | self.recorder.locations
+
+    def suspended(self) -> AbstractContextManager[None]:
+        return self.syncs.suspended()
+
+    # The forward pass
+
+    @contextmanager
+    def recording(self, scope: str | None) -> Iterator[None]:
+        """`scope` is that of a module whose call starts, or None for a backward pass."""
+        recorder = self.recorder
+        outer = recorder.scopes
+        recorder.locations.setdefault(autograd.latest_sequence_number(), None)
+        recorder.scopes = [] if scope is None else [*outer, scope]
+        try:
+            with nullcontext() if dispatch.is_active(_Mode) else _Mode(self):
+                yield
+        finally:
+            recorder.scopes = outer
+
+    def is_in_call(self) -> bool:
+        return bool(self.recorder.scopes) and dispatch.is_active(_Mode)
+
+    def call(self, scope: str, function: Callable[[], Any], batch: Sequence[Tensor]) -> Any:
+        """The outermost call of a module."""
+        graph = self.graph
+        with self.suspended():  # the batch comes first on the tape, so that its lengths name the dimensions
+            batch = [
+                each
+                for each in batch
+                if type(each) is Tensor and dispatch.has_own_memory(each) and is_plain(each)
+            ]
+            graph.batch.update(map(storage_id, batch))
+            _inputs = [graph.value_of(each) for each in batch if not each.is_meta]
+        with without_collecting(), self.recording(scope):
+            returned = function()
+        del _inputs
+        if self.is_open and not self.recorder.scopes and not is_in_recorded_pass():
+            storages = graph.storages()
+            if self._first_call is None:
+                self._first_call = list(map(weakref.ref, storages))
+            has_graph = any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(returned))
+            if not has_graph and not _awaits_backward(storages):
+                self.finish()
+        return returned
+
+    def is_abandoned(self) -> bool:
+        """Whether no backward pass can come for its first call, or it has had no call."""
+        if self.recorder.scopes or is_in_recorded_pass():
+            return False
+        return not _awaits_backward(list(filter(None, (ref() for ref in self._first_call or ()))))
+
+    def handle(self, op: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
+        with dispatch.without_torch_functions():
+            if (
+                torch.is_inference_mode_enabled()
+                and effect_of(op) is not Effect.UNKNOWN
+                and dispatch.is_composite(op)
+            ):
+                with _Mode(self):  # autograd would have decomposed it
+                    return dispatch.call_composite(op, args, kwargs)
+            for tensor in tensors_in([args, list(kwargs.values())]) if has_lazy else ():
+                if type(tensor) is LazyTensor and tensor.lazy_storage.owner is not self:
+                    self._take_in(tensor)
+            return self.recorder.handle(op, args, kwargs, has_lazy)
+
+    def _take_in(self, tensor: Any) -> None:
+        owner = tensor.lazy_storage.owner
+        owner.drain()
+        if owner.is_open:  # on another thread
+            owner.real_tensor(tensor, may_write=True)
+        elif is_lazy(tensor):
+            self.adopt(owner, tensor.lazy_storage)
+
+    def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An op on lazy tensors that has come past no dispatch mode, such as one of the caller's loss."""
+        tensors = [each for each in tensors_in([args, list(kwargs.values())]) if type(each) is LazyTensor]
+        with self.graph.lock, dispatch.without_torch_functions():
+            self.drain()
+            is_unwatched = (
+                autograd.is_in_backward() and not is_in_recorded_pass() and not torch.is_grad_enabled()
+            )
+            if is_unwatched or not (self.is_open or any(map(is_lazy, tensors))):
+                data = {
+                    id(each): each.lazy_storage.owner.real_tensor(each, may_write=True) for each in tensors
+                }
+                return call_on_real_tensors(op, args, kwargs, data, self.graph.new_storage)
+            step = self.successor()
+            returned = step.handle(op, args, kwargs, True)
+            if not step.graph.budget.has_calls and not is_in_recorded_pass():
+                step._finish_read(returned, tensors)
+            return returned
+
+    def _finish_read(self, returned: Any, operands: list[LazyTensor]) -> None:
+        """An op on an earlier step's result runs at once, unless it gives a view or has a graph."""
+        storages = {each.lazy_storage for each in operands}
+        results = [
+            each for each in tensors_in(returned) if is_lazy(each) and each.lazy_storage not in storages
+        ]
+        has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+        if results and not (has_graph and any(each.is_floating_point() for each in results)):
+            self.finish(only=[each.lazy_storage for each in results])
+
+    def real_tensor(self, tensor: LazyTensor, *, may_write: bool) -> Tensor:
+        with self.graph.lock:
+            self.drain()
+            if not is_lazy(tensor):
+                with self.suspended():
+                    return tensor.view_of(tensor.lazy_storage.real)
+            step: Any = tensor.lazy_storage.owner
+            step = step.successor(tensor.lazy_storage)
+            step.recorder.counts["unplanned"] += may_write and autograd.is_in_custom_forward()
+            return step.syncs.real_tensors(
+                [tensor], [tensor] * (may_write or not step.graph.budget.has_calls)
+            )[0]
+
+    # What the write barrier tells of the step's inputs
+
+    def count_copy(self, copy: Tensor) -> None:
+        with self.graph.lock:
+            if self.is_open:
+                self.graph.memory.allocate(copy, eager_bytes=0)
+                self.syncs.executor.count_allocation()
+
+    def before_reshard(self) -> None:
+        """FSDP is about to free parameters, so what the caller holds can no longer be computed from them.
+
+        The largest results, such as logits, are usually not read, and the root's parameters usually stay.
+        """
+        with self.graph.lock:
+            self.drain()
+            if self.is_open:
+                most = self.graph.budget.size() // 2 if len(self.recorder.scopes) <= 1 else float("inf")
+                held = [each for each in self.graph.lazy_storages() if each.is_held_by_caller()]
+                self.syncs.pin(
+                    [
+                        each
+                        for each in held
+                        if each.nbytes <= most
+                        and (self.recorder.scopes or not self.graph.budget.has_backward)
+                    ]
+                )
+
+    # The backward pass
+
+    def _backward(
+        self, run: Callable[[], Any], nodes: list[Any], *, creates_graph: bool, accumulates: bool
+    ) -> Any:
+        graph, budget = self.graph, self.graph.budget
+        is_outermost = not self.recorder.scopes and not is_in_recorded_pass()
+        is_plain_pass = not dispatch.is_being_transformed() and not graph.is_dry
+        ends = is_outermost and is_plain_pass and (accumulates or not creates_graph)
+        if ends and not budget.has_backward:  # many loops clear them between the two passes
+            budget.earlier_gradients = sum(member.gradient_bytes() for member in budget.members)
+        had_backward, budget.has_backward = budget.has_backward, True
+        self.syncs.executor.may_run_ahead = True
+        backward = BackwardPass(
+            graph, self.syncs, _Mode, functools.partial(self._begin_last_sync, True) if ends else None
+        )
+        try:
+            # On one thread, the ops of several devices come in the same order at every step.
+            with (
+                without_collecting(),
+                torch.autograd.set_multithreading_enabled(False),
+                backward.over(
+                    nodes, self._has_recorded, postpones=accumulates and not creates_graph and is_plain_pass
+                ),
+                self.recording(None),
+            ):
+                returned = run()
+            self.finish() if ends else self.drain()
+        except BaseException as error:
+            if is_outermost:
+                self._abort(error)
+            raise
+        budget.has_backward = had_backward or ends
+        return returned
+
+    def _has_recorded(self, node: Any) -> bool:
+        return self.recorder.locations.get(autograd.sequence_number(node)) is not None
+
+    # The end
+
+    def _begin_last_sync(self, in_turn: bool = False) -> None:
+        with self.graph.lock:
+            self._size = self.graph.budget.limit(
+                [self.graph.budget.device], is_last=True, held=self.graph.memory.bytes
+            ).sizes[0]
+            begin_last_sync(self.graph, self.syncs, in_turn=in_turn)
+
+    def drain(self) -> None:
+        """Nothing can be recorded while a sync point is under way."""
+        with self.graph.lock:
+            if self.syncs.batch is not None and not self.syncs.is_suspended:
+                self.syncs.drain()
+            if self.is_open and self.syncs.has_ended:
+                self._close()
+
+    def finish(self, only: list[Storage] | None = None) -> None:
+        """With `only`, no other tensor becomes ordinary, as an op that is under way may have it."""
+        with self.graph.lock:
+            if self.is_open and self.syncs.batch is None and not self.syncs.has_ended:
+                self._begin_last_sync()
+            self.drain()
+            self._make_ordinary(only)
+
+    def _abort(self, error: BaseException) -> None:
+        """After the caller's own error, its results are still computed. After any other they stay lazy."""
+        self.graph.budget.has_backward = False
+        try:
+            if isinstance(error, Exception) and not isinstance(error, GraphoptError):
+                with suppress(GraphoptError):
+                    self.finish()
+            self.drain()
+        finally:
+            self.syncs.has_ended = True
+            self.drain()
+            self._make_ordinary(None)
+
+    def _close(self) -> None:
+        self.is_open = False
+        budget, executor = self.graph.budget, self.syncs.executor
+        state = budget.members[0]
+        if budget.has_backward and executor.has_finished:
+            # A step that ran piecewise gives way to one of about its size that was planned whole.
+            share = 0.9 if state.report and state.report.is_frugal and not executor.is_piecewise else 1
+            is_as_reported = (
+                state.report and executor.is_piecewise and budget.eager.peak == state.largest_peak
+            )
+            report = state.report
+            if report is None or (budget.eager.peak >= share * state.largest_peak and not is_as_reported):
+                report = summarize(self.graph, executor, self.recorder, self._size)
+            if state.report is None and not state.is_quiet:
+                say(report.line())
+            for member in budget.members:
+                member.report, member.largest_peak = report, max(state.largest_peak, budget.eager.peak)
+        executor.close()
+        self.graph.copies.clear()
+
+    def _make_ordinary(self, only: list[Storage] | None) -> None:
+        if not dispatch.is_being_transformed():
+            for storage in self.graph.storages() if only is None else only:
+                storage.make_ordinary() if storage.real is not None else None
+
+
+def _awaits_backward(storages: list[Storage]) -> bool:
+    return any(tensor.requires_grad for storage in storages for tensor in storage.tensors())
+
+
+def _run_engine(
+    engine: Callable[..., Any],
+    roots: Any,
+    gradients: Any,
+    retains: bool,
+    creates: bool,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Takes the place of autograd's engine. A pass through no recorded op goes straight to that."""
+    run = functools.partial(engine, roots, gradients, retains, creates, *rest, **options)
+    owners: list[Any] = [root.lazy_storage.owner for root in roots if is_lazy(root)]
+    if not (steps := [*owners, *_live_steps()]) or dispatch.is_being_traced():
+        return run()
+    nodes = autograd.nodes_under(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+    steps = [step for step in steps if step in owners or any(map(step._has_recorded, nodes))]
+    if not steps:
+        return run()
+    step = steps[0].successor()
+    for other in steps[1:]:
+        step.adopt(other) if not other.is_open else None
+    return step._backward(
+        run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False)
+    )
+
+
+def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """An optimizer's kernels may take addresses in C++, which the write barrier does not see."""
+    if dispatch.is_being_traced() or not barrier.is_watching():
+        return
+    parameters = [
+        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
+    step = open_step()
+    # A call that gets no backward pass leaves its step open, and the update would copy all that it has read.
+    if (
+        step
+        and not step.recorder.scopes
+        and not is_in_recorded_pass()
+        and any(step.graph.inputs_in(parameters))
+    ):
+        step.finish()
+    for parameter in parameters:
+        barrier.announce(barrier.Access.WRITE, parameter)
+
+
+@functools.cache
+def _install() -> None:
+    barrier.install()
+    composites.install(_Mode)
+    autograd.wrap_engine(_run_engine)
+    register_optimizer_step_pre_hook(_before_update)

@@ -2,9 +2,18 @@
 
 #include "frameworks/aten/aten.hpp"
 #include "frameworks/aten/tiling.hpp"
+#include "ir/polynomial.hpp"
 
 namespace graphopt::aten {
 namespace {
+
+/// On a CPU, batch norm's backward kernel allocates the input's gradient twice.
+Polynomial second_gradient(const OpContext& call) {
+  const ValueId gradient = call.op.operands.empty() ? kNone : call.op.operands[0];
+  if (gradient == kNone) return 0;
+  return elements_formula(call.program, gradient) *
+         static_cast<double>(bytes_of(call.type(gradient).element));
+}
 
 /// Measures and normalizes. Statistics that are to be stored in half precision would spoil the result, so
 /// they are rounded afterwards. Returns the biased variance.
@@ -150,7 +159,8 @@ void add_norm_ops(OpTable& ops) {
   ops.add("_batch_norm_with_update_functional", {.lower = functional});
   ops.add("_native_batch_norm_legit_no_training _batch_norm_no_update",
           {.lower = [](C c) { batch_norm(c, false); }});
-  ops.add("native_batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, c.flag("train")); }});
+  ops.add("native_batch_norm_backward",
+          {.scratch = second_gradient, .lower = [](C c) { batch_norm_backward(c, c.flag("train")); }});
   ops.add("batch_norm_backward", {.lower = [](C c) { batch_norm_backward(c, c.flag("update")); }});
   ops.add("_fused_moving_avg_obs_fq_helper fused_moving_avg_obs_fake_quant",
           {.facts = {.writes = {3, 4, 5, 6}}});

@@ -70,7 +70,11 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor._indices(), tensor._values()]
     if tensor.layout == torch.sparse_csr:
         return [tensor.col_indices(), tensor.values()]
-    return [tensor] if tensor.layout == torch.strided and not tensor.is_nested else []
+    return (
+        [tensor]
+        if tensor.layout == torch.strided and not (tensor.is_nested or tensor._is_zerotensor())
+        else []
+    )
 
 
 def convolution_backend(*args: Any) -> str:

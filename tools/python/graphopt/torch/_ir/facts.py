@@ -32,6 +32,8 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     facts |= _statistics(node, given, operands)
     name = node.target.overloadpacket.__name__
     facts |= _convolution_kernel(given) if name in ("convolution", "convolution_backward") else {}
+    if name == "native_batch_norm_backward" and is_dense(values[0]) and values[0].device.type == "cpu":
+        facts["kernel"] = "reorders"
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     # Indexing is tagged for the sake of masks, whose results have lengths that depend on the data.
     is_gather = name == "index" and all(

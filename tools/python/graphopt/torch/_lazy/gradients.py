@@ -201,7 +201,7 @@ class BackwardPass:
             if gradient.is_fresh and type(copy := _grad.__get__(leaf)) is Tensor:
                 self._graph.memory.allocate(copy)
         else:  # the node would copy it, as this frame holds it
-            _grad.__set__(leaf, data)
+            _grad.__set__(leaf, data.detach())
             del data, planned
             for hook in list(after.values()):
                 hook(leaf)

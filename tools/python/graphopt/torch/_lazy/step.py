@@ -54,7 +54,7 @@ def step_for_call(state: ModelState, device: torch.device) -> "Step":
     """The step that a model's call joins."""
     step = open_step()
     if step is not None and (step.syncs.batch is not None or step.is_abandoned()):
-        step.finish() if step.syncs.batch is None else step.drain()
+        step.drain() if step.syncs.batch else step.finish()
     if step is None or not step.is_open:
         step = Step(state, device)
     budget = step.graph.budget
@@ -315,7 +315,8 @@ class Step:
     def finish(self, only: list[Storage] | None = None) -> None:
         """With `only`, no other tensor becomes ordinary, as an op that is under way may have it."""
         with self.graph.lock:
-            if self.is_open and self.syncs.batch is None and not self.syncs.has_ended:
+            self.drain()
+            if self.is_open:
                 self._begin_last_sync()
             self.drain()
             self._make_ordinary(only)

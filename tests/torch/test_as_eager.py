@@ -192,7 +192,7 @@ def test_private_names_of_pytorch_are_used_in_one_folder():
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 found += (
                     []
-                    if ast.unparse(node.value) in ("self", "aten", "torch.ops.aten", "super()")
+                    if ast.unparse(node.value) in ("self", "sys", "aten", "torch.ops.aten", "super()")
                     else [path.parent.name]
                 )
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import fitting
 import graphopt
 import graphopt.torch
 from graphopt import GraphoptError, GraphoptWarning
@@ -326,3 +327,46 @@ def test_export_keeps_neither_the_model_nor_the_batch_alive(tmp_path):
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_changed_number_in_the_closure_of_the_loss_is_refused(tmp_path):
+    model, settings = mlp(), {"weight": 1.0}
+    graphopt.torch.export(
+        tmp_path / "step.json", model, (X,), loss=lambda model, x: settings["weight"] * model(x).sum()
+    )
+    step = graphopt.torch.load(tmp_path / "step.json", model)
+    step(X)
+    settings["weight"] = 3.0
+    with pytest.raises(GraphoptError, match=r"weight was 1\.0 when the step was traced, but is 3\.0"):
+        step(X)
+
+
+def test_an_update_does_not_leave_out_a_gradient_from_elsewhere(tmp_path):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    graphopt.torch.export(
+        tmp_path / "step.json", model, (X,), loss=lambda model, x: model(x).sum(), optimizer=optimizer
+    )
+    step = graphopt.torch.load(tmp_path / "step.json", model, optimizer)
+    model(X).sum().backward()
+    with pytest.raises(GraphoptError, match="has a gradient from outside the step"):
+        step(X)
+    optimizer.zero_grad(set_to_none=False)
+    assert step(X).isfinite()
+
+
+@pytest.mark.parametrize("hooks", [torch.autograd.graph.save_on_cpu, contextlib.nullcontext])
+def test_the_backend_recomputes_from_a_bias_as_it_was(hooks):
+    def gradients(prepare):
+        model = fitting.Net()
+        with hooks():
+            loss = prepare(model)(fitting.rows())
+        model.blocks[0][0].bias.data.add_(1)
+        loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    torch.compiler.reset()
+    found = gradients(
+        lambda model: torch.compile(model, backend="graphopt", options={"passes": "fit{budget=min}"})
+    )
+    torch.testing.assert_close(found, gradients(lambda model: model))

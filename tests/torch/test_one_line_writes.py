@@ -209,4 +209,5 @@ def test_other_code_between_the_passes_is_not_disturbed():
     expected, loss = work(), fit(Net())(rows())
     torch.testing.assert_close(work(), expected, rtol=0, atol=0)
     loss.backward()
+    gc.collect()  # earlier tests may have left steps open
     assert "numpy" not in vars(torch.Tensor) and "grad" not in vars(torch.Tensor)

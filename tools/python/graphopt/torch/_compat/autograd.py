@@ -81,7 +81,7 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _saved_slots(node: Node) -> Iterator[Any]:
+def saved_slots(node: Node) -> Iterator[Any]:
     for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         yield from (each for each in (saved if isinstance(saved, tuple) else (saved,)) if each is not None)
@@ -95,7 +95,7 @@ def saved_since(first_node: int, results: Any) -> list[tuple[str, Any]]:
 
     roots = [leaf.grad_fn for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
     nodes = sorted(nodes_under(roots, is_later), key=sequence_number)
-    return [(node.name(), slot) for node in nodes for slot in _saved_slots(node)]
+    return [(node.name(), slot) for node in nodes for slot in saved_slots(node)]
 
 
 def unpack_saved(slot: Any) -> Tensor:

@@ -9,6 +9,7 @@ from torch.optim import SGD, Adam, Optimizer
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat.autograd import has_gradient_hooks
 from graphopt.torch._compat.modules import has_step_hooks
+from graphopt.torch._compat.tensors import version_of
 from graphopt.torch._ir.writer import Json
 
 Group = dict[str, Any]
@@ -46,6 +47,7 @@ class Updates:
         self._exported = {entry["rate"]: entry["settings"] for entry in inputs.values() if "rate" in entry}
         self._returned: list[str] = program["torch"]["gradients"]
         self._group_of: dict[str, int] = {}  # by the name of each parameter that is updated
+        self._gradients: dict[str, Any] = {}  # by name: what `grad` was at the last look
         self._built_in: set[int] = set()  # groups whose settings a pass has made into constants
         for op in program["ops"]:
             if "update" in op.get("facts", {}):
@@ -68,7 +70,7 @@ class Updates:
                 )
             if was is not None and not parameter.requires_grad:
                 raise GraphoptError(f"'{name}' is frozen, but the program updates it; export again")
-            if was is not None and parameter.grad is not None and parameter.grad.any():
+            if was is not None and self._has_new_gradient(name, parameter):
                 raise GraphoptError(
                     f"'{name}' has a gradient from outside the step, which its update would leave out; call "
                     f"optimizer.zero_grad() first, or {WORKAROUND}"
@@ -77,6 +79,15 @@ class Updates:
                 raise GraphoptError(
                     f"'{name}' has a gradient hook, which its update would skip; {WORKAROUND}"
                 )
+
+    def _has_new_gradient(self, name: str, parameter: torch.Tensor) -> bool:
+        """One from before `load` is of an earlier step."""
+        gradient = parameter.grad
+        mark = None if gradient is None else (id(gradient), version_of(gradient))
+        if self._gradients.setdefault(name, mark) != mark and gradient is not None and gradient.any():
+            return True
+        self._gradients[name] = mark
+        return False
 
     def settings(self, must_be_as_exported: bool = False) -> dict[int, Json]:
         """Each parameter group's present settings. A scheduler may have changed its momentum or decay."""

@@ -15,6 +15,7 @@ from graphopt.torch._compat.tensors import (
     storage_id,
 )
 from graphopt.torch._ir.arguments import by_name
+from graphopt.torch._ir.devices import HOST
 from graphopt.torch._ir.effects import Effect, draws, draws_from_default_generator, effect_of, is_built_in
 from graphopt.torch._ir.flops import count_flops, uses_tf32
 from graphopt.torch._ir.types import dim_order, example, example_bytes, example_shape, is_dense, storage_of
@@ -31,9 +32,6 @@ def describe(node: fx.Node, operands: list[fx.Node | None], results: list[Any]) 
     facts = _effect(node.target, given, results) | _aliasing(node, given, operands, results)
     facts |= _statistics(node, given, operands)
     name = node.target.overloadpacket.__name__
-    facts |= _convolution_kernel(given) if name in ("convolution", "convolution_backward") else {}
-    if name == "native_batch_norm_backward" and is_dense(values[0]) and values[0].device.type == "cpu":
-        facts["kernel"] = "reorders"
     finds_positions = name.startswith("arg") or any(r.name == "indices" for r in schema(node.target).returns)
     # Indexing is tagged for the sake of masks, whose results have lengths that depend on the data.
     is_gather = name == "index" and all(
@@ -76,17 +74,30 @@ def _effect(op: Any, given: dict[str, Any], results: list[Any]) -> Facts:
     return {"pure": has_purpose and not has_side_effect(op)}
 
 
-def _convolution_kernel(given: dict[str, Any]) -> Facts:
-    """How a CPU's convolution works, from which the executable estimates its scratch."""
-    image, weight = (given[name].meta["val"] for name in ("input", "weight"))
-    if image.device.type != "cpu":
+def cpu_kernel(node: fx.Node) -> Facts:
+    """How the op works on a CPU, from which the executable estimates its scratch."""
+    name, given = (
+        node.target.overloadpacket.__name__,
+        fx.map_arg(by_name(node), lambda each: each.meta["val"]),
+    )
+    if (
+        name not in ("convolution", "convolution_backward", "native_batch_norm_backward")
+        or given["input"].device != HOST
+    ):
         return {}
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    with real_tensors():
-        examples = [torch.empty((), dtype=each.dtype).expand(example_shape(each)) for each in (image, weight)]
-        window = fx.map_arg([given[name] for name in names], lambda node: example(node.meta["val"]))
-        backend = convolution_backend(*examples, None, *window)
-    return {"kernel": "unfolds" if backend.startswith("Slow") else "reorders"}
+    if name == "native_batch_norm_backward":
+        return {"kernel": "reorders"}
+    examples = [
+        torch.empty((), dtype=given[key].dtype).expand(given[key].shape) for key in ("input", "weight")
+    ]
+    window = [
+        given[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    ]
+    return {
+        "kernel": "unfolds"
+        if convolution_backend(*examples, None, *window).startswith("Slow")
+        else "reorders"
+    }
 
 
 @functools.cache

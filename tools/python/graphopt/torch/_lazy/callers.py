@@ -44,7 +44,7 @@ def calling_line(*, wants_line: bool) -> str | None:
         if kind is _Code.MANAGER and may_be_managed:
             return None
         may_be_managed = may_be_managed and not (
-            kind is _Code.ENTRY and frame.f_code.co_name in ("call", "_backward")
+            kind is _Code.ENTRY and frame.f_code.co_name in ("call", "backward")
         )
         frame = frame.f_back
     return ""

@@ -1,4 +1,4 @@
-"""PyTorch's composite ops that would not work on lazy tensors, since they reach memory without an op."""
+"""PyTorch's composite ops that reach memory without an op, or treat a subclass of Tensor in another way."""
 
 import functools
 from typing import Any
@@ -22,6 +22,14 @@ def install(mode: type) -> None:
     dispatch.before_composite(aten.ctc_loss.Tensor, _ctc_loss)
     for op in _TAKE_ADDRESSES:
         dispatch.before_composite(op, functools.partial(_run_eagerly, mode, op))
+
+
+def has_another_formula_for_subclasses(node: Any) -> bool:
+    """Whether a node of the backward pass would round in another way on lazy tensors."""
+    name = node.name()
+    return name.startswith("ProdBackward") or (
+        name == "MaskedFillBackward1" and node.next_functions[1][0] is not None
+    )
 
 
 def _run_eagerly(mode: type, op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -78,7 +78,7 @@ def record_step(
         Request(pinned=values).record(step.graph.tape, values, Location(is_backward=True))
     finally:
         step.is_open = False
-    return Program(Pattern(step.graph.tape), HOST), step.graph.budget.eager.peak
+    return Program(Pattern(step.graph.tape), HOST, will_run=False), step.graph.budget.eager.peak
 
 
 def _stand_in(step: Step, tensor: Tensor, role: Role) -> Tensor:

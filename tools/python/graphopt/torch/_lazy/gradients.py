@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -22,6 +21,7 @@ from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.autograd import Node
 from graphopt.torch._compat.tensors import FakeTensor, is_plain
+from graphopt.torch._lazy import composites
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.recorder import SEQUENCE_OFFSET
 from graphopt.torch._lazy.sync import Gradient, SyncPoints
@@ -96,6 +96,8 @@ class BackwardPass:
                 self._turns += count
             if edges:
                 self._undo.enter_context(node.register_hook(functools.partial(self._take_aside, edges)))
+            if not self._graph.may_round and composites.has_another_formula_for_subclasses(node):
+                self._undo.enter_context(node.register_prehook(functools.partial(self._run_eagerly, node)))
             if autograd.is_written_in_python(node):
                 self._undo.enter_context(
                     node.register_prehook(functools.partial(self._before_python, is_recorded(node)))
@@ -108,10 +110,7 @@ class BackwardPass:
         for node, number in others.items() if min(others.values(), default=0) <= self._turns else ():
             autograd.set_sequence_number(node, number + SEQUENCE_OFFSET)
             self._undo.callback(autograd.set_sequence_number, node, number)
-        if leaves:
-            self._undo.enter_context(
-                mock.patch.object(Tensor, "grad", property(_get_grad, _set_grad, _grad.__delete__))
-            )
+        self._undo.enter_context(_watching_grad())
 
     def _hook_first(self, leaf: Tensor, hook: Callable[[Tensor], Any]) -> None:
         self._undo.enter_context(leaf.register_hook(hook))
@@ -166,6 +165,14 @@ class BackwardPass:
         """A function from outside the step, such as a compiled graph, gets real gradients."""
         self.before_hook()
         return None if is_recorded else tuple(map(_real, gradients))
+
+    def _run_eagerly(self, node: Node, gradients: Gradients) -> Gradients:
+        for slot in autograd.saved_slots(node):
+            if slot.unpack_hook is None and type(slot.data) is LazyTensor:
+                slot.register_hooks(lambda tensor: _real(tensor.detach()), lambda tensor: tensor)
+        gradients = tuple(map(_real, gradients))
+        dispatch.leave_mode_for_this_node(self._mode)
+        return gradients
 
     def before_hook(self) -> None:
         """In eager mode, the hooks of the leaves that have their gradients would have run by now."""
@@ -265,3 +272,21 @@ def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     for each in _passes.stack:
         each.before_grad_is_used(tensor)
     _grad.__set__(tensor, gradient)
+
+
+_watching: list[None] = []  # an item for each pass that is under way, on any thread
+_lock = threading.Lock()
+
+
+@contextmanager
+def _watching_grad() -> Iterator[None]:
+    with _lock:
+        _watching.append(None)
+        Tensor.grad = property(_get_grad, _set_grad, _grad.__delete__)
+    try:
+        yield
+    finally:
+        with _lock:
+            _watching.pop()
+            if not _watching:
+                del Tensor.grad

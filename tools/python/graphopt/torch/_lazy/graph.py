@@ -41,7 +41,7 @@ class Graph:
         self.memory = HeldMemory(self.tape, budget.device, budget.eager)
         self.location = Location()  # of the op that is being recorded
         self.settings = current_settings()
-        self._may_round = budget.members[0].planner.may_round
+        self.may_round = budget.members[0].planner.may_round or is_dry
         self.is_dry = is_dry  # it is only recorded
         self.computes = active_fake_mode() is None and not is_dry
         self.streams: dict[torch.device, Any] = {}  # on which the plan runs
@@ -164,7 +164,7 @@ class Graph:
                 key.append(item)
             elif kind is Value or isinstance(item, Tensor):
                 value = item if kind is Value else self.value_of(item)
-                if kind is LazyTensor and item.lazy_views and not is_view and self._may_round:
+                if kind is LazyTensor and item.lazy_views and not is_view and self.may_round:
                     value = _just_written(item.lazy_storage.value, value.meta) or value
                 operands.append(value)
                 key.append(value.meta)

@@ -54,7 +54,7 @@ class HeldMemory:
 
         def free(_: Any) -> None:
             if (memory := this()) is not None:
-                memory._free(key, size, eager_bytes)
+                memory.note_freed(key, size, eager_bytes)
 
         if key not in self._storages:
             self._storages[key] = (weakref.ref(storage, free), [])
@@ -62,7 +62,7 @@ class HeldMemory:
             self._eager.add(eager_bytes)
         self._storages[key][1].extend([] if number is None else [number])
 
-    def _free(self, key: int, size: int, eager_bytes: int) -> None:
+    def note_freed(self, key: int, size: int, eager_bytes: int) -> None:
         self._freed += self._storages.pop(key)[1]
         self.bytes -= size
         self._eager.add(-eager_bytes)

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphopt.torch._compat.dispatch import plain_dispatch
+from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch
 from graphopt.torch._compat.tensors import real_tensors
 from graphopt.torch._ir.devices import Devices
 from graphopt.torch._ir.effects import is_built_in
+from graphopt.torch._ir.facts import cpu_kernel
 from graphopt.torch._ir.types import element_name
 from graphopt.torch._ir.writer import Json, ProgramWriter, Spelling
 from graphopt.torch._lazy.calls import Call, Meta, OperandRef, Role, Wrapped, fake_of, fill
@@ -25,7 +26,8 @@ _OF_THE_TRACE = ("pure", "random", "replayable", "generator_bytes")  # recording
 
 
 class Program:
-    def __init__(self, pattern: Pattern, device: torch.device) -> None:
+    def __init__(self, pattern: Pattern, device: torch.device, *, will_run: bool = True) -> None:
+        self._will_run = will_run and active_fake_mode() is None
         self.writer = writer = ProgramWriter(Devices(device), for_file=False)
         self.numbers: dict[str, int] = {}  # by name: each value's number on the tape
         self.inputs: set[str] = set()
@@ -189,7 +191,8 @@ class Program:
             )
             node.meta["val"] = fill(call.nesting, results)
             spelling = self.writer.spell_call(node, results)
-        facts = {key: fact for key, fact in spelling.facts.items() if key not in _OF_THE_TRACE}
+            kernel = cpu_kernel(node) if self._will_run and node.target is call.template.op else {}
+        facts = kernel | {key: fact for key, fact in spelling.facts.items() if key not in _OF_THE_TRACE}
         slots = [meanings[operand] for operand in spelling.operands]
         orders = [list(meta.order) if type(meta) is Meta else [] for meta in call.results]
         if isinstance(call.template.function, Wrapped) and any(order != sorted(order) for order in orders):

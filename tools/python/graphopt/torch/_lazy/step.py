@@ -204,10 +204,10 @@ class Step:
             step = self.successor()
             returned = step.handle(op, args, kwargs, True)
             if not step.graph.budget.has_calls and not is_in_recorded_pass():
-                step._finish_read(returned, tensors)
+                step.finish_read(returned, tensors)
             return returned
 
-    def _finish_read(self, returned: Any, operands: list[LazyTensor]) -> None:
+    def finish_read(self, returned: Any, operands: list[LazyTensor]) -> None:
         """An op on an earlier step's result runs at once, unless it gives a view or has a graph."""
         storages = {each.lazy_storage for each in operands}
         results = [
@@ -259,7 +259,7 @@ class Step:
 
     # The backward pass
 
-    def _backward(
+    def backward(
         self, run: Callable[[], Any], nodes: list[Any], *, creates_graph: bool, accumulates: bool
     ) -> Any:
         graph, budget = self.graph, self.graph.budget
@@ -279,7 +279,7 @@ class Step:
                 without_collecting(),
                 torch.autograd.set_multithreading_enabled(False),
                 backward.over(
-                    nodes, self._has_recorded, postpones=accumulates and not creates_graph and is_plain_pass
+                    nodes, self.has_recorded, postpones=accumulates and not creates_graph and is_plain_pass
                 ),
                 self.recording(None),
             ):
@@ -292,7 +292,7 @@ class Step:
         budget.has_backward = had_backward or ends
         return returned
 
-    def _has_recorded(self, node: Any) -> bool:
+    def has_recorded(self, node: Any) -> bool:
         return self.recorder.locations.get(autograd.sequence_number(node)) is not None
 
     # The end
@@ -379,15 +379,13 @@ def _run_engine(
     if not (steps := [*owners, *_live_steps()]) or dispatch.is_being_traced():
         return run()
     nodes = autograd.nodes_under(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
-    steps = [step for step in steps if step in owners or any(map(step._has_recorded, nodes))]
+    steps = [step for step in steps if step in owners or any(map(step.has_recorded, nodes))]
     if not steps:
         return run()
     step = steps[0].successor()
     for other in steps[1:]:
         step.adopt(other) if not other.is_open else None
-    return step._backward(
-        run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False)
-    )
+    return step.backward(run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False))
 
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:

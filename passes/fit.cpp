@@ -51,7 +51,7 @@ Pass fit_pass() {
        {"keep", Kind::List, "", "selectors of values that are never recomputed or offloaded"},
        {"recompute", Kind::List, "", "selectors of values that the backward pass must recompute"},
        {"offload", Kind::List, "", "selectors of values that the backward pass must fetch from the host"},
-       {"effort", Kind::Count, "1", "rounds of search, of about a second each; more is never worse"},
+       {"effort", Kind::Number, "1", "rounds of search, of about a second each, or a fraction of one round"},
        {"curve", Kind::Flag, "false",
         "also report the trade-off of peak against time; alone, it changes nothing"},
        target_option(),
@@ -69,7 +69,7 @@ Pass fit_pass() {
                     .keep = options.list("keep"),
                     .recompute = options.list("recompute"),
                     .offload = options.list("offload"),
-                    .effort = options.count("effort"),
+                    .effort = options.number("effort"),
                     .curve = options.flag("curve"),
                     .tile = options.flag("tile")},
                    settings);

@@ -20,7 +20,7 @@ std::int64_t share_of(std::int64_t bytes, double share) {
 
 void check_options(const Program& input, const FitOptions& options, const PassSettings& settings) {
   const FitOptions::Budget& budget = options.budget;
-  if (options.effort == 0) fail("effort: it must be at least 1");
+  if (options.effort <= 0 || options.effort > 1e6) fail("effort: it must be above 0, and at most a million");
   if (budget.is_of_gpus() && settings.budget_share < 1)
     fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
   if (budget.kind == BudgetKind::FreeMemory &&

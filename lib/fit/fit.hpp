@@ -34,7 +34,7 @@ struct FitOptions {
   std::vector<std::string> keep;  ///< Selectors, as are the next two.
   std::vector<std::string> recompute;
   std::vector<std::string> offload;
-  std::int64_t effort = 1;
+  double effort = 1;  ///< Rounds of search. Below 1, a share of one round.
   bool curve = false;
   bool tile = false;
 };

@@ -1,5 +1,7 @@
 #include "fit/fit_driver.hpp"
 
+#include <cmath>
+
 #include <fmt/format.h>
 
 #include "analysis/cost.hpp"
@@ -32,7 +34,8 @@ FitDriver::FitDriver(const Program& program, const Pinned& pinned, const PassSet
     : program_(program),
       settings_(settings),
       options_(options.remat.apply),
-      effort_(options.effort),
+      rounds_(static_cast<std::int64_t>(std::ceil(options.effort))),
+      work_(std::min(options.effort, 1.0)),
       host_bytes_(host_bytes),
       overlaps_transfers_(framework_of(program).overlaps_transfers()),
       problem_(build_pinned_problem(program, pinned, settings.device)),
@@ -88,7 +91,8 @@ AppliedPlan FitDriver::apply_plan(const plan::Plan& plan, std::int64_t budget, s
 AppliedPlan FitDriver::improve(Strategy& strategy, std::int64_t budget, std::uint64_t round) const {
   constexpr int kMostCorrections = 4;
   for (int corrections = 0;; ++corrections) {
-    strategy.plan = plan::anneal(graph_, strategy.goal, strategy.plan, round, corrections == 0 ? 1 : 0.25);
+    strategy.plan =
+        plan::anneal(graph_, strategy.goal, strategy.plan, round, work_ * (corrections == 0 ? 1 : 0.25));
     AppliedPlan applied = apply_plan(strategy.plan, strategy.goal.budget, strategy.headroom);
     const std::int64_t excess = applied.memory.peak - budget;
     if (excess <= 0 || strategy.plan.peak > strategy.goal.budget || corrections == kMostCorrections)
@@ -121,13 +125,13 @@ FitDriver::Result FitDriver::search(std::int64_t budget, bool is_for_lowest) {
     keep_better(best, improve(strategies.back(), budget, 0), budget);
   }
 
-  for (std::int64_t round = 1; effort_ > 1; ++round) {
-    settings_.progress(fmt::format("fit: round {} of {}: peak {}, modelled time {}", round, effort_,
+  for (std::int64_t round = 1; rounds_ > 1; ++round) {
+    settings_.progress(fmt::format("fit: round {} of {}: peak {}, modelled time {}", round, rounds_,
                                    format_bytes(best->memory.peak), format_seconds(best->seconds)));
     const Strategy& plain = strategies[0];
     const bool is_optimal =
         plain.plan.peak <= plain.goal.budget && plain.plan.seconds <= plain.goal.least_seconds;
-    if (round == effort_ || (is_optimal && strategies.size() == 1)) break;
+    if (round == rounds_ || (is_optimal && strategies.size() == 1)) break;
     for (Strategy& strategy : strategies)
       keep_better(best, improve(strategy, budget, static_cast<std::uint64_t>(round)), budget);
   }
@@ -140,13 +144,14 @@ CurvePoint FitDriver::estimate(std::int64_t budget) const {
   if (least_peak() / 2 > budget) return {plan::peak_of(graph_, first_), runs};
   const plan::Goal goal{std::max(least_peak(), budget - graph_.reserved), transfers(0.9)};
   plan::Plan plan = plan::cut_peaks(graph_, first_, goal.budget);
-  if (plan.seconds > 0 || plan.peak > goal.budget) plan = plan::anneal(graph_, goal, plan, 0, kShareOfWork);
+  if (plan.seconds > 0 || plan.peak > goal.budget)
+    plan = plan::anneal(graph_, goal, plan, 0, work_ * kShareOfWork);
   return {plan.peak + graph_.reserved, runs + plan.seconds};
 }
 
 const std::vector<plan::Plan>& FitDriver::descent() {
   if (descent_.empty()) {
-    descent_ = plan::descend(graph_, first_, transfers(0.9), [&](std::int64_t peak) {
+    descent_ = plan::descend(graph_, first_, transfers(0.9), work_, [&](std::int64_t peak) {
       settings_.progress(fmt::format("fit: looking for a peak below {}", format_bytes(peak)));
     });
   }

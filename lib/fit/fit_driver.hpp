@@ -62,7 +62,8 @@ class FitDriver {
   const Program& program_;
   const PassSettings& settings_;
   ApplyOptions options_;
-  std::int64_t effort_;
+  std::int64_t rounds_;
+  double work_;  ///< Of each round, as a share of a full one.
   std::int64_t host_bytes_;
   bool overlaps_transfers_;
   plan::Problem problem_;

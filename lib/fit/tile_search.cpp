@@ -1,6 +1,7 @@
 #include "fit/tile_search.hpp"
 
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -171,7 +172,7 @@ std::optional<std::int64_t> TileSearch::estimate_peak(std::int64_t budget) {
 }
 
 TileSearch::Scored TileSearch::search(std::int64_t budget) {
-  work_left_ = kWorkPerRound * options_.effort;
+  work_left_ = kWorkPerRound * std::llround(std::max(options_.effort, 1.0));
   Scored best = score({{regions_, Counts(regions_->regions.size(), 1)}}, budget);
   Scored tiled = climb({{regions_}}, budget);
   if (is_better(tiled.estimate, best.estimate, budget)) best = std::move(tiled);
@@ -211,7 +212,7 @@ const std::shared_ptr<TileSearch::Candidate>& TileSearch::finest() {
     }
     for (bool is_met = true; is_met;) {
       const std::int64_t budget = best.estimate.peak - best.estimate.peak / 4 - 1;
-      work_left_ = kWorkPerRound * options_.effort;
+      work_left_ = kWorkPerRound * std::llround(std::max(options_.effort, 1.0));
       is_met = keeps(climb(tilings, budget), budget);
     }
   };

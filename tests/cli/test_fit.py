@@ -127,7 +127,7 @@ def test_presets_rates_and_profiles_set_the_modelled_time(tool, testdata):
     ("words", "message"),
     [
         (["--passes=fit{budget=lots}"], "'lots' is not a size"),
-        (["--passes=fit{effort=0}"], "at least 1"),
+        (["--passes=fit{effort=0}"], "above 0"),
         (["--passes=fit{keep=nothing}"], "keep: .*nothing"),
         (["--hardware=abacus"], "'abacus' is not one of v100"),
         (["--profile=times.json"], r"times.json: at ops\[0\].seconds: expected a number from 0"),

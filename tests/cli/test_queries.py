@@ -28,7 +28,7 @@ def step(tool):
         (["stats", "missing.json"], "", "missing.json"),
         (["--nonsense"], "", "--nonsense"),
         (["--passes=fit{budget=lots}", "--parse"], "--passes: fit: option budget: ", "'lots' is not a size"),
-        (["--passes=fit{effort=0}", "step.json", "-"], "step.json: fit: ", "at least 1"),
+        (["--passes=fit{effort=0}", "step.json", "-"], "step.json: fit: ", "above 0"),
     ],
 )
 def test_a_failure_is_json_too(tool, step, words, places, reason):

@@ -3,7 +3,7 @@
 namespace graphopt::plan {
 
 std::vector<Plan> descend(const Graph& graph, const Order& first, const TransferModel& transfers,
-                          const std::function<void(std::int64_t)>& report_peak) {
+                          double share, const std::function<void(std::int64_t)>& report_peak) {
   constexpr double kShareOfWork = 0.15;
   std::vector<Plan> plans{{first, peak_of(graph, first)}};
   const std::int64_t floor = least_peak(graph);
@@ -12,7 +12,7 @@ std::vector<Plan> descend(const Graph& graph, const Order& first, const Transfer
     const Goal goal{std::max(floor, plans.back().peak - plans.back().peak / 5 - 1), transfers};
     const Plan cut = cut_peaks(graph, first, goal.budget);
     Plan plan = anneal(graph, goal, cut.is_better(plans.back(), goal.budget) ? cut : plans.back(),
-                       plans.size() + misses, kShareOfWork);
+                       plans.size() + misses, share * kShareOfWork);
     misses += plan.peak > goal.budget ? 1 : 0;
     if (plan.peak < plans.back().peak) plans.push_back(std::move(plan));
   }

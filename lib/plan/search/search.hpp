@@ -53,9 +53,10 @@ Plan cut_peaks(const Graph& graph, const Order& order, std::int64_t budget);
 /// random numbers, and `share` scales its work.
 Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, std::uint64_t round, double share);
 
-/// Plans for ever smaller budgets, from `first` down to the lowest peak that it can find.
+/// Plans for ever smaller budgets, from `first` down to the lowest peak that it can find. `share` is as
+/// above.
 std::vector<Plan> descend(const Graph& graph, const Order& first, const TransferModel& transfers,
-                          const std::function<void(std::int64_t)>& report_peak);
+                          double share, const std::function<void(std::int64_t)>& report_peak);
 
 /// Drops needless replays, and moves steps back towards the program's order as far as the budget allows.
 Order tidy(const Graph& graph, const Order& order, std::int64_t budget);

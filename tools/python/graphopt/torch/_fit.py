@@ -29,6 +29,7 @@ def fit(
     *,
     exact: bool = False,
     host_memory: int | float | str | None = None,
+    effort: float = 1,
     flags: Sequence[str] = (),
     quiet: bool = False,
 ) -> _Model:
@@ -36,8 +37,8 @@ def fit(
 
     The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has
     free. `exact` forbids tiling, so that every bit is kept. `host_memory` allows that much to be offloaded.
-    `flags` are for the graphopt executable, such as `--hardware=a100`. `quiet` leaves out the line at the
-    first step.
+    `effort` is about the seconds of search for each plan. `flags` are for the graphopt executable, such as
+    `--hardware=a100`. `quiet` leaves out the line at the first step.
     """
     if not isinstance(model, nn.Module):
         raise GraphoptError(f"fit takes a torch.nn.Module, not a {type(model).__name__}")
@@ -45,7 +46,7 @@ def fit(
         return model
     root = modules.unwrapped(model)
     _require_supported(root)
-    planner = Planner(fit_options(exact, host_memory), flags, quiet)
+    planner = Planner(f"effort={effort} {fit_options(exact, host_memory)}", flags, quiet)
     _wrap_calls(root, ModelState(Budget.parse(budget), planner, root, quiet), replaces=True)
     return model
 

@@ -199,7 +199,11 @@ CALLS = [
     "y = torch.func.functional_call(model, {'head.bias': 2 * model.head.bias}, (x,))",
     "y = checkpoint(model, x, use_reentrant=False)",
     "y = sum(torch.func.jvp(model, (x,), (torch.ones_like(x),)))",
-    "with forward_ad.dual_level(): y = sum(forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))))",
+    # Eager mode cannot differentiate a softmax's tangent, which it computes in place.
+    """\
+with forward_ad.dual_level():
+    y, slope = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos())))
+    y, slope = y + slope.detach(), None""",
     f"""\
 packed = []
 with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(1) or t.detach(), lambda t: t):

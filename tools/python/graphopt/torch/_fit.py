@@ -1,7 +1,6 @@
 """`fit`, `unfit` and `report`: one line that keeps every step of a model within a budget."""
 
 import os
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from graphopt._core.budgets import Budget, fit_options
 from graphopt._core.executable import GraphoptError
 from graphopt._core.reports import FitReport
-from graphopt.torch._compat import dispatch, modules
+from graphopt.torch._compat import dispatch, dynamo, modules
 from graphopt.torch._compat.tensors import tree_leaves
 from graphopt.torch._lazy.checkpoints import Checkpoint
 from graphopt.torch._lazy.limits import ModelState
@@ -99,8 +98,7 @@ def _wrap_calls(root: nn.Module, state: ModelState, *, replaces: bool) -> None:
             is_block = next(child.children(), None) is not None or next(child.parameters(), None) is not None
             count = len(children) if isinstance(module, nn.Sequential | nn.ModuleList) else kinds[type(child)]
             siblings[child] = count * (is_block and count > 1)
-        is_fitted = isinstance(modules.replacement_call(module), _FittedCall)
-        if modules.unwrapped(module) is module and (replaces or not is_fitted):
+        if modules.unwrapped(module) is module and (replaces or not _is_fitted(module)):
             modules.replace_call(module, _FittedCall(module, state, name, siblings.get(module, 0)))
 
 
@@ -113,6 +111,7 @@ class _FittedCall:
         earlier = modules.replacement_call(module)
         self.compiled: Any = earlier.compiled if isinstance(earlier, _FittedCall) else earlier
 
+    @dispatch.without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if dispatch.is_being_traced():
@@ -121,9 +120,7 @@ class _FittedCall:
         if step is not None and step.is_in_call() and self.state in step.graph.budget.members:
             with step.recording(self._scope):
                 return self._call_in(step, module, args, kwargs)
-        if (
-            sys._getframe(1).f_locals.get("self", module) is not module
-        ):  # a replica has its original's attributes
+        if modules.called_module() is not module:  # a replica has its original's attributes
             raise _refusal("nn.DataParallel")
 
         parameters = list(module.parameters())
@@ -143,3 +140,10 @@ class _FittedCall:
         if not self._siblings or not torch.is_grad_enabled() or dispatch.is_being_transformed():
             return call(*args, **kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)
+
+
+def _is_fitted(module: nn.Module) -> bool:
+    return isinstance(modules.replacement_call(module), _FittedCall)
+
+
+dynamo.break_graph_at(_is_fitted, "graphopt runs a fitted model uncompiled; leave out fullgraph, or unfit it")

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, SavedForBackwardsAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx.experimental.proxy_tensor import is_sym_node
 
@@ -66,50 +66,6 @@ def writes_after_graph(graph: fx.Graph) -> list[tuple[fx.Node, int, fx.Node | No
         for position, meaning in enumerate(graph.output_node().meta["desc"])
         if isinstance(meaning, InputMutationAOTOutput)
     ]
-
-
-def is_plain_source(node: fx.Node) -> bool:
-    """Whether it is a tensor among the inputs, the tangents or the constants."""
-    is_known = node.op == "get_attr" or is_tangent(node) or partitioners._is_primal(node)
-    return is_known and isinstance(node.meta.get("val"), Tensor)
-
-
-def skips_version_check(node: fx.Node) -> bool:
-    """Such a tensor has a place of its own among those that are saved."""
-    return bool(node.meta.get("saved_tensor_with_no_vc_check"))
-
-
-def finish_halves(
-    root: fx.GraphModule,
-    forward: tuple[fx.Graph, list[Any], list[fx.Node]],
-    backward: tuple[fx.Graph, list[Any]],
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Each graph comes with its results, and the first also with the tensors that it saves."""
-    meanings, (graph, results, saved) = root.graph.output_node().meta["desc"], forward
-    halves = [
-        (
-            graph,
-            [*results, *saved],
-            [*meanings[: len(results)], *map(SavedForBackwardsAOTOutput, range(len(saved)))],
-        ),
-        (*backward, meanings[len(results) :]),
-    ]
-    for half, outputs, descriptions in halves:
-        traces = [node.meta.get("stack_trace") if isinstance(node, fx.Node) else None for node in outputs]
-        half.output(tuple(outputs)).meta.update(desc=descriptions, output_stack_traces=traces)
-        drop_dead_code(half)
-    for node in backward[0].nodes:
-        if node.op in ("call_function", "get_attr"):
-            node.meta["autograd_backward"] = True
-    make = fx._lazy_graph_module._make_graph_module
-    return make(root, graph), make(root, backward[0])
-
-
-def drop_dead_code(graph: fx.Graph) -> None:
-    """As `eliminate_dead_code`, but it asks about side effects only where a node is unused."""
-    for node in reversed(graph.nodes):
-        if not node.users and not node.is_impure():
-            graph.erase_node(node)
 
 
 def extract_halves(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -105,6 +106,22 @@ def unpack_saved(slot: Any) -> Tensor:
 def wrap_engine(wrapper: Callable[..., Any]) -> None:
     """`backward` and `grad` then call `wrapper` with the engine's function and its arguments."""
     torch.autograd._engine_run_backward = functools.partial(wrapper, torch.autograd._engine_run_backward)
+
+
+def run_in_failing_pass(work: Callable[[], None]) -> None:
+    """Calls `work` from a backward pass that then fails, so callbacks can be queued and are never run."""
+
+    class Done(Exception):
+        pass
+
+    def hook(_: Tensor) -> None:
+        work()
+        raise Done
+
+    with torch.inference_mode(False), suppress(Done):
+        root = torch.zeros((), device="cpu", requires_grad=True)
+        root.register_hook(hook)
+        run_backward(root)
 
 
 def run_backward(loss: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Dynamo. From `is_part_of_step` on, these functions inspect the frame that is being compiled."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, unimplemented
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstDictVariable, TensorVariable
+from torch._dynamo.variables import ConstDictVariable, TensorVariable, UnspecializedNNModuleVariable
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
 __all__ = ["BackendCompilerFailed", "TorchDynamoException", "Unsupported"]
@@ -30,18 +30,15 @@ def source_of(placeholder: fx.Node) -> str:
 @contextmanager
 def strict_tracing() -> Iterator[None]:
     """Makes Dynamo raise in place of falling back, treat floats as constants, and skip logging."""
-    names = (
+    levels = (
         "debug",
         "info",
         "warning",
         "error",
         "critical",
         "log",
-        "info_once",
-        "warning_once",
-        "warning_advice",
-    )
-    loggers = [getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)]
+    )  # and transformers' `info_once` and so on
+    loggers = [method for name, method in vars(logging.Logger).items() if name.startswith(levels)]
     with (
         torch._dynamo.config.patch(
             suppress_errors=False,
@@ -52,6 +49,18 @@ def strict_tracing() -> Iterator[None]:
         mock.patch("torch._dynamo.utils._get_dynamo_config_for_logging", lambda: None, create=True),
     ):
         yield
+
+
+def break_graph_at(is_left_out: Callable[[torch.nn.Module], bool], reason: str) -> None:
+    """Dynamo calls such modules as they are. Otherwise it would go straight to their `forward`."""
+    inline = UnspecializedNNModuleVariable.call_function
+
+    def call_function(variable: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_left_out(variable.value) and not torch.compiler.is_exporting():
+            unimplemented(gb_type="Call of a fitted module", context="", explanation=reason, hints=[])
+        return inline(variable, *args, **kwargs)
+
+    UnspecializedNNModuleVariable.call_function = call_function
 
 
 def inline_regions(gm: fx.GraphModule) -> None:

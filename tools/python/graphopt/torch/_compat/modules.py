@@ -1,7 +1,8 @@
 """Modules, hooks and optimizers."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_INTERNALS = frozenset([*vars(nn.Module()), "_compiled_call_impl"]) - {"training"}
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
 # These install hooks that only watch, for counters of FLOPs and memory or for `output_hidden_states`.
@@ -56,6 +57,23 @@ def replacement_call(module: nn.Module) -> Any:
 def replace_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """Does what `Module.compile` does. Neither a copy of the module nor its pickle has the replacement."""
     vars(module)["_compiled_call_impl"] = call
+
+
+@contextmanager
+def calls_replaced(calls: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, call in calls.items():
+            stack.callback(replace_call, module, replacement_call(module))
+            replace_call(module, call)
+        yield
+
+
+def called_module() -> nn.Module:
+    """The innermost module whose call is under way."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "_wrapped_call_impl":
+        frame = frame.f_back
+    return frame.f_locals["self"]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """Dynamic sizes."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -30,6 +31,14 @@ def size_hint(shapes: Any, expression: Any, guess: int) -> int:
     known = shapes.replace(expression).xreplace(shapes.backed_var_to_val)
     return int(
         known.xreplace(dict.fromkeys(known.free_symbols, guess)) if hasattr(known, "xreplace") else known
+    )
+
+
+def guard_growth(expressions: Iterable[Any]) -> bool:
+    """Has Dynamo compile again if a size grows. False if one depends on the data, and so has no guard."""
+    shapes, symbols = shape_env(), {symbol for each in expressions for symbol in each.free_symbols}
+    return not any(map(shapes.is_unbacked_symint, symbols)) and all(
+        shapes.evaluate_expr(symbol <= size_hint(shapes, symbol, 0)) for symbol in symbols
     )
 
 

@@ -24,13 +24,13 @@ from graphopt._core.executable import (
 )
 from graphopt.torch._compat import aot, dynamo
 from graphopt.torch._compat.collector import without_collecting
-from graphopt.torch._compat.shapes import shape_env
+from graphopt.torch._compat.shapes import guard_growth, shape_env
 from graphopt.torch._dynamo.autocast import share_casts
 from graphopt.torch._dynamo.boundary import write_joint
 from graphopt.torch._dynamo.causal import restore_causal_attention
 from graphopt.torch._dynamo.halves import build_halves
-from graphopt.torch._dynamo.saved import Guarded
-from graphopt.torch._dynamo.sharing import RecordedGraph, compiled_while_alone, shared_budget
+from graphopt.torch._dynamo.saved import guarded
+from graphopt.torch._dynamo.sharing import RecordedGraph, is_in_a_step, shared_budget
 from graphopt.torch._ir.writer import Json, ProgramWriter
 
 _log = logging.getLogger("graphopt")
@@ -75,12 +75,13 @@ class Partitioner(aot.CustomPartitionerFn):
     def _plan(self, text: str, writer: ProgramWriter) -> list[Json]:
         if dynamo.is_part_of_step():
             _require_no_total_budget(self.passes)
-        rewritten, report = rewrite_cached(
-            text,
+        if writer.spell.sizes and _has_total_budget(self.passes) and not guard_growth(writer.spell.names):
+            _require_no_total_budget(self.passes, "a size depends on the data")
+        passes, waiting = (
             f"simplify,{self.passes}".rstrip(","),
-            self.flags,
             f"planning a graph of {len(writer.ops):,} ops",
         )
+        rewritten, report = rewrite_cached(text, passes, self.flags, waiting)
         before, after = report["before"], report["after"]
         _log.info(
             "peak %d -> %d bytes, modelled time %.4g -> %.4g s",
@@ -111,15 +112,19 @@ class Partitioner(aot.CustomPartitionerFn):
             self.report(report)
 
 
-def _require_no_total_budget(passes: str) -> None:
-    """Each graph of a step would get all of it."""
-    for options in (stage["options"] for stage in parse_pipeline(passes)):
-        if isinstance(options.get("budget"), int) or options.keys() & {"device_memory", "free_memory"}:
-            raise GraphoptError(
-                "a graph break or DDP has divided the step into graphs, which cannot share the budget of "
-                f'{passes}; give backend="graphopt" one fit{{budget=...}} with at most tile, host_memory and '
-                "effort, or use graphopt.torch.fit"
-            )
+def _has_total_budget(passes: str) -> bool:
+    options = (stage["options"] for stage in parse_pipeline(passes))
+    return any(
+        type(each.get("budget")) is int or {"device_memory", "free_memory"} & set(each) for each in options
+    )
+
+
+def _require_no_total_budget(passes: str, cause: str = "a graph break or DDP has divided the step") -> None:
+    if _has_total_budget(passes):
+        raise GraphoptError(
+            f'{cause}, so the budget of {passes} would not hold; give backend="graphopt" one '
+            "fit{budget=...} with at most tile, host_memory and effort, or use graphopt.torch.fit"
+        )
 
 
 def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str, Any] | None = None) -> Any:
@@ -130,16 +135,18 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     partitioner, is_part = Partitioner(**(options or {})), dynamo.is_part_of_step(gm)
     dynamo.inline_regions(gm)
     restore_causal_attention(gm)
-    shared = shared_budget(partitioner.passes, tuple(partitioner.flags))
-    if shared is not None:
-        shared.state.planner.on_plan = partitioner.publish
-    if shared is not None and (is_part or shared.is_in_a_step()):
-        return RecordedGraph(gm, shared)
+    state = shared_budget(partitioner.passes, tuple(partitioner.flags))
+    if state is not None:
+        state.planner.on_plan = partitioner.publish
+        recorded = RecordedGraph(gm, state)
+        # A share of each call's own peak is that share of their sum. Bytes have to be counted at each step.
+        if is_part or state.budget.bytes is not None or is_in_a_step(state):
+            return recorded
     if is_part:
         _require_no_total_budget(partitioner.passes)
     share_casts(gm, example_inputs)
-    compiled = Guarded(aot.compile_joint(gm, example_inputs, partitioner, aot.run_as_traced), gm)
-    return compiled if shared is None else compiled_while_alone(compiled, gm, shared)
+    compiled = guarded(aot.compile_joint(gm, example_inputs, partitioner, aot.run_as_traced), gm)
+    return compiled if state is None else lambda *args: (recorded if is_in_a_step(state) else compiled)(*args)
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphopt.torch._compat.aot import drop_dead_code, is_tagged_forward, is_tangent, must_be_in_backward
+from graphopt.torch._compat.aot import is_tagged_forward, is_tangent, must_be_in_backward
 from graphopt.torch._ir.types import storage_of
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ def read_from_copy(joint: Joint, source: fx.Node) -> None:
 
 
 def _split(graph: fx.Graph, result_count: int) -> Joint:
-    drop_dead_code(graph)
+    graph.eliminate_dead_code()
     outputs = list(graph.output_node().args[0])
     sources = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
     tangents = list(filter(is_tangent, sources))

@@ -11,6 +11,7 @@ from torch import fx, nn
 
 from graphopt._core.executable import GraphoptError, GraphoptWarning
 from graphopt.torch._compat import aot, dynamo
+from graphopt.torch._compat.modules import calls_replaced
 from graphopt.torch._compat.shapes import mark_dynamic
 from graphopt.torch._compat.tensors import tree_map_only
 from graphopt.torch._dynamo.autocast import share_casts
@@ -112,7 +113,7 @@ def capture(
     weak_backend = _call_weakly(weakref.ref(backend))
 
     def trace(function: Callable[..., torch.Tensor]) -> None:
-        with torch.enable_grad(), dynamo.strict_tracing():
+        with torch.enable_grad(), dynamo.strict_tracing(), calls_replaced(dict.fromkeys(model.modules())):
             torch.compile(function, backend=weak_backend, fullgraph=True, dynamic=False)(model, args, kwargs)
 
     try:

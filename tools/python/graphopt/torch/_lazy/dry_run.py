@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,20 +98,18 @@ def _stand_in(step: Step, tensor: Tensor, role: Role) -> Tensor:
 def _in_training(model: nn.Module, step: Step) -> Iterator[None]:
     """Each module's call only names its scope, whether or not the model is fitted."""
 
-    def call_of(module: nn.Module, scope: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with step.recording(scope):
-                return modules.own_call(module)(*args, **kwargs)
+    def call(module: nn.Module, scope: str, /, *args: Any, **kwargs: Any) -> Any:
+        with step.recording(scope):
+            return modules.own_call(module)(*args, **kwargs)
 
-        return call
-
-    earlier = {each: (each.training, modules.replacement_call(each)) for each in model.modules()}
+    modes = {each: each.training for each in model.modules()}
     try:
-        if not any(each.training for each in earlier):  # as `from_pretrained` leaves it
+        if not any(modes.values()):  # as `from_pretrained` leaves it
             model.train()
-        for scope, module in model.named_modules():
-            modules.replace_call(module, call_of(module, scope))
-        yield
+        with modules.calls_replaced(
+            {each: partial(call, each, name) for name, each in model.named_modules()}
+        ):
+            yield
     finally:
-        for module, (module.training, call) in earlier.items():
-            modules.replace_call(module, call)
+        for module, mode in modes.items():
+            module.training = mode

@@ -67,7 +67,7 @@ class BackwardPass:
             except Exception as error:
                 if not isinstance(error, GraphoptError):  # eager mode would have accumulated these
                     with suppress(GraphoptError):
-                        self.deliver_now()
+                        autograd.run_in_failing_pass(self.deliver_now)
                 raise
 
     def _leave(self) -> None:

@@ -78,6 +78,11 @@ class HeldMemory:
                     number = self._tape.append(tensor_call(Role.ALLOCATION, meta), (), Location())
                 self.hold(part, number, size if eager_bytes is None else eager_bytes)
 
+    def take_over(self, earlier: "HeldMemory") -> None:
+        """Counts what an earlier backward pass through the same calls has left allocated."""
+        for storage in filter(None, [ref() for ref, _ in earlier._storages.values()]):
+            self.allocate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+
     def record_releases(self) -> None:
         if self._freed:
             freed, self._freed = self._freed, []

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -333,6 +334,16 @@ class Step:
             self.syncs.has_ended = True
             self.drain()
             self._make_ordinary(None)
+        if self.syncs.has_failed and not isinstance(error, torch.OutOfMemoryError | KeyboardInterrupt):
+            traceback.clear_frames(error.__traceback__)  # they hold the failed run's tensors
+            self._compute_earlier_results()
+
+    def _compute_earlier_results(self) -> None:
+        """Eager mode has those from before the kernel that failed. Lazy ones would hold their inputs."""
+        with suppress(Exception):
+            for storage in self.graph.lazy_storages():
+                if storage.is_held_by_caller() and storage.nbytes <= self.graph.budget.negligible_size():
+                    self.successor(storage).finish()
 
     def _close(self) -> None:
         self.is_open = False
@@ -383,8 +394,10 @@ def _run_engine(
     if not steps:
         return run()
     step = steps[0].successor()
-    for other in steps[1:]:
-        step.adopt(other) if not other.is_open else None
+    for earlier in dict.fromkeys(other for other in steps if not other.is_open):
+        step.adopt(earlier)
+        with step.suspended():
+            step.graph.memory.take_over(earlier.graph.memory)
     return step.backward(run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False))
 
 

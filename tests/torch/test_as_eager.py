@@ -189,7 +189,7 @@ def test_private_names_of_pytorch_are_used_in_one_folder():
     found = []
     for path in Path(graphopt.torch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and is_private(node.attr):
+            if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr != "_replace":
                 found += (
                     []
                     if ast.unparse(node.value) in ("self", "sys", "aten", "torch.ops.aten", "super()")

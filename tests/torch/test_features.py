@@ -271,7 +271,7 @@ def test_graph_breaks_stay_correct_and_never_each_get_the_whole_budget(batches):
             torch._dynamo.graph_break()
             return self.blocks[3](self.blocks[2](x)).square().mean()
 
-    with pytest.raises(Exception, match="cannot share the budget"):
+    with pytest.raises(Exception, match="divided the step, so the budget"):
         train(Broken(), batches, compiled("graphopt", options={"passes": "dce,fit{budget=1MiB}"}))
     got = train(Broken(), batches, compiled("graphopt", options={"passes": "recompute{every=1}"}))
     assert_same_bits(got, train(Broken(), batches, compiled("aot_eager")))

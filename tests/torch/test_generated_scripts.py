@@ -26,7 +26,9 @@ COUNT = int(os.environ.get("GRAPHOPT_SCRIPTS", 240))
 
 
 def test_scripts_are_right():
-    output = run_script("generated_scripts", f"--first={FIRST}", f"--count={COUNT}", "--refusals")
+    output = run_script(
+        "generated_scripts", f"--first={FIRST}", f"--count={COUNT}", "--refusals", "--option=effort=0.02"
+    )
     forced, refused = map(
         int, re.search(r"\((\d+) in less memory.*, (\d+) refused, 0 wrong", output).groups()
     )

@@ -271,12 +271,51 @@ def test_the_backend_plans_several_graphs_against_one_budget(kind, prepare):
     )
 
 
-def test_the_backend_shares_a_budget_between_two_calls_once_it_has_seen_them():
+def test_the_backend_counts_overlapping_calls_and_longer_batches():
     torch.compiler.reset()
     model = compiled(Net(depth=6), 9 * MIB)
-    with pytest.warns(graphopt.GraphoptWarning, match="second call"):
-        found = peaks(model, lambda model, _: (model(X) + model(X)).backward())
-    assert max(found[1:]) <= 9 * MIB
+    assert max(peaks(model, lambda model, _: (model(X) + model(X)).backward())) <= 9 * MIB
+    batches = [X[: len(X) // 8], X[: len(X) // 4], X]
+    assert max(peaks(model, lambda model, step: model(batches[step]).backward(), 3)) <= 9 * MIB
+
+
+def test_a_graph_is_planned_again_when_a_size_outgrows_its_budget_in_bytes():
+    torch.compiler.reset()
+    reports, passes = [], f"dce,fit{{budget={9 * MIB}}}"
+    model = torch.compile(
+        Net(depth=6), backend="graphopt", dynamic=True, options={"passes": passes, "report": reports.append}
+    )
+    batches = [X[: len(X) // 4], X[: len(X) // 8], X]
+    with pytest.warns(graphopt.GraphoptWarning, match="the plan is for the sizes"):
+        assert max(peaks(model, lambda model, step: model(batches[step]).backward(), 3)) <= 1.08 * 9 * MIB
+    assert len(reports) == 2
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda model: model, lambda model: lambda x: 2 * model(x), lambda model: lambda x: model.forward(x)],
+)
+def test_the_budget_holds_inside_torch_compile(wrap):
+    torch.compiler.reset()
+    model, twin = fit(Net(depth=6), 9 * MIB, exact=True), Net(depth=6)
+    call = torch.compile(wrap(model), backend="aot_eager")
+    assert max(peaks(model, lambda *_: call(X).backward())) <= 9 * MIB
+    assert peaks(twin, lambda *_: wrap(twin)(X).backward())[-1] > 15 * MIB
+    torch.testing.assert_close(
+        *([p.grad for p in each.parameters()] for each in (model, twin)), rtol=0, atol=0
+    )
+
+
+def test_one_whole_graph_of_a_fitted_model_is_refused_but_exports_work(tmp_path):
+    torch.compiler.reset()
+    model = fit(Net(depth=2))
+    with pytest.raises(Exception, match="runs a fitted model uncompiled"):
+        torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(X)
+    for strict in (False, True):
+        assert torch.export.export(model, (X,), strict=strict).module()(X) == Net(depth=2)(X)
+    model.blocks[0].register_forward_hook(lambda _, __, y: y)
+    graphopt.torch.export(tmp_path / "step.json", model, (X,))
+    assert graphopt.torch.load(tmp_path / "step.json", model)(X) == Net(depth=2)(X)
 
 
 # largest

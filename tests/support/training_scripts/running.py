@@ -83,10 +83,10 @@ def _act(run: Run, position: int, action: Action, names: dict[str, Any]) -> None
     mark(f"after {position}")
 
 
-def _collect() -> None:
-    """After an exception, autograd's queue holds the rest of that backward pass until the next one."""
+def _collect(generation: int) -> None:
+    """All that a run has made is young. After an exception, autograd holds that pass until the next one."""
     torch.ones((), requires_grad=True).backward()
-    gc.collect()
+    gc.collect(generation)
 
 
 def run_script(script: Script, fit: Callable[[nn.Module], nn.Module]) -> Run:
@@ -95,12 +95,12 @@ def run_script(script: Script, fit: Callable[[nn.Module], nn.Module]) -> Run:
         names = toolkit.names(run.witness, fit)
         for position, action in enumerate(script.actions + ENDING):
             if action is ENDING[-1]:
-                _collect()
+                _collect(0)
                 mark("held")
             _act(run, position, action, names)
             if run.refused_at is not None:
                 break
         names.clear()
-        _collect()
+        _collect(1)
         mark("dropped")
     return run

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._meta_registrations import _create_grouped_mm_output_tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._ops import _OpNamespace as OpNamespace
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
@@ -80,6 +81,15 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def convolution_backend(*args: Any) -> str:
     """For the arguments of `aten.convolution`."""
     return str(torch._C._select_conv_backend(*args).name)
+
+
+def fake_kernel(op: Any) -> Any:
+    """Usually the op. PyTorch's for grouped products takes only bfloat16, unlike the real kernel."""
+    if op is torch.ops.aten._grouped_mm.default:
+        return lambda a, b, offs=None, bias=None, dtype=None: _create_grouped_mm_output_tensor(
+            a, b, offs, dtype
+        )
+    return op
 
 
 def version_of(tensor: Tensor) -> int:

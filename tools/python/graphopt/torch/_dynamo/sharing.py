@@ -15,6 +15,7 @@ from graphopt._core.budgets import Budget
 from graphopt._core.executable import parse_pipeline
 from graphopt.torch._compat import autograd
 from graphopt.torch._compat.tensors import version_of
+from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.barrier import WriteFlag
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
@@ -69,11 +70,26 @@ class RecordedGraph:
                 step.graph.memory.allocate(arg)  # the step holds what the code between its graphs has made
             return arg if value is None or is_written or flag.is_set else _Enter.apply(step, value, arg)
 
-        results = list(self._gm(*map(enter, args, self._is_written)))
+        results = list(_Locating(self._gm, step).run(*map(enter, args, self._is_written)))
         lazy = {at: each for at, each in enumerate(results) if type(each) is LazyTensor}
         for at, tensor in zip(lazy, _Leave.apply(step, *lazy.values()) if lazy else (), strict=True):
             results[at] = tensor
         return results
+
+
+class _Locating(fx.Interpreter):
+    """Gives each op the layer and the line that Dynamo traced it at."""
+
+    def __init__(self, gm: fx.GraphModule, step: Step) -> None:
+        super().__init__(gm)
+        self._recorder, self.extra_traceback = step.recorder, False
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._recorder.scopes[-1], self._recorder.line = scope_of(n), line_of(n)
+        try:
+            return super().run_node(n)
+        finally:
+            self._recorder.line = ""
 
 
 def _as_part_of(step: Step, ctx: Any) -> None:

@@ -192,7 +192,7 @@ class ProgramWriter:
         return known
 
     def _marks(self, node: fx.Node, phase: str) -> Json:
-        marks: Json = {"scope": _scope(node), "source": _source(node.meta.get("stack_trace") or "")}
+        marks: Json = {"scope": scope_of(node), "source": line_of(node)}
         marks = {key: text for key, text in marks.items() if text}
         # Autograd numbers each forward op that it records, and a gradient op has that op's number.
         number = node.meta.get("seq_nr", -1)
@@ -240,11 +240,14 @@ def _results_of(value: Any, nodes: list[fx.Node], path: Path) -> Iterator[tuple[
 
 
 def _place(node: fx.Node) -> str:
-    source = _source(node.meta.get("stack_trace") or "")
-    return f"{node.target} at {source}" if source else str(node.target)
+    return f"{node.target} at {line_of(node)}" if line_of(node) else str(node.target)
 
 
-def _scope(node: fx.Node) -> str:
+def line_of(node: fx.Node) -> str:
+    return _source(node.meta.get("stack_trace") or "")
+
+
+def scope_of(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     return _module_path(next(reversed(stack.values()))[0]) if stack else ""
 

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from graphopt.torch._compat.tensors import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
+    fake_kernel,
     is_plain,
     real_tensors,
     schema,
@@ -150,13 +151,13 @@ class Template:
     def __call__(self, operands: Sequence[Any]) -> Any:
         return self.function(*fill(self.args, operands), **fill(self.kwargs, operands))
 
-    def with_numbers(self, replace: Callable[[Any], Any]) -> "Template":
+    def with_numbers(self, change: Callable[[Any], Any]) -> "Template":
         """Replaces each length and each scalar. Other integers, such as axes, stay."""
 
         def visit(item: Any) -> Any:
             if type(item) is list:
                 return [visit(each) for each in item]
-            return replace(item) if type(item) in (int, float) else item
+            return change(item) if type(item) in (int, float) else item
 
         takes = _number_arguments(self.op)
         args = [visit(item) if takes[at] else item for at, item in enumerate(self.args)]
@@ -247,7 +248,7 @@ def infer(template: Template, operands: Sequence[Meta], role: Role) -> Call | No
         fakes = list(map(fake_of, operands))
         try:
             with _fake_mode(), without_fake_logs():
-                returned = template(fakes)
+                returned = replace(template, function=fake_kernel(template.function))(fakes)
         except Exception:
             return None
     results = list(leaves(returned))

@@ -36,7 +36,7 @@ class HeldMemory:
     def __init__(self, tape: Tape, device: torch.device, eager: EagerMemory) -> None:
         self._tape, self._device, self._eager = tape, device, eager
         self.bytes = 0
-        self._storages: dict[
+        self.storages: dict[
             int, tuple[Any, list[int]]
         ] = {}  # by id: a weak reference, and its values' numbers
         self._freed: list[int] = []
@@ -45,7 +45,7 @@ class HeldMemory:
         return meta.nbytes if meta.device.type == self._device.type else 0
 
     def holds(self, tensor: Tensor) -> bool:
-        return any(storage_id(part) in self._storages for part in dense_parts(tensor))
+        return any(storage_id(part) in self.storages for part in dense_parts(tensor))
 
     def hold(self, tensor: Tensor, number: int | None, eager_bytes: int = 0) -> None:
         """`number` is the value that the tape has for it, if the tape takes it to stay allocated."""
@@ -56,14 +56,14 @@ class HeldMemory:
             if (memory := this()) is not None:
                 memory.note_freed(key, size, eager_bytes)
 
-        if key not in self._storages:
-            self._storages[key] = (weakref.ref(storage, free), [])
+        if key not in self.storages:
+            self.storages[key] = (weakref.ref(storage, free), [])
             self.bytes += size
             self._eager.add(eager_bytes)
-        self._storages[key][1].extend([] if number is None else [number])
+        self.storages[key][1].extend([] if number is None else [number])
 
     def note_freed(self, key: int, size: int, eager_bytes: int) -> None:
-        self._freed += self._storages.pop(key)[1]
+        self._freed += self.storages.pop(key)[1]
         self.bytes -= size
         self._eager.add(-eager_bytes)
 
@@ -71,7 +71,7 @@ class HeldMemory:
         """By default, eager mode would have allocated it too."""
         for part in dense_parts(tensor):
             meta = meta_of(part)
-            if storage_id(part) not in self._storages:
+            if storage_id(part) not in self.storages:
                 size, number = self.size_of(meta), None
                 if size > SMALL_BYTES:
                     self.record_releases()
@@ -80,7 +80,7 @@ class HeldMemory:
 
     def take_over(self, earlier: "HeldMemory") -> None:
         """Counts what an earlier backward pass through the same calls has left allocated."""
-        for storage in filter(None, [ref() for ref, _ in earlier._storages.values()]):
+        for storage in filter(None, [ref() for ref, _ in earlier.storages.values()]):
             self.allocate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
 
     def record_releases(self) -> None:

@@ -50,6 +50,7 @@ class Recorder:
             str, int
         ] = {}  # the modules that are recomputed whole, with their results' bytes
         self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []  # of each op but a view
+        self.line = ""  # that a traced graph gives for its op, in place of the caller's
         self.is_eager = False  # in the second call of such a module
         self._next_run_ahead = _CALLS_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
 
@@ -96,7 +97,9 @@ class Recorder:
         source = calling_line(wants_line=is_forward)
         if is_forward:
             scope = self.scopes[-1] if self.scopes else ""
-            graph.location = Location(scope, source or "", graph.budget.has_backward, is_eager=self.is_eager)
+            graph.location = Location(
+                scope, self.line or source or "", graph.budget.has_backward, is_eager=self.is_eager
+            )
             self.locations.setdefault(
                 autograd.latest_sequence_number(), None if source is None else graph.location
             )

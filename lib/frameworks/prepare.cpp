@@ -122,6 +122,12 @@ Polynomial scratch_formula(const Program& program, const std::vector<OpId>& prod
   if (program.ignored_gpus[op.results.empty() ? 0 : program.values[op.results[0]].gpu]) return 0;
   const Measurement* measured = measurement_of(program, op);
   if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
+  constexpr std::string_view kWrapped = "python.";  // as an op is that runs under settings of its own
+  if (op.facts.kernel != KernelKind::Unknown && op.name.starts_with(kWrapped)) {
+    Op bare = op;
+    bare.name = "aten." + op.name.substr(kWrapped.size()) + ".default";
+    return scratch_formula(program, producers, bare);
+  }
   // An ATen op's rule is for the kernel that the file names.
   const bool is_known = program.dialect != Dialect::Aten || op.facts.kernel != KernelKind::Unknown;
   if (const OpRecord* record = record_of(program, op);

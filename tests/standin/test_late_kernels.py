@@ -68,7 +68,7 @@ def test_a_step_on_another_stream_copies_nothing_on_the_default_one(card):
     with torch.cuda.stream(torch.cuda.Stream()):
         model, x = head(), rows()
         logits = model(x)
-        x.zero_()
+        x.data.zero_()
         logits.square().mean().backward()
         torch.optim.AdamW(model.parameters()).step()
     assert card.default_stream_copies == copies

@@ -135,7 +135,11 @@ def test_ctc_takes_lengths_on_the_host():
     assert model.weight.grad.is_cuda
 
 
-def test_data_parallel_is_refused_by_name_before_or_after_fit():
+def test_data_parallel_is_refused_by_name_before_or_after_fit(monkeypatch):
+    def broadcast(tensors, devices, *_):  # the stand-in has no NCCL
+        return [[each.to(device) for each in tensors] for device in devices]
+
+    monkeypatch.setattr(nn.parallel.comm, "broadcast_coalesced", broadcast)
     with pytest.raises(graphopt.GraphoptError, match=r"nn\.DataParallel"):
         graphopt.torch.fit(nn.DataParallel(mlp().cuda()))
     with pytest.raises(graphopt.GraphoptError, match=r"nn\.DataParallel"):

@@ -120,7 +120,7 @@ def judge(probes: list[Probe], device: str, fit: Fit = graphopt.torch.fit) -> Ou
             expected = _step(plain)
     except Exception:  # on the stand-in, a kernel's check of its operands reads whatever the memory holds
         return Outcome("skipped", NOT_DETERMINISTIC)
-    outcome, after = fault(fit(model(), "min", exact=True, quiet=True))
+    outcome, after = fault(fit(model(), "min", exact=True, effort=0.05, quiet=True))
     if outcome:
         return Outcome("skipped", NOT_DETERMINISTIC) if any(fault(model())[0] for _ in range(3)) else outcome
     kernels = sum((each.kernels for each in probes), Counter[str]())

@@ -121,6 +121,8 @@ class _Writer:
         call = usually("y = model(x)", phrases.CALLS, 0.25)
         if "func.jvp" in call and any("Habit" in action.code for action in self.actions):
             call = "y = model(x)"  # writes to state under a transform are undefined, and can crash eager mode
+        if "dual_level" in call and self.exact:
+            call = "y = model(x)"  # PyTorch has other formulas for the tangents of a tensor subclass
         self.add(call, is_in_budget=True)
         self.some(0.1, lambda: self.read(["y"], ["model.shift"]), write)
         self.add(usually("loss = y.square().mean()", phrases.LOSSES, 0.1), is_in_budget=True)

@@ -17,6 +17,7 @@ from training_scripts.script import Script
 from training_scripts.toolkit import IS_ORDINARY, UNLESS_WARNED, Copy
 
 SLACK = 12 * 2**10  # for scalars and two of the generator's states. One activation takes 16 or 64 KiB
+BF16_SCRATCH = 70 * 2**10  # oneDNN's buffers for a product, which hardly grow with its size
 RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-4, 1e-6  # in a script that is not exact
 SHARE_ERROR = 1.1  # a share is of a counted peak, which is not quite the measured one
 
@@ -109,26 +110,25 @@ def _marks(step: range) -> tuple[str, str]:
     return f"before {step[0]}", f"after {step[-1]}"
 
 
-def _allowance(eager: Run, step: range) -> int:
+def _allowance(script: Script, eager: Run, step: range) -> int:
     spare = sum(eager.witness.spare.get(position, 0) for position in step)
-    return eager.usage.own_share(*_marks(step)) + spare + SLACK
+    return eager.usage.own_share(*_marks(step)) + spare + SLACK + BF16_SCRATCH * ("autocast" in str(script))
 
 
 def _metered_steps(script: Script, eager: Run, fitted: Run) -> list[range]:
-    """The meter does not see other threads, and a warning may say that the budget cannot be kept.
-
-    No budget covers the scratch of oneDNN's LSTM, which at these sizes is most of a step.
-    """
-    if "nn.LSTM" in str(script):
-        return []
+    """The meter does not see other threads, and a warning may say that the budget cannot be kept."""
     return [step for step in script.steps() if eager.witness.threaded.isdisjoint(step) and not fitted.warning]
 
 
 def _wrong_memory(script: Script, eager: Run, fitted: Run, limit: float) -> Iterator[tuple[str, str]]:
     for step in _metered_steps(script, eager, fitted):
-        if fitted.refused_at is not None:  # a refusal has to come before the memory is taken
-            step = range(step.start, min(step.stop, fitted.refused_at + 1))
-        if step and (peak := fitted.usage.peak(*_marks(step))) > limit + (more := _allowance(eager, step)):
+        if fitted.refused_at is not None:
+            # A refusal has to come before the memory is taken, unless an op had to run to show its size.
+            is_planned = "could not be deferred" not in fitted.raised[fitted.refused_at].text
+            step = range(step.start, min(step.stop, fitted.refused_at + is_planned))
+        if step and (peak := fitted.usage.peak(*_marks(step))) > limit + (
+            more := _allowance(script, eager, step)
+        ):
             sizes = f"{peak >> 10} KiB of a budget of {int(limit) >> 10}, with {more >> 10} more allowed"
             yield "budget", f"the step from {_where(script, step[0])} takes {sizes}"
     if fitted.refused_at is not None or eager.witness.threaded:
@@ -173,5 +173,7 @@ def judge(script: Script, options: Mapping[str, Any] | None = None, fit: Fit = g
         text = f"{_where(script, fitted.refused_at)} raises {refusal}"
         return Outcome("refused", without_numbers(refusal.text)[:60], text)
     steps = _metered_steps(script, eager, fitted)
-    is_forced = any(eager.usage.peak(*_marks(step)) > limit + _allowance(eager, step) for step in steps)
+    is_forced = any(
+        eager.usage.peak(*_marks(step)) > limit + _allowance(script, eager, step) for step in steps
+    )
     return Outcome("right", is_forced=is_forced, warning=fitted.warning and without_numbers(fitted.warning))

@@ -93,6 +93,8 @@ def swap_attributes(module: nn.Module, attributes: dict[str, Any]) -> dict[str, 
 
 
 def is_managed_by_fsdp1(module: nn.Module) -> bool:
-    return "_flat_param" in module._parameters or any(
-        hasattr(each, "_fsdp_flattened") for each in module._parameters.values()
-    )
+    """In the forward pass its parameters are views of a flat one."""
+    tensors = [
+        each if each._base is None else each._base for each in module._parameters.values() if each is not None
+    ]
+    return any(hasattr(each, "_fsdp_flattened") or hasattr(each, "_is_flat_param") for each in tensors)

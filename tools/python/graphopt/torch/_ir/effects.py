@@ -66,6 +66,10 @@ def effect_of(op: Any) -> Effect:
     return Effect.VIEW if is_view else Effect.PURE
 
 
+def is_recurrent(op: Any) -> bool:
+    return "_rnn" in op.__name__
+
+
 def is_built_in(op: Any) -> bool:
     return op.namespace in ("aten", "prim", "prims", "inductor", "mkl", "mkldnn", "onednn")
 

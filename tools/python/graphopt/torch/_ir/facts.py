@@ -22,6 +22,7 @@ from graphopt.torch._ir.types import dim_order, example, example_bytes, example_
 from graphopt.torch._ir.zeros import adds_nothing
 
 Facts = dict[str, Any]
+_REORDERING = ("convolution", "convolution_backward", "native_batch_norm_backward")
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.nondeterministic_bitwise}
 
 
@@ -74,30 +75,19 @@ def _effect(op: Any, given: dict[str, Any], results: list[Any]) -> Facts:
     return {"pure": has_purpose and not has_side_effect(op)}
 
 
-def cpu_kernel(node: fx.Node) -> Facts:
+def cpu_kernel(op: Any, given: dict[str, Any]) -> Facts:
     """How the op works on a CPU, from which the executable estimates its scratch."""
-    name, given = (
-        node.target.overloadpacket.__name__,
-        fx.map_arg(by_name(node), lambda each: each.meta["val"]),
-    )
-    if (
-        name not in ("convolution", "convolution_backward", "native_batch_norm_backward")
-        or given["input"].device != HOST
-    ):
+    name = op.overloadpacket.__name__
+    if name not in _REORDERING or given["input"].device != HOST:
         return {}
-    if name == "native_batch_norm_backward":
-        return {"kernel": "reorders"}
-    examples = [
-        torch.empty((), dtype=given[key].dtype).expand(given[key].shape) for key in ("input", "weight")
-    ]
-    window = [
-        given[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    ]
-    return {
-        "kernel": "unfolds"
-        if convolution_backend(*examples, None, *window).startswith("Slow")
-        else "reorders"
-    }
+    if name.startswith("convolution"):
+        tensors = [
+            torch.empty((), dtype=each.dtype).expand(each.shape) for each in (given["input"], given["weight"])
+        ]
+        window = map(given.get, ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
+        if convolution_backend(*tensors, None, *window).startswith("Slow"):
+            return {"kernel": "unfolds"}
+    return {"kernel": "reorders"}
 
 
 @functools.cache

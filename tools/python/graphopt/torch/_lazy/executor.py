@@ -128,13 +128,21 @@ class Executor:
         self._has_run, self.has_finished = True, request.is_last
         return run
 
-    def count_allocation(self) -> None:
-        """Memory has been allocated outside the plan."""
+    def make_room(self, size: float) -> None:
+        """Drops the cache if so many more bytes would not fit beside it."""
+        if self._cache and self._memory.bytes + sum(self._cache.values()) + size > self._room().sizes[0]:
+            self._cache_only(set())
+
+    def count_allocation(self, passing: int = 0) -> None:
+        """Memory has been allocated outside the plan, beside `passing` bytes that will soon be freed."""
         if not self._check_following() and self._memory.bytes > SMALL_BYTES:
-            limit = self._budget.limit([self._device], is_last=False, held=self._memory.bytes)
-            if self._memory.bytes + sum(self._cache.values()) > limit.sizes[0]:
-                self._cache_only(set())
-            self.require_room(self._memory.bytes, limit, "held by ops that could not be deferred")
+            self.make_room(0)
+            self.require_room(
+                self._memory.bytes + passing, self._room(), "held by ops that could not be deferred"
+            )
+
+    def _room(self) -> Limit:
+        return self._budget.limit([self._device], is_last=False, held=self._memory.bytes)
 
     def require_room(self, peak: int, limit: Limit, cause: str) -> None:
         self.peak = max(self.peak, peak)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphopt.torch._compat.tensors import dense_parts, storage_id
-from graphopt.torch._lazy.calls import Meta, Role, event_call, meta_of, tensor_call
+from graphopt.torch._lazy.calls import Meta, Role, event_call, make_meta, meta_of, tensor_call
 from graphopt.torch._lazy.tape import Location, Tape
 
 SMALL_BYTES = (
@@ -77,6 +77,16 @@ class HeldMemory:
                     self.record_releases()
                     number = self._tape.append(tensor_call(Role.ALLOCATION, meta), (), Location())
                 self.hold(part, number, size if eager_bytes is None else eager_bytes)
+
+    def size_beside(self, tensors: list[Tensor]) -> int:
+        """Of their storages that it does not hold."""
+        own = (each for each in tensors if each.device.type == self._device.type and not self.holds(each))
+        return sum({storage_id(each): each.untyped_storage().nbytes() for each in own}.values())
+
+    def record_scratch(self, size: int) -> None:
+        if size > SMALL_BYTES:
+            call = tensor_call(Role.ALLOCATION, make_meta((size,), (1,), 0, torch.uint8, self._device))
+            self._freed.append(self._tape.append(call, (), Location()))
 
     def take_over(self, earlier: "HeldMemory") -> None:
         """Counts what an earlier backward pass through the same calls has left allocated."""

@@ -11,9 +11,11 @@ import torch
 from torch import fx
 
 from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch
+from graphopt.torch._compat.settings import current_settings, under_settings
 from graphopt.torch._compat.tensors import real_tensors
+from graphopt.torch._ir.arguments import encode_call
 from graphopt.torch._ir.devices import Devices
-from graphopt.torch._ir.effects import is_built_in
+from graphopt.torch._ir.effects import arguments_by_name, is_built_in
 from graphopt.torch._ir.facts import cpu_kernel
 from graphopt.torch._ir.types import element_name
 from graphopt.torch._ir.writer import Json, ProgramWriter, Spelling
@@ -191,7 +193,15 @@ class Program:
             )
             node.meta["val"] = fill(call.nesting, results)
             spelling = self.writer.spell_call(node, results)
-            kernel = cpu_kernel(node) if self._will_run and node.target is call.template.op else {}
+            with under_settings(getattr(template.function, "settings", None) or current_settings()):
+                given = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+                kernel = (
+                    cpu_kernel(template.op, arguments_by_name(template.op, *given)) if self._will_run else {}
+                )
+            if kernel and isinstance(template.function, Wrapped):  # its scratch follows from its arguments
+                bare = graph.call_function(template.op, node.args, node.kwargs)
+                operands, attributes = encode_call(bare, self.writer.context)
+                spelling = spelling._replace(operands=operands, attributes=attributes | spelling.attributes)
         facts = kernel | {key: fact for key, fact in spelling.facts.items() if key not in _OF_THE_TRACE}
         slots = [meanings[operand] for operand in spelling.operands]
         orders = [list(meta.order) if type(meta) is Meta else [] for meta in call.results]

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.tensors import OpOverload, is_plain, storage_id
@@ -178,6 +178,10 @@ class Recorder:
             if lazy
             else []
         )
+        passing = graph.memory.size_beside(
+            [each for each, own in zip(data, lazy, strict=True) if is_lazy(own)]
+        )
+        self._syncs.executor.make_room(math.inf if effects.is_recurrent(op) else 3 * passing)
         states = draws.generator_states([observed] if observed else [])
         returned = call_on_real_tensors(
             op, args, kwargs, dict(zip(map(id, lazy), data, strict=True)), graph.new_storage
@@ -193,8 +197,18 @@ class Recorder:
                 graph.memory.allocate(result)
         if graph.memory.bytes > held + SMALL_BYTES:
             self.counts["unplanned"] += 1
-            self._syncs.executor.count_allocation()
+            scratch = _scratch_of(op, [*tensors, *tensors_in(returned)])
+            graph.memory.record_scratch(scratch)
+            self._syncs.executor.count_allocation(passing + scratch)
         return returned
+
+
+def _scratch_of(op: Any, tensors: list[Tensor]) -> int:
+    """A recurrent kernel takes about a third as much again as its workspace, and a copy of its weights."""
+    if not effects.is_recurrent(op):
+        return 0
+    workspace = sum(each.nbytes for each in tensors if each.dtype == torch.uint8)
+    return workspace // 3 + sum(each.nbytes for each in tensors if isinstance(each, nn.Parameter))
 
 
 def _is_bookkeeping(op: OpOverload, meta: Any) -> bool:

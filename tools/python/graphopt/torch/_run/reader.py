@@ -131,7 +131,7 @@ class ProgramReader:
         rest = iter(operands)
         if op["op"].startswith(op_names.PYTHON) and self.context.objects:
             node = decode(attributes["call"], rest, self.context)()
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(rest))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(filter(None, rest)))
             return node.target, args, kwargs
         target = op_names.resolve(op["op"])
         if not isinstance(target, OpOverload):

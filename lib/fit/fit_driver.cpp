@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "analysis/allowance.hpp"
 #include "analysis/cost.hpp"
 #include "frameworks/framework.hpp"
 #include "rewrite/build_problem.hpp"
@@ -36,6 +37,7 @@ FitDriver::FitDriver(const Program& program, const Pinned& pinned, const PassSet
       options_(options.remat.apply),
       rounds_(static_cast<std::int64_t>(std::ceil(options.effort))),
       work_(std::min(options.effort, 1.0)),
+      has_margins_(options.margins),
       host_bytes_(host_bytes),
       overlaps_transfers_(framework_of(program).overlaps_transfers()),
       problem_(build_pinned_problem(program, pinned, settings.device)),
@@ -158,9 +160,25 @@ const std::vector<plan::Plan>& FitDriver::descent() {
   return descent_;
 }
 
+// Of two plans with one peak, one may leave a third as much again stranded in the caching allocator.
+void FitDriver::avoid_fragmentation(AppliedPlan& best) {
+  const auto stranded = [](const AppliedPlan& plan) {
+    return estimate_allowance(plan.program, plan.memory).allocator;
+  };
+  const std::int64_t peak = best.memory.peak;
+  const std::int64_t usual = std::max<std::int64_t>(peak / 8, 32 << 20);
+  for (std::uint64_t round = 1; round <= 4 && stranded(best) > usual; ++round) {
+    Strategy strategy{
+        {std::max(descent().back().peak, peak - graph_.reserved), transfers(0.9)}, 0, descent().back()};
+    AppliedPlan other = improve(strategy, peak, round);
+    if (other.memory.peak <= peak && stranded(other) < stranded(best)) best = std::move(other);
+  }
+}
+
 const FitDriver::Result& FitDriver::lowest() {
   if (lowest_) return *lowest_;
   lowest_ = search(apply_plan(descent().back(), descent().back().peak, 0).memory.peak, true);
+  if (has_margins_) avoid_fragmentation(lowest_->best);
   // The graph is only a model of the program, and must not make it worse than it is.
   const Program as_it_is = write_in_place(program_).value_or(program_);
   const Memory memory = measure_memory(as_it_is);

@@ -59,11 +59,14 @@ class FitDriver {
                                        std::int64_t headroom) const;
   const std::vector<plan::Plan>& descent();
 
+  void avoid_fragmentation(AppliedPlan& best);
+
   const Program& program_;
   const PassSettings& settings_;
   ApplyOptions options_;
   std::int64_t rounds_;
   double work_;  ///< Of each round, as a share of a full one.
+  bool has_margins_;
   std::int64_t host_bytes_;
   bool overlaps_transfers_;
   plan::Problem problem_;

@@ -53,13 +53,12 @@ std::int64_t least_free_memory(const GpuLoad& load) {
 }
 
 // The context is there before the free memory is measured, and a quarter as much again is allowed within
-// that. Each plan strands another amount in the allocator, so the usual sixteenth is assumed.
+// that.
 std::int64_t least_device_memory(const GpuLoad& load) {
-  const std::int64_t peak = load.peak + load.peak / 32;  // another search may end that much higher
   return least_size([&](std::int64_t size) {
     const Allowance estimate = load.estimate.capped_for(size);
-    const std::int64_t spare = std::max(peak / 16 + estimate.scratch, least_allowance(peak));
-    return peak + load.resident + spare + estimate.context * 5 / 4 <= size;
+    const std::int64_t spare = std::max(estimate.allocator + estimate.scratch, least_allowance(load.peak));
+    return load.peak + load.resident + spare + estimate.context * 5 / 4 <= size;
   });
 }
 

@@ -110,7 +110,8 @@ void derive_sizes(Program& program, const std::vector<OpId>& producers) {
     if (is_resized && (op.facts.flops > 0 || op.facts.bytes)) follow_sizes(program, record, op);
     if (record != nullptr && record->workspace != nullptr)
       size_workspace(program, {program, producers, op, *record});
-    const bool may_have_scratch = program.profile || (record != nullptr && record->scratch != nullptr);
+    const bool may_have_scratch = program.profile || op.facts.kernel != KernelKind::Unknown ||
+                                  (record != nullptr && record->scratch != nullptr);
     op.facts.scratch_bytes =
         may_have_scratch ? bounded(scratch_formula(program, producers, op).at(program.bindings), program) : 0;
   }

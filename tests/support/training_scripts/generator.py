@@ -29,6 +29,7 @@ class _Writer:
     def add(self, code: str, is_in_budget: bool = False) -> None:
         blanks = {
             "<p>": f"trained(model)[{self.random.choice([0, 1, 2, -1, -2, -3])}]",
+            "<w>": f"weights(model)[{len(self.actions) % 4 - 2}]",
             "<m>": f"model.blocks[{self.random.randrange(3)}]",
             "<block>": str(self.random.randrange(2)),
             "<state>": self.pick(phrases.SAVED + phrases.UNSAVED),

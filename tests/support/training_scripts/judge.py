@@ -116,15 +116,22 @@ def _allowance(script: Script, eager: Run, step: range) -> int:
 
 
 def _metered_steps(script: Script, eager: Run, fitted: Run) -> list[range]:
-    """The meter does not see other threads, and a warning may say that the budget cannot be kept."""
-    return [step for step in script.steps() if eager.witness.threaded.isdisjoint(step) and not fitted.warning]
+    """The meter does not see other threads, and a warning may say that the budget cannot be kept.
+
+    A share has no size to go by if an exception cuts a step short, whose memory the next one then frees.
+    """
+    if fitted.warning or (eager.raised and script.budget_kind == "percent"):
+        return []
+    return [step for step in script.steps() if eager.witness.threaded.isdisjoint(step)]
 
 
 def _wrong_memory(script: Script, eager: Run, fitted: Run, limit: float) -> Iterator[tuple[str, str]]:
     for step in _metered_steps(script, eager, fitted):
         if fitted.refused_at is not None:
             # A refusal has to come before the memory is taken, unless an op had to run to show its size.
-            is_planned = "could not be deferred" not in fitted.raised[fitted.refused_at].text
+            is_planned = not re.search(
+                "not be deferred|share was known", fitted.raised[fitted.refused_at].text
+            )
             step = range(step.start, min(step.stop, fitted.refused_at + is_planned))
         if step and (peak := fitted.usage.peak(*_marks(step))) > limit + (
             more := _allowance(script, eager, step)

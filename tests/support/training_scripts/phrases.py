@@ -120,14 +120,15 @@ HABITS = [
     "with torch.random.fork_rng(devices=[]): torch.manual_seed(3); h.add_(torch.rand(WIDTH))",
 ]
 
-# <p> is a parameter that is trained, and <m> a block. `handles` takes what can be removed later.
+# <p> is a parameter that is trained, <w> a linear layer's weight, and <m> a block. `handles` takes what can
+# be removed later.
 HOOKS = [
     "handles.append(<p>.register_hook(own(lambda g: see_gradient('a gradient in its hook', g))))",
     "handles.append(<p>.register_hook(own(lambda g: g / (1 + g.norm().item()))))",
     "once(<p>.register_hook, own(lambda g: 2 * g))",
     "handles.append(<p>.register_post_accumulate_grad_hook(own(lambda p: see_gradient('p.grad', p.grad))))",
     "handles.append(<p>.register_post_accumulate_grad_hook(lambda p: see('p.grad', p.grad.data.numpy())))",
-    "handles.append(<p>.register_post_accumulate_grad_hook(lambda p: see('all so far', gradients(model))))",
+    "handles.append(<w>.register_post_accumulate_grad_hook(lambda p: see('all so far', gradients(model))))",
     """\
 def to_bucket(p):
     buckets.append(torch.empty(p.shape, dtype=p.dtype).copy_(p.grad.detach()))
@@ -154,8 +155,8 @@ handles.append(<p>.register_hook(queue))""",
     "once(<m>.register_forward_pre_hook, lambda m, i: i[0].tanh())",
     "handles.append(model.head.register_full_backward_hook(own(lambda m, i, o: see('o', o[0].norm()))))",
     "handles.append(model.head.register_full_backward_pre_hook(lambda m, o: (0.5 * o[0],)))",
-    "once(<p>.register_hook, fail)",
-    "once(<p>.register_post_accumulate_grad_hook, fail)",
+    "once(<w>.register_hook, fail)",
+    "once(<w>.register_post_accumulate_grad_hook, fail)",
     "once(<m>.register_forward_hook, fail)",
 ]
 

@@ -18,8 +18,11 @@ from training_scripts.script import Action, Script
 
 # They come after a script's own actions, and what is held is measured before each.
 ENDING = (
-    # A call that got no backward pass holds its inputs until the next call.
-    Action("x = y = loss = target = cut = start = None\nwith torch.no_grad(): model.head(batch(1, 0))"),
+    # A call that got no backward pass holds its inputs until the next call, or a few more if its graph lives.
+    Action(
+        "x = y = loss = target = cut = start = None\n"
+        "with torch.no_grad():\n    for _ in range(9): model.head(batch(1, 0))"
+    ),
     Action("see('what was kept', kept); see('the total', total)"),
 )
 

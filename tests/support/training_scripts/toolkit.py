@@ -35,6 +35,11 @@ def trained(model: nn.Module) -> list[Tensor]:
     return [each for each in model.parameters() if each.requires_grad]
 
 
+def weights(model: nn.Module) -> list[Tensor]:
+    """Each has a node to itself. Autograd takes the parameters of one node in no set order."""
+    return [each.weight for each in model.modules() if type(each) is nn.Linear and each.weight.requires_grad]
+
+
 def gradients(model: nn.Module) -> list[Tensor]:
     return [each.grad for each in model.parameters() if each.grad is not None]
 
@@ -118,7 +123,7 @@ class Witness:
 
 def names(witness: Witness, fit: Callable[[nn.Module], nn.Module]) -> dict[str, Any]:
     """The globals that a script starts with."""
-    functions: list[Any] = [batch, saved_and_loaded, trained, gradients, own, fail, once]
+    functions: list[Any] = [batch, saved_and_loaded, trained, weights, gradients, own, fail, once]
     functions += [witness.see, witness.see_gradient, witness.see_state]
     functions += [witness.allow, witness.threads, witness.in_thread]
     return (

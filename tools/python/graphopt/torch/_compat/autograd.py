@@ -68,6 +68,15 @@ def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any]:
     return hooks
 
 
+def node_hooks(node: Node) -> list[dict[int, Any]]:
+    """The tables of the Python hooks before a node, and after it."""
+    handles = [node.register_prehook(print), node.register_hook(print)]
+    tables = [handle.hooks_dict_ref() for handle in handles]
+    for handle in handles:
+        handle.remove()
+    return tables
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

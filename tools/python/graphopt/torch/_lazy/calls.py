@@ -213,6 +213,7 @@ class Call:
     # many stay allocated until a release.
     written: int = 0
     held: int = 0
+    settings: Settings | None = None  # under which it was called; None for a view
 
     def device(self) -> torch.device:
         return next((meta.device for meta in self.results if type(meta) is Meta), HOST)
@@ -242,7 +243,20 @@ def fake_of(meta: Meta) -> Tensor:
     return fake
 
 
-def infer(template: Template, operands: Sequence[Meta], role: Role) -> Call | None:
+@functools.lru_cache(maxsize=2**14)
+def keeping_settings(call: Call) -> Call:
+    """The call, for a step whose settings are not its own."""
+    assert call.template is not None
+    own = call.template.function
+    if isinstance(own, Wrapped) and own.settings:
+        return call
+    function = replace(own if isinstance(own, Wrapped) else Wrapped(own), settings=call.settings)
+    return replace(
+        call, key=_key_of(call.key, call.settings), template=replace(call.template, function=function)
+    )
+
+
+def infer(template: Template, operands: Sequence[Meta], role: Role, settings: Settings | None) -> Call | None:
     """None if the fake kernel cannot tell the results' types. On real operands the op says what is wrong."""
     with real_tensors(), plain_dispatch():
         fakes = list(map(fake_of, operands))
@@ -271,7 +285,9 @@ def infer(template: Template, operands: Sequence[Meta], role: Role) -> Call | No
     layouts = tuple(meta.layout() if type(meta) is Meta else type(meta) for meta in metas)
     key = _key_of(template.function, role, repr((bare.args, bare.kwargs)), layouts, views)
     nesting = _nesting_of(returned, iter(range(len(results))))
-    return Call(role, key, tuple(numbers), metas, views, template, tuple(operands), nesting)
+    return Call(
+        role, key, tuple(numbers), metas, views, template, tuple(operands), nesting, settings=settings
+    )
 
 
 def _nesting_of(returned: Any, slots: Iterator[int]) -> Any:

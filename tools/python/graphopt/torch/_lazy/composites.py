@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphopt.torch._compat import dispatch
 from graphopt.torch._compat.tensors import tree_map_only
-from graphopt.torch._ir.effects import tensors_in
+from graphopt.torch._ir.effects import arguments_by_name, tensors_in
 from graphopt.torch._lazy.tensor import LazyTensor
 
 aten = torch.ops.aten
@@ -19,7 +19,8 @@ _TAKE_ADDRESSES = (aten.sparse_coo_tensor.indices, aten.sparse_coo_tensor.indice
 def install(mode: type) -> None:
     """`mode` is the class of the dispatch mode that records."""
     dispatch.before_composite(aten._has_compatible_shallow_copy_type.default, _before_data_is_assigned)
-    dispatch.before_composite(aten.ctc_loss.Tensor, _ctc_loss)
+    dispatch.before_composite(aten.ctc_loss.Tensor, functools.partial(_ctc_loss, mode))
+    dispatch.before_composite(aten.cross_entropy_loss.default, functools.partial(_cross_entropy, mode))
     for op in _TAKE_ADDRESSES:
         dispatch.before_composite(op, functools.partial(_run_eagerly, mode, op))
 
@@ -47,8 +48,18 @@ def _before_data_is_assigned(_: Tensor, source: Tensor) -> None:
         dispatch.point_at(source, real.untyped_storage(), real.shape, real.stride(), real.storage_offset())
 
 
-def _ctc_loss(scores: Tensor, targets: Tensor, *rest: Any) -> Any:
+def _ctc_loss(mode: type, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
     """For a subclass PyTorch takes another route than in eager mode, which refuses lengths on the host."""
-    if type(scores) is not LazyTensor or any(each.is_floating_point() for each in rest[:2]):
+    is_recorded = type(scores) is LazyTensor or dispatch.is_active(mode)
+    if not is_recorded or any(each.is_floating_point() for each in rest[:2]):
         return None
     return aten.ctc_loss.IntList(scores, targets, *(each.flatten().tolist() for each in rest[:2]), *rest[2:])
+
+
+def _cross_entropy(mode: type, *args: Any, **kwargs: Any) -> Any:
+    """With weights and label smoothing, PyTorch sums the weights in another order under any mode."""
+    given = arguments_by_name(aten.cross_entropy_loss.default, args, kwargs)
+    if given.get("weight") is None or not given.get("label_smoothing"):
+        return None
+    with dispatch.without_mode(mode):
+        return dispatch.call_composite(aten.cross_entropy_loss.default, args, kwargs)

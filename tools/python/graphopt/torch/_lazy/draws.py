@@ -6,6 +6,7 @@ for ops whose count of draws does not depend on their data. Any other random op 
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def skip_over(call: Call) -> None:
 
 def _draw(call: Call) -> None:
     assert call.template is not None
-    call.template([meta.on(meta.device, torch.zeros) for meta in call.operands])
+    in_place = replace(call.template, function=call.template.op)  # the zeros need no copies
+    in_place([meta.on(meta.device, torch.zeros) for meta in call.operands])
 
 
 @functools.lru_cache(maxsize=2**12)

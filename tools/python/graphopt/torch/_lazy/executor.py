@@ -91,7 +91,7 @@ class Executor:
         size = sum(self._memory.size_of(meta) for meta in metas if type(meta) is Meta)
         if size > SMALL_BYTES and not is_forced and size > self._budget.negligible_size():
             return None
-        piece, _inputs = _piece(Request(read=values), Location())
+        piece, _inputs = self._piece(Request(read=values), Location())
         pattern, bindings = self._planner.learn(piece)
         run = Run(self._planner.plans_of(pattern, self._device).as_recorded, piece, bindings)
         run.queue(1)
@@ -112,6 +112,9 @@ class Executor:
     def start(self, request: Request, location: Location, wanted_later: Callable[[], list[Value]]) -> Run:
         """The run's next yields are what was requested. `wanted_later` gives what is worth caching."""
         self._memory.record_releases()
+        if request.is_last and self._has_run:
+            limit = self._budget.limit([self._device], is_last=True)
+            self.require_room(self.peak, limit, "before the share was known in bytes")
         length = len(self._tape.calls)
         request.record(self._tape, request.values(), location)
         try:
@@ -136,7 +139,7 @@ class Executor:
     def count_allocation(self, passing: int = 0) -> None:
         """Memory has been allocated outside the plan, beside `passing` bytes that will soon be freed."""
         if not self._check_following() and self._memory.bytes > SMALL_BYTES:
-            self.make_room(0)
+            self.make_room(passing)
             self.require_room(
                 self._memory.bytes + passing, self._room(), "held by ops that could not be deferred"
             )
@@ -256,10 +259,17 @@ class Executor:
         """Someone else now answers for the value's data."""
         self._cache.pop(value, None)
 
+    def _piece(self, request: Request, location: Location) -> tuple[Tape, list[Value]]:
+        """A tape of just what the request needs, and the values that keep its inputs alive."""
+        piece = Tape(self._tape.settings)
+        values = piece.adopt(request.values())
+        request.record(piece, values, location)
+        return piece, values
+
     def _plan_piece(self, request: Request, extras: list[Value], location: Location) -> Run:
         beside = self._memory.bytes + sum(self._cache.values())
         request.extras = extras
-        piece, _inputs = _piece(request, location)
+        piece, _inputs = self._piece(request, location)
 
         def limits(devices: Sequence[torch.device]) -> Limit:
             return self._budget.limit(devices, is_last=request.is_last).less(beside)
@@ -290,11 +300,3 @@ def _nearest(value: Value, computed: set[Node]) -> list[Value]:
         elif each.node is not None and len(waiting) < 32:
             waiting += [operand for operand in each.node.operands if operand not in waiting]
     return found
-
-
-def _piece(request: Request, location: Location) -> tuple[Tape, list[Value]]:
-    """A tape of just what the request needs, and the values that keep its inputs alive."""
-    piece = Tape()
-    values = piece.adopt(request.values())
-    request.record(piece, values, location)
-    return piece, values

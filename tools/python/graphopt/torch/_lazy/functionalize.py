@@ -12,7 +12,7 @@ from torch import Tensor
 from graphopt.torch._compat import dispatch
 from graphopt.torch._compat.tensors import OpOverload, schema
 from graphopt.torch._ir import effects, operators  # noqa: F401 (the import registers the operators)
-from graphopt.torch._lazy.calls import Meta, OperandRef, fill
+from graphopt.torch._lazy.calls import Meta, OperandRef, fill, meta_of
 from graphopt.torch._lazy.graph import CannotDefer, Graph, last_part
 from graphopt.torch._lazy.tape import Value
 from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
@@ -72,6 +72,8 @@ def write(
         _write_by_twin(graph, op, twin, targets[0], args, kwargs)
         return targets[0], []
 
+    if not all(meta_of(target).is_dense() for target in targets):  # its copy would have the gaps too
+        raise CannotDefer
     call, operands = graph.find_call(op, args, kwargs, on_copies=True)
     count = len(call.results) - len(targets)  # of its own results
     if any(meta.shape != target.shape for meta, target in zip(call.results[count:], targets, strict=True)):

@@ -81,7 +81,8 @@ class BackwardPass:
             leaf = autograd.accumulated_leaf(node)
             if leaf is None or type(leaf) is LazyTensor or not leaf.requires_grad:
                 continue
-            gradient = Gradient(leaf, autograd.has_gradient_hooks(leaf), _grad.__get__(leaf) is None)
+            has_hooks = autograd.has_gradient_hooks(leaf) or any(autograd.node_hooks(node))
+            gradient = Gradient(leaf, has_hooks, _grad.__get__(leaf) is None)
             self._hook_first(leaf, functools.partial(self._arrive, gradient))
             if postpones and is_plain(leaf) and not dispatch.is_wrapper_class(type(leaf)):
                 leaves[node] = self._gradients[id(leaf)] = gradient
@@ -184,7 +185,7 @@ class BackwardPass:
             self.deliver_now()
 
     def deliver_now(self) -> None:
-        """Does for each complete gradient what its leaf's node would, except for the hooks on that node."""
+        """Does for each complete gradient what its leaf's node would, but for hooks in C++, as DDP's are."""
         ready = [each for each in self._syncs.gradients if each.missing == 0 and each in self._nodes]
         if self._is_delivering or not ready:
             return
@@ -203,20 +204,25 @@ class BackwardPass:
         data = planned = self._take(gradient)
         for hook in list(before.values())[1:]:
             data = data if (changed := hook(data)) is None else changed
-        if _grad.__get__(leaf) is not None or data is not planned or not gradient.is_planned:
+        before_node, after_node = autograd.node_hooks(node)
+        for hook in list(before_node.values()):
+            (data,) = hook((data,)) or (data,)
+        if _grad.__get__(leaf) is not None or after_node or data is not planned or not gradient.is_planned:
             node(data)
             if gradient.is_fresh and type(copy := _grad.__get__(leaf)) is Tensor:
                 self._graph.memory.allocate(copy)
+            for hook in list(after_node.values()):
+                hook((), (data,))
         else:  # the node would copy it, as this frame holds it
             _grad.__set__(leaf, data.detach())
             del data, planned
             for hook in list(after.values()):
                 hook(leaf)
         # When its turn comes, the node has nothing left to do.
-        self._undo.enter_context(node.register_prehook(lambda _: (None,)))
-        for hooks in (before, after):
+        for hooks in (before, after, before_node, after_node):
             self._undo.callback(hooks.update, dict(hooks))
             hooks.clear()
+        self._undo.enter_context(node.register_prehook(lambda _: (None,)))
 
     def _take(self, gradient: Gradient) -> Tensor:
         with self._graph.lock:

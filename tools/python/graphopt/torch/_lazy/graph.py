@@ -37,10 +37,9 @@ class Graph:
         """`step` owns the graph's storages, and reads its inputs."""
         self.owner: Callable[[], Any] = weakref.ref(step)
         self.budget = budget
-        self.tape, self.lock = Tape(), threading.RLock()
+        self.tape, self.lock = Tape(current_settings()), threading.RLock()
         self.memory = HeldMemory(self.tape, budget.device, budget.eager)
         self.location = Location()  # of the op that is being recorded
-        self.settings = current_settings()
         self.may_round = budget.members[0].planner.may_round or is_dry
         self.is_dry = is_dry  # it is only recorded
         self.computes = active_fake_mode() is None and not is_dry
@@ -141,8 +140,7 @@ class Graph:
         """An argument may be a `Value` in place of a tensor."""
         is_view = effects.effect_of(op) is effects.Effect.VIEW
         settings = None if is_view else current_settings()
-        differs = settings is not None and settings != self.settings
-        key: list[Any] = [op, on_copies, differs, settings, *kwargs]
+        key: list[Any] = [op, on_copies, settings, *kwargs]
         operands: list[Value] = []
         self._spell(args, key, operands, is_view)
         if kwargs:
@@ -151,8 +149,10 @@ class Graph:
         if call is None and spelt not in _calls:
             if len(_calls) > _MOST_CALLS:
                 _calls.clear()
-            function = Wrapped(op, settings if differs else None, on_copies) if differs or on_copies else op
-            call = _calls[spelt] = _work_out(function, args, kwargs, [each.meta for each in operands])
+            function = Wrapped(op, on_copies=True) if on_copies else op
+            call = _calls[spelt] = _work_out(
+                function, args, kwargs, [each.meta for each in operands], settings
+            )
         if call is None:
             raise CannotDefer
         return call, operands
@@ -183,6 +183,8 @@ class Graph:
 
     def add(self, call: Call, operands: list[Value]) -> list[Value]:
         if call.role is Role.DRAW:
+            if self.computes and call.device().type == "cpu":  # whose generator moves on by drawing
+                self.owner().syncs.executor.count_allocation(self.memory.size_of(call.results[0]))
             with real_tensors(), plain_dispatch():
                 state = generator_of(call.device() if self.computes else torch.device("cpu")).get_state()
                 if self.computes:
@@ -222,7 +224,7 @@ def _just_written(whole: Value | None, meta: Meta) -> Value | None:
 
 
 def _work_out(
-    function: OpOverload | Wrapped, args: Any, kwargs: dict[str, Any], metas: list[Meta]
+    function: OpOverload | Wrapped, args: Any, kwargs: dict[str, Any], metas: list[Meta], settings: Any
 ) -> Call | None:
     slots = iter(range(len(metas)))
 
@@ -238,5 +240,5 @@ def _work_out(
     is_random = effects.draws(template.op, given)
     if given.get("pin_memory") or (is_random and not effects.draws_by_type_alone(template.op)):
         return None
-    call = infer(template, metas, Role.DRAW if is_random else Role.OP)
+    call = infer(template, metas, Role.DRAW if is_random else Role.OP, settings)
     return None if call is None or call.device().type == "meta" else call

@@ -32,7 +32,7 @@ class Program:
         self._will_run = will_run and active_fake_mode() is None
         self.writer = writer = ProgramWriter(Devices(device), for_file=False)
         self.numbers: dict[str, int] = {}  # by name: each value's number on the tape
-        self.inputs: set[str] = set()
+        self.inputs = set(pattern.example)
         self.custom_calls: list[Call] = []
         self._names: list[str] = []  # by number
         self._lengths: dict[Term, str] = {}
@@ -44,7 +44,6 @@ class Program:
             kind = f"u8[{name}]" if name in writer.spell.sizes else "opaque"
             writer.add_input({"name": name, "type": kind, "on_host": True}, "parameter")
         self._add_calls(pattern)
-        self.inputs = {each["name"] for each in writer.inputs}
 
     def text(self) -> str:
         return self.writer.text(list(self._held))
@@ -76,9 +75,8 @@ class Program:
                 marks |= {"scope": location.scope, "source": location.source, "keep": at in kept}
                 self._add_op(column, operands, {key: mark for key, mark in marks.items() if mark})
             elif call.role in (Role.PARAMETER, Role.DATA):
-                self.writer.add_input(
-                    self._name_results(call.role.value, self._types(column))[0], call.role.value
-                )
+                (value,) = self._name_results(call.role.value, self._types(column))
+                self.inputs.add(self.writer.add_input(value, call.role.value))
             elif call.role in (Role.ALLOCATION, Role.RELEASE):
                 self._add_memory_event(column, operands, callers_turn)
                 callers_turn += 1
@@ -115,6 +113,8 @@ class Program:
         names = [
             operands[each] if type(each) is int else each and self._length(each, phase) for each in meanings
         ]
+        if spelling.facts.get("copy") and operands[0] in self.inputs:  # it may start anywhere in its storage
+            spelling = spelling._replace(facts=spelling.facts | {"copy": False})
         stem = spelling.name.split(".")[1].strip("_")
         self.writer.add_op(spelling, names, self._name_results(stem, types), marks)
 

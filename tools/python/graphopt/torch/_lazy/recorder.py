@@ -158,6 +158,7 @@ class Recorder:
 
     def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         returned, real = functionalize.write(self._graph, op, args, kwargs)
+        _count_writes(op, effects.written_tensors(op, args, kwargs))
         if real:
             self._run_now(aten._foreach_copy_.default, tuple(map(list, zip(*real, strict=True))), {})
         return returned
@@ -197,18 +198,19 @@ class Recorder:
                 graph.memory.allocate(result)
         if graph.memory.bytes > held + SMALL_BYTES:
             self.counts["unplanned"] += 1
-            scratch = _scratch_of(op, [*tensors, *tensors_in(returned)])
+            scratch = _scratch_of(op, tensors, tensors_in(returned))
             graph.memory.record_scratch(scratch)
             self._syncs.executor.count_allocation(passing + scratch)
         return returned
 
 
-def _scratch_of(op: Any, tensors: list[Tensor]) -> int:
-    """A recurrent kernel takes about a third as much again as its workspace, and a copy of its weights."""
-    if not effects.is_recurrent(op):
-        return 0
-    workspace = sum(each.nbytes for each in tensors if each.dtype == torch.uint8)
-    return workspace // 3 + sum(each.nbytes for each in tensors if isinstance(each, nn.Parameter))
+def _scratch_of(op: Any, operands: list[Tensor], results: list[Tensor]) -> int:
+    """A recurrent kernel takes a third of its workspace again, and a sparse product starts from zeros."""
+    if effects.is_recurrent(op):
+        workspace = sum(each.nbytes for each in (*operands, *results) if each.dtype == torch.uint8)
+        return workspace // 3 + sum(each.nbytes for each in operands if isinstance(each, nn.Parameter))
+    is_sparse_product = op is aten.mm.default and not all(map(is_plain, operands))
+    return sum(each.nbytes for each in results if is_plain(each)) * is_sparse_product
 
 
 def _is_bookkeeping(op: OpOverload, meta: Any) -> bool:
@@ -238,6 +240,7 @@ def call_on_real_tensors(
         barrier.announce(barrier.Access.WRITE, real(tensor))
     with dispatch.without_write_hooks() if isinstance(op, OpOverload) else nullcontext():
         returned = op(*real(args), **{name: real(item) for name, item in kwargs.items()})
+    _count_writes(op, lazy)
     for tensor in lazy:
         now = real(tensor)
         if effects.effect_of(op) is Effect.RESHAPES_IN_PLACE or now.shape != tensor.shape:
@@ -249,6 +252,12 @@ def call_on_real_tensors(
     if originals and isinstance(returned, tuple):
         return tuple(originals.get(id(each), each) for each in returned)
     return originals.get(id(returned), returned)
+
+
+def _count_writes(op: Any, written: list[Tensor]) -> None:
+    """Autograd does so for other ops. A foreach op leaves it to its kernel, which gets no lazy tensor."""
+    if op.__name__.startswith("_foreach_"):
+        torch.autograd.graph.increment_version(written)
 
 
 def _with_data(data: dict[int, Tensor], item: Any) -> Any:

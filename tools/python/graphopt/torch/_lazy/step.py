@@ -28,6 +28,9 @@ from graphopt.torch._lazy.results import begin_last_sync
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
 
+# Calls without gradients that may join a step. More are an evaluation, whose results would hold its batches.
+_MOST_TEACHERS = 8
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -94,6 +97,7 @@ class Step:
         self.recorder = Recorder(self.graph, self.syncs)
         self.is_open = True
         self._first_call: list[weakref.ref[Storage]] | None = None  # the storages that it has left
+        self._calls_without_graph = 0
         self._size = 0  # of the budget, when the last sync point was planned
         _thread.steps = [*map(weakref.ref, _live_steps()), weakref.ref(self)]
 
@@ -157,7 +161,10 @@ class Step:
             if self._first_call is None:
                 self._first_call = list(map(weakref.ref, storages))
             has_graph = any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(returned))
-            if not has_graph and not _awaits_backward(storages):
+            self._calls_without_graph += not has_graph
+            if not has_graph and (
+                self._calls_without_graph > _MOST_TEACHERS or not _awaits_backward(storages)
+            ):
                 self.finish()
         return returned
 

@@ -75,7 +75,7 @@ class SyncPoints:
     @contextmanager
     def running(self) -> Iterator[None]:
         """All of a plan runs on the step's own streams, whichever the caller is on when it needs data."""
-        with self.suspended(), under_settings(self._graph.settings), ExitStack() as stack:
+        with self.suspended(), under_settings(self._graph.tape.settings), ExitStack() as stack:
             for device, stream in () if self._graph.is_on_own_streams() else self._graph.streams.items():
                 stack.callback(torch.cuda.current_stream(device).wait_stream, stream)
                 stack.enter_context(torch.cuda.stream(stream))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graphopt.torch._lazy.calls import Call, Meta, Role, tensor_call
+from graphopt.torch._compat.settings import Settings
+from graphopt.torch._lazy.calls import Call, Meta, Role, keeping_settings, tensor_call
 from graphopt.torch._lazy.inputs import Input
 
 _serials = itertools.count()
@@ -68,8 +69,8 @@ class Value:
 
 
 class Tape:
-    def __init__(self) -> None:
-        self.serial = next(_serials)
+    def __init__(self, settings: Settings) -> None:
+        self.serial, self.settings = next(_serials), settings  # under which its plans run
         self.calls: list[Call] = []
         self.keys: list[tuple[int, ...]] = []  # by call: its key, and its operands' numbers
         self.locations: list[Location] = []
@@ -89,6 +90,8 @@ class Tape:
         del self.calls[length:], self.keys[length:], self.locations[length:]
 
     def add(self, call: Call, operands: Sequence[Value], location: Location) -> list[Value]:
+        if call.settings not in (None, self.settings):
+            call = keeping_settings(call)
         first = self.append(call, [operand.number for operand in operands], location)
         node, results = Node(call, operands, first, location), []
         is_parameter_free = all(operand.is_parameter_free for operand in operands)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
-from graphopt.torch._compat.tensors import is_plain, storage_id, tree_leaves
+from graphopt.torch._compat.tensors import base_of, is_plain, storage_id, tree_leaves
 from graphopt.torch._ir import effects
 from graphopt.torch._lazy import barrier
 from graphopt.torch._lazy.barrier import Access
@@ -59,6 +59,7 @@ class _Observer:
         self._memory, self._before_write = graph.memory, before_write
         self.floats: set[str] = set()
         self.reads: list[Tensor] = []
+        self.data: dict[Tensor, Tensor] = {}  # what each tensor's `data` was, as that may be assigned
         self.effects = 0
 
     def __call__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -69,12 +70,18 @@ class _Observer:
                 self._before_write(item)
             elif type(item) in (Tensor, nn.Parameter) and is_plain(item) and not self._memory.holds(item):
                 self.reads.append(item)
+                self.note_data(base_of(item))
         self.effects += effects.has_effects(op)
         for tensor in effects.written_tensors(op, args, kwargs):
             self._before_write(tensor)
 
+    def note_data(self, tensor: Tensor) -> None:
+        if tensor not in self.data and dispatch.has_own_memory(tensor) and is_plain(tensor):
+            with dispatch.without_modes():
+                self.data[tensor] = tensor.data
+
     def agrees_with(self, first: "_Observer") -> bool:
-        known = set(map(storage_id, first.reads))
+        known = set(map(storage_id, (*first.reads, *first.data.values())))
         new = (each for each in self.reads if storage_id(each) not in known and not each.requires_grad)
         return self.floats <= first.floats and all(
             any(have_same_bits(a, b) for b in first.reads) for a in new
@@ -122,6 +129,8 @@ class Checkpoint:
         held, counts = graph.memory.bytes - sum(recorder.checkpointed.values()), recorder.counts.copy()
         first_node = autograd.latest_sequence_number()
         self._first = first = _Observer(graph, self._before_write_in_call)
+        for tensor in (*self._module.parameters(), *self._module.buffers()):
+            first.note_data(tensor)
         with first.watching(recorder), self._surroundings.noting_hooks(lambda: first.effects):
             returned = self._call(*args, **kwargs)
         if recorder.counts == counts or self._step.syncs.has_ended or not self._can_repeat:
@@ -200,8 +209,8 @@ class Checkpoint:
         tensor = None
         self._eager_bytes = eager_bytes - graph.budget.eager.bytes
         graph.budget.eager.add(self._eager_bytes)
-        for each in (*self._first.reads, *self._module.parameters(), *self._module.buffers()):
-            barrier.watch(each, self) if dispatch.has_own_memory(each) else None
+        for each in self._first.data.values():
+            barrier.watch(each, self)
         storages = [each for each in graph.lazy_storages() if each.serial > self._own_storages]
         self._step.syncs.pin([each for each in storages if each.is_held_by_caller()])
         pinned = sum(each.value.meta.nbytes for each in storages if each.value and each.value.node is None)
@@ -260,8 +269,18 @@ class Checkpoint:
         self._is_repeating = True
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_repeating", False)
+            with step.syncs.suspended():
+                for tensor, data in self._first.data.items():
+                    stack.callback(_assign_data, tensor, tensor.data)
+                    _assign_data(tensor, data)
             for tensor, contents in reversed(self._overwritten):
                 with step.syncs.suspended():
                     stack.callback(put, tensor, tensor.clone())
                 put(tensor, contents)
             yield
+
+
+def _assign_data(tensor: Tensor, data: Tensor) -> None:
+    if storage_id(tensor) != storage_id(data) or tensor.storage_offset() != data.storage_offset():
+        with dispatch.without_modes():
+            tensor.data = data

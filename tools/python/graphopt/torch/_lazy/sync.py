@@ -115,6 +115,7 @@ class SyncPoints:
         is_empty = (
             value.node is not None and not value.node.operands and "empty" in str(value.node.call.template)
         )
+        self.executor.make_room(value.meta.nbytes * value.is_parameter_free)
         data = self._aside([value], is_forced=is_empty) if value.is_parameter_free else None
         if data is None:
             return False

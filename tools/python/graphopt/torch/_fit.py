@@ -15,9 +15,10 @@ from graphopt._core.reports import FitReport
 from graphopt.torch._compat import dispatch, dynamo, modules
 from graphopt.torch._compat.tensors import tree_leaves
 from graphopt.torch._lazy.checkpoints import Checkpoint
+from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
-from graphopt.torch._lazy.step import Step, open_step, step_for_call
+from graphopt.torch._lazy.step import Step, open_step
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

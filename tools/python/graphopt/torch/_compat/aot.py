@@ -75,9 +75,7 @@ def extract_halves(
     sizes = list(filter(is_sym_node, saved))
     rest = [node for node in saved if not is_sym_node(node)]
     groups = [rest, sizes]
-    if (
-        "saved_opaque_nodes" in inspect.signature(partitioners._extract_fwd_bwd_modules).parameters
-    ):  # from 2.12
+    if "saved_opaque_nodes" in inspect.signature(partitioners._extract_fwd_bwd_modules).parameters:  # 2.12
         opaque = [node for node in rest if not isinstance(node.meta.get("val"), Tensor)]
         opaque = list(filter(partitioners.is_opaque_node, opaque))
         groups = [[node for node in rest if node not in opaque], sizes, opaque]

@@ -43,7 +43,7 @@ def current_settings() -> Settings:
 def _change(old: Settings, new: Settings) -> None:
     for (_, setter), was, wanted in zip(_ACCESSORS, old, new, strict=True):
         if was != wanted:
-            setter(*wanted) if isinstance(wanted, tuple) else setter(wanted)
+            setter(*(wanted if isinstance(wanted, tuple) else [wanted]))
 
 
 @contextlib.contextmanager

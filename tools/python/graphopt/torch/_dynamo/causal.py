@@ -109,13 +109,9 @@ def _mask_of(name: str, args: Any, is_static: bool) -> _Mask | None:
     if len(args) != 2 or not all(isinstance(side, Tensor) for side in args):
         return None
     left, right = args
-    if (
-        name == "eq" and left.min() == left.max() == right.min() == right.max()
-    ):  # one sequence, not several packed
+    if name == "eq" and left.min() == left.max() == right.min() == right.max():  # no packed sequences
         return _Mask.ALL
-    if (
-        name == "gt" and is_static and left.min() > right.max()
-    ):  # a sliding window that is wider than the sequence
+    if name == "gt" and is_static and left.min() > right.max():  # a window wider than the sequence
         return _Mask.ALL
     positions = torch.arange(left.shape[-1])
     is_causal = torch.equal(left, positions.view(1, 1, 1, -1)) and torch.equal(

@@ -17,9 +17,10 @@ from graphopt.torch._compat import autograd
 from graphopt.torch._compat.tensors import version_of
 from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.barrier import WriteFlag
+from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
-from graphopt.torch._lazy.step import Step, open_step, step_for_call
+from graphopt.torch._lazy.step import Step, open_step
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
 

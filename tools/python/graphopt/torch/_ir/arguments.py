@@ -82,9 +82,7 @@ class Signature(NamedTuple):
     arguments: dict[str, Argument]
     returns: int
     returns_many: bool
-    needs_device: (
-        bool  # it has no tensor from which to take its result's, and the ops that passes add name none
-    )
+    needs_device: bool  # it has no tensor to take its result's from, and the ops that passes add name none
 
 
 @functools.cache

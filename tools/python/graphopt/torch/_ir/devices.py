@@ -1,4 +1,4 @@
-"""Maps devices to relative names in a program, so that one file serves every rank's card."""
+"""Maps devices to relative names in a program, so that one file serves every rank's GPU."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ HOST = torch.device("cpu")
 
 
 class Devices:
-    """The step's own device is named by its type, as `cuda`. Further cards are `cuda:1` and so on."""
+    """The step's own device is named by its type, as `cuda`. Further GPUs are `cuda:1` and so on."""
 
     def __init__(self, own: torch.device) -> None:
         self.own = with_index(own)
@@ -32,7 +32,7 @@ class Devices:
         self._by_name.setdefault(name, device)
 
     def find(self, name: str) -> torch.device:
-        """A card that holds no input is taken to be the step's own. Older files name that by its index."""
+        """A GPU that holds no input is taken to be the step's own. Older files name that by its index."""
         named = torch.device(name)
         return self._by_name.get(name, self.own if named.type == self.own.type else named)
 
@@ -52,7 +52,7 @@ class Devices:
             return "cpu"
         return f"{self.own.type}:{int(value['gpu'])}" if value.get("gpu") else str(self.own.type)
 
-    def card(self) -> str | None:
+    def gpu_model(self) -> str | None:
         """The model of the step's GPU, if that is a real one."""
         is_present = self.own.type == "cuda" and self.own.index < torch.cuda.device_count()
         return str(torch.cuda.get_device_name(self.own)) if is_present else None

@@ -92,7 +92,7 @@ def cpu_kernel(op: Any, given: dict[str, Any]) -> Facts:
 
 @functools.cache
 def host_results(op: Any) -> list[int]:
-    """Efficient attention's seed is on the host, although its fake kernel puts it on the card."""
+    """Efficient attention's seed is on the host, although its fake kernel puts it on the GPU."""
     is_attention = "efficient_attention" in op.overloadpacket.__name__
     return [
         slot for slot, result in enumerate(schema(op).returns) if is_attention and "philox" in result.name

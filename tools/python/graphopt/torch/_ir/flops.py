@@ -28,26 +28,13 @@ def _product_with_packed_weight(left: Tensor, *_: Any, out_val: Tensor, **__: An
     return int(2 * out_val.numel() * left.shape[-1])
 
 
-_OWN_FORMULAS: dict[str, Callable[..., int]] = (
-    dict.fromkeys(
-        [
-            "grouped_mm",
-            "_grouped_mm",
-            "_scaled_grouped_mm",
-            "_scaled_grouped_mm_v2",
-            "_scaled_mm_v2",
-            "_int_mm",
-        ],
-        _product,
-    )
-    | dict.fromkeys(["addbmm", "_addmm_activation"], _product_after_bias)
-    | dict.fromkeys(
-        ["_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"],
-        _product_with_packed_weight,
-    )
-)
-
-
+_GROUPED = ("grouped_mm", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+_PACKED = ("_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu")
+_OWN_FORMULAS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys([*_GROUPED, "_scaled_mm_v2", "_int_mm"], _product),
+    **dict.fromkeys(["addbmm", "_addmm_activation"], _product_after_bias),
+    **dict.fromkeys(_PACKED, _product_with_packed_weight),
+}
 _FUSED_ATTENTION = re.compile(r"aten\._(scaled_dot_product_)?(flash|efficient|cudnn|fused)_attention")
 
 

@@ -15,24 +15,12 @@ SAVE_GENERATOR = "graphopt.save_generator"
 PYTHON = "python."  # a higher-order op or other callable, which lives in this process only
 
 _OPERATORS = "abs add and_ eq floordiv ge gt le lt mod mul ne neg not_ or_ pos pow sub truediv"
-_SCALAR = (
-    {f"sym.{name}": getattr(operator, name) for name in _OPERATORS.split()}
-    | {f"sym.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")}
-    | {
-        f"sym.{name}": getattr(torch, name)
-        for name in [
-            "sym_float",
-            "sym_int",
-            "sym_ite",
-            "sym_max",
-            "sym_min",
-            "sym_not",
-            "sym_sum",
-            "_sym_sqrt",
-        ]
-    }
-    | {"sym.round": round, "sym.math_pow": math.pow}
-)
+_OF_TORCH = "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum _sym_sqrt"
+_SCALAR = {
+    f"sym.{name}": getattr(module, name)
+    for module, names in ((operator, _OPERATORS), (math, "ceil floor trunc sqrt"), (torch, _OF_TORCH))
+    for name in names.split()
+} | {"sym.round": round, "sym.math_pow": math.pow}
 _SCALAR_NAMES = {function: name for name, function in _SCALAR.items()}
 
 

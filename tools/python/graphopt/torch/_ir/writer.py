@@ -92,7 +92,7 @@ class ProgramWriter:
 
     def text(self, outputs: list[str], **header: Any) -> str:
         sizes = {"dims": self.spell.sizes} if self.spell.sizes else {}
-        header |= {"card": card} if (card := self.context.devices.card()) else {}
+        header |= {"card": gpu} if (gpu := self.context.devices.gpu_model()) else {}
         body = {"inputs": self.inputs, "ops": self.ops, "outputs": outputs}
         return json.dumps({"format": "graphopt", "version": 1} | header | sizes | body, separators=(",", ":"))
 

@@ -177,7 +177,8 @@ class Checkpoint:
             self._can_repeat &= tensor.lazy_storage.serial > self._own_storages
         elif not self._is_held(tensor):
             self._can_repeat &= is_plain(tensor) and tensor.nbytes <= _MOST_WRITTEN_BYTES
-            self._keep_contents(tensor) if self._can_repeat else None
+            if self._can_repeat:
+                self._keep_contents(tensor)
 
     def _keep_contents(self, tensor: Tensor) -> None:
         with self._step.syncs.suspended():
@@ -192,11 +193,8 @@ class Checkpoint:
             self._keep_contents(tensor)
 
     def _take_saved(self, first_node: int, returned: Any) -> None:
-        graph, recorder, slots = (
-            self._step.graph,
-            self._step.recorder,
-            autograd.saved_since(first_node, returned),
-        )
+        graph, recorder = self._step.graph, self._step.recorder
+        slots = autograd.saved_since(first_node, returned)
         self._outline, eager_bytes = [name for name, _ in slots], graph.budget.eager.bytes
         for position, (_, slot) in enumerate(slots):
             tensor = slot.data if slot.unpack_hook is None else None
@@ -230,8 +228,10 @@ class Checkpoint:
             with step.syncs.suspended():
                 value = graph.own(argument.value)
                 (data,) = step.syncs.real_tensors([graph.new_storage(value).tensor(value.meta)])
-                is_input = isinstance(value.owner().data, Input)
-                self._first.reads.append(data) if is_input else graph.memory.allocate(data)
+                if isinstance(value.owner().data, Input):
+                    self._first.reads.append(data)
+                else:
+                    graph.memory.allocate(data)
             tensor = data.detach().requires_grad_(argument.requires_grad)
             return tensor.clone() if argument.is_written else tensor
 

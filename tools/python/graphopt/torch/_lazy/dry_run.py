@@ -14,6 +14,7 @@ from graphopt.torch._compat import autograd, modules
 from graphopt.torch._compat.tensors import is_fake, tree_map_only
 from graphopt.torch._ir.devices import HOST
 from graphopt.torch._lazy.calls import Role, make_meta
+from graphopt.torch._lazy.entry import install
 from graphopt.torch._lazy.executor import Request
 from graphopt.torch._lazy.gpu_kernels import GpuKernels
 from graphopt.torch._lazy.limits import ModelState
@@ -48,6 +49,7 @@ def record_step(
     model: nn.Module, batch: Any, loss: Callable[..., Any], autocast: torch.dtype | None
 ) -> tuple[Program, int]:
     """The step as a program, and its peak in eager mode."""
+    install()
     step = Step(ModelState(Budget(bytes=0), Planner(""), None, is_quiet=True), HOST, _DrySyncPoints)
     step.graph.budget.has_calls = True
     args, kwargs = (

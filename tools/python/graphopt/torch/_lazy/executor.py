@@ -28,9 +28,7 @@ from graphopt.torch._lazy.tape import Location, Node, Tape, Value, ancestors, so
 class Request:
     """The values that a sync point needs. The gradients come one by one, and then all the others."""
 
-    gradients: list[list[Value]] = field(
-        default_factory=list
-    )  # each with the inputs that its hooks may write
+    gradients: list[list[Value]] = field(default_factory=list)  # each with the inputs that its hooks write
     stays: list[bool] = field(default_factory=list)  # by gradient: whether it stays allocated
     given: list[Value] = field(default_factory=list)  # to the caller, who may write them
     pinned: list[Value] = field(default_factory=list)  # which will never be computed again
@@ -158,7 +156,8 @@ class Executor:
         if not self._check_following() and not self._has_run:
             found = self._planner.learn(self._tape) if request.is_last else self._planner.predict(self._tape)
             try:
-                self._follow(*found, is_last=request.is_last) if found else None
+                if found:
+                    self._follow(*found, is_last=request.is_last)
             except GraphoptError as error:
                 # A step that is only expected may not come, and dynamic lengths leave fewer ways to tile.
                 if error.status != BUDGET_NOT_MET or (request.is_last and found and not found[1]):
@@ -173,7 +172,7 @@ class Executor:
                 return None
         with contextlib.suppress(
             Unavailable
-        ):  # as when the plan wants a parameter that FSDP has not gathered
+        ):  # as when FSDP has not gathered a parameter that the plan wants
             following.run.queue(len(request.gradients) + 1)
             if request.is_last:
                 following.pattern.latest = following.bindings()

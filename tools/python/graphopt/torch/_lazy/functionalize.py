@@ -80,7 +80,10 @@ def write(
         raise CannotDefer
     values, real = graph.add(call, operands), []
     for target, value in zip(targets, values[count:], strict=True):
-        _assign(graph, target, value) if is_lazy(target) else real.append((target, graph.new_tensor(value)))
+        if is_lazy(target):
+            _assign(graph, target, value)
+        else:
+            real.append((target, graph.new_tensor(value)))
     own = iter(
         fill(call.nesting[: len(call.nesting) - len(targets)], list(map(graph.new_tensor, values[:count])))
     )

@@ -87,7 +87,8 @@ class Graph:
             storage.owner = self.owner()
             self._storages.append(weakref.ref(storage))
         for value in sources(values):  # what that step computed for them is this step's to count
-            self.memory.allocate(value.data, eager_bytes=0) if isinstance(value.data, Tensor) else None
+            if isinstance(value.data, Tensor):
+                self.memory.allocate(value.data, eager_bytes=0)
 
     # Values
 
@@ -172,12 +173,8 @@ class Graph:
                 key.append((list, len(item)))
                 self._spell(item, key, operands, is_view)
             elif kind is float or kind is torch.device or kind in _CONSTANTS:
-                key.append(
-                    (
-                        kind,
-                        item.hex() if kind is float else with_index(item) if kind is torch.device else item,
-                    )
-                )
+                plain = item.hex() if kind is float else with_index(item) if kind is torch.device else item
+                key.append((kind, plain))
             else:  # such as a generator, whose state only its owner knows
                 raise CannotDefer
 
@@ -189,6 +186,7 @@ class Graph:
                 state = generator_of(call.device() if self.computes else torch.device("cpu")).get_state()
                 if self.computes:
                     draws.skip_over(call)
+                    self.memory.allocate(state, eager_bytes=0)
             operands = [*operands, self.tape.add_input(meta_of(state), Role.PARAMETER, state, True)]
         if self.streams:
             self._note_device(call.device())

@@ -59,9 +59,7 @@ class StepBudget:
     def limit(self, devices: Sequence[torch.device], *, is_last: bool, held: int = 0) -> Limit:
         """`held` is what the step has allocated already, on its own device."""
         budget, size = self._budget()
-        is_a_read = (
-            not self.has_calls and not self.has_backward
-        )  # of an earlier step's result, which must be right
+        is_a_read = not self.has_calls and not self.has_backward  # of an earlier step's result
         if budget.is_free_memory():
             sizes = tuple(free_memory(each) + held * (each == self.device) for each in devices)
             return Limit(sizes, is_free_memory=True, may_exceed=is_a_read)

@@ -10,9 +10,7 @@ from graphopt.torch._compat.tensors import dense_parts, storage_id
 from graphopt.torch._lazy.calls import Meta, Role, event_call, make_meta, meta_of, tensor_call
 from graphopt.torch._lazy.tape import Location, Tape
 
-SMALL_BYTES = (
-    4096  # as a loss is; an allocation this small is not planned for, and a result is never left lazy
-)
+SMALL_BYTES = 4096  # an allocation this small is not planned for, and such a result is never left lazy
 
 
 class EagerMemory:
@@ -36,9 +34,7 @@ class HeldMemory:
     def __init__(self, tape: Tape, device: torch.device, eager: EagerMemory) -> None:
         self._tape, self._device, self._eager = tape, device, eager
         self.bytes = 0
-        self.storages: dict[
-            int, tuple[Any, list[int]]
-        ] = {}  # by id: a weak reference, and its values' numbers
+        self.storages: dict[int, tuple[Any, list[int]]] = {}  # by id: a weak reference, and values' numbers
         self._freed: list[int] = []
 
     def size_of(self, meta: Meta) -> int:

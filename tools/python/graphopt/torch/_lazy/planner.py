@@ -128,9 +128,7 @@ class Planner:
         self._streak: tuple[Pattern | None, int] = (None, 0)  # the last step's, and how often in a row
         self._successors: dict[tuple[Pattern | None, int], Pattern] = {}
         self.plans_made, self.may_round = 0, "tile" in options.split()
-        self.on_plan: Callable[[str, str, Report], None] = lambda *_: (
-            None
-        )  # gets both programs and the report
+        self.on_plan: Callable[[str, str, Report], None] = lambda *_: None  # gets both programs
 
     def learn(self, tape: Tape, *, is_fixed: bool = False) -> tuple[Pattern, Bindings]:
         """With `is_fixed` the pattern is for this tape's lengths alone."""

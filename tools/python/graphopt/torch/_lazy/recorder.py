@@ -46,9 +46,7 @@ class Recorder:
         # By the sequence number of an autograd node: where its forward op was. None for a node from outside.
         self.locations: dict[int, Location | None] = {}
         self.counts = Counter[str]()  # of `collectives`, and of `unplanned` allocations
-        self.checkpointed: dict[
-            str, int
-        ] = {}  # the modules that are recomputed whole, with their results' bytes
+        self.checkpointed: dict[str, int] = {}  # modules that are recomputed whole, with their results' bytes
         self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []  # of each op but a view
         self.line = ""  # that a traced graph gives for its op, in place of the caller's
         self.is_eager = False  # in the second call of such a module

@@ -1,6 +1,6 @@
 """The report of a step."""
 
-from graphopt._core.cache import rewrite_cached
+from graphopt._core.cache import rewrite_cached, say
 from graphopt._core.reports import FitReport
 from graphopt.torch._lazy.executor import Executor
 from graphopt.torch._lazy.graph import Graph
@@ -12,7 +12,22 @@ _ALWAYS_ASSUMED = (
 )
 
 
-def summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> FitReport:
+def update_reports(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> None:
+    """A model's report is of its largest step. A piecewise one gives way to a like one that ran whole."""
+    peak, state = graph.budget.eager.peak, graph.budget.members[0]
+    if (report := state.report) is None:
+        report = _summarize(graph, executor, recorder, size)
+        if not state.is_quiet:
+            say(report.line())
+    elif peak > state.largest_peak or (
+        not executor.is_piecewise and peak >= state.largest_peak * (0.9 if report.is_frugal else 1)
+    ):
+        report = _summarize(graph, executor, recorder, size)
+    for member in graph.budget.members:
+        member.report, member.largest_peak = report, max(state.largest_peak, peak)
+
+
+def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> FitReport:
     budget, plans = graph.budget, executor.plans
     planner, main = budget.members[0].planner, max(plans, key=lambda plan: plan.load, default=None)
     seconds = sum(plan.seconds() for plan in plans)

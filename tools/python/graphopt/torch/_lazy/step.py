@@ -10,20 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from graphopt._core.cache import say
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.collector import without_collecting
 from graphopt.torch._compat.tensors import is_plain, storage_id, tree_leaves
 from graphopt.torch._ir.effects import Effect, effect_of, tensors_in
-from graphopt.torch._lazy import barrier, composites
 from graphopt.torch._lazy.gradients import BackwardPass, is_in_recorded_pass
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.limits import ModelState, StepBudget
 from graphopt.torch._lazy.recorder import Recorder, call_on_real_tensors
-from graphopt.torch._lazy.reports import summarize
+from graphopt.torch._lazy.reports import update_reports
 from graphopt.torch._lazy.results import begin_last_sync
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
@@ -34,19 +31,15 @@ _MOST_TEACHERS = 8
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.steps: list[
-            weakref.ref[Step]
-        ] = []  # those that may have lazy tensors; only the last may be open
+        self.steps: list[weakref.ref[Step]] = []  # that may have lazy tensors; only the last may be open
 
 
 _thread = _Thread()
 
 
-def _live_steps() -> list["Step"]:
-    steps = (ref() for ref in _thread.steps)
-    found = [step for step in steps if step is not None and (step.is_open or step.graph.lazy_storages())]
-    _thread.steps = list(map(weakref.ref, found))
-    return found
+def live_steps() -> list["Step"]:
+    steps = filter(None, (ref() for ref in _thread.steps))
+    return [step for step in steps if step.is_open or step.graph.lazy_storages()]
 
 
 def open_step() -> "Step | None":
@@ -54,22 +47,7 @@ def open_step() -> "Step | None":
     return step if step is not None and step.is_open else None
 
 
-def step_for_call(state: ModelState, device: torch.device) -> "Step":
-    """The step that a model's call joins."""
-    step = open_step()
-    if step is not None and (step.syncs.batch is not None or step.is_abandoned()):
-        step.drain() if step.syncs.batch else step.finish()
-    if step is None or not step.is_open:
-        step = Step(state, device)
-    budget = step.graph.budget
-    if state not in budget.members or not budget.has_calls:
-        budget.members += [state] * (state not in budget.members)
-        budget.earlier_gradients = sum(member.gradient_bytes() for member in budget.members)
-    budget.has_calls = True
-    return step
-
-
-class _Mode(dispatch.TorchDispatchMode):
+class RecordingMode(dispatch.TorchDispatchMode):
     """Hands each op to a step. Only with it does a step see ops on real tensors, such as a model's first."""
 
     supports_higher_order_operators = True
@@ -91,15 +69,14 @@ class _Mode(dispatch.TorchDispatchMode):
 
 class Step:
     def __init__(self, state: ModelState, device: torch.device, syncs: type[SyncPoints] = SyncPoints) -> None:
-        _install()
         self.graph = Graph(self, StepBudget(state, device), is_dry=syncs is not SyncPoints)
-        self.syncs = syncs(self.graph, _Mode)
+        self.syncs = syncs(self.graph, RecordingMode)
         self.recorder = Recorder(self.graph, self.syncs)
         self.is_open = True
         self._first_call: list[weakref.ref[Storage]] | None = None  # the storages that it has left
         self._calls_without_graph = 0
         self._size = 0  # of the budget, when the last sync point was planned
-        _thread.steps = [*map(weakref.ref, _live_steps()), weakref.ref(self)]
+        _thread.steps = [*map(weakref.ref, live_steps()), weakref.ref(self)]
 
     def successor(self, *used: Storage) -> "Step":
         """The step in which this one's lazy tensors are used now."""
@@ -134,13 +111,13 @@ class Step:
         recorder.locations.setdefault(autograd.latest_sequence_number(), None)
         recorder.scopes = [] if scope is None else [*outer, scope]
         try:
-            with nullcontext() if dispatch.is_active(_Mode) else _Mode(self):
+            with nullcontext() if dispatch.is_active(RecordingMode) else RecordingMode(self):
                 yield
         finally:
             recorder.scopes = outer
 
     def is_in_call(self) -> bool:
-        return bool(self.recorder.scopes) and dispatch.is_active(_Mode)
+        return bool(self.recorder.scopes) and dispatch.is_active(RecordingMode)
 
     def call(self, scope: str, function: Callable[[], Any], batch: Sequence[Tensor]) -> Any:
         """The outermost call of a module."""
@@ -181,7 +158,7 @@ class Step:
                 and effect_of(op) is not Effect.UNKNOWN
                 and dispatch.is_composite(op)
             ):
-                with _Mode(self):  # autograd would have decomposed it
+                with RecordingMode(self):  # autograd would have decomposed it
                     return dispatch.call_composite(op, args, kwargs)
             for tensor in tensors_in([args, list(kwargs.values())]) if has_lazy else ():
                 if type(tensor) is LazyTensor and tensor.lazy_storage.owner is not self:
@@ -279,7 +256,7 @@ class Step:
         had_backward, budget.has_backward = budget.has_backward, True
         self.syncs.executor.may_run_ahead = True
         backward = BackwardPass(
-            graph, self.syncs, _Mode, functools.partial(self._begin_last_sync, True) if ends else None
+            graph, self.syncs, RecordingMode, functools.partial(self._begin_last_sync, True) if ends else None
         )
         try:
             # On one thread, the ops of several devices come in the same order at every step.
@@ -292,7 +269,9 @@ class Step:
                 self.recording(None),
             ):
                 returned = run()
-            self.finish() if ends else self.drain()
+            self.drain()
+            if ends:
+                self.finish()
         except BaseException as error:
             if is_outermost:
                 self._abort(error)
@@ -354,83 +333,17 @@ class Step:
 
     def _close(self) -> None:
         self.is_open = False
-        budget, executor = self.graph.budget, self.syncs.executor
-        state = budget.members[0]
-        if budget.has_backward and executor.has_finished:
-            # A step that ran piecewise gives way to one of about its size that was planned whole.
-            share = 0.9 if state.report and state.report.is_frugal and not executor.is_piecewise else 1
-            is_as_reported = (
-                state.report and executor.is_piecewise and budget.eager.peak == state.largest_peak
-            )
-            report = state.report
-            if report is None or (budget.eager.peak >= share * state.largest_peak and not is_as_reported):
-                report = summarize(self.graph, executor, self.recorder, self._size)
-            if state.report is None and not state.is_quiet:
-                say(report.line())
-            for member in budget.members:
-                member.report, member.largest_peak = report, max(state.largest_peak, budget.eager.peak)
+        executor = self.syncs.executor
+        if self.graph.budget.has_backward and executor.has_finished:
+            update_reports(self.graph, executor, self.recorder, self._size)
         executor.close()
         self.graph.copies.clear()
 
     def _make_ordinary(self, only: list[Storage] | None) -> None:
         if not dispatch.is_being_transformed():
             for storage in self.graph.storages() if only is None else only:
-                storage.make_ordinary() if storage.real is not None else None
+                storage.make_ordinary()
 
 
 def _awaits_backward(storages: list[Storage]) -> bool:
     return any(tensor.requires_grad for storage in storages for tensor in storage.tensors())
-
-
-def _run_engine(
-    engine: Callable[..., Any],
-    roots: Any,
-    gradients: Any,
-    retains: bool,
-    creates: bool,
-    *rest: Any,
-    **options: Any,
-) -> Any:
-    """Takes the place of autograd's engine. A pass through no recorded op goes straight to that."""
-    run = functools.partial(engine, roots, gradients, retains, creates, *rest, **options)
-    owners: list[Any] = [root.lazy_storage.owner for root in roots if is_lazy(root)]
-    if not (steps := [*owners, *_live_steps()]) or dispatch.is_being_traced():
-        return run()
-    nodes = autograd.nodes_under(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
-    steps = [step for step in steps if step in owners or any(map(step.has_recorded, nodes))]
-    if not steps:
-        return run()
-    step = steps[0].successor()
-    for earlier in dict.fromkeys(other for other in steps if not other.is_open):
-        step.adopt(earlier)
-        with step.suspended():
-            step.graph.memory.take_over(earlier.graph.memory)
-    return step.backward(run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False))
-
-
-def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """An optimizer's kernels may take addresses in C++, which the write barrier does not see."""
-    if dispatch.is_being_traced() or not barrier.is_watching():
-        return
-    parameters = [
-        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
-    ]
-    step = open_step()
-    # A call that gets no backward pass leaves its step open, and the update would copy all that it has read.
-    if (
-        step
-        and not step.recorder.scopes
-        and not is_in_recorded_pass()
-        and any(step.graph.inputs_in(parameters))
-    ):
-        step.finish()
-    for parameter in parameters:
-        barrier.announce(barrier.Access.WRITE, parameter)
-
-
-@functools.cache
-def _install() -> None:
-    barrier.install()
-    composites.install(_Mode)
-    autograd.wrap_engine(_run_engine)
-    register_optimizer_step_pre_hook(_before_update)

@@ -17,9 +17,7 @@ from graphopt.torch._lazy.calls import Call, Meta
 from graphopt.torch._lazy.memory import EagerMemory
 from graphopt.torch._lazy.tape import Value
 
-Views = tuple[
-    tuple[Call, int], ...
-]  # the calls that lead from a storage to a view, each with a result's slot
+Views = tuple[tuple[Call, int], ...]  # the calls from a storage to a view, each with a result's slot
 serials = itertools.count()
 before_hooks: list[Callable[[], None]] = []  # called before each hook on a lazy tensor
 
@@ -82,7 +80,7 @@ class Storage:
 
     def make_ordinary(self) -> None:
         """Turns the caller's objects for a materialized storage into plain tensors."""
-        for tensor in self.tensors():
+        for tensor in self.tensors() if self.real is not None else ():
             # PyTorch refuses for a tensor that retains its gradient, which stays a name for its data.
             with contextlib.suppress(RuntimeError):
                 tensor.become_ordinary()

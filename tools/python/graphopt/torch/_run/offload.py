@@ -1,7 +1,7 @@
-"""The ops that offload: copies between a card and pinned memory, on a stream beside the kernels.
+"""The ops that offload: copies between a GPU and pinned memory, on a stream beside the kernels.
 
 The program's own `wait` ops order the two streams. So the allocator may reuse a block as soon as it is
-freed, however far the host runs ahead. With `record_stream` it would have to wait for the card.
+freed, however far the host runs ahead. With `record_stream` it would have to wait for the GPU.
 """
 
 import functools
@@ -16,15 +16,15 @@ from graphopt.torch._compat.tensors import is_fake
 from graphopt.torch._ir.operators import operator
 from graphopt.torch._run.pinning import PinnedPool
 
-_waits = WeakIdKeyDictionary()  # for each storage on a card that is being copied: a function that waits
+_waits = WeakIdKeyDictionary()  # for each storage on a GPU that is being copied: a function that waits
 _homes = WeakIdKeyDictionary()  # for an offloaded storage: the device that it came from
 
 
 class _Link:
     """One stream for both directions, so a fetch cannot overtake the copy that it reads."""
 
-    def __init__(self, card: torch.device) -> None:
-        self.stream = torch.cuda.Stream(card)
+    def __init__(self, gpu: torch.device) -> None:
+        self.stream = torch.cuda.Stream(gpu)
         self.pool = PinnedPool(self.stream)
 
     def copy(self, target: Tensor, source: Tensor, overlap: bool) -> None:
@@ -32,13 +32,13 @@ class _Link:
         self.stream.wait_stream(kernels)
         with torch.cuda.stream(self.stream):
             target.copy_(source, non_blocking=True)
-        on_card = source if source.is_cuda else target
+        on_gpu = source if source.is_cuda else target
         # As a finalizer, it also waits if an exception frees the storage before the program's wait.
-        finish = weakref.finalize(on_card.untyped_storage(), kernels.wait_event, self.stream.record_event())
+        finish = weakref.finalize(on_gpu.untyped_storage(), kernels.wait_event, self.stream.record_event())
         finish.atexit = False
-        _waits[on_card.untyped_storage()] = finish
+        _waits[on_gpu.untyped_storage()] = finish
         if not overlap:
-            wait(on_card)
+            wait(on_gpu)
 
 
 _link = functools.cache(_Link)

@@ -1,7 +1,7 @@
 """Pinned host memory of exactly the size asked for.
 
 PyTorch's pinned allocator rounds each buffer up to a power of two, and takes fresh ones whenever the host is
-ahead of the card, so it can hold several times what `host_memory` allows.
+ahead of the GPU, so it can hold several times what `host_memory` allows.
 """
 
 import ctypes

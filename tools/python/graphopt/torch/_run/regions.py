@@ -14,11 +14,7 @@ from graphopt.torch._ir.writer import Json
 from graphopt.torch._run.reader import ProgramReader, origin_of
 
 YIELD = "graphopt.yield"  # returns its first `count` operands to the caller; the others only stay allocated
-BARRIER, ALLOCATE, RELEASE = (
-    "graphopt.barrier",
-    "graphopt.allocate",
-    "graphopt.release",
-)  # for the planner alone
+BARRIER, ALLOCATE, RELEASE = "graphopt.barrier", "graphopt.allocate", "graphopt.release"  # these never run
 _MOST_OPS = 32
 
 

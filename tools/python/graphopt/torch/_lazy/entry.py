@@ -1,0 +1,87 @@
+"""Where a script enters a step: at a model's call, at autograd's engine, and at an optimizer's update."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from graphopt.torch._compat import autograd, dispatch
+from graphopt.torch._lazy import barrier, composites
+from graphopt.torch._lazy.gradients import is_in_recorded_pass
+from graphopt.torch._lazy.limits import ModelState
+from graphopt.torch._lazy.step import RecordingMode, Step, live_steps, open_step
+from graphopt.torch._lazy.tensor import is_lazy
+
+
+def step_for_call(state: ModelState, device: torch.device) -> Step:
+    """The step that a model's call joins."""
+    install()
+    if (step := open_step()) is not None:
+        step.drain()
+        if step.is_open and step.is_abandoned():
+            step.finish()
+    if step is None or not step.is_open:
+        step = Step(state, device)
+    budget = step.graph.budget
+    if state not in budget.members or not budget.has_calls:
+        budget.members += [state] * (state not in budget.members)
+        budget.earlier_gradients = sum(member.gradient_bytes() for member in budget.members)
+    budget.has_calls = True
+    return step
+
+
+def _run_engine(
+    engine: Callable[..., Any],
+    roots: Any,
+    gradients: Any,
+    retains: bool,
+    creates: bool,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Takes the place of autograd's engine. A pass through no recorded op goes straight to that."""
+    run = functools.partial(engine, roots, gradients, retains, creates, *rest, **options)
+    owners: list[Any] = [root.lazy_storage.owner for root in roots if is_lazy(root)]
+    if not (steps := [*owners, *live_steps()]) or dispatch.is_being_traced():
+        return run()
+    nodes = autograd.nodes_under(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+    steps = [step for step in steps if step in owners or any(map(step.has_recorded, nodes))]
+    if not steps:
+        return run()
+    step = steps[0].successor()
+    for earlier in dict.fromkeys(other for other in steps if not other.is_open):
+        step.adopt(earlier)
+        with step.suspended():
+            step.graph.memory.take_over(earlier.graph.memory)
+    return step.backward(run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False))
+
+
+def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """An optimizer's kernels may take addresses in C++, which the write barrier does not see."""
+    if dispatch.is_being_traced() or not barrier.is_watching():
+        return
+    parameters = [
+        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
+    step = open_step()
+    # A call that gets no backward pass leaves its step open, and the update would copy all that it has read.
+    if (
+        step
+        and not step.recorder.scopes
+        and not is_in_recorded_pass()
+        and any(step.graph.inputs_in(parameters))
+    ):
+        step.finish()
+    for parameter in parameters:
+        barrier.announce(barrier.Access.WRITE, parameter)
+
+
+@functools.cache
+def install() -> None:
+    barrier.install()
+    composites.install(RecordingMode)
+    autograd.wrap_engine(_run_engine)
+    register_optimizer_step_pre_hook(_before_update)

@@ -123,10 +123,11 @@ Polynomial scratch_formula(const Program& program, const std::vector<OpId>& prod
   if (program.ignored_gpus[op.results.empty() ? 0 : program.values[op.results[0]].gpu]) return 0;
   const Measurement* measured = measurement_of(program, op);
   if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
-  constexpr std::string_view kWrapped = "python.";  // as an op is that runs under settings of its own
+  constexpr std::string_view kWrapped =
+      "wrapped.";  // before the name of an op that runs under settings of its own
   if (op.facts.kernel != KernelKind::Unknown && op.name.starts_with(kWrapped)) {
     Op bare = op;
-    bare.name = "aten." + op.name.substr(kWrapped.size()) + ".default";
+    bare.name = op.name.substr(kWrapped.size());
     return scratch_formula(program, producers, bare);
   }
   // An ATen op's rule is for the kernel that the file names.

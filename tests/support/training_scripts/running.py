@@ -81,7 +81,10 @@ def _act(run: Run, position: int, action: Action, names: dict[str, Any]) -> None
             exec(code, names)
     except Exception as error:
         run.raised[position] = Raised(type(error), " ".join(str(error).split()))
-        if isinstance(error, graphopt.GraphoptError):
+        if isinstance(error, graphopt.GraphoptError) and error.status in (
+            None,
+            3,
+        ):  # or the executable failed
             run.refused_at = position
     mark(f"after {position}")
 

@@ -19,11 +19,6 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def is_in_custom_forward() -> bool:
-    """Whether the `forward` of a `torch.autograd.Function` is running."""
-    return not torch._C._is_fwd_grad_enabled()
-
-
 def accumulated_leaf(node: Node) -> Tensor | None:
     """The tensor whose `grad` this node sets, if it is such a node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
@@ -97,15 +92,15 @@ def saved_slots(node: Node) -> Iterator[Any]:
         yield from (each for each in (saved if isinstance(saved, tuple) else (saved,)) if each is not None)
 
 
-def saved_since(first_node: int, results: Any) -> list[tuple[str, Any]]:
-    """The `SavedTensor`s of the later nodes under these results, in order, each with its node's name."""
+def saved_since(first_node: int, results: Any) -> list[tuple[Node, Any]]:
+    """The `SavedTensor`s of the later nodes under these results, in order, each with its node."""
 
     def is_later(node: Node) -> bool:
         return accumulated_leaf(node) is None and sequence_number(node) > first_node
 
     roots = [leaf.grad_fn for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
     nodes = sorted(nodes_under(roots, is_later), key=sequence_number)
-    return [(node.name(), slot) for node in nodes for slot in saved_slots(node)]
+    return [(node, slot) for node in nodes for slot in saved_slots(node)]
 
 
 def unpack_saved(slot: Any) -> Tensor:

@@ -44,6 +44,12 @@ def is_active(kind: type) -> bool:
     return any(type(mode) is kind for mode in _get_current_dispatch_mode_stack())
 
 
+def is_in_selective_checkpoint() -> bool:
+    return any(
+        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
+    )
+
+
 def without_mode(kind: type) -> AbstractContextManager[Any]:
     """Suspends the innermost mode if it is of this class."""
     return _pop_mode_temporarily() if type(_get_current_dispatch_mode()) is kind else nullcontext()

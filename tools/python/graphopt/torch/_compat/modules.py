@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
@@ -20,6 +21,7 @@ _WATCHERS = (
     "torch.distributed._tools.mod_tracker",
     "transformers.utils.output_capturing",
 )
+torch.jit._recursive.ignored_attributes.append("_compiled_call_impl")  # or a fitted model cannot be scripted
 
 
 def module_hooks(module: nn.Module) -> list[Any]:

@@ -37,11 +37,20 @@ _GETTERS = [getter for getter, _ in _ACCESSORS]
 
 
 def current_settings() -> Settings:
-    return tuple([getter() for getter in _GETTERS])
+    """The last item is for autocast, which has done with a built-in op by the time that a mode sees it."""
+    return *[getter() for getter in _GETTERS], ()
+
+
+def settings_of_custom_op() -> Settings:
+    """Call it from a dispatch mode. The ops inside a custom op are under its caller's autocast."""
+    with torch.overrides.enable_reentrant_dispatch():
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        autocasts = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+    return *current_settings()[:-1], autocasts
 
 
 def _change(old: Settings, new: Settings) -> None:
-    for (_, setter), was, wanted in zip(_ACCESSORS, old, new, strict=True):
+    for (_, setter), was, wanted in zip(_ACCESSORS, old, new, strict=False):
         if was != wanted:
             setter(*(wanted if isinstance(wanted, tuple) else [wanted]))
 
@@ -49,11 +58,12 @@ def _change(old: Settings, new: Settings) -> None:
 @contextlib.contextmanager
 def under_settings(settings: Settings) -> Iterator[None]:
     present = current_settings()
-    _change(present, settings)
-    try:
+    with contextlib.ExitStack() as stack:
+        _change(present, settings)
+        stack.callback(_change, settings, present)
+        for kind, dtype in settings[-1]:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
         yield
-    finally:
-        _change(settings, present)
 
 
 def current_stream_id(device: torch.device) -> int:

@@ -14,9 +14,10 @@ from torch import Tensor, fx, nn
 from graphopt._core.budgets import Budget
 from graphopt._core.executable import parse_pipeline
 from graphopt.torch._compat import autograd
-from graphopt.torch._compat.tensors import version_of
+from graphopt.torch._compat.tensors import storage_id, version_of
 from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.barrier import WriteFlag
+from graphopt.torch._lazy.calls import meta_of
 from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
@@ -66,10 +67,13 @@ class RecordedGraph:
         def enter(arg: Any, is_written: bool) -> Any:
             if not isinstance(arg, Tensor):
                 return arg
-            value, flag = step.graph.copies.get(arg, (None, None))
+            value, flag, memory = step.graph.copies.get(arg, (None, None, None))
             if value is None and arg.grad_fn is not None and type(arg) is Tensor:
                 step.graph.memory.allocate(arg)  # the step holds what the code between its graphs has made
-            return arg if value is None or is_written or flag.is_set else _Enter.apply(step, value, arg)
+            is_same = (
+                value is not None and not flag.is_set and memory == (storage_id(arg), meta_of(arg))
+            )  # `data` may be assigned
+            return _Enter.apply(step, value, arg) if is_same and not is_written else arg
 
         results = list(_Locating(self._gm, step).run(*map(enter, args, self._is_written)))
         lazy = {at: each for at, each in enumerate(results) if type(each) is LazyTensor}
@@ -127,7 +131,11 @@ class _Leave(torch.autograd.Function):
             ]
             tensors = [each.data for each in step.syncs.real_tensors(copies, copies)]
         for at, value in values.items():
-            graph.copies[tensors[at]] = (value, WriteFlag(tensors[at]))
+            graph.copies[tensors[at]] = (
+                value,
+                WriteFlag(tensors[at]),
+                (storage_id(tensors[at]), meta_of(tensors[at])),
+            )
         ctx.mark_non_differentiable(
             *(real for real, each in zip(tensors, results, strict=True) if not each.requires_grad)
         )

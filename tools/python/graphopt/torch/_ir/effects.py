@@ -70,6 +70,12 @@ def is_recurrent(op: Any) -> bool:
     return "_rnn" in op.__name__
 
 
+@functools.cache
+def is_custom(op: Any) -> bool:
+    is_ours = not isinstance(op, OpOverload) or op.namespace in ("graphopt", *COLLECTIVE_NAMESPACES)
+    return not is_ours and not is_built_in(op)
+
+
 def is_built_in(op: Any) -> bool:
     return op.namespace in ("aten", "prim", "prims", "inductor", "mkl", "mkldnn", "onednn")
 
@@ -106,12 +112,6 @@ def _writable_names(op: OpOverload) -> list[str]:
 
 def may_write(op: OpOverload) -> bool:
     return bool(_writable_names(op))
-
-
-@functools.cache
-def has_effects(op: Any) -> bool:
-    """Whether it may write or draw."""
-    return isinstance(op, OpOverload) and (may_write(op) or Tag.nondeterministic_seeded in op.tags)
 
 
 def written_names(op: OpOverload, given: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from graphopt.torch._compat.tensors import OpNamespace, OpOverload, OpOverloadPa
 BOUNDARY = "graphopt.boundary"
 SAVE_GENERATOR = "graphopt.save_generator"
 PYTHON = "python."  # a higher-order op or other callable, which lives in this process only
+WRAPPED = "wrapped."  # before the name of an operator that runs under settings of its own
 
 _OPERATORS = "abs add and_ eq floordiv ge gt le lt mod mul ne neg not_ or_ pos pow sub truediv"
 _OF_TORCH = "sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum _sym_sqrt"

@@ -5,6 +5,7 @@ known only when the call has returned. So the tensors that the call has saved ar
 nodes, and the module is called again when the backward pass asks for one of them.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -16,18 +17,18 @@ from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
-from graphopt.torch._compat.tensors import base_of, is_plain, storage_id, tree_leaves
-from graphopt.torch._ir import effects
+from graphopt.torch._compat.tensors import is_plain, storage_id, tree_leaves
 from graphopt.torch._lazy import barrier
 from graphopt.torch._lazy.barrier import Access
 from graphopt.torch._lazy.graph import Graph
-from graphopt.torch._lazy.inputs import Input, have_same_bits, may_change_unseen
+from graphopt.torch._lazy.inputs import Input, may_change_unseen
 from graphopt.torch._lazy.memory import SMALL_BYTES
+from graphopt.torch._lazy.observer import Observer
 from graphopt.torch._lazy.recorder import Recorder
 from graphopt.torch._lazy.replay import Surroundings, map_structure
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tape import Location, Value
-from graphopt.torch._lazy.tensor import LazyTensor, is_lazy, serials
+from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
 
 _MOST_WRITTEN_BYTES = 2**16  # of a real tensor that a call writes; running statistics are smaller
 
@@ -49,52 +50,8 @@ class _Argument:
 
     value: Value
     requires_grad: bool
+    kind: type[Tensor]
     is_written: bool = False
-
-
-class _Observer:
-    """Notes what the ops of a call take from outside it."""
-
-    def __init__(self, graph: Graph, before_write: Callable[[Any], None]) -> None:
-        self._memory, self._before_write = graph.memory, before_write
-        self.floats: set[str] = set()
-        self.reads: list[Tensor] = []
-        self.data: dict[Tensor, Tensor] = {}  # what each tensor's `data` was, as that may be assigned
-        self.effects = 0
-
-    def __call__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        for item in effects.leaves([args, list(kwargs.values())]):
-            if type(item) is float:
-                self.floats.add(item.hex())
-            elif isinstance(item, torch.Generator):
-                self._before_write(item)
-            elif type(item) in (Tensor, nn.Parameter) and is_plain(item) and not self._memory.holds(item):
-                self.reads.append(item)
-                self.note_data(base_of(item))
-        self.effects += effects.has_effects(op)
-        for tensor in effects.written_tensors(op, args, kwargs):
-            self._before_write(tensor)
-
-    def note_data(self, tensor: Tensor) -> None:
-        if tensor not in self.data and dispatch.has_own_memory(tensor) and is_plain(tensor):
-            with dispatch.without_modes():
-                self.data[tensor] = tensor.data
-
-    def agrees_with(self, first: "_Observer") -> bool:
-        known = set(map(storage_id, (*first.reads, *first.data.values())))
-        new = (each for each in self.reads if storage_id(each) not in known and not each.requires_grad)
-        return self.floats <= first.floats and all(
-            any(have_same_bits(a, b) for b in first.reads) for a in new
-        )
-
-    @contextmanager
-    def watching(self, recorder: Recorder) -> Iterator[None]:
-        recorder.observers.append(self)
-        try:
-            yield
-        finally:
-            recorder.observers.remove(self)
-            del self._before_write
 
 
 class _Saved:
@@ -110,15 +67,20 @@ class _Saved:
         return self.tensor
 
 
+def _drop(ref: weakref.ref[_Saved], *_: Any) -> None:
+    """After its node has run. A graph that is retained would otherwise keep every recomputed tensor."""
+    if (saved := ref()) is not None:
+        saved.tensor = None
+
+
 class Checkpoint:
     def __init__(self, step: Host, module: nn.Module, scope: str, call: Callable[..., Any]) -> None:
         self._step, self._module, self._scope, self._call = step, module, scope, call
-        self._own_storages = next(serials)  # the first that the call makes
         self._lazy_arguments: dict[int, _Argument] = {}  # by their storages' serial numbers
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # real tensors, each with its earlier contents
         self._can_repeat, self._is_repeating = True, False
         self._saved: dict[int, weakref.ref[_Saved]] = {}  # by position among all that the call saved
-        self._eager_bytes = 0
+        self._eager_bytes, self._rounding = 0, 0.0
 
     def run(self, args: Any, kwargs: dict[str, Any], siblings: int) -> Any:
         """Makes the call. `siblings` is the number of modules like it, which may each hold as much."""
@@ -128,7 +90,7 @@ class Checkpoint:
             self._surroundings = Surroundings(self._module, set(graph.streams))
         held, counts = graph.memory.bytes - sum(recorder.checkpointed.values()), recorder.counts.copy()
         first_node = autograd.latest_sequence_number()
-        self._first = first = _Observer(graph, self._before_write_in_call)
+        self._first = first = Observer(graph.memory, self._before_write_in_call)
         for tensor in (*self._module.parameters(), *self._module.buffers()):
             first.note_data(tensor)
         with first.watching(recorder), self._surroundings.noting_hooks(lambda: first.effects):
@@ -154,7 +116,9 @@ class Checkpoint:
             dispatch.has_own_memory(tensor) and is_plain(tensor) and graph.memory.holds(tensor)
         ):
             return tensor
-        argument = _Argument(graph.value_of(tensor), tensor.requires_grad, is_written=not is_own)
+        argument = _Argument(
+            graph.value_of(tensor), tensor.requires_grad, Tensor if is_own else type(tensor), not is_own
+        )
         argument.value.owner().is_read = True
         if is_own:
             self._lazy_arguments[tensor.lazy_storage.serial] = argument
@@ -174,7 +138,7 @@ class Checkpoint:
         elif type(tensor) is LazyTensor and tensor.lazy_storage.serial in self._lazy_arguments:
             self._lazy_arguments[tensor.lazy_storage.serial].is_written = True
         elif type(tensor) is LazyTensor:
-            self._can_repeat &= tensor.lazy_storage.serial > self._own_storages
+            self._can_repeat &= tensor.lazy_storage.serial > self._first.first_storage
         elif not self._is_held(tensor):
             self._can_repeat &= is_plain(tensor) and tensor.nbytes <= _MOST_WRITTEN_BYTES
             if self._can_repeat:
@@ -195,13 +159,16 @@ class Checkpoint:
     def _take_saved(self, first_node: int, returned: Any) -> None:
         graph, recorder = self._step.graph, self._step.recorder
         slots = autograd.saved_since(first_node, returned)
-        self._outline, eager_bytes = [name for name, _ in slots], graph.budget.eager.bytes
-        for position, (_, slot) in enumerate(slots):
+        self._outline, eager_bytes = [node.name() for node, _ in slots], graph.budget.eager.bytes
+        for position, (node, slot) in enumerate(slots):
             tensor = slot.data if slot.unpack_hook is None else None
             if tensor is not None and self._is_held(tensor) and not isinstance(tensor, nn.Parameter):
                 saved = _Saved(self, tensor)
                 self._saved[position] = weakref.ref(saved)
                 slot.register_hooks(lambda _, saved=saved: saved, _Saved.unpack)
+                node.register_hook(functools.partial(_drop, self._saved[position]))
+                if tensor.is_floating_point():
+                    self._rounding = max(self._rounding, torch.finfo(tensor.dtype).eps)
         if not self._saved:
             return
         tensor = None
@@ -209,8 +176,9 @@ class Checkpoint:
         graph.budget.eager.add(self._eager_bytes)
         for each in self._first.data.values():
             barrier.watch(each, self)
-        storages = [each for each in graph.lazy_storages() if each.serial > self._own_storages]
+        storages = [each for each in graph.lazy_storages() if each.serial > self._first.first_storage]
         self._step.syncs.pin([each for each in storages if each.is_held_by_caller()])
+        self._first.note_results(returned, self._step.syncs)
         pinned = sum(each.value.meta.nbytes for each in storages if each.value and each.value.node is None)
         recorder.checkpointed[self._scope] = recorder.checkpointed.get(self._scope, 0) + pinned
         for number in range(first_node + 1, autograd.latest_sequence_number() + 1):
@@ -233,9 +201,10 @@ class Checkpoint:
                 else:
                     graph.memory.allocate(data)
             tensor = data.detach().requires_grad_(argument.requires_grad)
-            return tensor.clone() if argument.is_written else tensor
+            tensor = tensor.clone() if argument.is_written else tensor
+            return tensor if argument.kind in (Tensor, LazyTensor) else tensor.as_subclass(argument.kind)
 
-        again, was_eager = _Observer(graph, lambda _: None), recorder.is_eager
+        again, was_eager = Observer(graph.memory, lambda _: None), recorder.is_eager
         with self._earlier_contents(step), self._surroundings.restored(), step.recording(self._scope):
             self._eager_bytes, recorder.is_eager = 0, True
             try:
@@ -245,8 +214,10 @@ class Checkpoint:
                     slots = autograd.saved_since(first_node, returned := self._call(*args, **kwargs))
             finally:
                 recorder.is_eager = was_eager
+        again.note_results(returned, step.syncs)
         with step.syncs.suspended():
-            is_same = [name for name, _ in slots] == self._outline and again.agrees_with(self._first)
+            is_same = [node.name() for node, _ in slots] == self._outline
+            is_same = is_same and again.agrees_with(self._first, self._rounding)
         for position, ref in self._saved.items():
             if is_same and (saved := ref()) is not None:
                 saved.tensor = autograd.unpack_saved(slots[position][1]).detach()

@@ -21,6 +21,7 @@ def install(mode: type) -> None:
     dispatch.before_composite(aten._has_compatible_shallow_copy_type.default, _before_data_is_assigned)
     dispatch.before_composite(aten.ctc_loss.Tensor, functools.partial(_ctc_loss, mode))
     dispatch.before_composite(aten.cross_entropy_loss.default, functools.partial(_cross_entropy, mode))
+    dispatch.before_composite(aten.tensor_split.tensor_indices_or_sections, _tensor_split)
     for op in _TAKE_ADDRESSES:
         dispatch.before_composite(op, functools.partial(_run_eagerly, mode, op))
 
@@ -63,3 +64,11 @@ def _cross_entropy(mode: type, *args: Any, **kwargs: Any) -> Any:
         return None
     with dispatch.without_mode(mode):
         return dispatch.call_composite(aten.cross_entropy_loss.default, args, kwargs)
+
+
+def _tensor_split(tensor: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return (
+        torch.tensor_split(tensor, positions.tolist(), *args, **kwargs)
+        if type(positions) is LazyTensor
+        else None
+    )

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphopt.torch._lazy.calls import Call
+from graphopt.torch._ir.effects import leaves
+from graphopt.torch._lazy.calls import Call, Meta, meta_of
 from graphopt.torch._run.rng import generator_of
 
 States = dict[torch.Generator, Tensor]
-_custom_draws: dict[Any, bool] = {}  # a custom op may draw without saying so
+# By a custom op's kind of call. It may draw without saying so, or give other types than its fake kernel.
+_must_run_now: dict[Any, bool] = {}
 
 
 def skip_over(call: Call) -> None:
@@ -45,12 +47,12 @@ def _count(call: Call) -> int:
 
 
 def _kind(call: Call) -> Any:
-    return call.key, *(number for number in call.scalars() if isinstance(number, str))
+    return call.key, call.settings, *(number for number in call.scalars() if isinstance(number, str))
 
 
-def is_known_not_to_draw(call: Call) -> bool:
+def may_be_deferred(call: Call) -> bool:
     """Of a custom op, once such a call has run."""
-    return _custom_draws.get(_kind(call)) is False
+    return _must_run_now.get(_kind(call)) is False
 
 
 def generator_states(calls: Iterable[Call]) -> States:
@@ -62,5 +64,14 @@ def have_drawn(calls: Iterable[Call], states: States) -> bool:
     """Notes for later calls whether the generators have moved while these custom ops ran."""
     has_moved = any(not torch.equal(state, generator.get_state()) for generator, state in states.items())
     for kind in map(_kind, calls):
-        _custom_draws[kind] = _custom_draws.get(kind, False) or has_moved
+        _must_run_now[kind] = _must_run_now.get(kind, False) or has_moved
     return has_moved
+
+
+def note_first_call(call: Call, states: States, returned: Any) -> None:
+    have_drawn([call], states)
+    pairs = zip(leaves(returned), call.results, strict=False)
+    _must_run_now[_kind(call)] |= any(
+        isinstance(real, Tensor) and not (type(fake) is Meta and fake.is_like(meta_of(real)))
+        for real, fake in pairs
+    )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._lazy import barrier, composites
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
@@ -19,6 +20,10 @@ from graphopt.torch._lazy.tensor import is_lazy
 def step_for_call(state: ModelState, device: torch.device) -> Step:
     """The step that a model's call joins."""
     install()
+    if dispatch.is_in_selective_checkpoint():  # its mode would come after the one that records
+        raise GraphoptError(
+            "a fitted model is inside selective checkpointing; remove that, or fit a model around it"
+        )
     if (step := open_step()) is not None:
         step.drain()
         if step.is_open and step.is_abandoned():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch
-from graphopt.torch._compat.settings import current_settings, current_stream_id
+from graphopt.torch._compat.settings import current_settings, current_stream_id, settings_of_custom_op
 from graphopt.torch._compat.tensors import OpOverload, base_of, is_plain, real_tensors, storage_id
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.devices import with_index
@@ -45,7 +45,9 @@ class Graph:
         self.computes = active_fake_mode() is None and not is_dry
         self.streams: dict[torch.device, Any] = {}  # on which the plan runs
         self.batch: set[int] = set()  # the storages of the calls' arguments
-        self.copies = WeakIdKeyDictionary()  # for a real copy of a value: that value, and a flag of writes
+        self.copies = (
+            WeakIdKeyDictionary()
+        )  # for a real copy of a value: that value, and what tells of changes
         self._inputs: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()  # by place
         self._storages: list[weakref.ref[Storage]] = []
         self._note_device(budget.device)
@@ -140,7 +142,9 @@ class Graph:
     ) -> tuple[Call, list[Value]]:
         """An argument may be a `Value` in place of a tensor."""
         is_view = effects.effect_of(op) is effects.Effect.VIEW
-        settings = None if is_view else current_settings()
+        settings = (
+            None if is_view else settings_of_custom_op() if effects.is_custom(op) else current_settings()
+        )
         key: list[Any] = [op, on_copies, settings, *kwargs]
         operands: list[Value] = []
         self._spell(args, key, operands, is_view)

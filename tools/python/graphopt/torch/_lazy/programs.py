@@ -13,10 +13,11 @@ from torch import fx
 from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch
 from graphopt.torch._compat.settings import current_settings, under_settings
 from graphopt.torch._compat.tensors import real_tensors
-from graphopt.torch._ir.arguments import encode_call
+from graphopt.torch._ir.arguments import encode
 from graphopt.torch._ir.devices import Devices
-from graphopt.torch._ir.effects import arguments_by_name, is_built_in
+from graphopt.torch._ir.effects import arguments_by_name, is_custom
 from graphopt.torch._ir.facts import cpu_kernel
+from graphopt.torch._ir.names import WRAPPED
 from graphopt.torch._ir.types import element_name
 from graphopt.torch._ir.writer import Json, ProgramWriter, Spelling
 from graphopt.torch._lazy.calls import Call, Meta, OperandRef, Role, Wrapped, fake_of, fill
@@ -188,33 +189,35 @@ class Program:
                 for meta, viewed in zip(call.results, call.views, strict=True)
             ]
             template = call.template.with_numbers(number_or_node)
+            function, bare = template.function, template.function
+            if isinstance(function, Wrapped) and not function.on_copies:  # it has its operator's facts
+                bare = function.op
             node = graph.call_function(
-                template.function, tuple(fill(template.args, tensors)), fill(template.kwargs, tensors)
+                bare, tuple(fill(template.args, tensors)), fill(template.kwargs, tensors)
             )
             node.meta["val"] = fill(call.nesting, results)
             spelling = self.writer.spell_call(node, results)
-            with under_settings(getattr(template.function, "settings", None) or current_settings()):
+            with under_settings(call.settings or current_settings()):
                 given = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
                 kernel = (
                     cpu_kernel(template.op, arguments_by_name(template.op, *given)) if self._will_run else {}
                 )
-            if kernel and isinstance(template.function, Wrapped):  # its scratch follows from its arguments
-                bare = graph.call_function(template.op, node.args, node.kwargs)
-                operands, attributes = encode_call(bare, self.writer.context)
-                spelling = spelling._replace(operands=operands, attributes=attributes | spelling.attributes)
+        if bare is not function:
+            wrapper = {"wrapper": encode(function, [], self.writer.context)}
+            spelling = spelling._replace(
+                name=WRAPPED + spelling.name, attributes=spelling.attributes | wrapper
+            )
         facts = kernel | {key: fact for key, fact in spelling.facts.items() if key not in _OF_THE_TRACE}
         slots = [meanings[operand] for operand in spelling.operands]
         orders = [list(meta.order) if type(meta) is Meta else [] for meta in call.results]
-        if isinstance(call.template.function, Wrapped) and any(order != sorted(order) for order in orders):
+        if isinstance(bare, Wrapped) and any(order != sorted(order) for order in orders):
             facts["dim_orders"] = orders
         if call.role is Role.DRAW:
             facts |= {"random": True, "replayable": True, "generator": len(slots)}
             slots.append(len(tensors))
         else:
             facts["pure"] = True
-        self.custom_calls += (
-            [] if is_built_in(call.template.op) or call.template.op.namespace == "graphopt" else [call]
-        )
+        self.custom_calls += [call] * is_custom(template.op)
         return spelling._replace(facts=facts), slots
 
 

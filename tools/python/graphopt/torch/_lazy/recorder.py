@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from graphopt.torch._compat import autograd, dispatch
+from graphopt.torch._compat.settings import settings_of_custom_op, under_settings
 from graphopt.torch._compat.tensors import OpOverload, is_plain, storage_id
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
@@ -47,7 +48,7 @@ class Recorder:
         self.locations: dict[int, Location | None] = {}
         self.counts = Counter[str]()  # of `collectives`, and of `unplanned` allocations
         self.checkpointed: dict[str, int] = {}  # modules that are recomputed whole, with their results' bytes
-        self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []  # of each op but a view
+        self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []
         self.line = ""  # that a traced graph gives for its op, in place of the caller's
         self.is_eager = False  # in the second call of such a module
         self._next_run_ahead = _CALLS_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
@@ -55,14 +56,14 @@ class Recorder:
     def handle(self, op: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
         graph, effect = self._graph, effects.effect_of(op)
         is_of_step = self._locate() or has_lazy
+        for observer in self.observers if is_of_step else ():
+            observer(op, args, kwargs)
         if not is_of_step or (effect is Effect.VIEW and not has_lazy):
             return op(*args, **kwargs)
         if len(graph.tape.calls) >= self._next_run_ahead:
             self._next_run_ahead = len(graph.tape.calls) + _CALLS_AHEAD
             with self._syncs.running():
                 self._syncs.executor.run_ahead()
-        for observer in self.observers if effect is not Effect.VIEW else ():
-            observer(op, args, kwargs)
         try:
             if effect is Effect.VIEW:
                 return functionalize.view(graph, op, args, kwargs)
@@ -124,7 +125,7 @@ class Recorder:
                     device=first.device,
                 )
             )
-        if not effects.is_built_in(op) and graph.computes and not draws.is_known_not_to_draw(call):
+        if not effects.is_built_in(op) and graph.computes and not draws.may_be_deferred(call):
             return self._run_now(op, args, kwargs, observed=call)
         if Meta not in map(type, call.results) and has_lazy and effects.is_built_in(op):
             return fill(call.nesting, call.results)  # such as whether two tensors have one size
@@ -186,7 +187,7 @@ class Recorder:
             op, args, kwargs, dict(zip(map(id, lazy), data, strict=True)), graph.new_storage
         )
         if observed:
-            draws.have_drawn([observed], states)
+            draws.note_first_call(observed, states, returned)
         given = {
             storage_id(each) for each in (*data, *tensors) if type(each) is not LazyTensor and is_plain(each)
         }
@@ -236,7 +237,10 @@ def call_on_real_tensors(
     real = functools.partial(_with_data, data)
     for tensor in written:
         barrier.announce(barrier.Access.WRITE, real(tensor))
-    with dispatch.without_write_hooks() if isinstance(op, OpOverload) else nullcontext():
+    with (
+        dispatch.without_write_hooks() if isinstance(op, OpOverload) else nullcontext(),
+        under_settings(settings_of_custom_op()) if effects.is_custom(op) else nullcontext(),
+    ):
         returned = op(*real(args), **{name: real(item) for name, item in kwargs.items()})
     _count_writes(op, lazy)
     for tensor in lazy:

@@ -3,6 +3,7 @@
 import copy
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,6 +35,8 @@ def map_structure(item: Any, kind: type, change: Callable[[Any], Any], depth: in
         return type(item)(map_structure(each, kind, change, depth - 1) for each in item)
     if type(item) is dict:
         return {key: map_structure(each, kind, change, depth - 1) for key, each in item.items()}
+    if isinstance(item, dict | deque | set) and type(item).__module__ in ("collections", "builtins"):
+        return copy.copy(item)
     if item.__new__ is not object.__new__ or not getattr(item, "__dict__", None):
         return item
     twin = object.__new__(type(item))

@@ -210,7 +210,7 @@ class Step:
                     return tensor.view_of(tensor.lazy_storage.real)
             step: Any = tensor.lazy_storage.owner
             step = step.successor(tensor.lazy_storage)
-            step.recorder.counts["unplanned"] += may_write and autograd.is_in_custom_forward()
+            step.recorder.counts["unplanned"] += may_write
             return step.syncs.real_tensors(
                 [tensor], [tensor] * (may_write or not step.graph.budget.has_calls)
             )[0]

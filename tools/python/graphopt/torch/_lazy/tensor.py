@@ -70,8 +70,8 @@ class Storage:
         self._tensors.append(weakref.ref(tensor))
 
     def tensors(self) -> list["LazyTensor"]:
-        found = (ref() for ref in self._tensors)
-        return [each for each in found if type(each) is LazyTensor and each.lazy_storage is self]
+        found = {id(each): each for each in (ref() for ref in self._tensors)}
+        return [each for each in found.values() if type(each) is LazyTensor and each.lazy_storage is self]
 
     def is_held_by_caller(self) -> bool:
         """False if only autograd holds it. That decides when it is computed, and never what it is."""
@@ -164,13 +164,15 @@ class LazyTensor(Tensor):
                 return _Materialized.apply([real], self) if self.requires_grad else real
 
     def become_ordinary(self) -> None:
-        storage, views = self.lazy_storage, self.lazy_views
         gradient = self.grad if self.is_leaf or self.retains_grad else None
         if type(gradient) is LazyTensor and gradient.lazy_storage.real is not None:
             self.grad = gradient.materialized()
         if self.requires_grad and self.is_leaf:  # autograd would go on adding to the old tensor's gradient
             return
-        real = self.materialized()
+        self._become(self.materialized())
+
+    def _become(self, real: Tensor) -> None:
+        storage, views = self.lazy_storage, self.lazy_views
         dispatch.swap_contents(self, real)
         del self.lazy_storage, self.lazy_views
         real.lazy_storage, real.lazy_views = storage, views
@@ -181,8 +183,15 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, tensor: Tensor) -> None:
-        with torch.no_grad(), dispatch.keeping_version(self):
-            self.set_(tensor)
+        if self.is_leaf and (tensor.dtype, tensor.device) != (self.dtype, self.device):  # as `Module.to` does
+            real = (tensor.materialized() if type(tensor) is LazyTensor else tensor).data
+            self._become(real.requires_grad_(self.requires_grad))
+        else:
+            with torch.no_grad(), dispatch.keeping_version(self):
+                self.set_(tensor)
+
+    def as_subclass(self, kind: Any) -> Any:
+        return self.materialized().as_subclass(kind)
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         @functools.wraps(hook)
@@ -211,6 +220,7 @@ class LazyTensor(Tensor):
     data_ptr = _on_data("data_ptr", True)
     untyped_storage = _on_data("untyped_storage", True)
     storage = _on_data("storage", True)
+    apply_ = _on_data("apply_", True)
     share_memory_ = _on_data("share_memory_", True)
 
 

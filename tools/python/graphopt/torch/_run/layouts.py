@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphopt.torch._ir.names import WRAPPED
 from graphopt.torch._ir.types import dim_order, is_dense
 from graphopt.torch._ir.writer import Json
 
@@ -25,6 +26,7 @@ def view_to_reshape(target: Any) -> Any:
 
 
 def reads_strides(name: str) -> bool:
+    name = name.removeprefix(WRAPPED)
     return name.startswith(_READ_STRIDES) or not name.startswith(_TAKE_ANY_STRIDES)
 
 

@@ -131,8 +131,11 @@ class ProgramReader:
         rest = iter(operands)
         if op["op"].startswith(op_names.PYTHON) and self.context.objects:
             node = decode(attributes["call"], rest, self.context)()
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(filter(None, rest)))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(rest))
             return node.target, args, kwargs
+        if op["op"].startswith(op_names.WRAPPED) and self.context.objects:
+            wrapper = decode((attributes := dict(attributes)).pop("wrapper"), rest, self.context)
+            return wrapper, *decode_call(wrapper.op, operands, attributes, self.context)
         target = op_names.resolve(op["op"])
         if not isinstance(target, OpOverload):
             return target, tuple(decode(attributes["args"], rest, self.context)), {}

@@ -160,3 +160,11 @@ def test_fsdp_1_is_refused_by_name_before_or_after_fit(use_orig_params, monkeypa
             sharded(torch.zeros(8, 256, device="cuda"))
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("uses_cudnn", [False, True])
+def test_batch_norm_trains(uses_cudnn):
+    model = graphopt.torch.fit(nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).cuda(), quiet=True)
+    with torch.backends.cudnn.flags(enabled=uses_cudnn):
+        model(torch.zeros(32, 64, 64, device="cuda")).sum().backward()
+    assert all(each.grad.is_cuda for each in model.parameters())

@@ -142,3 +142,18 @@ def test_another_thread_writes_between_the_passes():
         graphopt.GraphoptError, match=r"blocks.0.0 reads was changed in place by another thread"
     ):
         loss.backward()
+
+
+@pytest.mark.parametrize("look", ["hook", "retain", "grad"])
+def test_a_result_keeps_its_place_in_a_graph_that_is_retained(look):
+    def run(model, step):
+        hidden = model.blocks[1](model.blocks[0](rows(seed=step)))
+        loss = model.blocks[2](hidden).square().mean()
+        loss.backward(retain_graph=True)
+        if look == "grad":
+            return torch.autograd.grad(loss + hidden.sum(), hidden)
+        hidden.register_hook(lambda gradient: gradient.flip(0)) if look == "hook" else hidden.retain_grad()
+        (loss + hidden.mean()).backward()
+        return hidden.grad if look == "retain" else None
+
+    assert_as_eager(Net(), run, "90%")

@@ -279,6 +279,15 @@ def test_the_backend_counts_overlapping_calls_and_longer_batches():
     assert max(peaks(model, lambda model, step: model(batches[step]).backward(), 3)) <= 9 * MIB
 
 
+def test_the_backend_sees_data_that_is_assigned_between_two_graphs():
+    def binarized(_, h):
+        h.data = h.data.sign()
+        return h
+
+    torch.compiler.reset()
+    assert compiled(Net(binarized, depth=1), 9 * MIB)(X) == 1
+
+
 def test_a_graph_is_planned_again_when_a_size_outgrows_its_budget_in_bytes():
     torch.compiler.reset()
     reports, passes = [], f"dce,fit{{budget={9 * MIB}}}"

@@ -124,3 +124,96 @@ def test_a_module_that_does_something_else_the_second_time_is_refused(scale):
     settings["scale"] = 2.0
     with pytest.raises(graphopt.GraphoptError, match="the layer 7 was recomputed whole"):
         loss.backward()
+
+
+class Scaled(ByAddress):
+    """No op sees its number."""
+
+    @staticmethod
+    def forward(ctx, h, scale):
+        result = torch.empty_like(h)
+        np.multiply(h.detach().numpy(), scale, out=result.numpy())
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+SHARED_STATE = {
+    "integer": (lambda number: number, lambda h, state: ByAddress.apply(h.roll(state, 0))),
+    "number for a kernel": (float, Scaled.apply),
+    "trained tensor": (
+        lambda number: number * torch.ones(128, requires_grad=True),
+        lambda h, state: ByAddress.apply(h + state),
+    ),
+    "sparse matrix": (
+        lambda number: torch.eye(1024).roll(number, 0).to_sparse(),
+        lambda h, state: torch.sparse.mm(state, h),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_STATE)
+def test_shared_state_that_changes_between_two_calls_is_refused(name):
+    (make, use), shared = SHARED_STATE[name], {}
+    model, loss = fit(Stack(lambda h: use(h, shared["state"])), 8 * 2**20), 0
+    for number in (1, 2):
+        shared["state"] = make(number)
+        loss = loss + model(rows())
+    with pytest.raises(graphopt.GraphoptError, match="did something else the second time"):
+        loss.backward()
+
+
+def under_autocast(model, step):
+    with torch.autocast("cpu"):
+        loss = model(rows(seed=step))
+    loss.backward()
+
+
+def with_assigned_weight(model, step):
+    loss = model(rows(seed=step))
+    model[0].up.weight.data = 2 * model[0].up.weight.data
+    loss.backward()
+
+
+def with_statistics_hook(model, step):
+    total, calls = torch.zeros(()), []
+    with model[0].up.register_forward_hook(lambda *x: calls.append(total.add_(x[2].detach().mean()).item())):
+        model(rows(seed=step)).backward()
+    return total, calls
+
+
+def going_back_twice(model, step):
+    loss = model(rows(seed=step))
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    "run", [under_autocast, with_assigned_weight, with_statistics_hook, going_back_twice]
+)
+def test_a_second_call_is_as_the_first(run):
+    model = Stack(lambda h: ByAddress.apply(h.float()))
+    assert "recomputed whole" in str(assert_as_eager(model, run, 7 * 2**20, steps=2))
+
+
+@torch.library.custom_op("tests::gram", mutates_args=())
+def gram(h: torch.Tensor) -> torch.Tensor:
+    return (h @ torch.ones(128, 128) / 128).float()
+
+
+@torch.library.custom_op("tests::by_columns", mutates_args=())
+def by_columns(h: torch.Tensor) -> torch.Tensor:
+    return h.T.contiguous().T.float()
+
+
+for each in (gram, by_columns):
+    each.register_fake(lambda h: h.new_empty(h.shape, dtype=torch.float32))
+    each.register_autograd(lambda _, gradient: gradient)
+
+
+@pytest.mark.parametrize("op", [gram, by_columns])
+def test_a_custom_op_has_its_callers_autocast_and_its_own_strides(op):
+    assert_as_eager(Stack(lambda h: nn.functional.dropout(op(h.float()), 0.1), 3), under_autocast, "1GiB", 2)

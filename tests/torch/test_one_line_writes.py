@@ -1,6 +1,7 @@
 """Whatever a script writes between a fitted model's two passes, it gets eager mode's results."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import graphopt
 from fitting import Net, assert_as_eager, fit, rows
 from torch_memory import measured_peak
 
@@ -211,3 +214,54 @@ def test_other_code_between_the_passes_is_not_disturbed():
     loss.backward()
     gc.collect()  # earlier tests may have left steps open
     assert "numpy" not in vars(torch.Tensor) and "grad" not in vars(torch.Tensor)
+
+
+class Image(torch.Tensor):
+    pass
+
+
+USES = {
+    "quantile": lambda y: y.quantile(0.3),
+    "subclass": lambda y: y * rows().as_subclass(Image),
+    "split": lambda y: y.tensor_split((y[0, :2] > 0).cumsum(0))[-1],
+    "apply_": lambda y: y[0] * y[0].detach().clone().apply_(abs),
+    "smoothed": lambda y: nn.functional.cross_entropy(
+        y, torch.arange(1024) % 32, torch.linspace(1, 2, 32), ignore_index=1, label_smoothing=0.1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_methods_that_reach_past_the_dispatcher(name):
+    def run(model, step):
+        model.between = lambda _, h: h + USES[name](h).mean().as_subclass(torch.Tensor)
+        model(rows(seed=step)).backward()
+
+    assert_as_eager(Net(depth=2), run, "1GiB", steps=1)
+
+
+def test_a_parameter_that_is_made_from_a_result_can_be_converted():
+    model = fit(Net(), "1GiB")
+    hidden = model.blocks[0](rows())
+    model.code = nn.Parameter(hidden.detach() * 2)
+    hidden.sum().backward()
+    assert torch.equal(model.double().code, 2 * hidden.double())
+
+
+def test_evaluation_beside_a_graph_that_is_kept_does_not_hold_its_batches():
+    model = fit(Net(), "1GiB")
+    kept, batches = [model(rows())], []
+    with torch.no_grad():
+        for seed in range(20):
+            x = rows(seed=seed)
+            batches.append(weakref.ref(x.untyped_storage()))
+            kept.append(model(x))
+    assert [each() for each in batches[:-1]] == [None] * 19
+
+
+def test_a_fitted_model_can_be_scripted_but_not_checkpointed_selectively():
+    model = fit(nn.Sequential(nn.Linear(32, 32), nn.Tanh()))
+    assert torch.equal(torch.jit.script(model)(rows()), model(rows()))
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    with pytest.raises(graphopt.GraphoptError, match="selective checkpointing"):
+        checkpoint(model, rows(), use_reentrant=False, context_fn=contexts)

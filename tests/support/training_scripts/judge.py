@@ -118,9 +118,9 @@ def _allowance(script: Script, eager: Run, step: range) -> int:
 def _metered_steps(script: Script, eager: Run, fitted: Run) -> list[range]:
     """The meter does not see other threads, and a warning may say that the budget cannot be kept.
 
-    A share has no size to go by if an exception cuts a step short, whose memory the next one then frees.
+    A share has no size to go by if a step is cut short, as the next one then holds or frees its memory.
     """
-    if fitted.warning or (eager.raised and script.budget_kind == "percent"):
+    if fitted.warning or (script.budget_kind == "percent" and (eager.raised or "abandoned" in str(script))):
         return []
     return [step for step in script.steps() if eager.witness.threaded.isdisjoint(step)]
 

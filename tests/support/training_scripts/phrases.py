@@ -190,7 +190,7 @@ CALLS = [
     "~with torch.autocast('cpu'): y = model(x).float()",
     "y = model(x, tokens=torch.arange(len(x)) % 8)",
     "y = model(x, repeats=2)",
-    "y = model.forward(x)",
+    "allow(4 * x.nbytes); y = model.forward(x)",
     "y = x\nfor block in model.blocks: y = y + block(y)",
     "y = model(x) + model.blocks[0](x)",
     "allow(4 * x.nbytes); y = model(encoder(x).tanh())",

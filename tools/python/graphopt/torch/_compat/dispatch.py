@@ -31,7 +31,7 @@ _library = functools.cache(lambda namespace: torch.library.Library(namespace, "I
 _library("_").fallback(torch.library.fallthrough_kernel, _WRITE_KEY_NAME)
 
 without_torch_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
-keeping_version: Callable[[Tensor], AbstractContextManager[None]] = (
+keeping_version: Callable[[Any], AbstractContextManager[None]] = (
     torch.autograd._unsafe_preserve_version_counter
 )
 without_modes: Callable[[], AbstractContextManager[None]] = _disable_current_modes

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, decomposition_table
-from torch._meta_registrations import _create_grouped_mm_output_tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._ops import _OpNamespace as OpNamespace
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
@@ -82,27 +80,6 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def convolution_backend(*args: Any) -> str:
     """For the arguments of `aten.convolution`."""
     return str(torch._C._select_conv_backend(*args).name)
-
-
-def fake_kernel(op: Any) -> Any:
-    """Usually the op. Two of PyTorch's refuse types, or give strides, unlike the real kernels."""
-    return _FAKE_KERNELS.get(op, op)
-
-
-def _batch_norm_backward(gradient: Tensor, given: Tensor, *rest: Any) -> Any:
-    layout = suggest_memory_format(given)
-    gradient, given = (
-        each.contiguous(memory_format=layout) if each.is_cpu else each for each in (gradient, given)
-    )
-    return torch.ops.aten.native_batch_norm_backward(gradient, given, *rest)
-
-
-_FAKE_KERNELS = {
-    torch.ops.aten.native_batch_norm_backward.default: _batch_norm_backward,
-    torch.ops.aten._grouped_mm.default: lambda a, b, offs=None, bias=None, dtype=None: (
-        _create_grouped_mm_output_tensor(a, b, offs, dtype)
-    ),
-}
 
 
 def version_of(tensor: Tensor) -> int:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphopt.torch._compat.dispatch import plain_dispatch, without_fake_logs
+from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch, without_fake_logs
+from graphopt.torch._compat.fakes import fake_kernel
 from graphopt.torch._compat.settings import Settings, under_settings
 from graphopt.torch._compat.tensors import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
-    fake_kernel,
     is_plain,
     real_tensors,
     schema,
@@ -127,7 +127,7 @@ class Wrapped:
                 copy_with_strides(item) if isinstance(item, Tensor) else [*map(copy_with_strides, item)]
             )
         with under_settings(self.settings) if self.settings else nullcontext():
-            returned = self.op(**given)
+            returned = (fake_kernel(self.op) if active_fake_mode() is _fake_mode() else self.op)(**given)
         if not self.on_copies:
             return returned
         returns = schema(self.op).returns

@@ -87,7 +87,7 @@ class Checkpoint:
         graph, recorder = self._step.graph, self._step.recorder
         with self._step.syncs.suspended():
             self._arguments = map_structure((args, kwargs), Tensor, self._remember)
-            self._surroundings = Surroundings(self._module, set(graph.streams))
+        self._surroundings = Surroundings(self._module, set(graph.streams))
         held, counts = graph.memory.bytes - sum(recorder.checkpointed.values()), recorder.counts.copy()
         first_node = autograd.latest_sequence_number()
         self._first = first = Observer(graph.memory, self._before_write_in_call)

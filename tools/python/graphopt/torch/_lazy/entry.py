@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._lazy import barrier, composites
+from graphopt.torch._lazy.edges import first_edge, hooks_on_first_edges
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.step import RecordingMode, Step, live_steps, open_step
@@ -38,17 +39,18 @@ def step_for_call(state: ModelState, device: torch.device) -> Step:
     return step
 
 
-def _run_engine(
-    engine: Callable[..., Any],
-    roots: Any,
-    gradients: Any,
-    retains: bool,
-    creates: bool,
-    *rest: Any,
-    **options: Any,
-) -> Any:
-    """Takes the place of autograd's engine. A pass through no recorded op goes straight to that."""
-    run = functools.partial(engine, roots, gradients, retains, creates, *rest, **options)
+def _run_engine(engine: Callable[..., Any], roots: Any, *args: Any, **options: Any) -> Any:
+    """Takes the place of autograd's engine."""
+    gradients, retains, creates, inputs, *rest = args
+    accumulates = options.get("accumulate_grad", False)
+    inputs = inputs if accumulates else tuple(map(first_edge, inputs))
+    run = functools.partial(engine, roots, gradients, retains, creates, inputs, *rest, **options)
+    with hooks_on_first_edges():
+        return _run_in_step(run, roots, creates, accumulates)
+
+
+def _run_in_step(run: Callable[[], Any], roots: Any, creates_graph: bool, accumulates: bool) -> Any:
+    """A pass through no recorded op runs as it is."""
     owners: list[Any] = [root.lazy_storage.owner for root in roots if is_lazy(root)]
     if not (steps := [*owners, *live_steps()]) or dispatch.is_being_traced():
         return run()
@@ -61,7 +63,7 @@ def _run_engine(
         step.adopt(earlier)
         with step.suspended():
             step.graph.memory.take_over(earlier.graph.memory)
-    return step.backward(run, nodes, creates_graph=creates, accumulates=options.get("accumulate_grad", False))
+    return step.backward(run, nodes, creates_graph=creates_graph, accumulates=accumulates)
 
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:

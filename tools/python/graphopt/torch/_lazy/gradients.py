@@ -165,7 +165,13 @@ class BackwardPass:
     def _before_python(self, is_recorded: bool, gradients: Gradients) -> Gradients | None:
         """A function from outside the step, such as a compiled graph, gets real gradients."""
         self.before_hook()
-        return None if is_recorded else tuple(map(_real, gradients))
+        if is_recorded:
+            return None
+        gradients = tuple(map(_real, gradients))
+        for each in gradients:  # such as that of a loss which was computed after an earlier pass
+            if type(each) is Tensor and self._graph.computes:
+                self._graph.memory.allocate(each)
+        return gradients
 
     def _run_eagerly(self, node: Node, gradients: Gradients) -> Gradients:
         for slot in autograd.saved_slots(node):

@@ -79,15 +79,19 @@ class HeldMemory:
         own = (each for each in tensors if each.device.type == self._device.type and not self.holds(each))
         return sum({storage_id(each): each.untyped_storage().nbytes() for each in own}.values())
 
+    def _record(self, size: int) -> list[int]:
+        call = tensor_call(Role.ALLOCATION, make_meta((size,), (1,), 0, torch.uint8, self._device))
+        return [self._tape.append(call, (), Location())] if size > SMALL_BYTES else []
+
     def record_scratch(self, size: int) -> None:
-        if size > SMALL_BYTES:
-            call = tensor_call(Role.ALLOCATION, make_meta((size,), (1,), 0, torch.uint8, self._device))
-            self._freed.append(self._tape.append(call, (), Location()))
+        self._freed += self._record(size)
 
     def take_over(self, earlier: "HeldMemory") -> None:
         """Counts what an earlier backward pass through the same calls has left allocated."""
-        for storage in filter(None, [ref() for ref, _ in earlier.storages.values()]):
+        storages = list(filter(None, [ref() for ref, _ in earlier.storages.values()]))
+        for storage in storages:
             self.allocate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+        self._record(sum(each.nbytes() for each in storages if each.nbytes() <= SMALL_BYTES))
 
     def record_releases(self) -> None:
         if self._freed:

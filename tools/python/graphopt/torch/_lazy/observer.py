@@ -61,7 +61,10 @@ class Observer:
     def note_results(self, returned: Any, syncs: SyncPoints) -> None:
         with syncs.suspended():
             for each in tree_leaves(returned):
-                if type(each) in (Tensor, LazyTensor) and each.is_floating_point() and is_plain(each):
+                has_data = type(each) is LazyTensor or (
+                    isinstance(each, Tensor) and dispatch.has_own_memory(each)
+                )
+                if has_data and each.is_floating_point() and is_plain(each):
                     flat = (syncs.real_tensors([each])[0] if type(each) is LazyTensor else each).flatten()
                     self.sums.append(flat[len(flat) % _SUMS :].view(-1, _SUMS).sum(0))
                     self.sums[-1][: len(flat) % _SUMS] += flat[: len(flat) % _SUMS]

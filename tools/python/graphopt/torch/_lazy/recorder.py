@@ -158,8 +158,10 @@ class Recorder:
     def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         returned, real = functionalize.write(self._graph, op, args, kwargs)
         _count_writes(op, effects.written_tensors(op, args, kwargs))
-        if real:
-            self._run_now(aten._foreach_copy_.default, tuple(map(list, zip(*real, strict=True))), {})
+        if real:  # running statistics, which autograd has saved
+            targets, values = zip(*real, strict=True)
+            with dispatch.keeping_version(tuple(each for each in targets if not each.is_inference())):
+                self._run_now(aten._foreach_copy_.default, (list(targets), list(values)), {})
         return returned
 
     def _run_now(self, op: Any, args: Any, kwargs: dict[str, Any], observed: Call | None = None) -> Any:

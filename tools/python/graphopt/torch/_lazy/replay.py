@@ -133,5 +133,5 @@ class Surroundings:
             for module, attributes in self._attributes.items():
                 stack.callback(swap_attributes, module, swap_attributes(module, _copy_of(attributes)))
             for autocast in self._autocasts:
-                stack.enter_context(torch.autocast(*autocast))
+                stack.enter_context(torch.autocast(*autocast, cache_enabled=False))
             yield

@@ -16,6 +16,7 @@ from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.collector import without_collecting
 from graphopt.torch._compat.tensors import is_plain, storage_id, tree_leaves
 from graphopt.torch._ir.effects import Effect, effect_of, tensors_in
+from graphopt.torch._lazy import barrier
 from graphopt.torch._lazy.gradients import BackwardPass, is_in_recorded_pass
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.limits import ModelState, StepBudget
@@ -133,6 +134,7 @@ class Step:
         with without_collecting(), self.recording(scope):
             returned = function()
         del _inputs
+        dispatch.enable_write_hooks(barrier.is_watching())  # what an op's handler enables ends with that op
         if self.is_open and not self.recorder.scopes and not is_in_recorded_pass():
             storages = graph.storages()
             if self._first_call is None:

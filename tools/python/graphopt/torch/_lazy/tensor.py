@@ -14,6 +14,7 @@ from torch import Tensor
 from graphopt.torch._compat import dispatch
 from graphopt.torch._ir.effects import leaves, tensors_in
 from graphopt.torch._lazy.calls import Call, Meta
+from graphopt.torch._lazy.edges import Materialized, note_ordinary
 from graphopt.torch._lazy.memory import EagerMemory
 from graphopt.torch._lazy.tape import Value
 
@@ -86,22 +87,6 @@ class Storage:
                 tensor.become_ordinary()
 
 
-class _Materialized(torch.autograd.Function):
-    """Puts a real tensor at a lazy tensor's place in the graph."""
-
-    @staticmethod
-    def forward(real: list[Tensor], _: Tensor) -> Tensor:
-        return real.pop()
-
-    @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(_: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
-
-
 def _on_data(name: str, may_write: bool) -> Callable[..., Any]:
     """A method of `Tensor` that reaches memory without going through the dispatcher."""
 
@@ -161,7 +146,7 @@ class LazyTensor(Tensor):
                     else real.data
                 )
             with torch.enable_grad():
-                return _Materialized.apply([real], self) if self.requires_grad else real
+                return Materialized.apply([real], self) if self.requires_grad else real
 
     def become_ordinary(self) -> None:
         gradient = self.grad if self.is_leaf or self.retains_grad else None
@@ -170,6 +155,7 @@ class LazyTensor(Tensor):
         if self.requires_grad and self.is_leaf:  # autograd would go on adding to the old tensor's gradient
             return
         self._become(self.materialized())
+        note_ordinary(self)
 
     def _become(self, real: Tensor) -> None:
         storage, views = self.lazy_storage, self.lazy_views

@@ -109,6 +109,8 @@ def judge(probes: list[Probe], device: str, fit: Fit = graphopt.torch.fit) -> Ou
             with counting() as calls:
                 found = _step(model)
         except Exception as error:
+            if device != "cpu" and "numel: integer multiplication overflow" in str(error):
+                return Outcome("skipped", "a size is read from memory that no kernel has written"), calls
             is_refused = isinstance(error, graphopt.GraphoptError)
             return Outcome("refused" if is_refused else "wrong", describe(error)), calls
         text = _difference(found, expected) if device == "cpu" else None

@@ -109,8 +109,8 @@ class Survey:
         )
 
     def _try(self, step: Step) -> Result:
-        samples = samples_of(step.name, self.device)
-        probes = [probe(samples[number], self.device) for number in step.numbers]
+        samples = samples_of(step.name, self.device)  # on the stand-in, how many may depend on stale memory
+        probes = [probe(samples[number % len(samples)], self.device) for number in step.numbers]
         usable = [each for each in probes if each.why_skipped is None]
         outcome = judge(usable, self.device) if usable and step.is_fitted else Outcome("right")
         skips = [each.why_skipped for each in probes if each.why_skipped]

@@ -58,12 +58,13 @@ def _ctc_loss(mode: type, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
 
 
 def _cross_entropy(mode: type, *args: Any, **kwargs: Any) -> Any:
-    """With weights and label smoothing, PyTorch sums the weights in another order under any mode."""
+    """With weights and label smoothing, PyTorch sums the weights in another order for a subclass or a mode."""
     given = arguments_by_name(aten.cross_entropy_loss.default, args, kwargs)
     if given.get("weight") is None or not given.get("label_smoothing"):
         return None
+    given["weight"] = tree_map_only(LazyTensor, LazyTensor.materialized, given["weight"])
     with dispatch.without_mode(mode):
-        return dispatch.call_composite(aten.cross_entropy_loss.default, args, kwargs)
+        return dispatch.call_composite(aten.cross_entropy_loss.default, tuple(given.values()), {})
 
 
 def _tensor_split(tensor: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Any:

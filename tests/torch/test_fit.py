@@ -67,7 +67,9 @@ def test_offloading_with_overlap_runs_in_the_backend(tmp_path):
 
 def test_a_budget_not_met_is_an_exception():
     model, make_batch = OTHER_SHAPES["lstm"](2)
-    with pytest.raises(torch.OutOfMemoryError, match=r"No plan was found .*1.0 KiB.*torch_models.py:\d+"):
+    with pytest.raises(
+        Exception, match=r"GraphoptError: .*no plan was found within 1.00 KiB .*torch_models.py:\d+"
+    ):
         compiled("graphopt", options={"passes": "fit{budget=1KiB}"})(model, None)(**make_batch())
 
 

@@ -262,8 +262,7 @@ def test_the_backend_plans_several_graphs_against_one_budget(kind, prepare):
     torch.compiler.reset()
     model, twin = kind(depth=6), kind(depth=6)
     budget = peaks(model, lambda model, _: model(X).backward(), 1)[0] // 2
-    uncompiled = 2 * X.nbytes * (kind is Net)  # the temporaries of a loss that is in no graph
-    assert max(peaks(prepare(model, budget), lambda model, _: model(X).backward())) <= budget + uncompiled
+    assert max(peaks(prepare(model, budget), lambda model, _: model(X).backward())) <= budget
     twin(X).backward()
     assert all(
         torch.equal(ours.grad, theirs.grad)
@@ -274,7 +273,9 @@ def test_the_backend_plans_several_graphs_against_one_budget(kind, prepare):
 def test_the_backend_counts_overlapping_calls_and_longer_batches():
     torch.compiler.reset()
     model = compiled(Net(depth=6), 9 * MIB)
-    assert max(peaks(model, lambda model, _: (model(X) + model(X)).backward())) <= 9 * MIB
+    with pytest.warns(graphopt.GraphoptWarning, match="second call"):
+        assert max(peaks(model, lambda model, _: (model(X) + model(X)).backward())[1:]) <= 9 * MIB
+    model = compiled(Net(depth=6), 9 * MIB + 1)
     batches = [X[: len(X) // 8], X[: len(X) // 4], X]
     assert max(peaks(model, lambda model, step: model(batches[step]).backward(), 3)) <= 9 * MIB
 

@@ -182,10 +182,10 @@ BATCHES = [
 ]
 
 CALLS = [
-    "y = model(x) * model(x.flip(0)).sigmoid()",
+    "allow(x.nbytes); y = model(x) * model(x.flip(0)).sigmoid()",
     "y = model(model(x))",
     "model(x); y = model(x)",
-    "with torch.no_grad(): target = model(x)\ny = model(x) - 0.5 * target",
+    "allow(2 * x.nbytes)\nwith torch.no_grad(): target = model(x)\ny = model(x) - 0.5 * target",
     "with torch.inference_mode(): see('a score', model(x).square().mean().item())\ny = model(x)",
     "~with torch.autocast('cpu'): y = model(x).float()",
     "y = model(x, tokens=torch.arange(len(x)) % 8)",
@@ -196,7 +196,7 @@ CALLS = [
     "allow(4 * x.nbytes); y = model(encoder(x).tanh())",
     "y = other(model(x))",
     "y = model(x) + other(x)",
-    "with torch.no_grad(): target = other(x)\ny = model(x) - target",
+    "allow(x.nbytes)\nwith torch.no_grad(): target = other(x)\ny = model(x) - target",
     "y = torch.func.functional_call(model, {'head.bias': 2 * model.head.bias}, (x,))",
     "y = checkpoint(model, x, use_reentrant=False)",
     "y = sum(torch.func.jvp(model, (x,), (torch.ones_like(x),)))",

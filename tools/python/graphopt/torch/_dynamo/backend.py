@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from graphopt._core.cache import rewrite_cached
@@ -29,8 +30,8 @@ from graphopt.torch._dynamo.autocast import share_casts
 from graphopt.torch._dynamo.boundary import write_joint
 from graphopt.torch._dynamo.causal import restore_causal_attention
 from graphopt.torch._dynamo.halves import build_halves
-from graphopt.torch._dynamo.saved import guarded
-from graphopt.torch._dynamo.sharing import RecordedGraph, is_in_a_step, shared_budget
+from graphopt.torch._dynamo.saved import Guarded
+from graphopt.torch._dynamo.sharing import RecordedGraph, compiled_while_alone, is_in_a_step, shared_budget
 from graphopt.torch._ir.writer import Json, ProgramWriter
 
 _log = logging.getLogger("graphopt")
@@ -138,15 +139,14 @@ def backend(gm: fx.GraphModule, example_inputs: list[Any], options: Mapping[str,
     state = shared_budget(partitioner.passes, tuple(partitioner.flags))
     if state is not None:
         state.planner.on_plan = partitioner.publish
-        recorded = RecordedGraph(gm, state)
-        # A share of each call's own peak is that share of their sum. Bytes have to be counted at each step.
-        if is_part or state.budget.bytes is not None or is_in_a_step(state):
-            return recorded
+        is_dynamic = any(isinstance(each, torch.SymInt) for each in example_inputs)
+        if is_part or is_in_a_step(state) or (is_dynamic and state.budget.bytes is not None):
+            return RecordedGraph(gm, state)
     if is_part:
         _require_no_total_budget(partitioner.passes)
     share_casts(gm, example_inputs)
-    compiled = guarded(aot.compile_joint(gm, example_inputs, partitioner, aot.run_as_traced), gm)
-    return compiled if state is None else lambda *args: (recorded if is_in_a_step(state) else compiled)(*args)
+    compiled = Guarded(aot.compile_joint(gm, example_inputs, partitioner, aot.run_as_traced), gm)
+    return compiled if state is None else compiled_while_alone(compiled, gm, state)
 
 
 def _describe_sizes(writer: ProgramWriter) -> str:

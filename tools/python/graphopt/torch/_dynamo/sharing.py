@@ -1,20 +1,23 @@
 """One budget for all the graphs of a step under torch.compile.
 
-Such a graph is not compiled. Its ops are recorded, as those of a fitted model are,
+A graph that is only a part of its step is not compiled. Its ops are recorded, as those of a fitted model are,
 with a sync point at its end to give Dynamo real tensors.
 """
 
 import functools
-from collections.abc import Sequence
+import warnings
+import weakref
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from graphopt._core.budgets import Budget
-from graphopt._core.executable import parse_pipeline
+from graphopt._core.executable import GraphoptWarning, parse_pipeline
 from graphopt.torch._compat import autograd
 from graphopt.torch._compat.tensors import storage_id, version_of
+from graphopt.torch._dynamo.saved import Guarded
 from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.barrier import WriteFlag
 from graphopt.torch._lazy.calls import meta_of
@@ -24,6 +27,10 @@ from graphopt.torch._lazy.planner import Planner
 from graphopt.torch._lazy.step import Step, open_step
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
+
+_graphs: weakref.WeakKeyDictionary[Step, list[int]] = weakref.WeakKeyDictionary()
+# By budget: what the latest compiled call has saved, or None once two calls have overlapped.
+_saved: dict[ModelState, Sized | None] = {}
 
 
 def is_in_a_step(state: ModelState) -> bool:
@@ -53,6 +60,7 @@ class RecordedGraph:
         self._gm, self._state = gm, state
         examples = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
         self._is_written = [isinstance(each, Tensor) and version_of(each) > 0 for each in examples]
+        self.graphs_in_step: list[int] = []  # in the last step that it was in
 
     def __call__(self, *args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
@@ -60,6 +68,9 @@ class RecordedGraph:
             return self._gm(*args)
         device = next((each.device for each in tensors if each.device.type != "cpu"), tensors[0].device)
         step = step_for_call(self._state, device)
+        self.graphs_in_step = _graphs.setdefault(step, [])
+        self.graphs_in_step.append(id(self))
+        step.recorder.counts_other_gradients = True
         batch = [each for each in tensors if not isinstance(each, nn.Parameter)]
         return step.call("", lambda: self._run(step, args), batch)
 
@@ -144,3 +155,31 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(_: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         return None, *gradients
+
+
+def compiled_while_alone(compiled: Guarded, gm: fx.GraphModule, state: ModelState) -> Callable[..., Any]:
+    """A graph that Dynamo takes for a whole frame runs compiled for as long as it is alone in its steps."""
+    recorded = RecordedGraph(gm, state)
+    results = [node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes]
+    has_loss = any(isinstance(each, Tensor) and each.requires_grad and each.dim() == 0 for each in results)
+
+    def call(*args: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return compiled(*args)
+        if state.budget.bytes is None:  # a share of each call's own peak is that share of their sum
+            return recorded(*args) if is_in_a_step(state) else compiled(*args)
+        if _saved.get(state):
+            _saved[state] = None
+            warnings.warn(
+                "a second call came before the first one's backward pass, so this step may exceed the "
+                "budget; from the next step on, its calls share the budget",
+                GraphoptWarning,
+                stacklevel=2,
+            )
+        is_alone = (has_loss or len(recorded.graphs_in_step) == 1) and not is_in_a_step(state)
+        if not is_alone or _saved.get(state, ()) is None:
+            return recorded(*args)
+        _saved[state] = compiled.saved
+        return compiled(*args)
+
+    return call

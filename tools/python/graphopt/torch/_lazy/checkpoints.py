@@ -6,6 +6,7 @@ nodes, and the module is called again when the backward pass asks for one of the
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -209,6 +210,7 @@ class Checkpoint:
             self._eager_bytes, recorder.is_eager = 0, True
             try:
                 args, kwargs = map_structure(self._arguments, _Argument, tensor_for)
+                step.syncs.executor.make_room(math.inf)  # how much the call takes is not known
                 first_node = autograd.latest_sequence_number()
                 with again.watching(recorder):
                     slots = autograd.saved_since(first_node, returned := self._call(*args, **kwargs))

@@ -58,7 +58,7 @@ def _ctc_loss(mode: type, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
 
 
 def _cross_entropy(mode: type, *args: Any, **kwargs: Any) -> Any:
-    """With weights and label smoothing, PyTorch sums the weights in another order for a subclass or a mode."""
+    """With weights and label smoothing, PyTorch sums the weights in another order for any subclass."""
     given = arguments_by_name(aten.cross_entropy_loss.default, args, kwargs)
     if given.get("weight") is None or not given.get("label_smoothing"):
         return None

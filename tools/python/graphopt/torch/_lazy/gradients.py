@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -66,8 +66,7 @@ class BackwardPass:
                 yield
             except Exception as error:
                 if not isinstance(error, GraphoptError):  # eager mode would have accumulated these
-                    with suppress(GraphoptError):
-                        autograd.run_in_failing_pass(self.deliver_now)
+                    autograd.run_in_failing_pass(self.deliver_now)
                 raise
 
     def _leave(self) -> None:

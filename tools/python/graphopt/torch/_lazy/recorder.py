@@ -50,6 +50,7 @@ class Recorder:
         self.checkpointed: dict[str, int] = {}  # modules that are recomputed whole, with their results' bytes
         self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []
         self.line = ""  # that a traced graph gives for its op, in place of the caller's
+        self.counts_other_gradients = False  # of the code between compiled graphs, which no plan has
         self.is_eager = False  # in the second call of such a module
         self._next_run_ahead = _CALLS_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
 
@@ -58,6 +59,8 @@ class Recorder:
         is_of_step = self._locate() or has_lazy
         for observer in self.observers if is_of_step else ():
             observer(op, args, kwargs)
+        if not is_of_step and self.counts_other_gradients and graph.location.is_gradient:
+            return self._count_results(op(*args, **kwargs), tensors_in([args, list(kwargs.values())]))
         if not is_of_step or (effect is Effect.VIEW and not has_lazy):
             return op(*args, **kwargs)
         if len(graph.tape.calls) >= self._next_run_ahead:
@@ -69,6 +72,8 @@ class Recorder:
                 return functionalize.view(graph, op, args, kwargs)
             if effect is Effect.RESHAPES_IN_PLACE:
                 return functionalize.reshape_in_place(graph, op, args, kwargs)
+            if op is aten._has_same_storage_numel.default:  # forward-mode differentiation asks
+                return len({_storage_size(each) // each.itemsize for each in args}) == 1
             if op is aten.record_stream.default and is_lazy(args[0]):
                 return None  # whoever reads it on another stream gets it from `real_tensors`
             if effect in (Effect.PURE, Effect.WRITES) and self._may_run_later(op, args, kwargs):
@@ -190,18 +195,20 @@ class Recorder:
         )
         if observed:
             draws.note_first_call(observed, states, returned)
-        given = {
-            storage_id(each) for each in (*data, *tensors) if type(each) is not LazyTensor and is_plain(each)
-        }
         held = graph.memory.bytes
-        for result in tensors_in(returned):
-            if type(result) is not LazyTensor and not (is_plain(result) and storage_id(result) in given):
-                graph.memory.allocate(result)
+        self._count_results(returned, [*data, *tensors])
         if graph.memory.bytes > held + SMALL_BYTES:
             self.counts["unplanned"] += 1
             scratch = _scratch_of(op, tensors, tensors_in(returned))
             graph.memory.record_scratch(scratch)
             self._syncs.executor.count_allocation(passing + scratch)
+        return returned
+
+    def _count_results(self, returned: Any, operands: list[Tensor]) -> Any:
+        given = {storage_id(each) for each in operands if type(each) is not LazyTensor and is_plain(each)}
+        for result in tensors_in(returned):
+            if type(result) is not LazyTensor and not (is_plain(result) and storage_id(result) in given):
+                self._graph.memory.allocate(result)
         return returned
 
 
@@ -212,6 +219,12 @@ def _scratch_of(op: Any, operands: list[Tensor], results: list[Tensor]) -> int:
         return workspace // 3 + sum(each.nbytes for each in operands if isinstance(each, nn.Parameter))
     is_sparse_product = op is aten.mm.default and not all(map(is_plain, operands))
     return sum(each.nbytes for each in results if is_plain(each)) * is_sparse_product
+
+
+def _storage_size(tensor: Any) -> int:
+    return int(
+        tensor.lazy_storage.value.meta.nbytes if is_lazy(tensor) else tensor.untyped_storage().nbytes()
+    )
 
 
 def _is_bookkeeping(op: OpOverload, meta: Any) -> bool:

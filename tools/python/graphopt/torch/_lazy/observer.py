@@ -4,6 +4,7 @@ It compares what the ops take from outside the call. A kernel that takes address
 arguments, so sums over the results are compared too.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +26,7 @@ _SUMS = 251  # a prime, so that a sum follows neither a row nor a column
 
 class Observer:
     def __init__(self, memory: HeldMemory, before_write: Callable[[Any], None]) -> None:
-        self._memory, self._before_write = memory, before_write
+        self._memory, self._before_write, self._thread = memory, before_write, threading.get_ident()
         self.first_storage = next(serials)  # of those that the call makes
         self.numbers: set[Any] = set()  # each op with its scalar arguments, and the earlier storages it reads
         self.reads: list[Tensor] = []
@@ -34,6 +35,8 @@ class Observer:
         self.sums: list[Tensor] = []
 
     def __call__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if threading.get_ident() != self._thread:
+            return
         numbers = []
         for item in effects.leaves([args, list(kwargs.values())]):
             if type(item) in (int, float):

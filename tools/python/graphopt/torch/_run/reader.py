@@ -25,6 +25,13 @@ from graphopt.torch._run.rng import draw, replaying
 
 aten = torch.ops.aten
 _OUT_OF_PLACE = {aten.add_.Tensor: aten.add.Tensor, aten.addmm.out: aten.addmm.default}
+# The one number that these return holds on to the memory of all its terms.
+_KEEP_THEIR_TERMS = (
+    aten.mse_loss.default,
+    aten.smooth_l1_loss.default,
+    aten.soft_margin_loss.default,
+    aten.binary_cross_entropy.default,
+)
 
 
 class ProgramReader:
@@ -109,6 +116,8 @@ class ProgramReader:
             own_origin = node if is_new else self._origin(result)[1]
             if node is not call and not is_new:
                 self._copy_meta(node, own_origin)
+            if target in _KEEP_THEIR_TERMS and result["type"].endswith("[]") and not self._for_inductor:
+                node = self._copy_meta(self.graph.call_function(aten.clone.default, (node,)), own_origin)
             if result["name"] in self._must_be_as_traced:
                 order = list(map(operator.index, facts["dim_orders"][slot])) if "dim_orders" in facts else []
                 node = self._copy_meta(self.graph.call_function(in_dim_order, (node, order)), own_origin)

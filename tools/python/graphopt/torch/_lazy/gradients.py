@@ -65,7 +65,8 @@ class BackwardPass:
             try:
                 yield
             except Exception as error:
-                if not isinstance(error, GraphoptError):  # eager mode would have accumulated these
+                if not isinstance(error, GraphoptError) and not self._syncs.has_failed:
+                    # Eager mode would have accumulated the gradients that are complete.
                     autograd.run_in_failing_pass(self.deliver_now)
                 raise
 

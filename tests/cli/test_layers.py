@@ -19,7 +19,7 @@ def includes(path):
 def test_a_folder_includes_only_earlier_ones():
     assert sorted(LAYERS) == sorted([*(path.name for path in (ROOT / "lib").iterdir()), "passes"])
     assert (
-        re.findall(r"^\| `(?:lib/)?(\w+)` \| [A-Z]", (ROOT / "docs/architecture.md").read_text(), re.M)
+        re.findall(r"^\| `(?:lib/|(?=passes))(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
         == LAYERS
     )
     for position, layer in enumerate(LAYERS):

@@ -97,7 +97,8 @@ def _collect(generation: int) -> None:
 
 def run_script(script: Script, fit: Callable[[nn.Module], nn.Module]) -> Run:
     run = Run()
-    with _fresh_settings(run), metering() as run.usage:
+    # Once PyTorch's OpInfo samples are imported, it forbids assigning a backend's flag.
+    with torch.backends.__allow_nonbracketed_mutation(), _fresh_settings(run), metering() as run.usage:
         names = toolkit.names(run.witness, fit)
         for position, action in enumerate(script.actions + ENDING):
             if action is ENDING[-1]:

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import graphopt
-from fitting import Net, assert_as_eager, fit, rows
+from fitting import Net, assert_as_eager, backward, block, fit, rows
 from torch_memory import measured_peak
 
 
@@ -238,6 +239,34 @@ def test_methods_that_reach_past_the_dispatcher(name):
         model(rows(seed=step)).backward()
 
     assert_as_eager(Net(depth=2), run, "1GiB", steps=1)
+
+
+LOSSES = {
+    "plain": lambda y: nn.functional.cross_entropy(y, torch.arange(1024) % 32),
+    "smoothed": USES["smoothed"],
+    "ctc": lambda y: nn.functional.ctc_loss(
+        y.view(256, 4, 32), torch.arange(1, 21).view(4, 5), torch.full((4,), 256), torch.full((4,), 5)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_autocast_casts_the_operands_of_a_composite_loss(name):
+    def run(model, step):
+        with torch.autocast("cpu"):
+            loss = LOSSES[name](model(rows(seed=step)))
+        loss.backward()
+        with torch.inference_mode(), torch.autocast("cpu"):
+            return loss, LOSSES[name](model(rows(seed=step))).item()
+
+    assert_as_eager(block(), run, "1GiB", steps=1)
+
+
+def test_a_fitted_model_does_not_change_what_is_traced_later():
+    backward(fit(Net()), 0)
+    scores = rows().bfloat16()
+    with torch.autocast("cpu"):
+        assert torch.equal(make_fx(LOSSES["plain"])(scores)(scores), LOSSES["plain"](scores))
 
 
 def test_a_parameter_that_is_made_from_a_result_can_be_converted():

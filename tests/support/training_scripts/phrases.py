@@ -214,6 +214,7 @@ see("tensors are packed, {UNLESS_WARNED}", bool(packed))""",
 
 LOSSES = [
     "loss = F.cross_entropy(y, torch.arange(len(y)) % WIDTH)",
+    "~with torch.autocast('cpu'): loss = F.cross_entropy(y.bfloat16(), torch.arange(len(y)) % WIDTH)",
     "loss = F.mse_loss(y, x.detach())",
     "loss = (y * torch.randn_like(y)).mean() + 0.01 * model.head.weight.square().sum()",
     "loss = y.repeat(1, 4).sin().square().mean()",

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -182,13 +183,25 @@ def is_held_by_cpp(tensor: Tensor) -> bool:
 
 
 def before_composite(op: Any, hook: Callable[..., Any]) -> None:
-    """`hook` sees each call under a mode or on a subclass. Unless it returns None, that is the result."""
+    """`hook` sees each call under a mode or on a subclass, but for its own calls of the op.
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    Unless it returns None, that is the result. Otherwise the call goes on to autocast and the later keys.
+    """
+    original = torch.library.get_kernel(op, _Key.PythonTLSSnapshot)
+    is_in_hook = ContextVar("is_in_hook", default=False)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            return call_composite(op, args, kwargs) if (result := hook(*args, **kwargs)) is None else result
+            if not is_in_hook.get():
+                token = is_in_hook.set(True)
+                try:
+                    if (result := hook(*args, **kwargs)) is not None:
+                        return result
+                finally:
+                    is_in_hook.reset(token)
+            return original.call_boxed(keys, *args, **kwargs)
 
-    _library(op.namespace).impl(op, kernel, "PythonTLSSnapshot")
+    _library(op.namespace).impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
 
 
 # Hooks before writes

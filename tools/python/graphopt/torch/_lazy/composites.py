@@ -39,7 +39,7 @@ def _run_eagerly(mode: type, op: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     args = tree_map_only(LazyTensor, LazyTensor.materialized, args)
     with dispatch.without_mode(mode):
-        return dispatch.call_composite(op, args, kwargs)
+        return op(*args, **kwargs)
 
 
 def _before_data_is_assigned(_: Tensor, source: Tensor) -> None:
@@ -64,7 +64,7 @@ def _cross_entropy(mode: type, *args: Any, **kwargs: Any) -> Any:
         return None
     given["weight"] = tree_map_only(LazyTensor, LazyTensor.materialized, given["weight"])
     with dispatch.without_mode(mode):
-        return dispatch.call_composite(aten.cross_entropy_loss.default, tuple(given.values()), {})
+        return aten.cross_entropy_loss.default(*given.values())
 
 
 def _tensor_split(tensor: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Any:

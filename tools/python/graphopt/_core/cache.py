@@ -59,10 +59,11 @@ def _store(path: Path, content: bytes) -> None:
         file.write(content)
     os.replace(file.name, path)
     total = 0
-    for other in sorted(path.parent.glob("*.plan.gz"), key=os.path.getmtime, reverse=True):
+    plans = [each for each in os.scandir(path.parent) if each.name.endswith(".plan.gz")]
+    for other in sorted(plans, key=lambda each: each.stat().st_mtime, reverse=True):
         total += other.stat().st_size
         if total > _MOST_BYTES:
-            other.unlink()
+            os.unlink(other)
 
 
 @contextlib.contextmanager

@@ -140,6 +140,16 @@ def test_micro_batches_keep_dropouts_masks():
     assert "3 micro-batches" in decisions(reports)
 
 
+def test_a_mean_over_a_tile_of_one_row_is_proved():
+    def loss(x):
+        h = layer(x)
+        return (h * h.square().mean(-1, keepdim=True).rsqrt()).sin().sum()
+
+    layer, x, reports = nn.Linear(8, 4096), torch.randn(8, 8), []
+    torch.testing.assert_close(tiled("tile{batch count=8}", reports)(loss)(x), loss(x))
+    assert "8 micro-batches" in decisions(reports)
+
+
 def test_a_batch_norm_rules_out_micro_batches():
     model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64), nn.Tanh())
     reports = []

@@ -166,13 +166,16 @@ TileOps tile_ops() {
           emit_layout, fuse_product, emit_split,   emit_length, emit_product};
 }
 
-// Only a mean of everything, such as a loss. Another is seldom along the axis that is cut.
+// Only a mean of everything, such as a loss. Another is seldom along the axis that is cut. The axes decide,
+// and not the result's size, so that a mean and its smallest tiles are decomposed alike.
 bool mean_as_sum(Builder& builder, Call call) {
   const Op& op = call.op;
   if (op.operands.size() != 1 || op.operands[0] == kNone || op.results.size() != 1) return false;
   const Type& type = call.program.type_of(op.results[0]);
   const Type& operand = call.program.type_of(op.operands[0]);
-  if (operand.is_dynamic() || operand.elements() < 2 || type.elements() != 1 || has_narrow_range(type))
+  const std::size_t axes = op.get("dim", Integers()).size();
+  if (operand.is_dynamic() || operand.elements() < 2 || type.elements() != 1 || has_narrow_range(type) ||
+      (axes != 0 && axes != operand.dims.size()))
     return false;
   const char* name = op.attribute("dim") == nullptr ? "aten.sum.default" : "aten.sum.dim_IntList";
   const ValueId sum = define(builder, {name, op.operands, {}, op.attributes}, type);

@@ -32,9 +32,6 @@ _library = functools.cache(lambda namespace: torch.library.Library(namespace, "I
 _library("_").fallback(torch.library.fallthrough_kernel, _WRITE_KEY_NAME)
 
 without_torch_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
-keeping_version: Callable[[Any], AbstractContextManager[None]] = (
-    torch.autograd._unsafe_preserve_version_counter
-)
 without_modes: Callable[[], AbstractContextManager[None]] = _disable_current_modes
 without_dynamo: Callable[[Any], Any] = torch._disable_dynamo
 
@@ -142,6 +139,12 @@ def detach_with_version(tensor: Tensor) -> Tensor:
     """As `detach` does outside a dispatch mode, it shares the tensor's count of writes."""
     with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return tensor.detach()
+
+
+def keeping_version(*tensors: Tensor) -> Any:
+    """Writes in this context are not counted. An inference tensor has no count."""
+    counted = tuple(each for each in tensors if not each.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)
 
 
 def make_wrapper(kind: type, shape: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Any:

@@ -165,7 +165,7 @@ class Recorder:
         _count_writes(op, effects.written_tensors(op, args, kwargs))
         if real:  # running statistics, which autograd has saved
             targets, values = zip(*real, strict=True)
-            with dispatch.keeping_version(tuple(each for each in targets if not each.is_inference())):
+            with dispatch.keeping_version(*targets):
                 self._run_now(aten._foreach_copy_.default, (list(targets), list(values)), {})
         return returned
 

@@ -277,6 +277,39 @@ def test_a_parameter_that_is_made_from_a_result_can_be_converted():
     assert torch.equal(model.double().code, 2 * hidden.double())
 
 
+def test_data_is_assigned_in_inference_mode():
+    def between(_, h):
+        h.data = 2 * h.data
+        return h
+
+    def run(model, step):
+        backward(model, step)
+        with torch.inference_mode():
+            return model(rows(seed=step)).item()
+
+    assert_as_eager(Net(between), run, "1GiB", steps=1)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Linear(256, 128), nn.Linear(256, 2048)
+
+    def forward(self, x):
+        return self.narrow(x), self.wide(x)
+
+
+def test_a_kept_result_does_not_hold_the_sources_of_one_that_is_dropped():
+    torch.manual_seed(0)
+    model, x, kept = fit(TwoHeads(), "min", effort=0.05), torch.randn(8192, 256), []
+    for _ in range(3):
+        narrow, wide = model(x)
+        (narrow.sin().sum() + wide.sin().sum()).backward()
+        kept.append(narrow.detach())
+    assert type(kept[-1]) is not torch.Tensor and type(kept[0]) is torch.Tensor
+    torch.testing.assert_close(kept[0], nn.functional.linear(x, model.narrow.weight, model.narrow.bias))
+
+
 def test_evaluation_beside_a_graph_that_is_kept_does_not_hold_its_batches():
     model = fit(Net(), "1GiB")
     kept, batches = [model(rows())], []

@@ -14,8 +14,11 @@ from graphopt.torch._lazy import barrier, composites
 from graphopt.torch._lazy.edges import first_edge, hooks_on_first_edges
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.limits import ModelState
+from graphopt.torch._lazy.results import are_smaller_than_sources
 from graphopt.torch._lazy.step import RecordingMode, Step, live_steps, open_step
 from graphopt.torch._lazy.tensor import is_lazy
+
+_RECENT_STEPS = 3  # a loop drops its variables within a step or two
 
 
 def step_for_call(state: ModelState, device: torch.device) -> Step:
@@ -30,6 +33,9 @@ def step_for_call(state: ModelState, device: torch.device) -> Step:
         if step.is_open and step.is_abandoned():
             step.finish()
     if step is None or not step.is_open:
+        for earlier in live_steps()[-_RECENT_STEPS:]:  # the script may have kept only some of their results
+            if not earlier.syncs.has_failed and are_smaller_than_sources(earlier.graph.lazy_storages()):
+                earlier.successor().finish()
         step = Step(state, device)
     budget = step.graph.budget
     if state not in budget.members or not budget.has_calls:

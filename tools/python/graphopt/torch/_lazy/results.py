@@ -13,7 +13,8 @@ from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.inputs import Input
 from graphopt.torch._lazy.memory import SMALL_BYTES
 from graphopt.torch._lazy.sync import SyncPoints
-from graphopt.torch._lazy.tape import Node, Value, ancestors
+from graphopt.torch._lazy.tape import Node, Value, ancestors, sources
+from graphopt.torch._lazy.tensor import Storage
 
 _SHARE_FOR_RESULTS = 4  # results that together take more than one part in so many of the budget are too large
 
@@ -43,6 +44,16 @@ def begin_last_sync(graph: Graph, syncs: SyncPoints, *, in_turn: bool = False) -
         owner = values[storage].owner()
         owner.is_read = owner in read or owner.node is None
     syncs.begin(given, pinned, in_turn=in_turn, is_last=True)
+
+
+def are_smaller_than_sources(storages: Sequence[Storage]) -> bool:
+    """Whether results that stayed lazy would take less memory than the copies that they are computed from."""
+    held = sources([each.value for each in storages if each.value])
+    return (
+        all(each.is_held_by_caller() for each in storages)
+        and not any(isinstance(each.data, Input) and not each.data.is_copy for each in held)
+        and sum(each.nbytes for each in storages) < sum(map(_size, held))
+    )
 
 
 def _needs_own_data(value: Value) -> bool:

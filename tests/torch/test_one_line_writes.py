@@ -290,6 +290,13 @@ def test_data_is_assigned_in_inference_mode():
     assert_as_eager(Net(between), run, "1GiB", steps=1)
 
 
+def test_asking_for_a_meta_tensor_computes_nothing():
+    """Forward-mode differentiation asks at every sum with a zero tangent."""
+    model = fit(block(), "1GiB")
+    y = model(rows())
+    assert measured_peak(lambda: y.to("meta")) == 0 and y.to("meta", torch.half).shape == y.shape
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

@@ -17,7 +17,7 @@ from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier, draws, functionalize
 from graphopt.torch._lazy.callers import calling_line
-from graphopt.torch._lazy.calls import Call, Meta, OperandRef, fill
+from graphopt.torch._lazy.calls import Call, Meta, OperandRef, fill, meta_of
 from graphopt.torch._lazy.graph import CannotDefer, Graph
 from graphopt.torch._lazy.memory import SMALL_BYTES
 from graphopt.torch._lazy.sync import SyncPoints
@@ -28,6 +28,7 @@ aten = torch.ops.aten
 RUNS_AHEAD_ON = ("cuda",)  # a CPU would gain nothing, as it does the recording too
 SEQUENCE_OFFSET = 2**48  # which a backward pass may add to a node's sequence number
 _CALLS_AHEAD = 32
+_MOVES = (aten.to.dtype_layout, aten._to_copy.default)
 _UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)
 # These kernels first copy so many of their operands, unless those are row-major. A recorded copy is planned.
 _DENSE_OPERANDS = {
@@ -67,6 +68,8 @@ class Recorder:
             self._next_run_ahead = len(graph.tape.calls) + _CALLS_AHEAD
             with self._syncs.running():
                 self._syncs.executor.run_ahead()
+        if op in _MOVES and has_lazy and str(kwargs.get("device")) == "meta":  # which needs no data
+            return op(meta_of(args[0]).on("meta"), *args[1:], **kwargs)
         try:
             if effect is Effect.VIEW:
                 return functionalize.view(graph, op, args, kwargs)

@@ -65,6 +65,18 @@ PLAIN = Script(
 )
 
 
+def test_a_later_pass_into_a_checkpointed_model_counts_what_the_first_left():
+    actions = (
+        Action("model = fit(Net([]))"),
+        Action("x = batch(256, 1)"),
+        Action("y = checkpoint(model, x, use_reentrant=False)", step=1),
+        Action("cut = y.detach().requires_grad_(); cut.square().mean().backward()", step=1),
+        Action("y.backward(cut.grad)", step=1),
+    )
+    outcome = judge(replace(PLAIN, actions=actions, budget_kind="bytes"), {"effort": 0.02})
+    assert outcome.verdict == "refused" and "lowest peak found is 80.0 KiB" in outcome.text
+
+
 def after_head(hook):
     return lambda model: model.head.register_forward_hook(lambda _, __, y: hook(y))
 

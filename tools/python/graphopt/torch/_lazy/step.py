@@ -40,7 +40,7 @@ _thread = _Thread()
 
 def live_steps() -> list["Step"]:
     steps = filter(None, (ref() for ref in _thread.steps))
-    return [step for step in steps if step.is_open or step.graph.lazy_storages()]
+    return [step for step in steps if step.is_open or step.unvisited or step.graph.lazy_storages()]
 
 
 def open_step() -> "Step | None":
@@ -76,6 +76,7 @@ class Step:
         self.is_open = True
         self._first_call: list[weakref.ref[Storage]] | None = None  # the storages that it has left
         self._calls_without_graph = 0
+        self.unvisited = 0  # nodes of its calls' results that no backward pass has reached
         self._size = 0  # of the budget, when the last sync point was planned
         _thread.steps = [*map(weakref.ref, live_steps()), weakref.ref(self)]
 
@@ -139,13 +140,27 @@ class Step:
             storages = graph.storages()
             if self._first_call is None:
                 self._first_call = list(map(weakref.ref, storages))
-            has_graph = any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_leaves(returned))
+            nodes = {leaf.grad_fn for leaf in tree_leaves(returned) if isinstance(leaf, Tensor)} - {None}
+            for node in nodes if autograd.saved_tensor_hooks() else ():
+                self._live_until_visited(node)
+            has_graph = bool(nodes)
             self._calls_without_graph += not has_graph
             if not has_graph and (
                 self._calls_without_graph > _MOST_TEACHERS or not _awaits_backward(storages)
             ):
                 self.finish()
         return returned
+
+    def _live_until_visited(self, node: Any) -> None:
+        """Under gradient checkpointing the graph holds no lazy tensor that would keep the step alive."""
+        waiting = [self]
+
+        def visit(_: Any) -> None:
+            while waiting:
+                waiting.pop().unvisited -= 1
+
+        self.unvisited += 1
+        node.register_prehook(visit)
 
     def is_abandoned(self) -> bool:
         """Whether no backward pass can come for its first call, or it has had no call."""

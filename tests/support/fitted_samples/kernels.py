@@ -23,7 +23,8 @@ class _Listing(TorchDispatchMode):
 
 def kernels_of(work: Callable[[], object]) -> Counter[str]:
     """The ops that `work` comes down to in eager mode, apart from views."""
-    with _Listing() as listing:
+    listing = _Listing()
+    with listing:
         work()
     return listing.calls
 

@@ -18,6 +18,7 @@ from forking import Crash, in_children
 from training_scripts import phrases
 from training_scripts.generator import generate
 from training_scripts.judge import judge
+from training_scripts.meter import mark, metering
 from training_scripts.script import Action, Script
 from training_scripts.shrinking import shrunk
 
@@ -75,6 +76,17 @@ def test_a_later_pass_into_a_checkpointed_model_counts_what_the_first_left():
     )
     outcome = judge(replace(PLAIN, actions=actions, budget_kind="bytes"), {"effort": 0.02})
     assert outcome.verdict == "refused" and "lowest peak found is 80.0 KiB" in outcome.text
+
+
+def test_a_steps_own_peak_is_not_lowered_by_the_release_of_older_memory():
+    with metering() as usage:
+        older = torch.ones(1024)
+        mark("first")
+        kept = [torch.ones(1024)]
+        del older
+        kept.append(torch.ones(1024))
+        mark("last")
+    assert (usage.peak("first", "last"), usage.rise("first", "last")) == (4096, 8192)
 
 
 def after_head(hook):

@@ -89,6 +89,13 @@ def test_with_room_to_spare_nothing_is_called_twice():
     assert "recomputed whole" not in str(assert_as_eager(Stack(ByAddress.apply, 2), budget="1GiB", steps=1))
 
 
+def test_a_share_leaves_out_the_results_that_eager_mode_frees():
+    model, x = Stack(lambda h: ByAddress.apply(h) + 1), rows()
+    peak = measured_peak(lambda: copy.deepcopy(model)(x).backward())
+    fit(model, "50%", exact=True)(x).backward()
+    assert graphopt.torch.report(model).budget == pytest.approx(peak / 2, rel=0.1)
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

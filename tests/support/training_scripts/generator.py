@@ -38,7 +38,9 @@ class _Writer:
         }
         for blank, text in blanks.items():
             code = code.replace(blank, text)
+        code, _, later = code.partition("\n<next step>\n")
         self.actions.append(Action(code, self.step if is_in_budget else None))
+        self.actions += [Action(later, -self.step)] * bool(later)
 
     def some(self, mean: float, *kinds: Callable[[], str]) -> None:
         while self.happens(mean / (1 + mean)):

@@ -29,6 +29,7 @@ def own_work() -> Iterator[None]:
 @dataclass
 class Usage:
     held: list[int] = field(default_factory=lambda: [0])  # after each allocation and release
+    changes: list[tuple[int, int]] = field(default_factory=list)  # the address and the size of each
     marks: dict[str, int] = field(default_factory=dict)  # positions in `held`
     own: list[tuple[int, int]] = field(default_factory=list)  # where the script's own work starts and ends
 
@@ -41,10 +42,11 @@ class Usage:
 
     def rise(self, first: str, last: str) -> int:
         """As `peak`, but the release of older memory does not lower it."""
-        lowest, most = self.at(first), 0
-        for held in self.held[self.marks[first] : self.marks[last] + 1]:
-            lowest = min(lowest, held)
-            most = max(most, held - lowest)
+        live: dict[int, int] = {}
+        held = most = 0
+        for address, size in self.changes[self.marks[first] : self.marks[last]]:
+            held += max(size, 0) - live.pop(address, 0)
+            live[address], most = max(size, 0), max(most, held)
         return most
 
     def own_share(self, first: str, last: str) -> int:
@@ -68,12 +70,16 @@ def metering() -> Iterator[Usage]:
     try:
         yield usage
     finally:
-        events = torch.autograd._disable_profiler().events()
+        profile = torch.autograd._disable_profiler()
+    events = list(profile.experimental_event_tree())
+    for event in events:
+        events += event.children
     starts: list[int] = []
-    for event in sorted(events, key=lambda each: each.start_ns()):
-        name, position = event.name(), len(usage.held) - 1
+    for event in sorted(events, key=lambda each: each.start_time_ns):
+        name, position = event.name, len(usage.held) - 1
         if name == "[memory]":
-            usage.held.append(usage.held[-1] + event.nbytes())
+            usage.changes.append((event.extra_fields.ptr, event.extra_fields.alloc_size))
+            usage.held.append(usage.held[-1] + event.extra_fields.alloc_size)
         elif name == _PREFIX + "(":
             starts.append(position)
         elif name == _PREFIX + ")":

@@ -283,7 +283,9 @@ def again(g):
     with torch.enable_grad(): (g * model(batch(128, 3)).square().mean()).backward()
 start = loss.detach().requires_grad_()
 start.register_hook(again)
-loss.backward(); start.backward()""",
+loss.backward()
+<next step>
+start.backward()""",
     "in_thread(loss.backward)",
     """\
 with threads() as pool:

@@ -42,6 +42,11 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def holders_of_storage(storage: int) -> int:
+    """How many tensors there are of a storage that `storage_id` has named."""
+    return int(torch._C._storage_Use_Count(storage)) - 1  # its Python object holds it too
+
+
 def id_of_storage(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 

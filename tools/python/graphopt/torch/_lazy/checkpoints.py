@@ -96,7 +96,10 @@ class Checkpoint:
             first.note_data(tensor)
         with first.watching(recorder), self._surroundings.noting_hooks(lambda: first.effects):
             returned = self._call(*args, **kwargs)
-        if recorder.counts == counts or self._step.syncs.has_ended or not self._can_repeat:
+        if recorder.counts == counts or self._step.syncs.has_ended:
+            return returned
+        graph.note_unused_inputs()
+        if not self._can_repeat:
             return returned
         held = graph.memory.bytes - sum(recorder.checkpointed.values()) - held - self._held_by(returned)
         # Ranks must agree on whether a collective runs again, so that does not depend on their memory.
@@ -177,6 +180,9 @@ class Checkpoint:
         graph.budget.eager.add(self._eager_bytes)
         for each in self._first.data.values():
             barrier.watch(each, self)
+        with self._step.syncs.suspended():
+            for state in self._surroundings.states.values():
+                graph.memory.allocate(state, eager_bytes=0)
         storages = [each for each in graph.lazy_storages() if each.serial > self._first.first_storage]
         self._step.syncs.pin([each for each in storages if each.is_held_by_caller()])
         self._first.note_results(returned, self._step.syncs)

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphopt.torch._compat.dispatch import active_fake_mode, plain_dispatch
 from graphopt.torch._compat.settings import current_settings, current_stream_id, settings_of_custom_op
-from graphopt.torch._compat.tensors import OpOverload, base_of, is_plain, real_tensors, storage_id
+from graphopt.torch._compat.tensors import (
+    OpOverload,
+    base_of,
+    holders_of_storage,
+    is_plain,
+    real_tensors,
+    storage_id,
+)
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.devices import with_index
 from graphopt.torch._lazy import draws
@@ -134,6 +142,17 @@ class Graph:
             if isinstance(value.data, Input) and not value.data.is_copy:
                 by_storage.setdefault(storage, []).append(value)
         return [by_storage.get(storage_id(tensor), []) for tensor in tensors]
+
+    def note_unused_inputs(self) -> None:
+        """A real result that only the tape still holds is no part of eager mode's peak."""
+        shared = Counter(
+            storage
+            for (storage, _, _), value in (self._inputs.items() if self.memory.storages else ())
+            if storage in self.memory.storages and isinstance(value.data, Input) and not value.data.is_copy
+        )
+        for storage, count in shared.items():
+            if holders_of_storage(storage) <= count:
+                self.memory.note_unused(storage)
 
     # Calls
 

@@ -36,6 +36,7 @@ class HeldMemory:
         self.bytes = 0
         self.storages: dict[int, tuple[Any, list[int]]] = {}  # by id: a weak reference, and values' numbers
         self._freed: list[int] = []
+        self._eager_bytes: dict[int, int] = {}  # by id, for as long as eager mode would hold the storage
 
     def size_of(self, meta: Meta) -> int:
         return meta.nbytes if meta.device.type == self._device.type else 0
@@ -50,18 +51,23 @@ class HeldMemory:
 
         def free(_: Any) -> None:
             if (memory := this()) is not None:
-                memory.note_freed(key, size, eager_bytes)
+                memory.note_freed(key, size)
 
         if key not in self.storages:
             self.storages[key] = (weakref.ref(storage, free), [])
             self.bytes += size
+            self._eager_bytes[key] = eager_bytes
             self._eager.add(eager_bytes)
         self.storages[key][1].extend([] if number is None else [number])
 
-    def note_freed(self, key: int, size: int, eager_bytes: int) -> None:
+    def note_freed(self, key: int, size: int) -> None:
         self._freed += self.storages.pop(key)[1]
         self.bytes -= size
-        self._eager.add(-eager_bytes)
+        self.note_unused(key)
+
+    def note_unused(self, key: int) -> None:
+        """Eager mode would have freed the storage by now."""
+        self._eager.add(-self._eager_bytes.pop(key, 0))
 
     def allocate(self, tensor: Tensor, eager_bytes: int | None = None) -> None:
         """By default, eager mode would have allocated it too."""

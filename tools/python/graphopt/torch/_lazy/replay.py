@@ -77,7 +77,7 @@ class Surroundings:
 
     def __init__(self, module: nn.Module, devices: set[torch.device]) -> None:
         self._attributes = {each: _copy_of(vars(each)) for each in module.modules()}
-        self._states = {generator: generator.get_state() for generator in map(generator_of, {HOST, *devices})}
+        self.states = {generator: generator.get_state() for generator in map(generator_of, {HOST, *devices})}
         numpy = sys.modules.get("numpy")
         accessors = [
             (random.getstate, random.setstate),
@@ -92,7 +92,7 @@ class Surroundings:
 
     def note_generator(self, generator: torch.Generator) -> None:
         """Before each draw from one of the caller's own. The earliest state is put back last."""
-        self._states = {generator: generator.get_state()} | self._states
+        self.states = {generator: generator.get_state()} | self.states
 
     @contextmanager
     def noting_hooks(self, count_effects: Callable[[], int]) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Surroundings:
     def restored(self) -> Iterator[None]:
         with (
             ExitStack() as stack,
-            in_states(self._states),
+            in_states(self.states),
             under_settings(self._settings),
             torch.enable_grad(),
         ):

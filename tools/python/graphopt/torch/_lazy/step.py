@@ -135,6 +135,7 @@ class Step:
         with without_collecting(), self.recording(scope):
             returned = function()
         del _inputs
+        graph.note_unused_inputs()
         dispatch.enable_write_hooks(barrier.is_watching())  # what an op's handler enables ends with that op
         if self.is_open and not self.recorder.scopes and not is_in_recorded_pass():
             storages = graph.storages()

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ StrPath = str | os.PathLike[str]
 Report = dict[str, Any]
 
 BUDGET_NOT_MET = 3  # the exit status
+_WARNING = "graphopt: warning: "
 
 
 class GraphoptError(RuntimeError):
@@ -61,9 +63,17 @@ def runnable_ops() -> frozenset[str]:
 
 
 def _report(
-    words: list[str], files: list[StrPath], dims: Mapping[str, int] | None = None, text: str | None = None
+    words: list[str],
+    files: list[StrPath],
+    dims: Mapping[str, int] | None = None,
+    text: str | None = None,
+    *,
+    warns: bool = False,
 ) -> Report:
-    """Runs one command with --json. `text`, if given, is the first file and is piped to standard input."""
+    """Runs one command with --json. `text`, if given, is the first file and is piped to standard input.
+
+    With `warns` its warnings go to the user's call. The bridges choose theirs from the report instead.
+    """
     bindings = [f"--dim={name}={size}" for name, size in (dims or {}).items()]
     command = [
         find_program(),
@@ -95,6 +105,9 @@ def _report(
             done.returncode,
             report.get("error"),
         )
+    for line in done.stderr.splitlines() if warns else ():
+        if line.startswith(_WARNING):
+            warnings.warn(line.removeprefix(_WARNING), GraphoptWarning, stacklevel=3)
     return report
 
 
@@ -111,8 +124,8 @@ def rewrite(
     dims: Mapping[str, int] | None = None,
     flags: Sequence[str] = (),
 ) -> Report:
-    """Run a pipeline such as `recompute,dgc`, and return the report, which holds any warnings."""
-    return _report([f"--passes={passes}", *flags], [source, target], dims)
+    """Run a pipeline such as `recompute,dgc`, and return the report. Its warnings are `GraphoptWarning`s."""
+    return _report([f"--passes={passes}", *flags], [source, target], dims, warns=True)
 
 
 def rewrite_text(
@@ -130,9 +143,14 @@ def listing(text: str, dims: Mapping[str, int]) -> Report:
     return _report(["print"], [], dims, text)
 
 
+def require_valid(path: StrPath) -> None:
+    """Raises the executable's message if the file is not a well-formed program."""
+    _report(["stats"], [path])
+
+
 def stats(path: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
     """Peak memory, modelled time and traffic."""
-    return _report(["stats"], [path], dims)
+    return _report(["stats"], [path], dims, warns=True)
 
 
 def verify(
@@ -140,9 +158,9 @@ def verify(
 ) -> Report:
     """The proof's report. Programs that differ are no exception: see its `accepted` and `verdict`."""
     flags = ["--updates-may-differ"] * updates_may_differ + ["--rounding-may-differ"] * rounding_may_differ
-    return _report(["verify", *flags], [a, b])
+    return _report(["verify", *flags], [a, b], warns=True)
 
 
 def diff(a: StrPath, b: StrPath, *, dims: Mapping[str, int] | None = None) -> Report:
     """What changed from `a` to `b`, by structure: see its `different`, `groups` and `ops`."""
-    return _report(["diff"], [a, b], dims)
+    return _report(["diff"], [a, b], dims, warns=True)

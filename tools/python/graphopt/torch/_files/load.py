@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.optim import Optimizer
 
-from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing, stats
+from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing, require_valid
 from graphopt._core.profiles import write_profile
 from graphopt._core.ranks import COUNTER, TIMEOUT
 from graphopt.torch._compat.modules import note_step
@@ -187,7 +187,7 @@ def load(
     Every rank loads a program from `dgc{nranks=N}`, and gets rank 0's parameters. `timeout` is how many
     seconds a rank waits for the others.
     """
-    stats(path)  # validates the file, with better messages than the reader below
+    require_valid(path)  # with better messages than the reader below
     try:
         return TrainingStep(json.loads(Path(path).read_bytes()), model, optimizer, timeout)
     except GraphoptError as error:

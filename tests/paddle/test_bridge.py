@@ -115,6 +115,129 @@ def test_a_scheduler_drives_the_learning_rate(tmp_path):
         scheduler.step()
 
 
+def warming_up(layer):
+    return paddle.optimizer.SGD(paddle.optimizer.lr.LinearWarmup(0.1, 10, 0.0, 0.1), layer.parameters())
+
+
+def test_a_schedulers_rate_must_be_passed_on_after_every_load(tmp_path):
+    layer = network()
+    graphopt.rewrite(save(tmp_path, layer, warming_up(layer)), tmp_path / "out.json", "recompute")
+    for state in ("model", "checkpoint"):
+        trainer = graphopt.paddle.load(tmp_path / "out.json", tmp_path / state)
+        with pytest.raises(graphopt.GraphoptError, match=r"from LinearWarmup.*set_learning_rate"):
+            trainer.step(batch(0))
+        trainer.set_learning_rate(0.1)
+        assert trainer.step(batch(0))["loss"] > trainer.step(batch(0))["loss"]
+        trainer.save_state(tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("rate", "message"),
+    [(paddle.optimizer.lr.StepDecay(0.1, 2), "is the rate of a scheduler"), (0.0, "is 0, as at the start")],
+)
+def test_a_scheduler_is_noticed_in_a_program_from_static_mode(tmp_path, rate, message):
+    main, startup, scope = paddle.static.Program(), paddle.static.Program(), paddle.static.Scope()
+    with static_mode(), paddle.static.program_guard(main, startup):
+        loss = nn.Linear(8, 1)(paddle.static.data("x", [16, 8])).square().mean()
+        paddle.optimizer.SGD(rate).minimize(loss)
+        paddle.static.Executor().run(startup, scope=scope)
+    path = graphopt.paddle.save_program(tmp_path / "model", main, {"loss": loss}, scope)
+    trainer, x = graphopt.paddle.load(path, tmp_path / "model"), batch(0)["x"]
+    with pytest.raises(graphopt.GraphoptError, match=message):
+        trainer.step(x=x)
+    trainer.set_learning_rate(0.01)
+    assert trainer.step(x=x)["loss"] > trainer.step(x=x)["loss"]
+
+
+@pytest.mark.parametrize("kind", ["masks", "watches", "built in"])
+def test_a_gradient_hook_is_refused_until_it_is_removed(tmp_path, kind):
+    layer, calls = network(), []
+    hooks = {"masks": lambda g: g * 0, "watches": lambda g: calls.append(g), "built in": paddle._C_ops.sign}
+    LOSS(layer(paddle.ones([16, 8]).cumsum(0)), paddle.to_tensor(batch(0)["y"])).backward()
+    gradient = layer[3].weight.grad.numpy()
+    handle = layer[3].weight.register_hook(hooks[kind])
+    with pytest.raises(graphopt.GraphoptError, match=r"'3\.weight' has a gradient hook"):
+        save(tmp_path, layer)
+    assert list(tmp_path.iterdir()) == calls == []
+    handle.remove()
+    assert save(tmp_path, layer).exists()
+    np.testing.assert_array_equal(layer[3].weight.grad.numpy(), gradient)
+    layer(paddle.ones([16, 8])).sum().backward()  # the search has left no hook of its own
+
+
+def linears(order=(0, 1, 2), last=4, earlier=0):
+    """Paddle's automatic names follow the order in which they are built, after `earlier` others."""
+    with paddle.utils.unique_name.guard():
+        for _ in range(earlier):
+            nn.Linear(1, 1)
+        built = {place: nn.Linear(8, last if place == 2 else 8) for place in order}
+    return nn.Sequential(*(built[place] for place in sorted(built)))
+
+
+def arrays_of(layer):
+    return {key: tensor.numpy().tolist() for key, tensor in layer.state_dict().items()}
+
+
+@pytest.mark.parametrize("built", [{"earlier": 1}, {"order": (1, 0, 2)}])
+def test_a_rebuilt_layer_is_matched_by_structured_names(tmp_path, built):
+    saved, rebuilt = linears(), linears(**built)
+    graphopt.rewrite(save(tmp_path, saved), tmp_path / "out.json", "recompute")
+    graphopt.paddle.load(tmp_path / "out.json", tmp_path / "model").copy_to(rebuilt)
+    assert arrays_of(rebuilt) == arrays_of(saved)
+
+    rebuilt, x = linears(**built), paddle.to_tensor(batch(0)["x"])
+    path = graphopt.paddle.save_forward(tmp_path / "forward", saved, INPUTS)
+    graphopt.rewrite(path, tmp_path / "pair.json", "backward,split")
+    (result,) = graphopt.paddle.load_split(tmp_path / "pair.manifest.json", rebuilt)(x)
+    np.testing.assert_allclose(result.numpy(), rebuilt(x).numpy(), atol=1e-6)
+
+
+def test_nothing_is_copied_to_a_layer_that_does_not_match(tmp_path):
+    trainer, tied = graphopt.paddle.load(save(tmp_path, linears()), tmp_path / "model"), linears()
+    tied[1].weight = tied[0].weight
+    for layer, message in [
+        (linears(last=5), r"'2\.weight' is float32\[8, 5\], but was saved as float32\[8, 4\]"),
+        (linears(order=(0, 1)), r"the saved layer had '2\.weight'"),
+        (linears(order=range(4)), r"this layer has '3\.weight'"),
+        (tied, r"'0\.weight' and '1\.weight' are one tensor"),
+    ]:
+        before = arrays_of(layer)
+        with pytest.raises(graphopt.GraphoptError, match=message):
+            trainer.copy_to(layer)
+        assert arrays_of(layer) == before
+
+
+def test_automatic_names_must_all_match_if_a_file_has_no_others(tmp_path):
+    saved = linears()
+    paddle.jit.save(saved, str(tmp_path / "export"), INPUTS)
+    trainer = graphopt.paddle.load(tmp_path / "export.json", tmp_path / "export")
+    with pytest.raises(graphopt.GraphoptError, match=r"only one of .* has 'linear_3\.w_0'"):
+        trainer.copy_to(linears(earlier=1))
+    loaded, x = paddle.jit.load(str(tmp_path / "export")), paddle.to_tensor(batch(0)["x"])
+    for layer in (linears(), loaded):
+        layer.parameters()[0].set_value(layer.parameters()[0] + 1)
+        trainer.copy_to(layer)
+        np.testing.assert_allclose(layer(x).numpy(), saved(x).numpy(), atol=1e-6)
+
+
+def test_the_executables_warnings_reach_the_caller_once(tmp_path, tool):
+    layer = nn.Sequential(nn.Linear(8, 4), nn.Dropout()).eval()
+    path = graphopt.paddle.save_forward(tmp_path / "model", layer, INPUTS)
+    with pytest.warns(graphopt.GraphoptWarning) as caught:
+        graphopt.rewrite(path, tmp_path / "out.json", "backward", flags=["--explain=op:matmul"])
+    printed = tool("--passes=backward", "--explain=op:matmul", path, "out.json").stderr
+    assert [f"graphopt: warning: {each.message}" for each in caught] == [
+        line for line in printed.splitlines() if "warning" in line
+    ]
+    assert [each.filename for each in caught] == [__file__] * 2
+
+    (tmp_path / "card.json").write_text(
+        '{"format": "graphopt", "version": 1, "card": "Acme 1", "inputs": [], "ops": [], "outputs": []}'
+    )
+    with pytest.warns(graphopt.GraphoptWarning, match="no preset for the card 'Acme 1'"):
+        graphopt.stats(tmp_path / "card.json")
+
+
 def test_trained_weights_go_back_into_the_layer(tmp_path):
     layer = network()
     trainer = graphopt.paddle.load(save(tmp_path, layer), tmp_path / "model")

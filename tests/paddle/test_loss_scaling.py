@@ -1,5 +1,7 @@
 """Loss scaling, alone and under DGC. A step that overflows must be as if it had not been taken."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -12,6 +14,7 @@ import graphopt.paddle
 from stock_paddle import launch_ranks
 
 DGC = "min_elements=100 sparsity=0.9"
+RUNS = list(itertools.product(("AdamW", "Momentum"), ("plain", "scaled")))
 
 
 def model():
@@ -35,7 +38,8 @@ def save(prefix, kind, is_scaled):
         "use_dynamic_loss_scaling": True,
     }
     scaler.load_state_dict(state)
-    optimizer, spec = kind(0.01, parameters=layer.parameters()), [InputSpec([8, 16], name="x")]
+    decay = {"weight_decay": 0.1} if kind is paddle.optimizer.SGD else {}  # or zeros would move nothing
+    optimizer, spec = kind(0.01, parameters=layer.parameters(), **decay), [InputSpec([8, 16], name="x")]
     loss = lambda y, weight: (y.square() * weight).mean()  # noqa: E731
     weight = [InputSpec([1], name="weight")]
     return graphopt.paddle.save(
@@ -59,10 +63,16 @@ def assert_same_training(scaled, plain):
         np.testing.assert_array_equal(scaled[name], plain[name], name)
 
 
-@pytest.mark.parametrize("passes", ["", "fit", f"dgc{{{DGC}}},fit"])
-def test_adam_skips_a_step_that_overflows(tmp_path, passes):
+@pytest.mark.parametrize(
+    ("kind", "passes"),
+    [
+        *itertools.product(("Adam", "Momentum"), ("", "fit", f"dgc{{nranks=1 {DGC}}},fit")),
+        *((kind, "") for kind in ("SGD", "RMSProp", "Adagrad", "Adadelta", "Adamax", "Lamb")),
+    ],
+)
+def test_a_step_that_overflows_is_skipped(tmp_path, kind, passes):
     for name in ("plain", "scaled"):
-        path = save(tmp_path / name, paddle.optimizer.Adam, name == "scaled")
+        path = save(tmp_path / name, getattr(paddle.optimizer, kind), name == "scaled")
         graphopt.rewrite(path, tmp_path / f"{name}.out.json", passes)
     scaled = train(tmp_path / "scaled", 0, overflows_on=0)
     assert_same_training(scaled, train(tmp_path / "plain", 0))
@@ -70,20 +80,22 @@ def test_adam_skips_a_step_that_overflows(tmp_path, passes):
 
 
 def test_all_ranks_skip_when_one_overflows(tmp_path):
-    for name, kind in (("plain", "AdamW"), ("scaled", "AdamW"), ("momentum", "Momentum")):
-        path = save(tmp_path / name, getattr(paddle.optimizer, kind), name != "plain")
+    for kind, form in RUNS:
+        name = f"{kind}_{form}"
+        path = save(tmp_path / name, getattr(paddle.optimizer, kind), form == "scaled")
         report = graphopt.rewrite(path, tmp_path / f"{name}.out.json", f"dgc{{nranks=2 {DGC}}}")
         assert report["passes"][0]["counts"]["compressed_parameters"] == 2
     launch_ranks(tmp_path, 2, __file__)
     states = {path.stem: dict(np.load(path)) for path in tmp_path.glob("*.npz")}
-    for rank in range(2):
-        assert_same_training(states[f"scaled{rank}"], states[f"plain{rank}"])
-    assert all(np.isfinite(array).all() for array in states["momentum1"].values())
+    for (kind, form), rank in itertools.product(RUNS, range(2)):
+        assert_same_training(states[f"{kind}_{form}{rank}"], states[f"{kind}_plain{rank}"])
     for parameter in model().parameters():
-        np.testing.assert_array_equal(*(states[f"momentum{rank}"][parameter.name] for rank in range(2)))
+        np.testing.assert_array_equal(
+            *(states[f"Momentum_scaled{rank}"][parameter.name] for rank in range(2))
+        )
 
 
 if __name__ == "__main__":
     dist.init_parallel_env()
-    for each in ("plain", "scaled", "momentum"):
-        np.savez(f"{each}{dist.get_rank()}", **train(each, dist.get_rank(), None if each == "plain" else 1))
+    for each in map("_".join, RUNS):
+        np.savez(f"{each}{dist.get_rank()}", **train(each, dist.get_rank(), None if "plain" in each else 1))

@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.base import unique_name
+from paddle.optimizer.lr import LRScheduler
 from paddle.pir import Value
 from paddle.static import InputSpec, Program
 from paddle.static.amp.amp_nn import check_finite_and_unscale, update_loss_scaling
 
 from graphopt._core.executable import GraphoptError, StrPath
+from graphopt.paddle._files.hooks import has_gradient_hook
 from graphopt.paddle._files.losses import find_loss
+from graphopt.paddle._files.metadata import add_metadata
 from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import flag, static_mode
+from graphopt.paddle._run.overflow import LOSS_SCALE
 from graphopt.paddle._trace.nests import leaves_of
 from graphopt.paddle._trace.tracing import SEGMENT_MARK, require_names, trace, trace_forward
 
@@ -48,6 +52,7 @@ def save(
             "the layer was made in static mode; build the program yourself and call save_program"
         )
     require_names([*inputs, *labels])
+    _require_no_hooks(layer, optimizer)
 
     main, startup, scope = Program(), Program(), paddle.static.Scope()
     with static_mode(), paddle.static.program_guard(main, startup), unique_name.guard():
@@ -61,7 +66,10 @@ def save(
         executor.run(startup, scope=scope)
     for name, tensor in [*((name, tensor) for name, (tensor, _) in traced.items()), *accumulated.items()]:
         scope.var(name).get_tensor().set(np.asarray(tensor.numpy()), executor.place)
-    return save_program(prefix, main, {"loss": loss_value}, scope)
+    path = save_program(prefix, main, {"loss": loss_value}, scope)
+    rate = optimizer._learning_rate
+    add_metadata(path, layer, scheduler=type(rate).__name__ if isinstance(rate, LRScheduler) else None)
+    return path
 
 
 def save_forward(
@@ -86,6 +94,7 @@ def save_forward(
     program, _ = trace_forward(layer, call, [*inputs, *labels], "loss" if loss else None)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(program_bytes(program))
+    add_metadata(path, layer)
     tensors = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor._is_initialized()]
     with open(f"{os.fspath(prefix)}.pdparams", "wb") as file:
         pickle.dump({tensor.name: tensor.numpy() for tensor in tensors}, file, protocol=4)
@@ -114,6 +123,23 @@ def save_program(
     return path
 
 
+def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    is_grouped = isinstance(optimizer._parameter_list[0], dict)
+    return list(optimizer._param_groups) if is_grouped else [{"params": optimizer._parameter_list}]
+
+
+def _require_no_hooks(layer: paddle.nn.Layer, optimizer: Any) -> None:
+    keys = {parameter.name: key for key, parameter in layer.named_parameters()}
+    for parameter in (parameter for group in _groups_of(optimizer) for parameter in group["params"]):
+        with paddle.base.dygraph.guard():
+            is_hooked = not parameter.stop_gradient and has_gradient_hook(parameter)
+        if is_hooked:
+            raise GraphoptError(
+                f"{keys.get(parameter.name, parameter.name)!r} has a gradient hook, which a saved step "
+                "cannot run; remove it, or train in eager mode with graphopt.paddle.fit"
+            )
+
+
 def _append_update(
     optimizer: Any, loss: Value, traced: Mapping[str, tuple[Any, Value]], scaling: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -130,7 +156,7 @@ def _append_update(
     twin._already_create_accumulator, twin._opti_name_list, twin._use_multi_tensor = set(), [], None
 
     grouped = isinstance(optimizer._parameter_list[0], dict)
-    groups = optimizer._param_groups if grouped else [{"params": optimizer._parameter_list}]
+    groups = _groups_of(optimizer)
     trained = [
         [p.name for p in group["params"] if p.name in traced and not p.stop_gradient] for group in groups
     ]
@@ -150,14 +176,14 @@ def _append_update(
 
 
 def _scaled_backward(optimizer: Any, loss: Value, scaling: Mapping[str, Any]) -> list[tuple[Value, Value]]:
-    """As in Paddle's static mode: after an overflow gradients are zero, and Adam and AdamW skip the step."""
+    """After an overflow gradients are zero, and Adam and AdamW skip the step. `load` sees to others."""
 
     def state(name: str, value: float, dtype: str) -> Value:
         return paddle.pir.core.create_persistable_value(
             dtype, [1], name, initializer=paddle.nn.initializer.Constant(value)
         )
 
-    scale = state("loss_scaling", float(scaling["scale"].item()), "float32")
+    scale = state(LOSS_SCALE, float(scaling["scale"].item()), "float32")
     pairs = [pair for pair in optimizer.backward(loss.astype("float32") * scale) if pair[1] is not None]
     by_type: dict[Any, list[Value]] = defaultdict(list)
     for _, gradient in pairs:

@@ -15,6 +15,7 @@ from graphopt.paddle._run.training import FILE_ORDER_FLAG
 from graphopt.paddle._trace.writes import WRITTEN_OPERAND
 
 _ALIASES = WRITTEN_OPERAND | {"pd_op.share_data_": 0}
+_TO_GPU = 1  # memcpy's dst_place_type
 
 
 def _can_be_renamed(value: paddle.pir.Value) -> bool:
@@ -26,6 +27,20 @@ def _can_be_renamed(value: paddle.pir.Value) -> bool:
     return not (
         value.persistable or is_state or op.name() in ("pd_op.data", "pd_op.assign_value_", "builtin.split")
     )
+
+
+def _is_offloaded(value: paddle.pir.Value) -> bool:
+    """Whether it is read only by copies to the GPU, which take their operand from wherever it lies."""
+    readers = value.all_used_ops()
+    return bool(readers) and all(
+        op.name() == "pd_op.memcpy" and op.attrs()["dst_place_type"] == _TO_GPU for op in readers
+    )
+
+
+def _as_place(specific: Any) -> Any:
+    place = paddle.base.core.Place()
+    place.set_place(specific)
+    return place
 
 
 def _silence(program: paddle.static.Program, unseeded: Collection[str]) -> set[str]:
@@ -97,7 +112,11 @@ class Half:
         taken = [value for value in self._inputs if value.name in consumed]
         self._inputs = [value for value in self._inputs if value.name not in consumed]
         for value in taken:
-            value.replace_all_uses_with(self._program.global_block().add_kwarg(value.name, value.type()))
+            argument = self._program.global_block().add_kwarg(value.name, value.type())
+            if _is_offloaded(value):
+                # A block starts by copying its arguments to the GPU, except those said to be there already.
+                argument.place_attr = _as_place(self._executor.place)
+            value.replace_all_uses_with(argument)
             self._program.global_block().remove_op(value.get_defining_op())
 
     def __call__(self, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from paddle.base import framework
 from paddle.utils import flatten
 
 from graphopt._core.executable import GraphoptError, StrPath
+from graphopt.paddle._files.metadata import by_automatic_name, match_structured_names, read_metadata
 from graphopt.paddle._files.programs import read_bytes
 from graphopt.paddle._run.halves import Half
 from graphopt.paddle._trace.outline import outline_of, outline_of_what_is_read
@@ -38,13 +39,14 @@ class SplitPair:
             raise GraphoptError(f"{path}: it is not a manifest that `split` wrote: {error!r}") from error
         if not is_manifest or self._manifest["updates"]:
             raise GraphoptError(f"{path}: it must be the manifest of a program without an optimizer")
-        self._forward = Half(read_bytes(Path(path).parent / self._manifest["forward"]))
+        forward = read_bytes(Path(path).parent / self._manifest["forward"])
+        self._forward = Half(forward)
         backward = self._manifest["backward"]
         content = backward and read_bytes(Path(path).parent / backward)
         self._backward_without = functools.cache(functools.partial(Half, content, self._names("saved")))
         self._backward = backward and self._backward_without(())
-        tensors = {**(others or {}), **_tensors_by_name(layer)}
         resident = self._names("parameters") + self._names("state")
+        tensors = {**(others or {}), **_tensors_by_name(layer, read_metadata(forward), resident)}
         if missing := [name for name in resident if name not in tensors]:
             raise GraphoptError(
                 f"{path}: the layer has no tensor named {missing[0]!r} ({len(missing)} missing in all)"
@@ -112,7 +114,11 @@ class SplitPair:
         }
         outputs = {name: _eager(known[name]) for name in self._names("outputs")}
         # Copy any output that aliases a saved tensor, since the caller may change it in place.
-        saved = [value if isinstance(value, Tensor) else Tensor(value) for value in context.saved.values()]
+        # Without its place, Tensor() would bring an offloaded value back to the GPU.
+        saved = [
+            value if isinstance(value, Tensor) else Tensor(value, value._place())
+            for value in context.saved.values()
+        ]
         for name, tensor in outputs.items():
             outputs[name] = tensor.clone() if any(map(tensor._is_shared_buffer_with, saved)) else tensor
         context.types = {name: (tensor.shape, tensor.dtype) for name, tensor in outputs.items()}
@@ -193,12 +199,17 @@ def _contiguous(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if tensor._is_initialized() else tensor
 
 
-def _tensors_by_name(layer: paddle.nn.Layer) -> dict[str, Tensor]:
-    """`paddle.jit.load` renames an export's tensors, so those are found by their names in the file too."""
-    tensors = {tensor.name: tensor for tensor in (*layer.parameters(), *layer.buffers())}
-    for part in layer.sublayers(include_self=True):
-        for name, attribute in getattr(part, "_persistable_var_name_dict", {}).items():
-            tensors.setdefault(name, getattr(part, attribute))
+def _tensors_by_name(
+    layer: paddle.nn.Layer, metadata: Mapping[str, Any], wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """By their names in the program."""
+    if "structured_names" not in metadata:
+        own = {tensor.name: tensor for tensor in (*layer.parameters(), *layer.buffers())}
+        return by_automatic_name(layer) | own
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in match_structured_names(layer, metadata["structured_names"], wanted):
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise GraphoptError(f"{name!r} was tied in the saved layer, and is not in this one")
     return tensors
 
 

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 class Ranks:
     def __init__(self, count: int, ring: int, timeout: float) -> None:
-        self._timeout = timeout
+        self.ring, self._timeout = ring, timeout
         self._group = dist.get_group(ring) if dist.is_initialized() else None
         advice = (
             f"start it with python -m paddle.distributed.launch --nproc_per_node {count}, "

@@ -17,6 +17,7 @@ from paddle.pir import Value
 from graphopt._core.executable import GraphoptError, GraphoptWarning, StrPath, listing
 from graphopt._core.profiles import write_profile
 from graphopt._core.ranks import COUNTER, TIMEOUT
+from graphopt.paddle._files.metadata import by_automatic_name, match_structured_names, read_metadata
 from graphopt.paddle._files.programs import (
     OPTIMIZER_FILE,
     PARAMETER_FILE,
@@ -29,6 +30,7 @@ from graphopt.paddle._files.programs import (
     write_export,
 )
 from graphopt.paddle._modes import flag, static_mode
+from graphopt.paddle._run.overflow import LOSS_SCALE, skip_updates_on_overflow
 from graphopt.paddle._run.profiling import measure_ops
 from graphopt.paddle._run.ranks import join
 
@@ -45,6 +47,7 @@ class TrainingProgram:
     ) -> None:
         self._content = read_bytes(path)
         self.program = parse_program(self._content, os.fspath(path))
+        self._metadata = read_metadata(self._content)
         self.export: str | None = None
         """The prefix of the inference export that the weights came from, if they did."""
         self.scope = paddle.static.Scope()
@@ -76,20 +79,30 @@ class TrainingProgram:
             self.scope.var(value.name).get_tensor()  # an RNN's dropout state has no value, but must exist
         for name, value in self._state.items():
             self._set(name, state[name] if name in state else np.zeros(value.shape))
+        self._why_rate_is_needed = self._sign_of_scheduler()
         self._ranks = join(self.program, self._state, timeout)
+        if LOSS_SCALE in self._state:
+            skip_updates_on_overflow(self.program, self._ranks.ring if self._ranks else None)
         if self._ranks:
             self._ranks.require_agreement(
                 "the number of steps taken so far", int(np.sum(state.get(COUNTER, 0)))
             )
             for name, value in self._state.items():
                 if _is_parameter(value) and not value.stop_gradient:
-                    self._set(name, self._ranks.share(np.array(self.scope.find_var(name).get_tensor())))
+                    self._set(name, self._ranks.share(self._array(name)))
 
     def step(self, feed: Mapping[str, ArrayLike] | None = None, /, **more: ArrayLike) -> Arrays:
         """Train on one batch, given by input name. Returns what the program fetches, such as "loss"."""
-        arrays = self._batch({**(feed or {}), **more})
+        if self._why_rate_is_needed:
+            raise GraphoptError(
+                f"{self._why_rate_is_needed}, and a program holds no scheduler; "
+                "call set_learning_rate(scheduler()) before each step"
+            )
+        return self._run(self._batch({**(feed or {}), **more}))
+
+    def _run(self, arrays: Arrays) -> Arrays:
         run = partial(
-            self._executor.run, self.program, feed=arrays, fetch_list=self._fetched, scope=self.scope
+            self._executor.run, self.program, feed=dict(arrays), fetch_list=self._fetched, scope=self.scope
         )
         with static_mode(), flag(FILE_ORDER_FLAG, self.keeps_file_order):
             results = self._ranks.in_time(run) if self._ranks else run()
@@ -106,14 +119,31 @@ class TrainingProgram:
             self._set(ADDED_RATE, [rate])
             self._set(f"{ADDED_RATE}_is_set", [1])
             return
-        names = [name for name in self._state if name.startswith("learning_rate")]
+        names = self._rates()
         if len(names) != 1:
             raise GraphoptError(f"expected the program to have one learning rate, but it has {names}")
         self._set(names[0], np.full(self._state[names[0]].shape, rate))
+        self._why_rate_is_needed = None
+
+    def _rates(self) -> list[str]:
+        of_layer = set(self._metadata.get("structured_names", {}).values())
+        return [name for name in self._state if name.startswith("learning_rate") and name not in of_layer]
+
+    def _sign_of_scheduler(self) -> str | None:
+        if "scheduler" in self._metadata:
+            kind = self._metadata["scheduler"]
+            return f"the optimizer that was saved took its rate from {kind}" if kind else None
+        for name in self._rates() if ADDED_RATE not in self._state else ():
+            # In static mode Paddle makes a scheduler's rate a parameter, and a constant one data.
+            if _is_parameter(self._state[name]) and self._state[name].stop_gradient:
+                return f"{name!r} is the rate of a scheduler"
+            if not self._array(name).any():
+                return f"{name!r} is 0, as at the start of a warm-up"
+        return None
 
     def state(self) -> Arrays:
         """A copy of every parameter, buffer and optimizer tensor, by name."""
-        return {name: np.array(self.scope.find_var(name).get_tensor()) for name in self._state}
+        return {name: self._array(name) for name in self._state}
 
     def save_state(self, prefix: StrPath) -> None:
         """Write PREFIX.pdparams and PREFIX.pdopt, from which `load` resumes."""
@@ -167,7 +197,7 @@ class TrainingProgram:
         state, generators, order = self.state(), paddle.get_rng_state(), self.keeps_file_order
         self.keeps_file_order = True
         try:
-            write_profile(path, ops, measure_ops(lambda: self.step(batch), ops, self._place))
+            write_profile(path, ops, measure_ops(lambda: self._run(batch), ops, self._place))
         finally:
             self.keeps_file_order = order
             paddle.set_rng_state(generators)
@@ -180,12 +210,45 @@ class TrainingProgram:
         return {name: _conform(array, self._fed[name]) for name, array in given.items()}
 
     def copy_to(self, layer: paddle.nn.Layer) -> None:
-        """Put the trained parameters and buffers back into the layer that was saved."""
-        tensors = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.name in self._state]
-        if not tensors:
-            raise GraphoptError("none of the layer's tensors has the name of one in the program")
-        for tensor in tensors:
-            tensor.set_value(np.array(self.scope.find_var(tensor.name).get_tensor()))
+        """Put the trained parameters and buffers into the layer that was saved, or one built like it.
+
+        They are matched by their keys in `state_dict`. If any does not match, none is copied.
+        """
+        if "structured_names" in self._metadata:
+            pairs = match_structured_names(layer, self._metadata["structured_names"], self._state)
+        else:
+            pairs = self._match_automatic_names(layer)
+        keys = {id(tensor): key for key, tensor in (*layer.named_parameters(), *layer.named_buffers())}
+        for name, tensor in pairs:
+            types = [f"{each.dtype.name.lower()}{list(each.shape)}" for each in (tensor, self._state[name])]
+            if types[0] != types[1]:
+                raise GraphoptError(f"{keys[id(tensor)]!r} is {types[0]}, but was saved as {types[1]}")
+        for name, tensor in pairs:
+            tensor.set_value(self._array(name))
+
+    def _match_automatic_names(self, layer: paddle.nn.Layer) -> list[tuple[str, paddle.Tensor]]:
+        """Such names count the layers that a process has built, so a shift shows as one without a match."""
+        tensors, parameters = by_automatic_name(layer), {id(tensor) for tensor in layer.parameters()}
+        strays = [
+            name
+            for name, tensor in tensors.items()
+            if id(tensor) in parameters and tensor._is_initialized() and name not in self._state
+        ]
+        strays += [
+            name
+            for name, value in self._state.items()
+            if _is_parameter(value) and not value.stop_gradient and name not in tensors
+        ]
+        if strays:
+            raise GraphoptError(
+                f"only one of the layer and the program has {strays[0]!r}. The file holds only Paddle's "
+                "automatic names, so build the layer first, or under paddle.utils.unique_name.guard(), "
+                "as when it was saved; or take the arrays from state()"
+            )
+        return [(name, tensor) for name, tensor in tensors.items() if name in self._state]
+
+    def _array(self, name: str) -> NDArray[Any]:
+        return np.array(self.scope.find_var(name).get_tensor())
 
     def _set(self, name: str, array: ArrayLike) -> None:
         self.scope.var(name).get_tensor().set(_conform(array, self._state[name]), self._place)

@@ -1,6 +1,7 @@
 """A trace reads Python objects too: a loaded step follows the tensors in them, and watches the rest."""
 
 import copy
+import functools
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -154,13 +155,52 @@ def test_a_setting_is_watched_wherever_it_lies(loaded, message, monkeypatch):
         step(X)
 
 
-def test_a_loss_may_reach_the_model_by_its_closure_but_its_own_tensors_are_fixed(loaded):
-    model, target = Net(), X.cos()
-    with pytest.warns(GraphoptWarning, match=r"`loss` holds a \[4, 8\] tensor"):
-        step = loaded(model, X, loss=lambda _, x: model(x, target))
+def test_a_loss_may_reach_the_model_by_its_closure(loaded):
+    model = Net()
+    step = loaded(model, X, loss=lambda _, x: model(x))
     model.gain = 2.0
     with pytest.raises(GraphoptError, match=r"model\.gain was 1\.0"):
         step(X)
+
+
+def masked(model, x, mask):
+    return model(x, mask)
+
+
+class MaskedLoss(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.register_buffer("mask", mask)
+
+    def forward(self, model, x):
+        return model(x, self.mask)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda mask: lambda model, x: model(x, mask),
+        lambda mask: lambda model, x, mask=mask: model(x, mask),
+        lambda mask: functools.partial(masked, mask=mask),
+        MaskedLoss,
+        lambda mask: MaskedLoss(mask).forward,
+    ],
+    ids=["closure", "default", "partial", "module", "method"],
+)
+def test_a_step_follows_the_tensors_of_its_own_loss(loaded, make):
+    model, masks = Net(), [X.cos(), X.cos()]
+    steps = [loaded(model, X, loss=make(mask)) for mask in masks]
+    masks[0].mul_(3)
+    for step, mask in zip(steps, masks, strict=True):
+        torch.testing.assert_close(step(X), model(X, mask))
+
+
+def test_a_tensor_of_the_loss_may_be_replaced_and_is_in_the_file_for_other_processes(loaded, tmp_path):
+    model, mask = Net(), X.cos()
+    step = loaded(model, X, loss=lambda model, x: model(x, mask))
+    mask = X.exp()
+    torch.testing.assert_close(step(X), model(X, mask))
+    torch.testing.assert_close(graphopt.torch.load(tmp_path / "step.json", Net())(X), model(X, X.cos()))
 
 
 def carries(net, hidden):

@@ -1,6 +1,5 @@
 """Captures torch.compile's joint graph, and turns it into a step that runs without Dynamo or autograd."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from graphopt._core.executable import GraphoptError, GraphoptWarning
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import aot, dynamo
 from graphopt.torch._compat.modules import calls_replaced
 from graphopt.torch._compat.shapes import mark_dynamic
@@ -153,7 +152,7 @@ def _paths_of_inputs(
 ) -> dict[int, list[Path]]:
     """Where a step finds each input, by its id. One with no path is a constant, so it may not be random."""
     by_object: dict[int, list[Path]] = {}
-    for each in sorted(path for path in read if path[0] != LOSS):
+    for each in sorted(read, key=lambda path: (path[0] == LOSS, path)):  # another process has no `loss`
         by_object.setdefault(id(look_up(roots, each)), []).append(each)
     paths = {}
     for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
@@ -166,13 +165,6 @@ def _paths_of_inputs(
         path = parse_source(roots, source)
         # The example for a NumPy array is another object.
         paths[id(example)] = by_object.get(id(look_up(roots, path) if path else example), [])
-        if path and path[0] == LOSS and not paths[id(example)] and not example.requires_grad:
-            warnings.warn(
-                f"`loss` holds a {list(example.shape)} tensor, which keeps the values that it has now; "
-                "pass it as an argument if it changes",
-                GraphoptWarning,
-                stacklevel=2,
-            )
     return paths
 
 

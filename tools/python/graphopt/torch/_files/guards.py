@@ -134,8 +134,27 @@ def describe_paths(roots: Roots, paths: Collection[Path], filled_in: Mapping[Pat
         elif path[-2:] == ("config", "problem_type"):  # transformers fills it in at a model's first call
             tree.append(describe(None))
     if LOSS in trees:
-        _losses.setdefault(roots[MODEL], {})[repr(trees[LOSS])] = roots[LOSS]
+        _remember_loss(roots[MODEL], roots[LOSS], trees[LOSS])
     return trees
+
+
+def _remember_loss(model: nn.Module, loss: Any, tree: Tree) -> None:
+    """Another loss of the model may have the same tree, and other tensors. This tree then gets a number."""
+    known = _losses.setdefault(model, {})
+    while not _is_same_loss(known.setdefault(repr(tree), loss), loss):
+        tree[2:] = [tree[2] + 1 if tree[2:] else 2]
+
+
+def _is_same_loss(a: Any, b: Any) -> bool:
+    """Dicts are from `_variables_of`."""
+    if type(a) is not dict or type(b) is not dict:
+        return a is b
+    return all(a[kind][key] is b[kind][key] for kind in a for key in a[kind])
+
+
+def loss_of(model: nn.Module, trees: Mapping[str, Tree]) -> Any:
+    """The root LOSS of a step that this process exported from this model, or else ABSENT."""
+    return _losses.get(model, {}).get(repr(trees.get(LOSS)), ABSENT)
 
 
 def _variables_of(loss: Any, paths: Iterable[Path]) -> Any:
@@ -163,7 +182,7 @@ def check_assumptions(roots: Roots, tensors: Mapping[str, Tensor], trees: Mappin
             )
 
     # In another process than the one that exported the step, there is no `loss` that could change.
-    loss = _losses.get(roots[MODEL], {}).get(repr(trees.get(LOSS)))
+    loss = loss_of(roots[MODEL], trees)
     for root, tree in trees.items():
-        if root != LOSS or loss is not None:
+        if root != LOSS or loss is not ABSENT:
             check(loss if root == LOSS else look_up(roots, (root,)), tree, (root,))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat.tensors import storage_id
-from graphopt.torch._files.guards import check_assumptions, describe_paths, paths_of_modes
+from graphopt.torch._files.guards import check_assumptions, describe_paths, loss_of, paths_of_modes
 from graphopt.torch._files.optimizers import Updates
-from graphopt.torch._files.paths import ABSENT, CALL, MODEL, look_up, spell
+from graphopt.torch._files.paths import ABSENT, CALL, LOSS, MODEL, look_up, spell
 from graphopt.torch._ir.batches import Call, name_arguments
 from graphopt.torch._ir.devices import HOST, Devices
 from graphopt.torch._ir.types import parse_type
@@ -35,6 +35,7 @@ class Inputs:
             if "assumes" in header
             else describe_paths({MODEL: model}, list(paths_of_modes(model)), {})
         )
+        self._loss = loss_of(model, self._assumes)
         self.devices = self._find_devices(header["device"])
         owners = find_owners(program["ops"])
         written = (op["in"][slot] for op in program["ops"] for slot in op.get("facts", {}).get("writes", []))
@@ -128,7 +129,7 @@ class Inputs:
     def _follow(self, entry: Json, call: Call) -> Tensor | None:
         """The tensor or NumPy array that an input's paths lead to."""
         first, *others = paths = [tuple(path) for path in entry["paths"]]
-        roots = {MODEL: self._model, CALL: call}
+        roots = {MODEL: self._model, CALL: call, LOSS: self._loss}
         value = look_up(roots, first)
         if not isinstance(value, Tensor) and not hasattr(value, "__array_interface__"):
             return None

@@ -105,7 +105,8 @@ def _walk_one_step(roots: Roots, node: ast.expr) -> Path:
             return _walk(roots, base)
         case ast.Attribute(base, name):
             path = _walk(roots, base)
-            if not name.startswith("__") or _is_users_function(look_up(roots, path), name):
+            is_owner = name == "__self__" and isinstance(look_up(roots, path), types.MethodType)
+            if not name.startswith("__") or is_owner or _is_users_function(look_up(roots, path), name):
                 return (*path, name)
         case ast.Subscript(base, index) | ast.Call(
             ast.Name("getattr") | ast.Attribute(_, "__getitem__"), [base, index]

@@ -1,6 +1,15 @@
 #include "passes/remat_options.hpp"
+#include "support/error.hpp"
 
 namespace graphopt {
+namespace {
+
+std::optional<double> read_overhead(const Options& options) {
+  if (!options.given("max_overhead")) return std::nullopt;
+  return within("max_overhead", [&] { return parse_share(options.text("max_overhead")); });
+}
+
+}  // namespace
 
 Pass auto_recompute_pass() {
   using Kind = OptionSpec::Kind;
@@ -26,7 +35,7 @@ Pass auto_recompute_pass() {
                                   {.remat = read_remat_options(options),
                                    .follows_fusion_rules = options.text("policy") == "fusion",
                                    .aggressive = options.flag("aggressive"),
-                                   .max_overhead = options.if_given("max_overhead", &Options::number),
+                                   .max_overhead = read_overhead(options),
                                    .recomputable_ops = options.list("recomputable_ops")},
                                   settings);
           }};

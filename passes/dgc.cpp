@@ -10,7 +10,8 @@ Pass dgc_pass() {
       "Deep Gradient Compression. Momentum, Nesterov, weight decay and clipping are taken from the program's "
       "optimizer.",
       Claim::SameGradients,
-      {{"nranks", Kind::Count, "1", "the number of data-parallel ranks"},
+      {{"nranks", Kind::Count, "",
+        "the number of data-parallel ranks; without it any number, at a dense exchange's traffic"},
        {"sparsity", Kind::Numbers, "0.999", "the share of entries held back at each stage of the ramp"},
        {"rampup_begin_step", Kind::Count, "0", "steps of ordinary dense updates before compression starts"},
        {"rampup_step", Kind::Count, "1", "steps that the whole ramp takes"},

@@ -14,9 +14,12 @@ LossSettings read_loss(const Options& options) {
   for (const auto& [name, owner] : {std::pair("axis", "cross_entropy"), {"blank", "ctc"}}) {
     if (options.given(name) && kind != owner) fail("{}: it is for kind={}", name, owner);
   }
+  if (options.given("takes") && (kind == "mse" || kind == "l1"))
+    fail("takes: kind={} takes the output as it is", kind);
   if (options.text("label").empty()) fail("label: it needs a name");
   return {static_cast<LossSettings::Kind>(std::ranges::find(kinds, kind) - kinds.begin()),
-          options.text("label"), options.if_given("axis", &Options::count), options.count("blank")};
+          options.text("label"), options.if_given("axis", &Options::count), options.count("blank"),
+          options.given("takes") ? std::optional(options.text("takes") == "probabilities") : std::nullopt};
 }
 
 }  // namespace
@@ -31,6 +34,11 @@ Pass loss_pass() {
            {"label", Kind::Text, "label", "the name of the added input"},
            {"axis", Kind::Count, "", "of the classes; by default that of the model's softmax, or the last"},
            {"blank", Kind::Count, "0", "CTC's class for no label"},
+           {"takes",
+            Kind::Choice,
+            "",
+            "what the output holds, if the model's last ops do not tell",
+            {"scores", "probabilities"}},
            {"keep_outputs", Kind::Flag, "false", "fetch the model's outputs too, which then stay in memory"}},
           [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
             return run_loss(program, {read_loss(options), options.if_given("output", &Options::text),

@@ -26,8 +26,8 @@ OptimizerSettings read_settings(const Options& options) {
     if (options.given(name) && kind != owner) fail("{}: it is for kind={}", name, owner);
   }
   for (const char* name : {"momentum", "beta1", "beta2"}) {
-    if (options.number(name) >= 1)
-      fail("{}: {} would make the optimizer's state grow for ever; it must be below 1", name,
+    if (static_cast<float>(std::min(options.number(name), 1.0)) == 1)
+      fail("{}: {} would make the optimizer's state grow for ever; it must be below 1 in float32", name,
            options.text(name));
   }
   if (settings.nesterov && settings.momentum == 0) fail("nesterov: it needs a momentum above 0");

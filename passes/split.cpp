@@ -16,7 +16,9 @@ Pass split_pass() {
           [](const Program& program, const Options& options, const PassSettings& /*settings*/) {
             return run_split(program,
                              {options.flag("inference"), options.text("backward"), options.text("manifest")});
-          }};
+          },
+          false,
+          true};
 }
 
 }  // namespace graphopt

@@ -1,8 +1,8 @@
 #include "analysis/cost.hpp"
 
-#include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "ir/profile.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

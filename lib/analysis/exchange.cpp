@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {
@@ -114,6 +114,12 @@ std::int64_t declared_ranks(const Program& program) {
   std::int64_t ranks = 0;
   for (const Op& op : program.ops) ranks = std::max(ranks, op.facts.ranks);
   return ranks;
+}
+
+std::int64_t required_ranks(const Program& program) {
+  const bool exchanges =
+      std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.exchange != Exchange::None; });
+  return !exchanges && is_compressed(program) ? 1 : declared_ranks(program);
 }
 
 }  // namespace graphopt

@@ -3,7 +3,7 @@
 #include <array>
 #include <numeric>
 
-#include "analysis/storages.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

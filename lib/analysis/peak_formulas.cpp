@@ -55,8 +55,9 @@ class UpperHull {
 struct RangeSizes {
   RangeSizes(const Program& program, const std::vector<LiveRange>& ranges) {
     const std::vector<OpId> producers = program.producers();
+    std::map<ValueId, std::size_t> members_seen;
     for (const LiveRange& range : ranges) {
-      const Polynomial bytes = formula_of(program, producers, range);
+      const Polynomial bytes = formula_of(program, producers, range, members_seen[range.value]++);
       auto& terms = of_range.emplace_back();
       // Rounded up to a binary fraction, so that adding and taking away leave no error behind.
       for (const auto& [monomial, coefficient] : bytes.terms())
@@ -66,11 +67,12 @@ struct RangeSizes {
   }
 
   static Polynomial formula_of(const Program& program, const std::vector<OpId>& producers,
-                               const LiveRange& range) {
+                               const LiveRange& range, std::size_t member) {
     if (range.value == kNone) return scratch_formula(program, producers, program.ops[range.defined_at]);
-    const Type& type = program.type_of(range.value);
+    const Type& whole = program.sized_type_of(range.value);
+    const Type& type = member < whole.members.size() ? whole.members[member] : whole;
     if (type.symbols.empty()) return static_cast<double>(range.bytes);
-    return elements_formula(program, range.value) * static_cast<double>(bytes_of(type.element));
+    return elements_formula(type) * static_cast<double>(bytes_of(type.element));
   }
 
   [[nodiscard]] Polynomial polynomial_of(const Coefficients& sum) const {

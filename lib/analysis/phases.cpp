@@ -1,6 +1,6 @@
 #include "analysis/phases.hpp"
 
-#include "analysis/storages.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

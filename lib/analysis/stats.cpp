@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "support/text.hpp"
+
 namespace graphopt {
 
 Stats gather_stats(const Program& program, const Device& device) {
@@ -11,7 +13,8 @@ Stats gather_stats(const Program& program, const Device& device) {
               .hardware = device.preset,
               .exchange = measure_traffic(program, device),
               .dims = program.bindings,
-              .unbound = program.unbound};
+              .unbound = program.unbound,
+              .unbounded = program.unbounded};
   if (stats.memory.peak_op != kNone) stats.peak_place = program.place(stats.memory.peak_op);
   std::set<std::string> unknown;
   std::set<std::int64_t> segments;
@@ -28,6 +31,10 @@ Stats gather_stats(const Program& program, const Device& device) {
   stats.unknown_ops.assign(unknown.begin(), unknown.end());
   stats.unapplied_segments = has_clones ? 0 : segments.size();
   return stats;
+}
+
+std::string describe_unbounded(const std::vector<std::string>& places) {
+  return fmt::format("no bound is known for the memory of {}", join_some(places, 3));
 }
 
 }  // namespace graphopt

@@ -22,11 +22,15 @@ struct Stats {
   std::optional<Traffic> exchange;
   Bindings dims;                              ///< The sizes that these figures, and any plan, are for.
   std::vector<std::string> unbound;           ///< With any of these, sizes and times are lower bounds.
+  std::vector<std::string> unbounded;         ///< Likewise. As in `Program`.
   std::vector<std::string> unknown_ops;       ///< Distinct names.
   std::optional<PeakFormulas> peak_formulas;  ///< Only on request.
 };
 
 Stats gather_stats(const Program& program, const Device& device);
+
+/// Says which ops make sizes with no known bound.
+std::string describe_unbounded(const std::vector<std::string>& places);
 
 /// What is alive at the peak.
 struct Breakdown {

@@ -68,4 +68,7 @@ bool is_compressed(const Program& program);
 /// How many ranks a program is for, or 0 if it does not say.
 std::int64_t declared_ranks(const Program& program);
 
+/// The same, but 1 for a program that `dgc` has rewritten for a single rank.
+std::int64_t required_ranks(const Program& program);
+
 }  // namespace graphopt

@@ -5,10 +5,10 @@
 
 #include <fmt/format.h>
 
-#include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "check/identities.hpp"
 #include "frameworks/tiling_rule.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt::check {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "analysis/storages.hpp"
 #include "check/comparison.hpp"
 #include "formats/algebra.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt::check {
 namespace {

@@ -136,6 +136,13 @@ Proof conclude(const Comparison& comparison, bool b_extends_a = false) {
                                  {"the last side effect", comparison.a.effects, comparison.b.effects}};
   Proof proof{.outputs = outputs.size(), .states = states.size()};
   if (b_extends_a) tokens.pop_back();
+  // Any side effect counts as a draw, so those that B adds are after A's last one.
+  const auto count_draws = [](const Program& program) {
+    return std::ranges::count(program.ops, Effect::Random, [](const Op& op) { return op.facts.effect; });
+  };
+  if (b_extends_a && comparison.b.site(comparison.a.generator).occurs &&
+      count_draws(comparison.a.program) == count_draws(comparison.b.program))
+    tokens.clear();
   for (const TermId assertion : comparison.a.asserts)
     proof.dropped_asserts += comparison.b.site(assertion).occurs ? 0 : 1;
   for (const TermId assertion : comparison.b.asserts) {

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "analysis/storages.hpp"
 #include "check/comparison.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt::check {
 

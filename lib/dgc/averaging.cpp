@@ -54,7 +54,7 @@ class Bucket {
   /// This rank's share of the mean at the stages whose `gathers` matches, and zero at the others.
   ValueId share_of(const std::vector<ValueId>& parts, bool gathers) {
     const ValueId vector = shorten(math_.concatenate(parts), gathers);
-    const double weight = 1 / static_cast<double>(settings_.group.ranks);
+    const double weight = share_of_mean(settings_.group);
     if (!is_mixed()) return math_.times(vector, weight);
     Integers is_used;
     for (const DgcStage& stage : settings_.stages) is_used.push_back(stage.gathers == gathers ? 1 : 0);
@@ -65,7 +65,7 @@ class Bucket {
   ValueId reduce() {
     std::vector<ValueId> parts;
     for (const SparseGradient& selection : selections_) parts.push_back(selection.spread);
-    return math_.all_reduce(share_of(parts, false), settings_.group);
+    return math_.finish_mean(share_of(parts, false), settings_.group);
   }
 
   ValueId gather() {
@@ -100,10 +100,10 @@ std::vector<ValueId> average_dense(StagedMath& math, const RankGroup& group,
   std::vector<ValueId> shares;
   Integers sizes;
   for (const ValueId vector : vectors) {
-    shares.push_back(math.times(vector, 1 / static_cast<double>(group.ranks)));
+    shares.push_back(math.times(vector, share_of_mean(group)));
     sizes.push_back(math.type_of(vector).elements());
   }
-  return split_vector(math, math.all_reduce(math.concatenate(shares), group), sizes);
+  return split_vector(math, math.finish_mean(math.concatenate(shares), group), sizes);
 }
 
 std::vector<ValueId> average_selected(StagedMath& math, const DgcSettings& settings,

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
-#include "analysis/storages.hpp"
 #include "dgc/staged_math.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {
@@ -66,7 +66,9 @@ class Compressor {
   [[nodiscard]] bool is_single_rank() const { return settings_.group.ranks == 1; }
 
   // The paper clips a rank's share of the mean at C / sqrt(N), and a gradient here is N such shares.
-  [[nodiscard]] double root_of_ranks() const { return std::sqrt(static_cast<double>(settings_.group.ranks)); }
+  [[nodiscard]] double root_of_ranks() const {
+    return std::sqrt(static_cast<double>(std::max<std::int64_t>(settings_.group.ranks, 1)));
+  }
 
   void plan_for(const DgcTarget& target) {
     const OptimizerStep& step = target.step;
@@ -116,6 +118,9 @@ class Compressor {
       for (const StorageId storage : storages_.of_value[value])
         is_written_by_bucket_[storage] |= op.facts.may_write(slot);
     });
+    for (const ValueId result : op.results) {
+      for (const StorageId storage : storages_.of_value[result]) is_written_by_bucket_[storage] = true;
+    }
     const Element element = working_precision(target.step);
     const ValueId gradient = math_.flatten(op.operands[op.facts.update->gradient], element);
     PendingUpdate& pending =

@@ -3,10 +3,10 @@
 #include "dgc/driver.hpp"
 
 #include "analysis/phases.hpp"
-#include "analysis/storages.hpp"
 #include "analysis/traffic.hpp"
 #include "dgc/dgc.hpp"
 #include "frameworks/framework.hpp"
+#include "ir/storages.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -40,8 +40,8 @@ std::vector<DgcStage> read_stages(const DgcOptions& options, PassLog& log) {
 }
 
 DgcSettings read_settings(const DgcOptions& options, PassLog& log) {
-  DgcSettings settings{.stages = read_stages(options, log), .group = {options.ranks.value_or(1)}};
-  if (settings.group.ranks < 1 || settings.group.ranks > kMostRanks)
+  DgcSettings settings{.stages = read_stages(options, log), .group = {options.ranks.value_or(0)}};
+  if (options.ranks == 0 || settings.group.ranks > kMostRanks)
     fail("nranks: it must be from 1 to {}", kMostRanks);
   settings.clip_norm = options.clip_norm;
   if (settings.clip_norm == 0.0) fail("clip_norm: it must be above 0");
@@ -99,8 +99,11 @@ std::vector<DgcTarget> choose_targets(const Program& program, const DgcSettings&
     for (const StorageId storage : storages.of_value[step.parameter]) {
       const std::string name = program.label(storages.all[storage].owner);
       if (!obstacle.empty()) {
-        if (settings.group.ranks > 1 && !is_shared[id])
-          fail("nranks: the gradient of '{}' cannot be averaged over ranks, as {}", name, obstacle);
+        if (settings.group.ranks != 1 && !is_shared[id])
+          fail(
+              "nranks: the gradient of '{}' cannot be averaged over ranks, as {}; nranks=1 is for a single "
+              "rank",
+              name, obstacle);
         log.decisions.push_back({name, "skipped", obstacle});
         continue;
       }
@@ -110,7 +113,7 @@ std::vector<DgcTarget> choose_targets(const Program& program, const DgcSettings&
                                : "";
       if (elements < std::max<std::int64_t>(least_elements, 1))
         reason = fmt::format("it has fewer than min_elements={} elements", least_elements);
-      if (reason.empty() || (settings.group.ranks > 1 && elements > 0))
+      if (reason.empty() || (settings.group.ranks != 1 && elements > 0))
         targets.push_back({id, step, reason.empty()});
       const std::int64_t sent = entries_sent(elements, settings.stages.back().sparsity);
       log.decisions.push_back(
@@ -148,7 +151,7 @@ void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLo
     std::string note = fmt::format(
         "{} from step {}", sparsity == 0 ? "dense" : fmt::format("sparsity {}", sparsity), first_step);
     if (!is_alone) note += fmt::format(": a rank sends {} a step", format_bytes(traffic.stage_bytes.at(i)));
-    if (!is_alone && sparsity > 0 && !gathers)
+    if (settings.group.ranks > 1 && sparsity > 0 && !gathers)
       note += fmt::format(", by dense all-reduce, as gathering would cost more at {} ranks",
                           settings.group.ranks);
     log.notes.push_back(std::move(note));
@@ -156,6 +159,10 @@ void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLo
   if (is_alone) {
     log.warnings.emplace_back(
         "on one rank nothing is exchanged: the updates are DGC's, but no traffic is saved; set nranks");
+  } else if (settings.group.ranks == 0) {
+    log.warnings.emplace_back(
+        "the result serves any number of ranks, and for that its entries travel by a dense all-reduce; set "
+        "nranks to save traffic");
   } else if (!settings.stages.back().gathers) {
     log.warnings.push_back(
         fmt::format("from {} ranks on, gathering the selected entries exceeds a dense all-reduce, so they "
@@ -220,10 +227,10 @@ PassResult run_dgc(const Program& input, const DgcOptions& options, const Device
   PassResult result;
   DgcSettings settings = read_settings(options, result.log);
   if (is_compressed(input)) {
-    const std::int64_t ranks = std::max<std::int64_t>(1, declared_ranks(input));
+    const std::int64_t ranks = required_ranks(input);
     if (options.ranks && ranks != settings.group.ranks)
       fail("nranks: the program is compressed already, for {}",
-           count_of(static_cast<std::size_t>(ranks), "rank"));
+           ranks == 0 ? "any number of ranks" : count_of(static_cast<std::size_t>(ranks), "rank"));
     return {.log = {.notes = {"the program is compressed already"}}};
   }
   const std::optional<Program> local = take_over_all_reduces(input, options, settings.group, result.log);

@@ -42,4 +42,10 @@ ValueId StagedMath::times(ValueId value, double dense, double sparse) {
                         : times(value, sparse);
 }
 
+ValueId StagedMath::finish_mean(ValueId shares, const RankGroup& group) {
+  if (group.ranks > 0) return all_reduce(shares, group);
+  if (ranks_ == kNone) ranks_ = all_reduce(full(Type::tensor(Element::F32, {1}), 1), group);
+  return divide(all_reduce(shares, group), cast(ranks_, type_of(shares).element));
+}
+
 }  // namespace graphopt

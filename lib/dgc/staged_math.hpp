@@ -25,6 +25,9 @@ class StagedMath : public TensorBuilder {
   /// The present stage's entry.
   ValueId look_up(const Integers& entries);
 
+  /// The mean over the ranks, of `shares` that `share_of_mean` has scaled.
+  ValueId finish_mean(ValueId shares, const RankGroup& group);
+
   [[nodiscard]] bool starts_dense() const { return stages_.front().sparsity == 0; }
 
   /// A scalar that is `dense` before the ramp begins and `sparse` from then on.
@@ -35,8 +38,14 @@ class StagedMath : public TensorBuilder {
   const std::vector<DgcStage>& stages_;
   ValueId is_sparse_ = kNone;
   ValueId stage_ = kNone;
+  ValueId ranks_ = kNone;  ///< Counted at each step, if the program is for any number.
   std::map<std::tuple<Element, double, double>, ValueId> switched_;
 };
+
+/// What each rank scales its vector by. If their number is not known, the sum is divided instead.
+inline double share_of_mean(const RankGroup& group) {
+  return 1 / static_cast<double>(std::max<std::int64_t>(group.ranks, 1));
+}
 
 /// What a rank sends of one compressed gradient.
 struct SparseGradient {

@@ -77,6 +77,10 @@ void report_plan(const Program& source, const Program& program, const FitDriver:
 PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings) {
   require_sizes(input);
   check_options(input, options, settings);
+  const bool is_limit =
+      options.budget.kind != BudgetKind::Default && options.budget.kind != BudgetKind::Lowest;
+  if (is_limit && !input.unbounded.empty())
+    cannot_run("the budget cannot be kept, as {}", describe_unbounded(input.unbounded));
   const Stats before = gather_stats(input, settings.device);
   PassResult result;
   PassLog& log = result.log;
@@ -92,9 +96,11 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   Fitter fitter(program, pinned.program ? nullptr : &unplanned, pinned, settings, options);
   const bool is_lowest = options.budget.kind == BudgetKind::Lowest;
   FitOutcome outcome =
-      is_lowest
-          ? fitter.lowest()
-          : fitter.fit(list_aims(input, resolve_budget(options, settings, before.memory.peak), options));
+      is_lowest ? fitter.lowest()
+                : fitter.fit(list_aims(
+                      input,
+                      resolve_budget(options, settings, settings.peak_for_share.value_or(before.memory.peak)),
+                      options));
   if (outcome.plan && !outcome.is_met) {
     if (!options.or_lowest && options.budget.kind != BudgetKind::Default) {
       if (std::ranges::none_of(outcome.gpus, [](const GpuRoom& gpu) { return gpu.bytes < gpu.resident; }))
@@ -109,6 +115,7 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   }
 
   log.counts["budget_bytes"] = outcome.budget;
+  if (is_limit && outcome.is_met) result.budget = {outcome.budget, options.budget.is_of_gpus()};
   if (!outcome.plan)
     log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(outcome.budget)));
   report_allowances(input, outcome, options, log);

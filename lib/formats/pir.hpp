@@ -13,6 +13,12 @@ Program read_pir(OpList& file);
 /// then `op.captured`, each declared by a `data` op. Its last op is still the block's `yield`.
 Program read_pir_region(const Program& program, const Op& op, std::size_t region);
 
+/// Sets the body, the captured values and the nested ops of an op in `program`, from its source.
+void read_pir_regions(const Program& program, Op& op);
+
+/// Each op, as a file has it.
+std::vector<std::string> pir_op_texts(const Program& program);
+
 void write_pir(const Program& program, const Sink& sink);
 
 /// `1.matmul` in a file is `pd_op.matmul` in a program.

@@ -38,6 +38,12 @@ class PirReader {
     return std::move(program_);
   }
 
+  void read_regions(Node regions, const Program& outer, Op& op) && {
+    for (ValueId value = 0; value < outer.values.size(); ++value) ids_[outer.values[value].number] = value;
+    LocalIds locals;
+    op.body = with_loadable_nans(canonical_regions(regions, locals, op));
+  }
+
  private:
   using LocalIds = std::unordered_map<std::int64_t, std::size_t>;
 
@@ -181,6 +187,11 @@ Program read_pir_region(const Program& program, const Op& op, std::size_t region
   Document document;
   const Node blocks = document.parse(op.source.text.view())["regions"].item(region)["blocks"];
   return PirReader().read_region(only_item(blocks, "block"), program, op);
+}
+
+void read_pir_regions(const Program& program, Op& op) {
+  Document document;
+  PirReader().read_regions(document.parse(op.source.text.view())["regions"], program, op);
 }
 
 Program read_pir(OpList& file) {

@@ -106,6 +106,14 @@ class PirOpWriter {
 
 }  // namespace
 
+std::vector<std::string> pir_op_texts(const Program& program) {
+  PirOpWriter writer(program);
+  std::vector<std::string> texts;
+  texts.reserve(program.ops.size());
+  for (const Op& op : program.ops) texts.push_back(with_loadable_nans(writer.text_of(op)));
+  return texts;
+}
+
 void write_pir(const Program& program, const Sink& sink) {
   // The ops go in as text, at a marker that no JSON dump can hold otherwise.
   using Json = nlohmann::json;

@@ -29,8 +29,9 @@ void reject_other_formats(std::string_view file) {
   if (trim(file).empty()) fail("the file is empty");
   if (file.starts_with("PK\x03\x04"))
     fail(
-        "this is a zip archive, such as PyTorch's .pt2 or .pt; write the step with graphopt.torch.export "
-        "instead");
+        "this is a zip archive; if it is a .pt2, convert it with `python -m graphopt.convert IN OUT`, and "
+        "otherwise write "
+        "the step with graphopt.torch.export");
   if (file.starts_with("\x1f\x8b")) fail("this is compressed; pipe it through gunzip, with - for its name");
   if (file.starts_with('\x80')) fail("this is a pickle, such as .pdparams; give the program's .json file");
   if (file.starts_with("version https://git-lfs"))
@@ -44,7 +45,15 @@ void reject_other_formats(std::string_view file) {
         "this looks like ONNX, which holds no training step; export from PyTorch or Paddle with graphopt's "
         "bridges");
   if (file[0] == '\n' && has("\x08\x00\x10\xff\xff\xff\xff"sv))
-    fail("this is an old .pdmodel; load it in Paddle 3 and save it again, which writes .json");
+    fail("this is a .pdmodel, in Paddle's older format; convert it with `python -m graphopt.convert IN OUT`");
+  const bool is_json = trim(start).starts_with('{') && !has("{-#");
+  const bool is_mlir =
+      file.starts_with("ML\xefR") ||
+      (!is_json && (has("func.func") || has("module {") || has("module @") || has("builtin.module")));
+  if (is_mlir || trim(start).starts_with("HloModule"))
+    fail("this is {}, which graphopt does not read; it takes programs from Paddle and PyTorch",
+         !is_mlir ? "XLA's HLO"
+                  : (has("stablehlo") || has("StableHLO") ? "StableHLO, in MLIR's syntax" : "MLIR"));
   if (start.substr(0, 64).find('\0') != std::string_view::npos)
     fail(
         "this is a binary file, not JSON; weights, or an old .pdmodel, are not a program that graphopt "

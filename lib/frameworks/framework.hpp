@@ -46,6 +46,10 @@ struct InterfaceOps {
   void (*define_placeholder)(Builder&, ValueId value, ValueId shape);
 };
 
+/// Gives a block its backward pass, for those of its inputs that are `wanted`, as the pass `backward` does
+/// with no loss.
+using BlockDifferentiator = std::function<Program(Program block, const std::vector<bool>& wanted)>;
+
 /// For appending a loss, a backward pass and an update, in a dialect whose programs come without them.
 struct TrainingOps {
   ValueId (*sum)(Builder&, const std::vector<ValueId>& terms);
@@ -53,6 +57,10 @@ struct TrainingOps {
   std::vector<ValueId> (*unpack)(Builder&, ValueId tuple);
   void (*append_update)(Builder&, const OptimizerSettings&, std::vector<Trainable>);
   AddedLoss (*append_loss)(Builder&, const Program& source, ValueId output, const LossSettings&);
+  void (*store_in_scope)(Builder&, ValueId value, const std::string& name);
+
+  /// The gradient rule of an op with blocks. What it captures follows its operands.
+  std::vector<ValueId> (*differentiate_blocks)(const GradientCall&, const BlockDifferentiator&);
 };
 
 struct Framework {

@@ -65,7 +65,8 @@ View Lowering::out(Slot slot) {
   View& view = result(slot).view;
   const Type& type = frame.program.sized_type_of(op.results[slot]);
   require(is_supported(type.element), name_of(type.element));
-  require(!type.is_dynamic(), "a result whose size is not known beforehand");
+  require(!type.is_dynamic() && !frame.program.values[op.results[slot]].has_bound_for_size,
+          "a result whose size is not known beforehand");
   const Dims order = slot < op.facts.dim_orders.size() ? op.facts.dim_orders[slot] : Dims{};
   const Slot viewed = op.facts.viewed_by(slot);
   const bool is_copied_back = viewed != kNone && op.facts.may_write(viewed);
@@ -88,6 +89,8 @@ View Lowering::out_in_place(Slot slot) {
 
 std::vector<View> Lowering::out_members(Slot slot) {
   std::vector<View> views;
+  require(!frame.program.values[result_id(slot)].has_bound_for_size,
+          "a result whose size is not known beforehand");
   for (const Type& type : frame.program.sized_type_of(result_id(slot)).members) {
     require(!type.is_tensor() || (is_supported(type.element) && !type.is_dynamic()), "such a tuple");
     views.push_back(type.is_tensor() ? emit.allocate(frame.region, type.element, type.dims) : View());
@@ -108,6 +111,7 @@ std::vector<View> Lowering::members(Slot slot) const {
 void Lowering::set(Slot slot, const View& view) {
   if (slot >= op.results.size() || !frame.program.type_of(op.results[slot]).is_tensor()) return;
   const Type& type = frame.program.sized_type_of(op.results[slot]);
+  require(!type.is_dynamic(), "a result whose size is not known beforehand");
   if (!view || view.element != type.element || view.shape() != type.dims)
     fail("its result {} is declared as {}, but comes to {}{}", slot, to_string(type), name_of(view.element),
          view.shape());

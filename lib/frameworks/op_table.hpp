@@ -13,6 +13,7 @@ namespace graphopt {
 
 class Lowering;
 class Polynomial;
+class ShapeCall;
 struct OpRecord;
 struct OptimizerStep;
 
@@ -41,6 +42,7 @@ struct GradientCall {
   std::function<ValueId(Slot)> of_result;  ///< Builds the gradient of a result.
 };
 
+using ShapeRule = std::function<void(ShapeCall&)>;
 using LoweringRule = std::function<void(Lowering&)>;
 
 /// Appends ops, and returns the operands' gradients in order: kNone, or nothing, for those not wanted.
@@ -77,9 +79,9 @@ struct OpRecord {
   void (*refine)(const OpContext&, Facts&) = nullptr;
   bool (*skips_result)(const OpContext&, std::string_view result) = nullptr;  ///< It is not allocated.
 
-  /// The dimensions of result 0: empty, or with kDynamic in it, where it cannot tell. Without a rule, dynamic
-  /// dimensions follow an operand's.
-  Integers (*shape)(const OpContext&) = nullptr;
+  /// Gives its results' dynamic dimensions, where they are not simply an operand's by the signature.
+  ShapeRule shape;
+  ShapeRule contents;  ///< Gives those of result 0, which is small.
   LengthRole length_role = LengthRole::None;
 
   /// Only for ops that a roofline finds compute-bound. For others, the bytes moved decide the time.

@@ -1,41 +1,18 @@
 #include "frameworks/prepare.hpp"
 
+#include <cmath>
+
 #include "frameworks/framework.hpp"
+#include "frameworks/shape_inference.hpp"
 #include "ir/polynomial.hpp"
 #include "ir/profile.hpp"
 #include "ir/sizing.hpp"
 #include "support/assert.hpp"
 #include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace graphopt {
 namespace {
-
-void fill_dynamic_dims(Type& type, const Type& model) {
-  for (std::size_t i = 0; model.dims.size() == type.dims.size() && i < type.dims.size(); ++i) {
-    if (type.dims[i] == kDynamic && model.dims[i] >= 0) type.dims[i] = model.dims[i];
-  }
-  for (std::size_t i = 0; i < std::min(type.members.size(), model.members.size()); ++i)
-    fill_dynamic_dims(type.members[i], model.members[i]);
-}
-
-void apply_shape_rules(const OpContext& call, Slot result, Type& type) {
-  const Op& op = call.op;
-  for (Slot i = 0; op.facts.kind == OpKind::Pack && i < op.operands.size(); ++i)
-    fill_dynamic_dims(type.members[i], call.type(op.operands[i]));
-  if (op.facts.kind == OpKind::Unpack)
-    fill_dynamic_dims(type, call.type(op.operands[0]).members[op.facts.first_member + result]);
-  if (result == 0 && call.record.shape != nullptr) fill_dynamic_dims(type, {.dims = call.record.shape(call)});
-  if (!call.record.signature) return;
-  for (const Alias like : call.record.signature->shaped_like) {
-    if (like.result == result) fill_dynamic_dims(type, call.type(op.operands[like.operand]));
-  }
-}
-
-void derive_structure(Program& program, const std::vector<OpId>& producers) {
-  framework_of(program).describe(program, producers);
-  infer_lengths(program, producers);
-  verify_structure(program);
-}
 
 /// How much longer an axis is at the bound sizes than at the file's example sizes.
 double growth_of(const Program& program, ValueId value, std::size_t axis) {
@@ -99,10 +76,26 @@ const OpRecord* record_of(const Program& program, const Op& op) {
 }
 
 void derive_sizes(Program& program, const std::vector<OpId>& producers) {
-  bind_sizes(program, [&](const Op& op, Slot slot, Type& type) {
-    if (const OpRecord* record = record_of(program, op))
-      apply_shape_rules({program, producers, op, *record}, slot, type);
-  });
+  bind_sizes(program);
+  Nesting nesting;
+  infer_shapes(program, producers, nesting);
+  derive_costs(program, producers);
+}
+
+}  // namespace
+
+void derive_structure(Program& program, const std::vector<OpId>& producers) {
+  framework_of(program).describe(program, producers);
+  infer_lengths(program, producers);
+  verify_structure(program);
+}
+
+void derive_costs(Program& program, const std::vector<OpId>& producers) {
+  std::int64_t total = 0;
+  for (const Value& value : program.values) {
+    total += program.types.bytes(value.sized);
+    if (total > kMostBytes) fail("its values add up to more than {}", format_bytes(kMostBytes));
+  }
   const bool is_resized = !program.example_bindings.empty() && program.bindings != program.example_bindings;
   for (Op& op : program.ops) {
     const OpRecord* record = record_of(program, op);
@@ -110,17 +103,17 @@ void derive_sizes(Program& program, const std::vector<OpId>& producers) {
     if (is_resized && (op.facts.flops > 0 || op.facts.bytes)) follow_sizes(program, record, op);
     if (record != nullptr && record->workspace != nullptr)
       size_workspace(program, {program, producers, op, *record});
-    const bool may_have_scratch = program.profile || op.facts.kernel != KernelKind::Unknown ||
+    const bool may_have_scratch = program.profile || op.block_bytes > 0 ||
+                                  op.facts.kernel != KernelKind::Unknown ||
                                   (record != nullptr && record->scratch != nullptr);
     op.facts.scratch_bytes =
         may_have_scratch ? bounded(scratch_formula(program, producers, op).at(program.bindings), program) : 0;
   }
 }
 
-}  // namespace
-
 Polynomial scratch_formula(const Program& program, const std::vector<OpId>& producers, const Op& op) {
   if (program.ignored_gpus[op.results.empty() ? 0 : program.values[op.results[0]].gpu]) return 0;
+  if (op.block_bytes > 0) return std::isfinite(op.block_bytes) ? op.block_bytes : 0;
   const Measurement* measured = measurement_of(program, op);
   if (measured != nullptr && measured->scratch_bytes) return static_cast<double>(*measured->scratch_bytes);
   constexpr std::string_view kWrapped =
@@ -168,7 +161,7 @@ Program mask_replay(const Program& program, const Op& op) {
   const auto renumber = [&](ValueId& value, bool is_input) {
     if (value == kNone) return;
     frame.values.push_back({.name = std::to_string(frame.values.size()),
-                            .type = frame.types.intern(program.type_of(value)),
+                            .type = frame.types.intern(program.sized_type_of(value)),
                             .sized = frame.types.intern(program.sized_type_of(value)),
                             .origin = is_input ? Origin::Data : Origin::Temporary});
     value = static_cast<ValueId>(frame.values.size() - 1);
@@ -183,7 +176,6 @@ Program mask_replay(const Program& program, const Op& op) {
   const ValueId result = framework_of(program).ops.at(op.name).apply_mask(builder, alone);
   Program replay = std::move(builder).finish();
   framework_of(program).describe(replay, replay.producers());
-  infer_sizes(replay);
   replay.inputs = frame.inputs;
   replay.outputs = {{"result", result}};
   return replay;

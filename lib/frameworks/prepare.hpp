@@ -13,8 +13,12 @@ void prepare(Program& program);
 /// The prepared result of a rewrite. If it is malformed that is an internal error, not the input's fault.
 Program finish_rewrite(Builder&& builder);
 
-/// A step of `prepare`. Sets the `lengths` fact of ops on dynamic vectors whose length is looked up in a
-/// constant table, as `dgc` does for the stages of its ramp. It is forward propagation, guided by each
+/// The steps of `prepare` before shape inference, and after it.
+void derive_structure(Program& program, const std::vector<OpId>& producers);
+void derive_costs(Program& program, const std::vector<OpId>& producers);
+
+/// A step of `derive_structure`. Sets the `lengths` fact of ops on dynamic vectors whose length is looked up
+/// in a constant table, as `dgc` does for the stages of its ramp. It is forward propagation, guided by each
 /// record's `length_role`.
 void infer_lengths(Program& program, const std::vector<OpId>& producers);
 

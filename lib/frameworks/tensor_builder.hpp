@@ -7,8 +7,8 @@
 namespace graphopt {
 
 struct RankGroup {
-  std::int64_t ranks = 1;
-  std::string name;  ///< As in `Facts::group`.
+  std::int64_t ranks = 1;  ///< 0 for however many there are.
+  std::string name;        ///< As in `Facts::group`.
 };
 
 /// One operation for a dialect to spell. The TensorBuilder method of the same name says what it does.
@@ -74,6 +74,7 @@ class TensorBuilder {
   ValueId add(ValueId a, ValueId b) { return binary(Kind::Add, a, b); }
   ValueId subtract(ValueId a, ValueId b) { return binary(Kind::Subtract, a, b); }
   ValueId multiply(ValueId a, ValueId b) { return binary(Kind::Multiply, a, b); }
+  ValueId divide(ValueId a, ValueId b) { return binary(Kind::Divide, a, b); }
   ValueId maximum(ValueId a, ValueId b) { return binary(Kind::Maximum, a, b); }
   ValueId greater_equal(ValueId a, ValueId b) { return binary(Kind::GreaterEqual, a, b); }
 
@@ -95,9 +96,7 @@ class TensorBuilder {
   }
 
   /// limit / max(norm, limit), by which clipping multiplies.
-  ValueId clipping_factor(ValueId norm, ValueId limit) {
-    return binary(Kind::Divide, limit, maximum(norm, limit));
-  }
+  ValueId clipping_factor(ValueId norm, ValueId limit) { return divide(limit, maximum(norm, limit)); }
   ValueId clip_by_norm(ValueId value, double limit);
 
   // These work on vectors; `count` is a tensor of one element. `top_k` gives positions.

@@ -8,11 +8,6 @@
 namespace graphopt {
 namespace {
 
-bool is_name(std::string_view text) {
-  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
-  return !text.empty() && (text[0] < '0' || text[0] > '9') && std::ranges::all_of(text, is_letter);
-}
-
 /// Computes with the sizes that names are bound to, and lists the names on the way.
 struct Exactly {
   using Number = std::int64_t;
@@ -125,7 +120,7 @@ class FormulaReader {
     }
     const std::string_view text = word();
     if (const auto number = parse_integer(text)) return arithmetic_.constant(*number);
-    if (!is_name(text)) reject();
+    if (!is_dimension_name(text)) reject();
     return arithmetic_.named(text);
   }
 
@@ -141,6 +136,11 @@ class FormulaReader {
 };
 
 }  // namespace
+
+bool is_dimension_name(std::string_view text) {
+  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
+  return !text.empty() && (text[0] < '.' || text[0] > '9') && std::ranges::all_of(text, is_letter);
+}
 
 std::vector<std::string> symbols_in(std::string_view formula) {
   const Bindings none;

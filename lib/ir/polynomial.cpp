@@ -34,17 +34,15 @@ double Polynomial::at(const Bindings& bindings) const {
   return sum;
 }
 
-Polynomial length_formula(const Program& program, ValueId value, std::size_t axis) {
-  const std::vector<std::string>& symbols = program.type_of(value).symbols;
-  if (axis < symbols.size() && !symbols[axis].empty()) return upper_bound_of(symbols[axis]);
-  const std::int64_t length = program.sized_type_of(value).dims[axis];
-  return length == kDynamic ? 1 : static_cast<double>(length);
+Polynomial length_formula(const Type& sized, std::size_t axis) {
+  if (axis < sized.symbols.size() && !sized.symbols[axis].empty()) return upper_bound_of(sized.symbols[axis]);
+  return sized.dims[axis] == kDynamic ? 1 : static_cast<double>(sized.dims[axis]);
 }
 
-Polynomial elements_formula(const Program& program, ValueId value, std::size_t first) {
+Polynomial elements_formula(const Type& sized, std::size_t first) {
   Polynomial product = 1;
-  for (std::size_t axis = first; axis < program.type_of(value).dims.size(); ++axis)
-    product = product * length_formula(program, value, axis);
+  for (std::size_t axis = first; axis < sized.dims.size(); ++axis)
+    product = product * length_formula(sized, axis);
   return product;
 }
 

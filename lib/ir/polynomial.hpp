@@ -29,10 +29,11 @@ class Polynomial {
 /// At least the formula of a dimension. It is more only where that rounds down.
 Polynomial upper_bound_of(std::string_view formula);
 
-/// At least the length of an axis. One that is dynamic and has no name counts at its bound size.
-Polynomial length_formula(const Program& program, ValueId value, std::size_t axis);
+/// At least the length of an axis of a sized type. One that is dynamic and has no name counts at its bound
+/// size.
+Polynomial length_formula(const Type& sized, std::size_t axis);
 
 /// At least the elements in the axes from `first` on.
-Polynomial elements_formula(const Program& program, ValueId value, std::size_t first = 0);
+Polynomial elements_formula(const Type& sized, std::size_t first = 0);
 
 }  // namespace graphopt

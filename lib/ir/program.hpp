@@ -50,7 +50,8 @@ struct Value {
   TypeId sized = 0;  ///< `type` with dynamic dimensions bound, as far as they are known.
   Origin origin = Origin::Temporary;
   Placement placement = Placement::Device;
-  bool persistent = false;  ///< Its storage outlives the step.
+  bool has_bound_for_size = false;  ///< Its size depends on the data, and `sized` is the most that it can be.
+  bool persistent = false;          ///< Its storage outlives the step.
   bool stops_gradient = false;
   Gpu gpu = 0;            ///< Of a copy on the host: the one that it came from.
   bool is_added = false;  ///< A pass made it.
@@ -80,6 +81,8 @@ struct OpSource {
   std::uint64_t facts_fingerprint = 0;
 };
 
+struct Program;
+
 struct Op {
   std::string name;
   std::vector<ValueId> operands;  ///< kNone stands for an absent optional operand.
@@ -89,9 +92,11 @@ struct Op {
   Facts facts;
 
   // Read-only: regions and unknown keys are written back from `source`.
-  std::string body;                    ///< A canonical form, free of the file's value ids.
-  std::vector<ValueId> captured;       ///< Outer values that its regions use.
-  ThinVector<std::string> nested_ops;  ///< The distinct op names in its regions.
+  std::string body;                                   ///< A canonical form, free of the file's value ids.
+  std::vector<ValueId> captured;                      ///< Outer values that its regions use.
+  ThinVector<std::string> nested_ops;                 ///< The distinct op names in its regions.
+  ThinVector<std::shared_ptr<const Program>> blocks;  ///< By region, sized. Empty if that could not be done.
+  double block_bytes = 0;  ///< The most that they hold at once. It may be infinite.
   OpSource source;
 
   /// Null if there is none.
@@ -162,6 +167,7 @@ struct Program {
   Bindings bindings;                       ///< The sizes that `Value::sized` stands on.
   Bindings example_bindings;               ///< The file's own, at which its FLOPs and traffic were counted.
   std::vector<std::string> unbound;        ///< Dimensions that `bindings` lacks.
+  std::vector<std::string> unbounded;      ///< The places of the ops that make a size with no known bound.
   std::shared_ptr<const Profile> profile;  ///< Null without measurements.
   GpuSet
       ignored_gpus;  ///< Their values and scratch count as no bytes, so that the others can be planned alone.

@@ -1,22 +1,20 @@
 #pragma once
 
-#include <functional>
-
 #include "ir/program.hpp"
 
 namespace graphopt {
 
-/// Fills in those dynamic dimensions of a result that a framework can work out exactly.
-using SizeRule = std::function<void(const Op& op, Slot slot, Type& type)>;
-
-/// Sets every `Value::sized` from `program.bindings`, and lists in `program.unbound` what those lack.
+/// Starts every `Value::sized` from `program.bindings`, and lists in `program.unbound` what those lack.
 ///
 /// A named dimension is bound by its formula. An unnamed one of an input is bound as `x.1` (input and axis)
-/// or, on axis 0, as `batch`. The other unnamed ones are inferred.
-void bind_sizes(Program& program, const SizeRule& rule = {});
+/// or, on axis 0, as `batch`. The other unnamed ones are left to shape inference.
+void bind_sizes(Program& program);
 
-/// Estimates the unnamed dynamic dimensions of each op's results from the sized types of its operands.
-void infer_sizes(Program& program, const SizeRule& rule = {});
+/// The name that binds a dynamic dimension of an input, or would. Empty for a formula that is not one name.
+std::string dimension_name(const Program& program, ValueId input, std::size_t axis);
+
+/// The output that an input is the gradient of, or kNone. The two have the same size.
+ValueId primal_output(const Program& program, ValueId input);
 
 /// The names that could be bound in this program.
 std::vector<std::string> dimension_names(const Program& program);

@@ -93,6 +93,7 @@ std::int64_t Type::elements() const {
 }
 
 std::int64_t Type::bytes() const {
+  if (kind == Kind::Opaque) return dims.empty() ? 0 : dims[0];
   std::int64_t total = elements() * bytes_of(element);
   for (const Type& member : members) {
     total += member.bytes();
@@ -105,7 +106,7 @@ std::string to_string(const Type& type) {
   std::vector<std::string> parts;
   switch (type.kind) {
     case Type::Kind::Absent: return "none";
-    case Type::Kind::Opaque: return "opaque";
+    case Type::Kind::Opaque: return type.dims.empty() ? "opaque" : fmt::format("opaque[{}]", type.dims[0]);
     case Type::Kind::Tuple:
       for (const Type& member : type.members) parts.push_back(to_string(member));
       return fmt::format("({})", join(parts));
@@ -143,6 +144,9 @@ Type parse_type(std::string_view text) {
 TypeId TypeTable::intern(const Type& type) {
   std::string text = to_string(type);
   std::string key = text + type.spelling;
+  const auto add_formulas = [&](const Type& part) { key += part.symbols.empty() ? "" : join(part.symbols); };
+  add_formulas(type);
+  std::ranges::for_each(type.members, add_formulas);
   if (const auto known = ids_.find(key); known != ids_.end()) return known->second;
   entries_.push_back({type, std::move(text), type.bytes()});
   return ids_[std::move(key)] = static_cast<TypeId>(entries_.size() - 1);

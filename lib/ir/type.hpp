@@ -55,7 +55,7 @@ struct Type {
 
   Kind kind = Kind::Absent;
   Element element = Element::F32;
-  std::vector<std::int64_t> dims;
+  std::vector<std::int64_t> dims;    ///< An opaque type that has been sized may have one, which is in bytes.
   std::vector<std::string> symbols;  ///< Empty, or for each dynamic dimension its formula, such as `n+1`.
   std::vector<Type> members;
   std::string spelling;  ///< As a PIR file wrote it, layout and all; empty for a type that graphopt made.
@@ -98,6 +98,9 @@ class TypeTable {
 // divides by a number, and rounds down.
 
 using Bindings = std::map<std::string, std::int64_t, std::less<>>;
+
+/// Whether a formula can have it as a name.
+bool is_dimension_name(std::string_view text);
 
 /// Throws if the formula is malformed.
 std::vector<std::string> symbols_in(std::string_view formula);

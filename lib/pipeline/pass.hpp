@@ -15,6 +15,7 @@ struct Pass {
   std::vector<OptionSpec> options;
   PassResult (*run)(const Program&, const Options&, const PassSettings&) = nullptr;
   bool builds_step = false;  ///< It adds a part of the step, so later figures are compared with its result.
+  bool is_last = false;      ///< No pass may follow it.
 };
 
 /// The registry. It is defined in `passes`, and is all that this library takes from there.

@@ -20,7 +20,8 @@ const Pass& find_pass(std::string_view name);
 /// braces.
 std::vector<Stage> parse_pipeline(std::string_view text);
 
-/// Rewrites `program`. It stops after a pass whose claim is not proved; see `RewriteReport::failure`.
+/// Rewrites `program`, so that each budget holds for the result. It stops after a pass whose claim is not
+/// proved; see `RewriteReport::failure`.
 RewriteReport run_pipeline(Program& program, const std::vector<Stage>& stages, const PassSettings& settings,
                            std::optional<Companions>* companions = nullptr);
 

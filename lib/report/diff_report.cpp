@@ -62,8 +62,8 @@ std::vector<ChangeGroup> groups_by_size(const DiffReport& report) {
 std::string results_line(const check::Proof& proof) {
   if (proof.verdict == check::Verdict::Proved) return "proved to be the same";
   if (proof.is_equal()) return "proved to be equal up to rounding";
-  return proof.only_updates_differ ? "outputs and gradients are proved the same; the updates differ"
-                                   : "not proved to be the same";
+  if (proof.only_updates_differ) return "outputs and gradients are proved the same; the updates differ";
+  return proof.verdict == check::Verdict::Different ? "different" : "unknown: they may differ";
 }
 
 std::vector<std::pair<std::string, std::string>> figures_of(const DiffReport& report) {
@@ -89,10 +89,7 @@ std::vector<std::string> remarks_of(const DiffReport& report) {
   for (const auto* identities : {&report.diff.proof.assumed, &report.diff.proof.assumes}) {
     for (const std::string& identity : *identities) remarks.push_back("the proof assumes that " + identity);
   }
-  if (const auto& unbound = report.after.unbound.empty() ? report.before.unbound : report.after.unbound;
-      !unbound.empty())
-    remarks.push_back(fmt::format("sizes and times are lower bounds; bind {} as in --dim {}=32",
-                                  join_some(unbound), unbound[0]));
+  std::ranges::copy(report.caveats(), std::back_inserter(remarks));
   if (!report.diff.is_different()) remarks.emplace_back("no structural difference");
   if (report.diff.is_reordered && report.before.memory.peak != report.after.memory.peak)
     remarks.emplace_back(report.diff.is_different() ? "independent ops are reordered too"
@@ -120,6 +117,16 @@ std::string dot_text(std::string_view text) {
 }
 
 }  // namespace
+
+std::vector<std::string> DiffReport::caveats() const {
+  std::vector<std::string> found;
+  if (const auto& unbound = after.unbound.empty() ? before.unbound : after.unbound; !unbound.empty())
+    found.push_back(fmt::format("sizes and times are lower bounds; bind {} as in --dim {}=32",
+                                join_some(unbound), unbound[0]));
+  if (const auto& places = after.unbounded.empty() ? before.unbounded : after.unbounded; !places.empty())
+    found.push_back("sizes and times are lower bounds, as " + describe_unbounded(places));
+  return found;
+}
 
 std::string diff_text(const DiffReport& report, bool in_colour) {
   std::string text;

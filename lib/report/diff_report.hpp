@@ -17,6 +17,10 @@ struct DiffReport {
   Stats after = gather_stats(b, devices[1]);
   std::optional<std::int64_t> budget;  ///< For B's peak.
   std::vector<std::string> failures;   ///< The limits that B exceeds.
+  std::vector<std::string> warnings;   ///< Of the passes that made B.
+
+  /// Why the figures are only lower bounds, if they are.
+  [[nodiscard]] std::vector<std::string> caveats() const;
 };
 
 /// The changes of one kind in scopes that differ only in their numbers.

@@ -66,9 +66,11 @@ std::string report_html(const DiffReport& report, const std::string& title,
       {"steps", {step_json(report.a, report.before, texts), step_json(report.b, report.after, texts)}},
       {"budget", report.budget ? Json(*report.budget) : Json()},
       {"failures", report.failures},
+      {"warnings", report.caveats()},
       {"curve", Json::array()},
       {"layers", Json::array()},
       {"proof", proof_text(report.diff.proof)}};
+  for (const std::string& warning : report.warnings) data["warnings"].push_back(warning);
   for (const CurvePoint point : curve) data["curve"].push_back({point.peak, point.seconds});
   for (const ChangeGroup& group : group_changes(report, kMostRows, false))
     data["layers"].push_back({{"scope", group.scope},

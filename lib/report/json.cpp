@@ -125,6 +125,7 @@ Json to_json(const Stats& stats) {
       {"unapplied_segments", stats.unapplied_segments},
       {"dims", stats.dims},
       {"unbound_dims", stats.unbound},
+      {"unbounded_ops", stats.unbounded},
       {"unknown_ops", stats.unknown_ops}};
   if (stats.peak_formulas) json["peak_formulas"] = to_json(*stats.peak_formulas);
   return json;

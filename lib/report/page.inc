@@ -9,6 +9,7 @@ R"page(<!doctype html>
   h1 { font-size: 20px; margin: 0; overflow-wrap: break-word }
   h2 { font-size: 15px; margin: 26px 0 6px }
   p { margin: 4px 0; color: #556270; overflow-wrap: break-word }
+  #warnings p { color: #6b4e00; background: #fff8e1; border-left: 4px solid #d9a400; padding: 8px 12px; margin: 10px 0 }
   #failures p { color: #8e2418; background: #fdecea; border-left: 4px solid #c0392b; padding: 8px 12px; margin: 10px 0 }
   canvas { width: 100%; height: 190px; display: block }
   #curve, #scaling { height: 240px }
@@ -22,6 +23,7 @@ R"page(<!doctype html>
 </style>
 <h1 id="title"></h1>
 <div id="failures"></div>
+<div id="warnings"></div>
 <p id="proof"></p>
 <div id="figures"></div>
 <h2>Memory over the step</h2>
@@ -218,6 +220,7 @@ after.name = "after";
 data.steps.forEach(addUp);
 byId("title").textContent = data.title;
 for (const failure of data.failures) addWrapping(byId("failures"), "p", failure);
+for (const warning of data.warnings) addWrapping(byId("warnings"), "p", warning);
 byId("proof").textContent = data.proof.split("\n")[0];
 for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time", "seconds", seconds],
     ["Resident: parameters, state and data", "resident", bytes], ["Total memory", "total", bytes]]) {

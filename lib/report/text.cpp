@@ -19,6 +19,9 @@ std::string size_lines(const Stats& stats) {
   for (const auto& [name, size] : stats.dims) sizes.push_back(fmt::format("{}={}", name, size));
   std::string text = sizes.empty() ? "" : line_of("for the sizes  {}", join(sizes));
   if (!stats.hardware.empty()) text += line_of("for the card   {}", stats.hardware);
+  if (!stats.unbounded.empty())
+    text +=
+        line_of("unbounded      {}, so these figures are lower bounds", describe_unbounded(stats.unbounded));
   if (stats.unbound.empty()) return text;
   return text + line_of("unbound        {}: these figures are lower bounds; bind as in --dim {}=32",
                         join_some(stats.unbound), stats.unbound[0]);

@@ -1,7 +1,7 @@
 #include "rewrite/build_problem.hpp"
 
-#include "analysis/storages.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

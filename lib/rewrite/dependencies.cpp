@@ -3,7 +3,7 @@
 #include <map>
 #include <utility>
 
-#include "analysis/storages.hpp"
+#include "ir/storages.hpp"
 #include "rewrite/build_problem.hpp"
 
 namespace graphopt {

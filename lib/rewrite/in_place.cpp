@@ -1,8 +1,8 @@
 #include "rewrite/in_place.hpp"
 
-#include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

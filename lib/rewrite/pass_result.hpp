@@ -40,6 +40,7 @@ struct PassSettings {
   };
 
   bool reports_peak_formulas = false;
+  std::optional<std::int64_t> peak_for_share;  ///< What a budget in percent is of, if not the input's peak.
 };
 
 /// What is written beside the result. An empty file name stands for one made from the result's.
@@ -75,6 +76,12 @@ struct PassLog {
   std::vector<CurvePoint> curve;
 };
 
+/// A budget that a pass has met, and that the passes after it must keep.
+struct MetBudget {
+  std::int64_t peak = 0;
+  bool counts_resident = false;  ///< State that is added later comes out of it.
+};
+
 struct PassResult {
   std::optional<Program> program;  ///< Nothing if the pass made no change; a note then says why.
 
@@ -87,6 +94,7 @@ struct PassResult {
   std::optional<Companions> companions;
   std::optional<Claim> claim;  ///< In place of the pass's own.
 
+  std::optional<MetBudget> budget;
   PassLog log;
 };
 

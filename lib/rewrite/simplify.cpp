@@ -4,10 +4,10 @@
 #include <unordered_map>
 
 #include "analysis/phases.hpp"
-#include "analysis/storages.hpp"
 #include "check/identities.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/builder.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "analysis/cost.hpp"
 #include "analysis/memory.hpp"
-#include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 #include "rewrite/synchronization.hpp"
 
 namespace graphopt {

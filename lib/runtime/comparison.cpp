@@ -50,6 +50,18 @@ Difference measure_difference(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
+double rounding_tolerance(const Program& program) {
+  const std::map<Element, double> by_type{
+      {Element::F64, 1e-10}, {Element::F32, 1e-4}, {Element::F16, 2e-3}, {Element::BF16, 1.6e-2}};
+  double tolerance = by_type.at(Element::F64);
+  for (ValueId value = 0; value < program.values.size(); ++value) {
+    const Type& type = program.sized_type_of(value);  // Paddle passes every factor as one float32
+    if (type.elements() > 1 && by_type.contains(type.element))
+      tolerance = std::max(tolerance, by_type.at(type.element));
+  }
+  return tolerance;
+}
+
 bool has_nan(const Tensor& tensor) { return is_float(tensor.type.element) && summarize(tensor).has_nan; }
 
 Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance) {

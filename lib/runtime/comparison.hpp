@@ -17,6 +17,10 @@ struct Comparison {
 /// gradients that should be zero, and so are all rounding.
 Comparison compare(const NamedTensors& a, const Tensors& b, double tolerance);
 
+/// The error to allow where sums run in another order, by the least precise type that the program computes
+/// in.
+double rounding_tolerance(const Program& program);
+
 bool has_nan(const Tensor& tensor);
 
 /// A hash of the bytes of each value that `machine`'s program computes in one more step, in order.

@@ -242,8 +242,8 @@ class Compiler {
 }  // namespace
 
 Executable compile(const Program& program, std::int64_t ranks) {
-  const std::int64_t wanted = declared_ranks(program);
-  if (wanted == 0 && ranks > 1 && is_compressed(program))
+  const std::int64_t wanted = required_ranks(program);
+  if (wanted == 1 && ranks > 1 && is_compressed(program))
     fail("it is for 1 rank, but runs on {0}; rewrite the original with dgc{{nranks={0}}}", ranks);
   if (wanted > 0 && wanted != ranks)
     fail("it is for {0} ranks, but runs on {1}; start it with mpirun -n {0}", wanted, ranks);

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "analysis/storages.hpp"
+#include "ir/storages.hpp"
 #include "rewrite/build_problem.hpp"
 
 namespace graphopt::tiling {

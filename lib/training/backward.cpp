@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "analysis/storages.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 #include "support/error.hpp"
 
 namespace graphopt {
@@ -14,6 +14,14 @@ bool is_differentiable(const Type& type) {
   if (type.kind == Type::Kind::Tuple) return std::ranges::any_of(type.members, is_differentiable);
   return type.kind == Type::Kind::Opaque ||
          (type.is_tensor() && (is_float(type.element) || type.element >= Element::C64));
+}
+
+bool has_test_mode_inside(const Op& op) {
+  return std::ranges::any_of(op.blocks, [](const auto& block) {
+    return std::ranges::any_of(block->ops, [](const Op& inner) {
+      return inner.facts.is_in_test_mode || has_test_mode_inside(inner);
+    });
+  });
 }
 
 class Differentiator {
@@ -41,9 +49,6 @@ class Differentiator {
                                   program_.values[input].name + std::string(kGradientSuffix));
       }
     }
-    if (result.unreached.size() == request_.inputs.size())
-      fail("no gradient reaches a parameter: every way there stops gradients, or none is trainable{}",
-           describe_detach(program_, request_, request_.inputs));
     result.program = finish_rewrite(std::move(builder_));
     return result;
   }
@@ -67,7 +72,11 @@ class Differentiator {
   // Activity analysis: a value is active if it depends on an input that is differentiated.
   void propagate_activity(OpId id) {
     const Op& op = program_.ops[id];
-    builder_.append(op);
+    // The gradient of a loop runs it again, so this run writes only copies.
+    std::vector<ValueId> operands = op.operands;
+    for (const Slot slot : op.blocks.empty() ? ThinVector<Slot>() : op.facts.writes)
+      operands[slot] = framework_.remat.copy(builder_, operands[slot], Copy::Local);
+    builder_.append(op, operands);
     if (op.is_declaration()) return;
     const bool is_active = !active_operands(op).empty();
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
@@ -81,7 +90,7 @@ class Differentiator {
     }
     for (const Slot slot : op.facts.writes) {
       for (const StorageId storage : storages_.of_value[op.operands[slot]]) {
-        if (!op.facts.is_statistic(slot)) writers_[storage].push_back(id);
+        if (!op.facts.is_statistic(slot) && op.blocks.empty()) writers_[storage].push_back(id);
       }
     }
   }
@@ -105,7 +114,7 @@ class Differentiator {
         require_unchanged(operand, id, id, false);
       }
       const bool has_rule = op.facts.kind == OpKind::Pack || op.facts.kind == OpKind::Unpack ||
-                            framework_.differentiable_operands(op);
+                            !op.blocks.empty() || framework_.differentiable_operands(op);
       if (!has_rule) ruleless[op.name] = id;
     }
     std::vector<std::string> places;
@@ -191,13 +200,30 @@ class Differentiator {
     }
   }
 
+  [[nodiscard]] Program differentiate_block(const Program& block, const std::vector<bool>& wanted) const {
+    BackwardRequest request{.undetaches = request_.undetaches};
+    for (const Value& value : block.values)
+      request.stops_gradient.push_back(value.stops_gradient && !request.undetaches);
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i]) request.inputs.push_back(block.inputs[i]);
+    }
+    return Differentiator(block, request).run().program;
+  }
+
   void pull_back(OpId id) {
     const Op& op = program_.ops[id];
-    std::vector<bool> wanted(op.operands.size());
+    std::vector<ValueId> uses = op.operands;
+    uses.insert(uses.end(), op.captured.begin(), op.captured.end());
+    std::vector<bool> wanted(uses.size());
     static_cast<void>(active_operands(op, &wanted));
     const OpId first = builder_.program().op_count();
-    const std::vector<ValueId> gradients = framework_.ops.at(op.name).gradient(
-        {builder_, op, wanted, [&](Slot slot) { return whole_gradient(op.results[slot]); }});
+    const GradientCall call{builder_, op, wanted,
+                            [&](Slot slot) { return whole_gradient(op.results[slot]); }};
+    const std::vector<ValueId> gradients =
+        op.blocks.empty() ? framework_.ops.at(op.name).gradient(call) : within(program_.place(id), [&] {
+          return training_.differentiate_blocks(call,
+                                                std::bind_front(&Differentiator::differentiate_block, this));
+        });
     for (OpId added = first; added < builder_.program().op_count(); ++added) {
       const Op& reader = builder_.program().ops[added];
       const Facts& facts = framework_.ops.at(reader.name).facts;
@@ -207,10 +233,10 @@ class Differentiator {
     }
     for (Slot slot = 0; slot < gradients.size(); ++slot) {
       if (gradients[slot] == kNone) continue;
-      const bool is_tuple = program_.type_of(op.operands[slot]).kind == Type::Kind::Tuple;
+      const bool is_tuple = program_.type_of(uses[slot]).kind == Type::Kind::Tuple;
       const std::vector<ValueId> members =
           is_tuple ? training_.unpack(builder_, gradients[slot]) : std::vector{gradients[slot]};
-      for (std::size_t i = 0; i < members.size(); ++i) add(op.operands[slot], i, members[i]);
+      for (std::size_t i = 0; i < members.size(); ++i) add(uses[slot], i, members[i]);
     }
   }
 
@@ -230,7 +256,11 @@ class Differentiator {
 }  // namespace
 
 Differentiated differentiate(const Program& program, const BackwardRequest& request) {
-  return Differentiator(program, request).run();
+  Differentiated result = Differentiator(program, request).run();
+  if (result.unreached.size() == request.inputs.size())
+    fail("no gradient reaches a parameter: every way there stops gradients, or none is trainable{}",
+         describe_detach(program, request, request.inputs));
+  return result;
 }
 
 std::string describe_detach(const Program& program, const BackwardRequest& request,
@@ -264,6 +294,13 @@ Program in_mode(const Program& program, bool trains) {
   const Framework& framework = framework_of(program);
   const std::vector<std::string>& flags = framework.inference_flags;
   Builder builder(program);
+  for (OpId id = 0; trains && id < program.op_count(); ++id) {
+    if (has_test_mode_inside(program.ops[id]))
+      fail(
+          "train: {} has an op in test mode in its block, which cannot be switched; export the model in "
+          "training mode",
+          program.place(id));
+  }
   for (Op op : program.ops) {
     const OpRecord* record = trains ? nullptr : framework.ops.match(op);
     if (record != nullptr && record->append_for_inference != nullptr) {

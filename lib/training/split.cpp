@@ -4,10 +4,10 @@
 #include <set>
 
 #include "analysis/phases.hpp"
-#include "analysis/storages.hpp"
 #include "formats/formats.hpp"
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 #include "rewrite/simplify.hpp"
 #include "rewrite/synchronization.hpp"
 #include "support/error.hpp"

@@ -23,6 +23,8 @@ extern "C" void write_op_definitions(const char* path) {
                          {"side_effect", info.HasTrait<pir::SideEffectTrait>()},
                          {"is_differentiable", info.HasInterface<paddle::dialect::VjpInterface>()},
                          {"has_kernel", !runtime.kernel_func.empty()},
+                         {"infer_meta", runtime.infer_meta_func},
+                         {"infer_meta_arguments", runtime.infer_meta_param},
                          {"in_place", runtime.inplace},
                          {"views", runtime.view}};
     for (const auto& operand : operands) {

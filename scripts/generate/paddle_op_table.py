@@ -43,6 +43,8 @@ UNDECLARED_VIEWS = re.compile(
 )
 # Results meant for the op's own gradient, beside those that the definitions call intermediate or optional.
 PRIVATE_RESULT = re.compile(r"cache|reserve|saved_|seed_offset|workspace|xshape")
+# These give each result the shape of the argument in its position.
+KEEPS_SHAPES = re.compile(r"(Unchanged|General(Unary|Binary|Ternary)Grad)InferMeta")
 # Paddle's in-place pass passes over these; the gradients only on a CPU.
 NEVER_MADE_IN_PLACE = {"transpose", "add_grad", "subtract_grad"}
 
@@ -53,6 +55,8 @@ class Definition:
     side_effect: bool
     is_differentiable: bool
     has_kernel: bool
+    infer_meta: str  # the function that gives its results' types
+    infer_meta_arguments: list[str]
     in_place: list[list[str]] | dict[str, str]
     views: list[list[str]] | dict[str, str]
     operands: list[str] = field(default_factory=list)
@@ -121,6 +125,16 @@ def fusion(op: Definition) -> str:
     return "Heavy" if name in recompute.COMPUTE_INTENSIVE_OPS or op.stem == "batch_norm" else "Other"
 
 
+def shape_mark(op: Definition, result: str) -> str:
+    """The name `x_grad` says by itself that it has the shape of an operand `x`."""
+    position = op.results.index(result)
+    source = op.infer_meta_arguments[position : position + 1]
+    is_said = result.endswith("_grad") and result.removesuffix("_grad") in op.operands
+    if is_said or not KEEPS_SHAPES.fullmatch(op.infer_meta) or not source or source[0] not in op.operands:
+        return ""
+    return f"@{op.operands.index(source[0])}"
+
+
 def row(op: Definition, twin: Definition | None, gradient: Definition | None) -> str:
     """`twin` is the in-place form, which the executor uses when it can."""
     shared = dict(op.views) | dict(op.in_place)
@@ -137,10 +151,11 @@ def row(op: Definition, twin: Definition | None, gradient: Definition | None) ->
         return name + ("~" if name in op.shape_only and name not in shared.values() else "")
 
     def result(name: str) -> str:
+        word = name + shape_mark(op, name)
         for sign, pairs in (("=", shared), ("<", reused)):
             if pairs.get(name) in op.operands:
-                return f"{name}{sign}{op.operands.index(pairs[name])}"
-        return name + ("?" if name in op.auxiliary or PRIVATE_RESULT.search(name) else "")
+                return f"{word}{sign}{op.operands.index(pairs[name])}"
+        return word + ("?" if name in op.auxiliary or PRIVATE_RESULT.search(name) else "")
 
     operands, results = " ".join(map(operand, op.operands)), " ".join(map(result, op.results))
     facts = f"Effect::{effect(op)}, OpKind::{kind(op)}, Fusion::{fusion(op)}"
@@ -153,13 +168,11 @@ def gradient_attributes(op: Definition, gradient: Definition | None) -> str | No
     """None unless the gradient op takes and gives only what the op's own names explain."""
     if gradient is None or not op.is_differentiable or op.is_gradient or not gradient.has_kernel:
         return None
-    if op.name.endswith("_"):  # it takes the rule of the op that does not work in place
-        return None
     known = {*op.operands, *op.results, *(f"{result}_grad" for result in op.results)}
     is_explained = (
         set(gradient.operands) <= known | ({"x_shape"} if "xshape" in known else set())
         and set(gradient.results) <= {f"{operand}_grad" for operand in op.operands}
-        and set(gradient.attributes) <= {*op.attributes, "axis", "reduce_all"}
+        and set(gradient.attributes) <= {*op.attributes, "axis", "reduce_all", "activation_grad"}
     )
     # An older file may have 32 bits where there are now 64. Paddle widens those of forward ops as it loads.
     attributes = [
@@ -169,13 +182,18 @@ def gradient_attributes(op: Definition, gradient: Definition | None) -> str | No
     return " ".join(attributes) if is_explained else None
 
 
+def find_gradient(op: Definition, definitions: dict[str, Definition]) -> Definition | None:
+    """An op that works in place takes the rule of the one that does not, if there is one."""
+    return None if op.name != op.stem and op.stem in definitions else definitions.get(op.stem + "_grad")
+
+
 def main(folder: Path) -> None:
     definitions = read_definitions()
     script = "scripts/generate/paddle_op_table.py"
     header = f"// Made by {script} from the op definitions of Paddle {paddle.__version__}."
     rows = [
-        row(definitions[name], definitions.get(name + "_"), definitions.get(name + "_grad"))
-        for name in sorted(definitions)
+        row(op, definitions.get(name + "_"), find_gradient(op, definitions))
+        for name, op in sorted(definitions.items())
     ]
     (folder / "op_table.inc").write_text("\n".join([header, *rows]) + "\n")
 

@@ -41,10 +41,10 @@ FILES = [
     (b"[1]", "neither Paddle PIR JSON"),
     (b"[" * 100_000, "nested more than"),
     (b"\n\xb1\x02\x08\x00\x10\xff", ".pdmodel"),
-    (b"PK\x03\x04\x00\x00", "such as PyTorch's .pt2"),
+    (b"PK\x03\x04\x00\x00", "if it is a .pt2, convert it"),
     (b'{"graph_module": {"graph": {}}}', "the graph of a .pt2 archive"),
     (b"\x08\x09\x12\x07pytorch\x1a\x052.13", "looks like ONNX"),
-    (b"\n\xb1\x02\x08\x00\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", "an old .pdmodel; load it"),
+    (b"\n\xb1\x02\x08\x00\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", "older format; convert it"),
     (b"\x1f\x8b\x08", "compressed"),
     (native()[:-20], "cut short"),
     (native().replace(b'"op":', b'"op": "other", "op":'), 'the key "op" is given twice'),
@@ -161,7 +161,9 @@ def test_damage_anywhere_is_refused_or_harmless(testdata, name):
         node, key = chance.choice(spots)
         twins = [other[key] for other, same in spots if same == key]
         node[key] = chance.choice([None, 0, -1, 2**63, 1.5, "", [], {}, *chance.choices(twins, k=12)])
-        command = [find_program(), "--passes=recompute,auto-recompute,offload,dgc{clip_norm=1}", "-", "-"]
+        ranks = "" if name.startswith("paddle") else "nranks=1"  # the sample's optimizer is not the bridge's
+        passes = f"--passes=recompute,auto-recompute,offload,dgc{{clip_norm=1 {ranks}}}"
+        command = [find_program(), passes, "-", "-"]
         done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
         assert done.returncode in (0, 2), (seed, done.stderr)
         statuses.append(done.returncode)

@@ -32,11 +32,14 @@ def test_the_main_job(tool, mlp):
         "skipped, as it has fewer",
     ):
         assert part in done.stdout
-    assert "warning: dgc: on one rank" in done.stderr
+    assert "set nranks to save traffic" in done.stderr and "out.new_state.json" in done.stderr
     assert "gradients are unchanged" in tool("verify", mlp, "out.json", status=1).stdout
     proof = tool.json("verify", "--updates-may-differ", mlp, "out.json")
     assert "linear_0.w_0" in proof["different_states"]
-    assert "linear_0.b_0" not in proof["different_states"]
+    tool.rewrite("dgc{nranks=1}", mlp)
+    assert (
+        "linear_0.b_0" not in tool.json("verify", "--updates-may-differ", mlp, "out.json")["different_states"]
+    )
 
 
 def test_no_passes_give_the_same_bytes(tool, testdata):

@@ -217,7 +217,7 @@ def test_what_an_input_is_bound_to_is_compared(tool, key, values):
 
 def test_whose_gradient_an_output_is_is_compared(tool):
     a = layered() | {"outputs": ["v23", "v0", "v4"], "torch": {"gradients": ["w0", "w1"]}}
-    assert "not proved" in compare(tool, a, a | {"torch": {"gradients": ["w1", "w0"]}})
+    assert "results        different" in compare(tool, a, a | {"torch": {"gradients": ["w1", "w0"]}})
     assert "output 1 is the gradient of 'w0' in A" in tool("verify", "a.json", "b.json", status=1).stdout
     compare(tool, a, renamed_and_shuffled(a, 0), status=0)
 
@@ -228,4 +228,4 @@ def test_an_inputs_kind_and_a_results_keys_are_compared(tool):
     assert "w0 parameter -> state" in compare(tool, layered(), b)
     b = layered()
     b["ops"][0]["out"][0]["at"] = [1]
-    assert "not proved" in compare(tool, layered(), b)
+    assert "results        different" in compare(tool, layered(), b)

@@ -177,12 +177,18 @@ def test_timing_and_dumps(tool, transformer):
     assert dumps[2].read_bytes() == (tool.folder / "out.json").read_bytes()
 
 
-def test_dumps_of_an_earlier_run_go_and_other_files_stay(tool, transformer):
+def test_dumps_of_an_earlier_run_are_set_aside_and_other_files_stay(tool, transformer):
     tool("--passes=recompute,cse,dce", transformer, "out.json", "--dump-dir=dumps")
     (tool.folder / "dumps" / "03-notes.json").write_text("mine")
     tool("--passes=dce", "dumps/02-cse.json", "out.json", "--dump-dir=dumps")
     names = sorted(dump.name for dump in (tool.folder / "dumps").iterdir())
-    assert names == ["00-input.json", "01-dce.json", "02-cse.json", "03-notes.json"]
+    assert [name for name in names if name.endswith(".json")] == [
+        "00-input.json",
+        "01-dce.json",
+        "02-cse.json",
+        "03-notes.json",
+    ]
+    assert (tool.folder / "dumps" / "00-input.json.old").read_bytes() == transformer.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_the_model_of_the_exchange(tool, mlp):
 
 
 def test_stages_share_the_ramp_evenly(tool, mlp):
-    notes = tool.rewrite("dgc{rampup_step=10 sparsity=0.5,0.9,0.99}", mlp)["notes"]
+    notes = tool.rewrite("dgc{nranks=1 rampup_step=10 sparsity=0.5,0.9,0.99}", mlp)["notes"]
     assert notes[1:] == ["sparsity 0.5 from step 0", "sparsity 0.9 from step 4", "sparsity 0.99 from step 7"]
 
 
@@ -80,13 +80,13 @@ def test_too_many_ranks_for_gathering_is_a_warning(tool, mlp):
 def test_ranks_that_disagree_say_so(tool, mlp):
     tool.rewrite("dgc{nranks=2}", mlp)
     tool.rewrite("dgc{nranks=2 sparsity=0.9}", mlp, "other.json")
-    tool.rewrite("dgc", mlp, "default.json")
+    tool.rewrite("dgc{nranks=1}", mlp, "one.json")
     assert (
         "it is for 2 ranks, but runs on 1; start it with mpirun -n 2"
         in tool("run", "out.json", status=2).stderr
     )
     for words, message in [
-        (rank("default.json", count=2), "for 1 rank, but runs on 2; rewrite the original with dgc{nranks=2}"),
+        (rank("one.json", count=2), "for 1 rank, but runs on 2; rewrite the original with dgc{nranks=2}"),
         (rank("out.json", count=3), "it is for 2 ranks, but runs on 3"),
         (rank("out.json", "--save=state", count=2), "put {rank} into the name"),
         (

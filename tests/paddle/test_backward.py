@@ -7,11 +7,14 @@ import paddle
 import paddle.nn.functional as fn
 import pytest
 from paddle import nn
+from paddle.base.core import serialize_pir_program
 from paddle.static import InputSpec
 
 import graphopt
 import graphopt.paddle
 import paddle_models
+from graphopt.paddle._files.programs import parse_program
+from graphopt.paddle._modes import static_mode
 
 
 def relative_error(got, want):
@@ -268,6 +271,72 @@ def test_backward_fit_and_dgc_chain_from_a_forward_only_file(tool):
     assert losses[2] < losses[1] < losses[0]
     report = tool.json("run", "out.json", "--inputs=inputs", "--steps=3")
     assert report["scalar_outputs"]["loss"] == pytest.approx(losses, rel=1e-5)
+
+
+def test_an_image_that_is_sampled_need_have_no_gradient(tool):
+    layer = Function(lambda x, grid: fn.grid_sample(x, grid).sum(), [[2, 3, 3, 2]])
+    x = paddle.randn(IMAGE)
+    path = graphopt.paddle.save_forward(
+        tool.folder / "model", layer, [InputSpec(IMAGE, name="x")], lambda y: y
+    )
+    tool.rewrite("backward{loss=loss}", path)
+    found = graphopt.paddle.load(tool.folder / "out.json", tool.folder / "model").step(x=x.numpy())
+    x.stop_gradient = False
+    layer(x).backward()
+    np.testing.assert_allclose(
+        found[f"{layer.weights[0].name}@GRAD"], layer.weights[0].grad.numpy(), rtol=1e-5
+    )
+
+
+def test_a_synchronized_batch_norm_gets_its_gradient_op(tool):
+    """It has no kernel for a CPU, so Paddle can only load it. It is a batch norm in all but name."""
+    layer = nn.Sequential(nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4))
+    path = graphopt.paddle.save_forward(
+        tool.folder / "model", layer, [InputSpec(IMAGE, name="x")], paddle.sum
+    )
+    (tool.folder / "sync.json").write_text(
+        path.read_text().replace('"1.batch_norm_"', '"1.sync_batch_norm_"')
+    )
+    found = []
+    for source in (path, "sync.json"):
+        tool.rewrite("backward{loss=loss}", source)
+        program = parse_program((tool.folder / "out.json").read_bytes())
+        (op,) = [op for op in program.global_block().ops if op.name().endswith("batch_norm_grad")]
+        found.append((op.name(), op.attrs()))
+    assert found[1] == ("pd_op.sync_batch_norm_grad", *found[0][1:])
+
+
+def test_fused_linear_gets_the_gradient_op_that_paddle_gives_it(tool):
+    """It has no kernel for a CPU."""
+    program = paddle.static.Program()
+    with static_mode(), paddle.static.program_guard(program):
+        inputs = [
+            paddle.static.data(name, shape) for name, shape in (("x", [4, 8]), ("w", [8, 8]), ("b", [8]))
+        ]
+        for each in inputs:
+            each.stop_gradient = False
+        loss = paddle._C_ops.fused_gemm_epilogue(*inputs, False, True, "none")[0].sum()
+        paddle._C_ops.fetch(loss, "loss", 0)
+        serialize_pir_program(program, str(tool.folder / "forward.json"))
+        paddle.static.gradients(loss, inputs)
+    tool.rewrite("backward{loss=loss parameters=x,w,b}", "forward.json")
+
+    def outline(whole):
+        (op,) = [op for op in whole.global_block().ops if op.name().endswith("epilogue_grad")]
+        sources = [
+            each.get_defining_op().name()
+            for each in op.operands_source()
+            if each.initialized() and each.get_defining_op()
+        ]
+        notes = ("op_callstack", "op_role", "stop_gradient", "struct_name", "origin_id")
+        return op.name(), sources, {name: each for name, each in op.attrs().items() if name not in notes}
+
+    assert outline(parse_program((tool.folder / "out.json").read_bytes())) == outline(program)
+    (tool.folder / "gelu.json").write_text(
+        (tool.folder / "forward.json").read_text().replace('"none"', '"gelu"')
+    )
+    done = tool("--passes=backward{loss=loss parameters=w}", "gelu.json", "out.json", status=2)
+    assert "no gradient with an activation" in done.stderr
 
 
 def test_dynamic_image_sizes_are_worked_out(tool):

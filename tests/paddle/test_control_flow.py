@@ -98,6 +98,74 @@ def test_a_loop_that_never_ends_is_reported(tool):
     assert "have not ended after 100000 turns" in tool("run", "in.json", "--device=cpu", status=4).stderr
 
 
+def test_a_loop_of_unknown_length_has_a_bound_only_if_it_keeps_nothing(tool):
+    write(tool.folder / "forward.json", loop, False)
+    write(tool.folder / "whole.json", loop, True)
+    tool("stats", "forward.json", "--max-peak=1MiB")
+    assert "(pd_op.while)" in tool("stats", "whole.json", "--max-peak=1MiB", status=4).stderr
+
+
+def test_a_variable_that_grows_is_followed_turn_by_turn(tool):
+    def growing(x, _):
+        rows = x[: paddle.shape(x)[0]]
+        step = lambda i, rows: (i + 1, paddle.concat([rows, rows]))  # noqa: E731
+        return while_loop(lambda i, _: i < 5, step, [paddle.zeros([], "int64"), rows])[1]
+
+    wanted = write(tool.folder / "in.json", growing, False)(x=np.ones((3, 4)), w=np.ones((4, 4)))["y0"]
+    (found,) = [op["out"][1] for op in tool.ops("in.json") if op["op"] == "pd_op.while"]
+    assert found["bytes"] == wanted.nbytes == 32 * 3 * 4 * 4
+
+
+def python_loop(condition, step, variables):
+    while condition(*variables):
+        variables = step(*variables)
+    return variables
+
+
+def loops_in_a_loop(x, w):
+    start = paddle.zeros([], "int64")
+    inner = lambda h: while_loop(lambda j, _: j < 2, lambda j, h: (j + 1, (h @ w).sin()), [start * 1, h])[1]  # noqa: E731
+    return while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, inner(h) + x), [start, x * 1])[1]
+
+
+def passing_through(x, w):
+    """One branch ignores a weight, and gives a value from outside as it is."""
+    hidden = x.sin()
+    return cond(x.sum() > 0, lambda: hidden, lambda: hidden @ w) * x
+
+
+@pytest.mark.parametrize("function", [branches, loop, nested, reading, loops_in_a_loop, passing_through])
+def test_backward_goes_through_if_and_while(tool, device, function, monkeypatch):
+    """Eager mode is the judge, with Python's own loop: Paddle's works in place there, and has no gradient."""
+    write(tool.folder / "in.json", lambda x, w: function(x, w).square().sum(), False)
+    tool.rewrite("backward{loss=y0 parameters=x,w undetach},recompute", "in.json")
+    monkeypatch.setitem(globals(), "while_loop", python_loop)
+    trainer = graphopt.paddle.TrainingProgram(tool.folder / "out.json", {})
+    random = np.random.default_rng(0)
+    x, w = (random.normal(size=shape).astype(np.float32) / 2 for shape in ((3, 4), (4, 4)))
+    for factor in (1, -1, 100):
+        inputs = {"x": x * factor, "w": w / max(factor, 1)}
+        tensors = [paddle.to_tensor(each, stop_gradient=False) for each in inputs.values()]
+        gradients = paddle.grad(function(*tensors).square().sum(), tensors, allow_unused=True)
+        save_file(inputs, tool.folder / "inputs")
+        tool("run", "out.json", device, "--inputs=inputs", "--save=results", "--poison")
+        on_runtime, in_paddle = load_file(tool.folder / "results"), trainer.step(inputs)
+        for name, want in zip(inputs, gradients, strict=True):
+            want = 0 * inputs[name] if want is None else want.numpy()
+            for found in (in_paddle[f"{name}@GRAD"], on_runtime[f"output:{name}@GRAD"]):
+                np.testing.assert_allclose(found, want, rtol=1e-3, atol=1e-5 * np.abs(want).max())
+
+
+def test_a_block_that_draws_has_no_gradient(tool):
+    write(
+        tool.folder / "in.json",
+        lambda x, w: cond(x.sum() > 0, lambda: fn.dropout(x @ w), lambda: x).sum(),
+        False,
+    )
+    message = tool("--passes=backward{loss=y0 parameters=w undetach}", "in.json", "out.json", status=2).stderr
+    assert "pd_op.dropout) draws" in message
+
+
 class Reader(nn.Layer):
     """It makes its positions and its mask from the shape of its input, as ERNIE and GPT do."""
 

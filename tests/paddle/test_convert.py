@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -16,6 +17,7 @@ import graphopt
 import graphopt.paddle
 from graphopt.convert import convert, main
 from graphopt.paddle._modes import static_mode
+from stock_paddle import launch_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*is deprecated since")
 
@@ -120,6 +122,28 @@ def test_the_command_converts_beside_the_weights_and_dgc_finds_the_optimizer(too
     steps = [trainer.step(BATCH) for _ in range(4)]
     assert steps[-1]["loss"] < steps[0]["loss"]
     assert steps[0][scores].shape == (6, 4)
+
+
+def test_the_main_job_trains_two_ranks_in_stock_paddle(tool):
+    """By the manual's script, which does not import graphopt."""
+    with older_format() as (program, startup):
+        x, y = paddle.static.data("x", [None, 128]), paddle.static.data("y", [None, 1], "int64")
+        for _ in range(4):
+            x = paddle.static.nn.fc(x, 128, activation="gelu")
+        paddle.optimizer.Momentum(0.05).minimize(F.cross_entropy(paddle.static.nn.fc(x, 4), y))
+        paddle.static.Executor().run(startup)
+        paddle.static.save(program, str(tool.folder / "model"))
+    convert(tool.folder / "model.pdmodel", tool.folder / "model.json")
+    report = tool.json("--passes=recompute,dgc", "--dim=batch=512", "model.json", "out.json")
+    assert report["passes"][1]["counts"]["compressed_parameters"] == 4 and tool.clones()
+    tool("verify", "model.json", "out.json", "--dim=batch=512", "--run", "--updates-may-differ")
+    script = Path(__file__).parents[2] / "docs" / "examples" / "train_ranks.py"
+    assert "import graphopt" not in script.read_text()
+    launch_ranks(tool.folder, 2, str(script))
+    first, second = (np.load(tool.folder / f"rank{rank}.npz") for rank in range(2))
+    assert first["losses"][0] != second["losses"][0]
+    assert first["losses"][-5:].mean() < 0.8 * first["losses"][:5].mean()
+    assert [name for name in first if not np.array_equal(first[name], second[name])] == ["losses"]
 
 
 def save_inference_model(prefix):

@@ -72,7 +72,7 @@ def feed(rank, step):
 
 
 def train(rank, _):
-    for name in VARIANTS:
+    for name in (*VARIANTS, "any"):
         trainer = graphopt.paddle.load(f"{name}.out.json", name)
         for step in range(STEPS):
             if step == 11:
@@ -84,7 +84,7 @@ def train(rank, _):
 
 def go_wrong(rank, _):
     with pytest.raises(graphopt.GraphoptError, match=r"for 1 rank, but runs on 2; .* dgc\{nranks=2\}"):
-        graphopt.paddle.load("default.json", "model")
+        graphopt.paddle.load("one.json", "model")
     with pytest.raises(graphopt.GraphoptError, match="it is for 3 ranks, but runs on 2"):
         graphopt.paddle.load("three.json", "model")
     with pytest.raises(graphopt.GraphoptError, match="disagree on the program"):
@@ -109,8 +109,9 @@ def test_paddle_follows_the_paper(tool, ranks):
         assert counts["collectives"] == 4
         assert sum("all_reduce" in op["op"] for op in tool.ops(f"{name}.out.json")) == 2
         assert tool.json("verify", path, f"{name}.out.json", "--updates-may-differ")["accepted"]
+    tool.rewrite(f"dgc{{{OPTIONS}}}", save(tool.folder / "any", ranks), "any.out.json")
     launch_ranks(tool.folder, ranks, __file__, "train")
-    for name, (_, variant) in VARIANTS.items():
+    for name, (_, variant) in (VARIANTS | {"any": (None, {})}).items():
         reference.assert_trained(
             [np.load(tool.folder / f"{name}{rank}.npz") for rank in range(ranks)], **variant
         )
@@ -119,7 +120,7 @@ def test_paddle_follows_the_paper(tool, ranks):
 def test_paddle_never_hangs(tool):
     path = save(tool.folder / "model", 2)
     for name, options in (
-        ("default", ""),
+        ("one", "nranks=1"),
         ("three", "nranks=3"),
         ("two0", "nranks=2"),
         ("two1", "nranks=2 sparsity=0.9"),

@@ -76,6 +76,52 @@ def test_a_loss_that_does_not_suit_is_refused(tool, options, message):
     assert message in tool(f"--passes=loss{{{options}}}", path, "-", status=2).stderr
 
 
+class Ending(nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(5, 6), function
+
+    def forward(self, x):
+        return self.function(self.linear(x))
+
+
+def likelihood(axis):
+    return lambda y, label: F.cross_entropy(y, label, axis=axis, use_softmax=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "ending", "label", "judge"),
+    [
+        ("", lambda y: F.softmax(y).transpose([0, 2, 1]), CLASSES, likelihood(1)),
+        ("", lambda y: F.softmax(y).reshape([-1, 6]), CLASSES.ravel(), likelihood(-1)),
+        ("", lambda y: paddle.stack([F.softmax(y), F.softmax(2 * y)]).mean(0), CLASSES, likelihood(-1)),
+        ("", lambda y: F.softmax(y).log().flip(1), CLASSES, F.cross_entropy),
+        ("", lambda y: y * F.sigmoid(y), CLASSES, F.cross_entropy),
+        ("takes=scores", F.softmax, CLASSES, F.cross_entropy),
+        ("takes=probabilities", lambda y: y.exp() / y.exp().sum(-1, keepdim=True), CLASSES, likelihood(-1)),
+        ("kind=bce", lambda y: F.sigmoid(y)[:, ::-1], TARGETS, F.binary_cross_entropy),
+        ("kind=bce", F.softmax, TARGETS, F.binary_cross_entropy),
+    ],
+)
+def test_probabilities_get_no_second_activation(tool, options, ending, label, judge):
+    layer = Ending(ending)
+    path = export(layer, tool.folder / "inference")
+    tool(f"--passes=loss{{{options}}},backward", path, "step.json")
+    found = graphopt.paddle.load(tool.folder / "step.json", path).step(x=X, label=label)
+    loss = judge(layer(paddle.to_tensor(X)), paddle.to_tensor(label))
+    loss.backward()
+    np.testing.assert_allclose(found["loss"], loss.numpy(), rtol=1e-5)
+    np.testing.assert_allclose(
+        found[f"{layer.linear.weight.name}@GRAD"], layer.linear.weight.grad.numpy(), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("ending", [lambda y: 100 * F.softmax(y), F.sigmoid])
+def test_an_output_that_may_be_either_is_refused(tool, ending):
+    path = export(Ending(ending), tool.folder / "inference")
+    assert "give takes=scores or takes=probabilities" in tool("--passes=loss", path, "a", status=2).stderr
+
+
 def test_an_export_is_trained_with_a_python_loss_and_runs_in_the_predictor(tmp_path):
     layer = nn.Sequential(
         *(each for c in (3, 8, 8) for each in (nn.Conv2D(c, 8, 3, padding=1), nn.BatchNorm2D(8), nn.ReLU()))

@@ -12,6 +12,7 @@ from paddle.static import InputSpec
 import graphopt
 import graphopt.paddle
 from paddle_memory import lowest_peak
+from paddle_open_models import OPEN_MODELS
 from paddle_zoo import make_job
 from stock_paddle import assert_same_bits, train
 
@@ -45,6 +46,16 @@ def test_the_known_large_cases_are_modelled_and_warned_of(tmp_path, make, shape)
     predicted, step = report["after"]["peak_bytes"], lambda: trainer.step(x=np.ones(shape))
     assert lowest_peak(step, 1.1 * predicted, step) == pytest.approx(predicted, rel=0.1)
     assert "scratch is estimated" in report["passes"][0]["warnings"][0]
+
+
+@pytest.mark.parametrize("name", OPEN_MODELS)
+def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
+    model = OPEN_MODELS[name]
+    path, x = model.save(tmp_path / "model"), model.batch()
+    report, trainer = graphopt.stats(path, dims=model.dims()), graphopt.paddle.load(path, tmp_path / "model")
+    predicted, step = report["peak_bytes"], lambda: trainer.step(x=x)
+    assert report["unbounded_ops"] == []
+    assert 0.9 <= predicted / lowest_peak(step, predicted / 0.9, step) <= 2
 
 
 def test_a_profile_changes_nothing_and_makes_a_budget_hold(tool):

@@ -120,6 +120,18 @@ def filled(a):
     return a
 
 
+def ctc(a):
+    """With a repeated class, a label that is empty, one that is too long, and frames that are padding."""
+    labels = listed([1, 1, 3], [2, 0, 0], [4, 2, 1], [3, 3, 3]).astype("int32")
+    return joined(
+        *(
+            fn.ctc_loss(a, labels, listed(7, 5, 3, 4), listed(3, 0, 2, 3), 0, "none", norm_by_times=by_frames)
+            / 9
+            for by_frames in (False, True)
+        )
+    )
+
+
 def each(module, names, prepare=lambda a: a * 3):
     return {name: (lambda a, name=name: getattr(module, name)(prepare(a)), M) for name in names.split()}
 
@@ -369,6 +381,7 @@ WITH_GRADIENTS = {
         M,
         M,
     ),
+    "ctc": (ctc, (7, 4, 5)),
     "distances": (lambda a, b: fn.smooth_l1_loss(a, b, "none") + fn.kl_div(a, fixed(b), "none"), M, M),
 }
 FORWARD_ONLY = {

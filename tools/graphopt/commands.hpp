@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "analysis/stats.hpp"
+#include "check/proof.hpp"
 #include "ir/program.hpp"
 #include "runtime/ranks.hpp"
 
@@ -59,6 +60,7 @@ struct Arguments {
   bool no_verify = false;
   bool updates_may_differ = false;
   bool rounding_may_differ = false;
+  bool results_may_differ = false;
 };
 
 /// Reads and prepares the file at `position` in the arguments, with any profile. Errors name it.
@@ -70,6 +72,9 @@ std::pair<Program, Program> load_both(const Arguments& arguments);
 /// are logged too.
 std::vector<std::string> exceeded_limits(const Arguments& arguments, const Stats& stats,
                                          double plain_seconds);
+
+/// Whether the results are the same, or differ only in a way that a flag allows.
+bool is_accepted(const Arguments& arguments, const check::Proof& proof);
 
 /// The modelled device: by the flags, or else the card that `program` names.
 Device load_device(const Arguments& arguments, const Program& program);

@@ -1,5 +1,6 @@
 #include <cstdlib>
 
+#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include "analysis/scopes.hpp"
@@ -7,6 +8,7 @@
 #include "report/diff_report.hpp"
 #include "support/error.hpp"
 #include "tools/graphopt/file_uses.hpp"
+#include "tools/graphopt/running.hpp"
 
 namespace graphopt::cli {
 namespace {
@@ -17,6 +19,19 @@ bool uses_colour(const std::string& choice) {
   if (choice != "auto") return choice == "always";
   return isatty(STDOUT_FILENO) != 0 && (refusal == nullptr || *refusal == '\0') &&
          (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+/// It then judges memory, time and results, and not structure.
+bool is_gate(const Arguments& arguments) {
+  return arguments.max_peak || arguments.max_overhead || arguments.rounding_may_differ ||
+         arguments.updates_may_differ || arguments.results_may_differ;
+}
+
+std::string describe_difference(const check::Proof& proof) {
+  if (proof.is_equal()) return "the results are equal only up to rounding; --rounding-may-differ allows that";
+  if (proof.only_updates_differ) return "the updates differ; --updates-may-differ allows that";
+  return fmt::format("the results {}: {}; --results-may-differ allows that",
+                     proof.verdict == check::Verdict::Unknown ? "may differ" : "differ", proof.divergence);
 }
 
 void keep_scope(diff::Diff& diff, const std::string& glob) {
@@ -36,6 +51,10 @@ Status diff(const Arguments& arguments) {
   DiffReport report(a, b, {load_device(arguments, a), load_device(arguments, b)});
   report.budget = arguments.max_peak;
   report.failures = exceeded_limits(arguments, report.after, report.before.cost.seconds);
+  const bool is_over = !report.failures.empty();
+  const bool are_results_wrong = is_gate(arguments) && !is_accepted(arguments, report.diff.proof);
+  if (are_results_wrong)
+    spdlog::error("{}", report.failures.emplace_back(describe_difference(report.diff.proof)));
   if (!arguments.report.empty())
     write_file(
         arguments.report,
@@ -47,9 +66,9 @@ Status diff(const Arguments& arguments) {
   if (format == "markdown") print_report(uses, diff_markdown(report));
   if (format == "json") print_report(uses, diff_json(report));
   if (format == "dot") print_report(uses, diff_dot(report));
-  const bool fails =
-      arguments.max_peak || arguments.max_overhead ? !report.failures.empty() : report.diff.is_different();
-  return fails ? Status::Different : Status::Done;
+  if (!is_gate(arguments)) return report.diff.is_different() ? Status::Different : Status::Done;
+  if (is_over) return Status::Different;
+  return are_results_wrong ? status_of(report.diff.proof.verdict) : Status::Done;
 }
 
 }  // namespace graphopt::cli

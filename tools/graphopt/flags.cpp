@@ -101,7 +101,8 @@ static std::vector<CLI::Option*> add_execution_options(CLI::App& app, RunArgumen
           ->type_name("SIZE"),
       app.add_option_function<double>(
              "--tolerance", [&](double tolerance) { run.tolerance = tolerance; },
-             "The relative error allowed (default 0, or 1e-4 across devices)")
+             "The relative error allowed (default 0; across devices, or if rounding may differ, by the "
+             "types)")
           ->check(number_from(0)),
       app.add_option("--timeout", run.timeout, "Under mpirun: seconds to wait for other ranks (default 300)")
           ->check(number_from(0.001, 1e8)),
@@ -121,14 +122,17 @@ void add_run_options(CLI::App& app, RunArguments& run) {
   app.add_option("--trace", run.trace, "Write the last step as a Chrome trace")->type_name("FILE");
 }
 
+static void add_result_options(CLI::App& app, Arguments& arguments) {
+  app.add_flag("--updates-may-differ", arguments.updates_may_differ,
+               "Pass if outputs and gradients are the same, as after dgc");
+  app.add_flag("--rounding-may-differ", arguments.rounding_may_differ,
+               "Pass if they are equal up to rounding, as after tiling");
+}
+
 void add_verify_options(CLI::App& app, Arguments& arguments) {
   CLI::Option* runs =
       app.add_flag("--run", arguments.run.is_asked, "Execute both and compare, in place of the proof");
-  app.add_flag("--updates-may-differ", arguments.updates_may_differ,
-               "Pass if outputs and gradients are the same, as after dgc")
-      ->excludes(runs);
-  app.add_flag("--rounding-may-differ", arguments.rounding_may_differ,
-               "Pass if they are equal up to rounding, as after tiling; with --run, within --tolerance");
+  add_result_options(app, arguments);
   for (CLI::Option* option : add_execution_options(app, arguments.run)) option->needs(runs);
 }
 
@@ -177,6 +181,9 @@ void add_rewrite_options(CLI::App& app, Arguments& arguments) {
 void add_diff_options(CLI::App& app, Arguments& arguments) {
   app.add_option("--format", arguments.format, "The default is text")
       ->check(CLI::IsMember({"text", "unified", "json", "markdown", "dot"}));
+  add_result_options(app, arguments);
+  app.add_flag("--results-may-differ", arguments.results_may_differ,
+               "Judge only the limits, as for a model that has changed");
   app.add_option("--scope", arguments.scope, "Only the ops in these modules")->type_name("GLOB");
   app.add_option("--color", arguments.colour, "The default is auto: on a terminal, unless NO_COLOR is set")
       ->check(CLI::IsMember({"auto", "always", "never"}));

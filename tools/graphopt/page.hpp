@@ -11,6 +11,7 @@ struct Outcome {
   std::optional<std::int64_t> budget;
   std::vector<std::string> failures;
   std::vector<CurvePoint> curve;  ///< If a pass has found it.
+  std::vector<std::string> warnings;
 };
 
 Outcome outcome_of(const Arguments& arguments, const Program& program, const RewriteReport& report);

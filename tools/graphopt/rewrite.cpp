@@ -12,6 +12,7 @@
 #include "support/text.hpp"
 #include "tools/graphopt/file_uses.hpp"
 #include "tools/graphopt/page.hpp"
+#include "training/startup.hpp"
 
 namespace graphopt::cli {
 
@@ -69,8 +70,8 @@ std::vector<FileUse> checked_file_uses(const Arguments& arguments, const std::ve
   return uses;
 }
 
-/// Removes an earlier run's dumps, which would pass for this one's. The command's own files stay.
-void remove_old_dumps(const std::string& folder, const std::vector<FileUse>& uses) {
+/// Renames an earlier run's dumps, which would pass for this one's. The command's own files stay.
+void set_old_dumps_aside(const std::string& folder, const std::vector<FileUse>& uses) {
   namespace fs = std::filesystem;
   std::string names = "input";
   for (const Pass& pass : all_passes()) names += '|' + pass.name;
@@ -84,8 +85,8 @@ void remove_old_dumps(const std::string& folder, const std::vector<FileUse>& use
         !std::regex_match(entry.path().filename().string(), dump_name))
       continue;
     std::error_code error;
-    if (!fs::remove(entry.path(), error))
-      fail("{}: cannot remove this old dump: {}", entry.path().string(), error.message());
+    fs::rename(entry.path(), fs::path(entry.path()) += ".old", error);
+    if (error) fail("{}: cannot rename this old dump: {}", entry.path().string(), error.message());
   }
 }
 
@@ -95,7 +96,7 @@ PassSettings settings_for(const Arguments& arguments, const Program& program,
                         arguments.explain, [](const std::string& news) { spdlog::info("{}", news); }};
   settings.reports_peak_formulas = arguments.peak_formulas;
   if (arguments.dump_folder.empty()) return settings;
-  remove_old_dumps(arguments.dump_folder, uses);
+  set_old_dumps_aside(arguments.dump_folder, uses);
   settings.after_each_pass = [&](std::size_t number, const std::string& name, const Program& result) {
     save_program(dump_path(arguments, number, name), result);
   };
@@ -143,9 +144,9 @@ Status rewrite(const Arguments& arguments) {
   std::optional<Outcome> nearest;
   if (!arguments.report.empty()) {
     input = program;
-    settings.after_each_pass = [&input, &stages, dump = settings.after_each_pass](
+    settings.after_each_pass = [&input, dump = settings.after_each_pass](
                                    std::size_t number, const std::string& name, const Program& result) {
-      if (stages[number - 1].pass->builds_step) input = result;
+      if (find_pass(name).builds_step) input = result;
       dump(number, name, result);
     };
     settings.before_missing_budget = [&](const Program& plan, std::int64_t budget) {
@@ -171,6 +172,13 @@ Status rewrite(const Arguments& arguments) {
   note_unexplained(arguments, report, program);
   std::vector<FileToWrite> files;
   if (companions) files = companion_files(*companions, out, uses);
+  const std::optional<Program> startup = is_stream(out) ? std::nullopt : startup_for_added_state(program);
+  if (startup) {
+    const std::string path = std::filesystem::path(out).replace_extension("new_state.json").string();
+    uses.push_back({"the program for the new state", path, true});
+    check_file_uses(uses);
+    files.push_back({path, text_of(*startup)});
+  }
   files.push_back({out, text_of(program)});
   const std::vector<std::string> failures =
       exceeded_limits(arguments, report.after, report.before.cost.seconds);
@@ -183,6 +191,9 @@ Status rewrite(const Arguments& arguments) {
   std::optional<Failure> over;
   if (!failures.empty()) over = {static_cast<int>(Status::Different), Error(join(failures, "; "))};
   if (!over) write_files(files);
+  if (!over && startup)
+    spdlog::info("{} sets the new state to zero; without graphopt's bridge, run it once before the step",
+                 uses.back().path);
   print_report(uses,
                arguments.json ? rewrite_json(report, over) : rewrite_text(report, !arguments.explains_all));
   return over ? Status::Different : Status::Done;

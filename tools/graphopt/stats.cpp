@@ -13,6 +13,9 @@ std::vector<std::string> exceeded_limits(const Arguments& arguments, const Stats
   if ((arguments.max_peak || arguments.max_overhead) && !stats.unbound.empty())
     fail("a limit needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
          join_some(stats.unbound), stats.unbound[0]);
+  if ((arguments.max_peak || arguments.max_overhead) && !stats.unbounded.empty() &&
+      stats.memory.peak <= arguments.max_peak.value_or(kMostBytes))
+    cannot_run("the limit cannot be checked, as {}", describe_unbounded(stats.unbounded));
   const bool is_too_large = arguments.max_peak && stats.memory.peak > *arguments.max_peak;
   const bool is_too_slow =
       arguments.max_overhead && stats.cost.seconds > plain_seconds * (1 + *arguments.max_overhead + 1e-9);
@@ -34,13 +37,14 @@ Status stats(const Arguments& arguments) {
   const Device device = load_device(arguments, program);
   const Stats figures = gather_stats(program, device);
   const Breakdown breakdown = break_down_peak(program, figures.memory, arguments.top);
-  write_file("-", arguments.json ? stats_json(program, figures, breakdown)
-                                 : stats_text(program, figures, breakdown));
   double plain_seconds = 0;
   for (const Op& op : program.ops)
     plain_seconds +=
         op.metadata.recomputed || op.facts.is_transfer() ? 0 : cost_of(program, op, device).seconds;
-  return exceeded_limits(arguments, figures, plain_seconds).empty() ? Status::Done : Status::Different;
+  const bool is_within = exceeded_limits(arguments, figures, plain_seconds).empty();
+  write_file("-", arguments.json ? stats_json(program, figures, breakdown)
+                                 : stats_text(program, figures, breakdown));
+  return is_within ? Status::Done : Status::Different;
 }
 
 }  // namespace graphopt::cli

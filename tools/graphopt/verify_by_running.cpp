@@ -1,3 +1,10 @@
+#include <set>
+
+#include "analysis/phases.hpp"
+#include "analysis/traffic.hpp"
+#include "frameworks/framework.hpp"
+#include "frameworks/prepare.hpp"
+#include "ir/storages.hpp"
 #include "support/error.hpp"
 #include "tools/graphopt/running.hpp"
 
@@ -44,9 +51,60 @@ std::string find_first_value(const Arguments& arguments, const Program& a, const
   return {};
 }
 
-}  // namespace
+/// The inputs that only the update writes.
+std::set<std::string> updated_state(const Program& program) {
+  const Storages storages(program);
+  const Phases phases = infer_phases(program);
+  const std::vector<std::vector<OpId>> writers = find_writers(program, storages);
+  std::set<std::string> names;
+  for (StorageId id = 0; id < storages.all.size(); ++id) {
+    const auto is_update = [&](OpId op) { return phases.of_op[op] == Phase::Update; };
+    if (storages.all[id].defined_at == kNone && std::ranges::any_of(writers[id], is_update))
+      names.insert(program.label(storages.all[id].owner));
+  }
+  return names;
+}
 
-Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b) {
+/// The program with its gradients as further outputs, in the order of their parameters' names.
+Program with_gradients(const Program& program, const std::map<std::string, std::string>& gradients) {
+  std::map<std::string, ValueId> by_label;
+  for (const Op& op : program.ops) {
+    for (const ValueId result : op.results) by_label[program.label(result)] = result;
+  }
+  Builder builder(program);
+  for (const Op& op : program.ops) builder.append(op);
+  for (const auto& [parameter, label] : gradients) {
+    if (!by_label.contains(label))
+      cannot_run("B has no value {}, which is the gradient of '{}' in A", label, parameter);
+    framework_of(program).declare_output(builder, by_label[label], parameter + std::string(kGradientSuffix));
+  }
+  return finish_rewrite(std::move(builder));
+}
+
+/// For each parameter, the label of its gradient as the update gets it: before any exchange, clipping or
+/// decay.
+std::map<std::string, std::string> gradients_of(const Program& program) {
+  const Phases phases = infer_phases(program);
+  const std::vector<OpId> producers = program.producers();
+  const std::vector<bool> averages = find_gradient_exchange(program).averages;
+  std::map<std::string, std::string> labels;
+  for (const Op& op : program.ops) {
+    if (!op.facts.update) continue;
+    ValueId gradient = op.operands[op.facts.update->gradient];
+    for (OpId source = producers[gradient];
+         source != kNone && (phases.of_op[source] == Phase::Update || averages[source]) &&
+         program.ops[source].operands.size() > 0 && program.ops[source].operands[0] != kNone;
+         source = producers[gradient])
+      gradient = program.ops[source].operands[0];
+    if (program.type_of(gradient).is_tensor() && !program.values[gradient].is_input())
+      labels[program.label(op.operands[op.facts.update->parameter])] = program.label(gradient);
+  }
+  return labels;
+}
+
+/// What is `excused` need only be finite in B.
+Status compare_runs(const Arguments& arguments, const Program& a, const Program& b,
+                    const std::set<std::string>& excused) {
   const std::vector<std::string>& devices = arguments.run.devices;
   if (devices.size() > 2) fail("--device: give one, or one for A and one for B");
   runtime::Executable compiled_a = compile(arguments, 0, a);
@@ -58,16 +116,20 @@ Status verify_by_running(const Arguments& arguments, const Program& a, const Pro
     reports.push_back(execution.take_steps());
     return runtime::read_results(program, execution.machine());
   };
-  const runtime::NamedTensors of_a = results_of(a, std::move(compiled_a));
+  runtime::NamedTensors of_a = results_of(a, std::move(compiled_a));
   Tensors of_b = under_names_of(a, b, results_of(b, std::move(compiled_b)));
 
   // State that B lacks is left as it was, and an output that it lacks is a difference.
   for (const auto& [name, tensor] : of_a) {
     if (!of_b.contains(name)) of_b[name] = inputs.contains(name) ? inputs[name] : Tensor{};
   }
+  for (auto& [name, tensor] : of_a) {
+    if (excused.contains(name)) tensor = of_b[name];
+  }
   const bool is_one_device = reports[0].device == reports[1].device;
-  RunVerdict verdict{.tolerance = arguments.run.tolerance.value_or(
-                         is_one_device && !arguments.rounding_may_differ ? 0 : 1e-4)};
+  RunVerdict verdict{
+      .tolerance = arguments.run.tolerance.value_or(
+          is_one_device && !arguments.rounding_may_differ ? 0 : runtime::rounding_tolerance(a))};
   verdict.comparison = runtime::compare(of_a, of_b, verdict.tolerance);
   if (b.outputs.size() > a.outputs.size()) {
     verdict.comparison.different.push_back(b.outputs.back().name);
@@ -77,6 +139,16 @@ Status verify_by_running(const Arguments& arguments, const Program& a, const Pro
   }
   print_runs(arguments, reports, verdict);
   return status_of(verdict.verdict());
+}
+
+}  // namespace
+
+Status verify_by_running(const Arguments& arguments, const Program& a, const Program& b) {
+  if (!arguments.updates_may_differ) return compare_runs(arguments, a, b, {});
+  if (arguments.run.steps > 1) fail("--steps: if the updates may differ, so may every step after the first");
+  const std::map<std::string, std::string> gradients = gradients_of(a);
+  return compare_runs(arguments, with_gradients(a, gradients), with_gradients(b, gradients),
+                      updated_state(a));
 }
 
 }  // namespace graphopt::cli

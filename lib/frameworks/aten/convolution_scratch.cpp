@@ -38,7 +38,7 @@ class Convolution {
   // dimensions.
   [[nodiscard]] Polynomial unfolding() const {
     const bool is_plain = !is_transposed_ && !is_dilated_;
-    const Polynomial batch = length_formula(call_.program, input_, 0);
+    const Polynomial batch = length_formula(call_.program.sized_type_of(input_), 0);
     Polynomial images = 1;  // that are unfolded at once
     if (is_plain && is_3d()) {
       images = batch * groups_;
@@ -88,18 +88,18 @@ class Convolution {
 
   /// The elements of one image's matrix, for one group.
   [[nodiscard]] Polynomial columns() const {
-    return elements_formula(call_.program, weight_, 1) *
-           elements_formula(call_.program, is_transposed_ ? input_ : output_, 2);
+    return elements_formula(call_.program.sized_type_of(weight_), 1) *
+           elements_formula(call_.program.sized_type_of(is_transposed_ ? input_ : output_), 2);
   }
 
   [[nodiscard]] Polynomial bytes(ValueId value) const {
-    return elements_formula(call_.program, value) * item();
+    return elements_formula(call_.program.sized_type_of(value)) * item();
   }
   [[nodiscard]] Polynomial blocked(ValueId value, std::size_t first_axis = 0) const {
     if (value == input_ && channels(value) <= 3 && is_strided_ &&
         !is_transposed_)  // a first layer's kernel needs no blocks
-      return elements_formula(call_.program, value, first_axis) * item();
-    return elements_formula(call_.program, value, first_axis) *
+      return elements_formula(call_.program.sized_type_of(value), first_axis) * item();
+    return elements_formula(call_.program.sized_type_of(value), first_axis) *
            (item() * padded(channels(value)) / channels(value));
   }
   static double padded(double channels) { return 16 * std::ceil(channels / 16); }
@@ -108,7 +108,7 @@ class Convolution {
     return static_cast<double>(std::max<std::int64_t>(call_.type(value).dims[1], 1));
   }
   [[nodiscard]] double window() const {
-    return elements_formula(call_.program, weight_, 2).at(call_.program.bindings);
+    return elements_formula(call_.program.sized_type_of(weight_), 2).at(call_.program.bindings);
   }
   [[nodiscard]] double item() const { return static_cast<double>(bytes_of(call_.type(input_).element)); }
   [[nodiscard]] bool is_half() const { return item() == 2; }

@@ -11,7 +11,7 @@ namespace {
 Polynomial second_gradient(const OpContext& call) {
   const ValueId gradient = call.op.operands.empty() ? kNone : call.op.operands[0];
   if (gradient == kNone) return 0;
-  return elements_formula(call.program, gradient) *
+  return elements_formula(call.program.sized_type_of(gradient)) *
          static_cast<double>(bytes_of(call.type(gradient).element));
 }
 

@@ -1,5 +1,8 @@
 // Appends a loss, in the ops that Paddle's function of that name uses, with its mean over the batch.
 
+#include <limits>
+
+#include "frameworks/paddle/output_origin.hpp"
 #include "frameworks/paddle/paddle.hpp"
 #include "support/error.hpp"
 
@@ -33,21 +36,46 @@ class LossBuilder {
 
   // An export may end each output with a scaling by one.
   [[nodiscard]] bool changes_nothing(const Op& op) const {
-    const OpRecord* record = framework().ops.match(op);
-    if (record == nullptr || op.name != "pd_op.scale") return op.facts.kind == OpKind::Copy;
-    return op.get("bias", 1.0) == 0 &&
-           constant_number({source_, producers_, op, *record}, op.operands[1]) == 1.0;
+    return op.facts.kind == OpKind::Copy || scales_by_one(source_, producers_, op);
   }
 
-  /// What `activation` was applied to, if the model ends with that. The loss has its own, which is more
-  /// exact.
+  /// The scores that the loss's own `activation` turns into the model's probabilities. If the model ends with
+  /// that, they are its operand, which is more exact.
   ValueId logits(ValueId output, std::string_view activation) {
+    if (settings_.takes_probabilities == false) return widened(output);
     OpId last = producers_[output];
     while (last != kNone && changes_nothing(source_.ops[last]))
       last = producers_[source_.ops[last].operands[0]];
-    if (last == kNone || brief_op_name(source_.ops[last].name) != activation) return widened(output);
-    added_.bypassed = last;
-    return widened(source_.ops[last].operands[0]);
+    if (last != kNone && stem_of(source_.ops[last]) == activation) {
+      added_.bypassed = last;
+      class_axis_ = source_.ops[last].get<std::int64_t>("axis", -1);
+      return widened(source_.ops[last].operands[0]);
+    }
+    const OutputOrigin origin = find_output_origin(source_, output);
+    if (!settings_.takes_probabilities && origin.activation == kNone) return widened(output);
+    if (!settings_.takes_probabilities) {
+      const bool adds_up_to_one = stem_of(source_.ops[origin.activation]) == "softmax";
+      if (origin.obstacle != kNone || (activation == "softmax" && !adds_up_to_one))
+        fail(
+            "the output comes from {}{}, so it may hold scores or probabilities; give takes=scores or "
+            "takes=probabilities",
+            source_.place(origin.activation),
+            origin.obstacle == kNone ? "" : " by way of " + source_.place(origin.obstacle));
+    }
+    if (origin.activation != kNone) class_axis_ = origin.class_axis;
+    added_.takes_probabilities = true;
+    const ValueId chances = widened(output);
+    if (activation == "softmax") return logarithm(chances);
+    return math_.subtract(logarithm(chances),
+                          logarithm(math_.subtract(math_.full_like(chances, 1), chances)));
+  }
+
+  // A probability that has underflowed would make the loss infinite.
+  ValueId logarithm(ValueId chances) {
+    const ValueId least =
+        math_.full(Type::tensor(type_of(chances).element, {}), std::numeric_limits<float>::min());
+    return emit(builder_, "log", {emit(builder_, "maximum", {chances, least}, {}, type_of(chances))}, {},
+                type_of(chances));
   }
 
   ValueId add_label(const std::string& name, const Type& type, const Integers& sizes) {
@@ -66,9 +94,9 @@ class LossBuilder {
 
   [[nodiscard]] std::int64_t class_axis() const {
     const std::int64_t rank = std::ssize(sizes_);
-    const std::int64_t usual =
-        added_.bypassed == kNone ? -1 : source_.ops[added_.bypassed].get<std::int64_t>("axis", -1);
-    const std::int64_t axis = settings_.axis.value_or(usual);
+    if (!settings_.axis && !class_axis_)
+      fail("axis: say which of the output's {} axes has the classes", rank);
+    const std::int64_t axis = settings_.axis.value_or(class_axis_.value_or(-1));
     if (axis < -rank || axis >= rank) fail("axis: the output has {} axes, and so no axis {}", rank, axis);
     return axis < 0 ? axis + rank : axis;
   }
@@ -138,7 +166,8 @@ class LossBuilder {
   const LossSettings& settings_;
   std::vector<OpId> producers_ = source_.producers();
   TensorBuilder math_{builder_};
-  Integers sizes_;  ///< The output's dimensions, as far as they are bound.
+  Integers sizes_;                               ///< The output's dimensions, as far as they are bound.
+  std::optional<std::int64_t> class_axis_ = -1;  ///< Nothing if the model does not tell.
   AddedLoss added_;
 };
 

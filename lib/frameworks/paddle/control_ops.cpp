@@ -1,9 +1,7 @@
 // Paddle's `if` and `while`, and the stacks by which they hand tensors to their gradients. To the passes they
 // are opaque. For the runtime their blocks become kernels of the op itself, with jumps between them.
 
-#include "formats/pir.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "frameworks/prepare.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -16,23 +14,9 @@ void forget(Emitter& emit, Lowered& value) {
 
 /// Lowers a region's block, which takes `arguments`, and returns what it yields.
 std::vector<Lowered> lower_block(Lowering& call, std::size_t region, std::vector<Lowered> arguments) {
-  Program block = read_pir_region(call.frame.program, call.op, region);
+  require(region < call.op.blocks.size(), "a block that cannot be sized");
+  const Program& block = *call.op.blocks[region];
   for (const ValueId value : call.op.captured) arguments.push_back(call.frame.values[value]);
-  for (std::size_t i = 0; i < arguments.size() && i < block.values.size(); ++i) {
-    const View& view = arguments[i].view;
-    for (int axis = 0; axis < view.rank; ++axis)
-      block.bindings[fmt::format("outer{}.{}", i, axis)] = view.dims[axis];
-  }
-  std::vector<ValueId> yielded;
-  if (!block.ops.empty() && block.ops.back().name == "cf.yield") {
-    yielded = block.ops.back().operands;
-    block.ops.pop_back();
-  }
-  prepare(block);
-  for (const ValueId value : yielded) {
-    if (value == kNone) fail("a block yields a value that is absent");
-    block.outputs.push_back({"", value});
-  }
   // An outer tensor that the block changes in place is not what it was, on a later turn or afterwards.
   std::vector<std::size_t> changed;
   for (const Op& op : block.ops) {
@@ -167,6 +151,10 @@ void add_control_ops(OpTable& ops) {
   };
   add("if", lower_if);
   add("while", lower_while);
+  ops["while"].refine = [](const OpContext& call, Facts& facts) {
+    facts = undefined_op_facts(call.op);
+    if (!call.op.operands.empty()) facts.writes = {0};  // Paddle keeps each turn's condition in the first one
+  };
   add("cf::stack_create", stack_create);
   add("cf::tuple_push", tuple_push);
   add("cf::tuple_pop", tuple_pop);

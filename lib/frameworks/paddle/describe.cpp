@@ -20,6 +20,11 @@ Facts facts_of(const OpContext& call) {
   for (auto* slots : {&facts.writes, &facts.statistics, &facts.shape_only}) slots->erase_if(absent);
   for (auto* aliases : {&facts.views, &facts.reuses})
     aliases->erase_if([&](Alias a) { return absent(a.operand); });
+  // Paddle's in-place pass compares counts of elements, in which it overlooks only a dynamic first axis.
+  facts.reuses.erase_if([&](Alias reuse) {
+    const Integers& dims = call.program.type_of(op.operands[reuse.operand]).dims;
+    return !dims.empty() && std::find(dims.begin() + 1, dims.end(), kDynamic) != dims.end();
+  });
   facts.is_in_test_mode = op.get("is_test", false);
   if (!facts.statistics.empty() && uses_stored_statistics(op)) {
     facts.writes.clear();

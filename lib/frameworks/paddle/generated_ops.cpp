@@ -3,11 +3,13 @@
 //     x~     only its shape is needed        out=0   shares the storage of operand 0
 //     x!     written in place                out<0   is built over operand 0 if that dies here
 //     mean+  a running statistic             out?    may be left unallocated
+//                                            out@0   has the shape of operand 0
 //
 // A gradient op names its operands after the forward op's: `x` and `out` are that op's, and `out_grad` is the
 // gradient of `out`.
 
 #include "frameworks/paddle/paddle.hpp"
+#include "support/error.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::paddle {
@@ -32,6 +34,12 @@ std::string_view without(std::string_view name, std::string_view suffix) {
   return name.substr(0, name.size() - (name.ends_with(suffix) ? suffix.size() : 0));
 }
 
+Slot operand_after(std::string_view word, char sign) {
+  if (word.find(sign) == std::string_view::npos) return kNone;
+  const std::string_view rest = word.substr(word.find(sign) + 1);
+  return static_cast<Slot>(parse_integer(rest.substr(0, rest.find_first_of("=<?"))).value_or(0));
+}
+
 void add_definition(const OpRow& row, OpRecord& record) {
   Signature& signature = record.signature.emplace(Signature{.gradient_attributes = row.gradient_attributes});
   Facts& facts = record.facts;
@@ -47,14 +55,14 @@ void add_definition(const OpRow& row, OpRecord& record) {
   }
   for (const std::string_view word : split(row.results, ' ')) {
     const auto slot = static_cast<Slot>(signature.results.size());
-    const std::string_view name = signature.results.emplace_back(word.substr(0, word.find_first_of("=<?")));
+    const std::string_view name = signature.results.emplace_back(word.substr(0, word.find_first_of("@=<?")));
     const Slot primal = name.ends_with("_grad") ? signature.operand(without(name, "_grad")) : kNone;
     if (primal != kNone) signature.shaped_like.push_back({slot, primal});
     if (word.ends_with('?')) facts.unreliable.push_back(slot);
-    const std::size_t sign = word.find_first_of("=<");
-    if (sign == std::string_view::npos) continue;
-    const auto operand = static_cast<Slot>(parse_integer(word.substr(sign + 1)).value_or(0));
-    (word[sign] == '=' ? facts.views : facts.reuses).push_back({slot, operand});
+    if (const Slot like = operand_after(word, '@'); like != kNone)
+      signature.shaped_like.push_back({slot, like});
+    if (const Slot shared = operand_after(word, '='); shared != kNone) facts.views.push_back({slot, shared});
+    if (const Slot reused = operand_after(word, '<'); reused != kNone) facts.reuses.push_back({slot, reused});
   }
   for (const auto& [parameter, gradient] : {std::pair{"param", "grad"}, std::pair{"params", "grads"}}) {
     const Update update{signature.operand(parameter), signature.operand(gradient)};
@@ -78,7 +86,8 @@ void inherit_rules(OpTable& ops, std::string_view name) {
   const std::string_view stem = without(name, "_");
   OpRecord& record = ops[name];
   if (const OpRecord* plain = stem == name ? nullptr : find(stem)) {
-    if (record.shape == nullptr) record.shape = plain->shape;
+    if (!record.shape) record.shape = plain->shape;
+    if (!record.contents) record.contents = plain->contents;
     if (!record.flops) record.flops = plain->flops;
     if (record.scratch == nullptr) record.scratch = plain->scratch;
     if (record.workspace == nullptr) record.workspace = plain->workspace;
@@ -116,6 +125,11 @@ std::vector<Attribute> gradient_attributes(const Op& op, std::string_view names)
       std::string& type = attributes.emplace_back(*own).type;
       if (const std::size_t bits = type.find("32"); word != name && bits != std::string::npos)
         type.replace(bits, 2, "64");
+    } else if (name == "activation_grad") {
+      // The gradient op's own activation is that of the layer before.
+      if (op.get<std::string>("activation", "none") != "none")
+        fail("{} has no gradient with an activation", op.name);
+      attributes.push_back(pir::string("activation_grad", "none"));
     } else if (name == "axis" || name == "reduce_all") {
       attributes.push_back(name == "axis" ? pir::int32("axis", -1) : pir::boolean("reduce_all", false));
     }

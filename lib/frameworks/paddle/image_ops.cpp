@@ -6,71 +6,6 @@
 namespace graphopt::paddle {
 namespace {
 
-constexpr Index kLargestWindow = 1 << 24;  ///< Also of a stride or an image, so that no product overflows.
-
-std::size_t first_spatial_axis(const Op& op) {
-  return op.get<std::string>("data_format", "").ends_with('C') ? 1 : 2;
-}
-
-/// The shape after a window of size `kernel` has slid over operand 0.
-Integers window_shape(const OpContext& call, const Integers& kernel, bool is_transposed = false) {
-  const Op& op = call.op;
-  const auto setting = [&](std::string_view name, std::size_t at, std::int64_t least) {
-    const Integers values = op.get(name, Integers());
-    return at < values.size() ? std::clamp(values[at], least, kLargestWindow) : least;
-  };
-  Integers dims = call.dims(0);
-  if (dims.size() != 4 || kernel.size() != 2) return {};
-  const auto algorithm = op.get<std::string>("padding_algorithm", "EXPLICIT");
-  const bool pads_each_side = op.get<Integers>("paddings", {}).size() == 4;
-  for (std::size_t i = 0; i < 2; ++i) {
-    std::int64_t& size = dims[first_spatial_axis(op) + i];
-    if (size < 0 || size > kLargestWindow) return {};
-    const std::int64_t stride = setting("strides", i, 1);
-    const std::int64_t reach =
-        setting("dilations", i, 1) * (std::clamp<std::int64_t>(kernel[i], 1, kLargestWindow) - 1) + 1;
-    const std::int64_t padding = algorithm == "VALID"
-                                     ? 0
-                                     : setting("paddings", pads_each_side ? 2 * i : i, 0) +
-                                           setting("paddings", pads_each_side ? 2 * i + 1 : i, 0);
-    if (algorithm == "SAME") {
-      size = is_transposed ? size * stride : (size + stride - 1) / stride;
-    } else if (is_transposed) {
-      size = (size - 1) * stride - padding + reach + setting("output_padding", i, 0);
-    } else {
-      size = (size + padding - reach + (op.get("ceil_mode", false) ? stride - 1 : 0)) / stride + 1;
-    }
-  }
-  return dims;
-}
-
-Integers transposed_convolution_shape(const OpContext& call) {
-  return known_integers(call, 2).empty() ? window_shape(call, last_two(call.dims(1)), true) : Integers{};
-}
-
-Integers pool_shape(const OpContext& call) {
-  return call.op.get("adaptive", false) ? Integers{} : window_shape(call, known_integers(call, 1));
-}
-
-Integers interpolation_shape(const OpContext& call) {
-  Integers dims = call.dims(0);
-  for (const Slot slot : {2U, 1U}) {
-    const Integers sizes = known_integers(call, slot);
-    if (sizes.size() + 2 != dims.size() || sizes.empty()) continue;
-    std::ranges::copy(sizes, dims.begin() + static_cast<std::ptrdiff_t>(first_spatial_axis(call.op)));
-    return dims;
-  }
-  const AttributeList scales = call.op.get("scale", AttributeList());
-  if (dims.size() != 4 || scales.size() != 2 || std::ranges::count(call.op.operands, kNone) != 3) return {};
-  for (std::size_t i = 0; i < 2; ++i) {
-    std::int64_t& size = dims[first_spatial_axis(call.op) + i];
-    const double scale = scales[i].real().value_or(0);
-    if (size < 0 || size > kLargestWindow || !(scale > 0) || scale > kLargestWindow) return {};
-    size = static_cast<std::int64_t>(static_cast<double>(size) * scale);
-  }
-  return dims;
-}
-
 // Each element of the side that has the filter's first axis meets the rest of the filter once.
 double convolution_flops(const OpContext& call) {
   const Type& filter = operand_type(call, {"filter"});
@@ -182,10 +117,10 @@ Resampling interpolation_of(const Lowering& call, Interpolator interpolator) {
 }
 
 void add_interpolation(OpTable& ops, const std::string& name, Interpolator interpolator) {
-  ops.add(name, {.shape = interpolation_shape, .lower = [=](C c) {
-                   resample(c.emit, interpolation_of(c, interpolator), channels_first(c, c.out()),
-                            channels_first(c, c.in(0)));
-                 }});
+  ops.add(name, {.lower = [=](C c) {
+            resample(c.emit, interpolation_of(c, interpolator), channels_first(c, c.out()),
+                     channels_first(c, c.in(0)));
+          }});
   ops.add(name + "_grad", {.lower = [=](C c) {
             resample_gradient(c.emit, interpolation_of(c, interpolator), channels_first(c, c.out()),
                               channels_first(c, c.in(4)));
@@ -242,16 +177,18 @@ void shuffle_channels(Lowering& call, bool is_gradient) {
   call.emit.assign(channels_first(call, call.out()).reshaped(split.shape()), split);
 }
 
+// Paddle's kernel writes the image's gradient even if that is left out, and then crashes.
+std::vector<ValueId> grid_sample_gradient(GradientCall call) {
+  call.wanted[0] = true;
+  return call_gradient_op(call);
+}
+
 }  // namespace
 
 void add_image_ops(OpTable& ops) {
   ops.add("conv2d depthwise_conv2d",
-          {.shape = [](const OpContext& c) { return window_shape(c, last_two(c.dims(1))); },
-           .flops = convolution_flops,
-           .lower = convolution,
-           .tiling = tiling::spelt("input=n... out=n...")});
-  ops.add("conv2d_transpose depthwise_conv2d_transpose",
-          {.shape = transposed_convolution_shape, .flops = convolution_flops, .lower = convolution});
+          {.flops = convolution_flops, .lower = convolution, .tiling = tiling::spelt("input=n... out=n...")});
+  ops.add("conv2d_transpose depthwise_conv2d_transpose", {.flops = convolution_flops, .lower = convolution});
   ops.add("conv3d conv3d_transpose", {.flops = convolution_flops, .lower = convolution});
   ops.add(
       "conv2d_grad depthwise_conv2d_grad conv2d_transpose_grad depthwise_conv2d_transpose_grad conv3d_grad "
@@ -267,7 +204,7 @@ void add_image_ops(OpTable& ops) {
   ops.add("fold", {.lower = [](C c) { fold_patches(c.emit, c.out(), c.in(0), patches_of(c)); }});
   ops.add("fold_grad", {.lower = [](C c) { unfold_patches(c.emit, c.out(), c.in(1), patches_of(c)); }});
 
-  ops.add("pool2d", {.shape = pool_shape, .lower = pool, .tiling = tiling::spelt("x=n... out=n...")});
+  ops.add("pool2d", {.lower = pool, .tiling = tiling::spelt("x=n... out=n...")});
   ops.add("pool3d max_pool2d_with_index", {.lower = pool});
   ops.add("pool2d_grad pool3d_grad max_pool2d_with_index_grad", {.lower = pool_grad});
 
@@ -275,7 +212,8 @@ void add_image_ops(OpTable& ops) {
   for (const char* name : {"linear_interp", "bilinear_interp", "trilinear_interp"})
     add_interpolation(ops, name, Interpolator::Linear);
   add_interpolation(ops, "bicubic_interp", Interpolator::Cubic);
-  ops.add("grid_sample", {.lower = [](C c) { sample_grid(c.emit, grid_of(c), c.out()); }});
+  ops.add("grid_sample",
+          {.lower = [](C c) { sample_grid(c.emit, grid_of(c), c.out()); }, .gradient = grid_sample_gradient});
   ops.add("grid_sample_grad",
           {.lower = [](C c) { grid_gradients(c.emit, grid_of(c), c.in(2), c.out(0), c.out(1)); }});
 

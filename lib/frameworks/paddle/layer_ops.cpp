@@ -19,16 +19,6 @@ void product_of(Emitter& emit, const View& output, const View& a, const View& b)
                                         : matmul(emit, output, a, b);
 }
 
-Integers matmul_shape(const OpContext& call) {
-  const Integers x = call.dims(0);
-  const Integers y = call.dims(1);
-  if (x.size() < 2 || y.size() < 2) return {};
-  Integers dims = broadcast_dims({x.begin(), x.end() - 2}, {y.begin(), y.end() - 2});
-  dims.push_back(last_two(x)[call.op.get("transpose_x", false) ? 1 : 0]);
-  dims.push_back(last_two(y)[call.op.get("transpose_y", false) ? 0 : 1]);
-  return dims;
-}
-
 double product_flops(const OpContext& call) {
   const Type& left = operand_type(call, {"x", "input"});
   const bool transposed =
@@ -280,8 +270,7 @@ void add_dropout_seed(Builder& builder, Op& op) {
 }  // namespace
 
 void add_layer_ops(OpTable& ops) {
-  ops.add("matmul",
-          {.shape = matmul_shape, .flops = product_flops, .lower = lower_matmul, .tiling = tiling::matmul});
+  ops.add("matmul", {.flops = product_flops, .lower = lower_matmul, .tiling = tiling::matmul});
   ops.add("bmm mv", {.flops = product_flops, .lower = lower_matmul});
   ops.add("matmul_grad bmm_grad mv_grad",
           {.lower = [](C c) { product_in(c).differentiate(c.emit, c.in(2), c.out(0), c.out(1)); }});

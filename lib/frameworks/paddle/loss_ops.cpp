@@ -2,6 +2,7 @@
 
 #include "frameworks/paddle/paddle.hpp"
 #include "frameworks/paddle/tiling.hpp"
+#include "kernels/ctc.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -112,6 +113,17 @@ Formula label_smooth(Lowering& call) {
   return call.in(0) * (1 - call.real("epsilon")) + prior * call.real("epsilon");
 }
 
+void ctc(Lowering& call) {
+  require(call.optional(2) && call.optional(3), "sequences without lengths");
+  ctc_loss(call.emit, call.out(0), call.out(1), call.in(0),
+           {call.in(1), call.in(2), call.in(3), call.integer("blank")});
+}
+
+Formula ctc_grad(Lowering& call) {
+  const Formula slope = call.in(2) * call.in(3).reshaped({call.in(3).elements(), 1});
+  return call.flag("norm_by_times") ? slope / call.in(1).unsqueezed(1) : slope;
+}
+
 }  // namespace
 
 void add_loss_ops(OpTable& ops) {
@@ -129,6 +141,8 @@ void add_loss_ops(OpTable& ops) {
   ops.add("huber_loss_grad", {.lower = huber_loss_grad});
   ops.add("kldiv_loss", {.lower = elementwise([](C c) { return kldiv_loss(c, false); })});
   ops.add("kldiv_loss_grad", {.lower = elementwise([](C c) { return kldiv_loss(c, true); })});
+  ops.add("warpctc", {.lower = ctc});
+  ops.add("warpctc_grad", {.lower = elementwise(ctc_grad)});
   ops.add("label_smooth", {.lower = elementwise(label_smooth)});
 }
 

@@ -65,6 +65,13 @@ void declare_output(Builder& builder, ValueId value, const std::string& name) {
   builder.value(fetched).persistent = true;
 }
 
+void store_in_scope(Builder& builder, ValueId value, const std::string& name) {
+  builder.value(value).persistent = true;
+  append(builder, {.name = "builtin.shadow_output",
+                   .operands = {value},
+                   .attributes = {pir::string("output_name", name)}});
+}
+
 void define_placeholder(Builder& builder, ValueId value, ValueId shape) {
   const Type& type = builder.program().type_of(value);
   if (shape == kNone) {
@@ -108,7 +115,8 @@ const Framework& framework() {
                                 "CSE pass, which Executor.run does not apply, would merge clones"},
       .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
-      .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update, append_loss},
+      .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update, append_loss, store_in_scope,
+                              differentiate_blocks},
       .inference_flags = {"is_test", "use_global_stats"}};
   return kPaddle;
 }

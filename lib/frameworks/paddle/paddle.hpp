@@ -46,11 +46,7 @@ GradientRule first_gradient(const FirstGradient& rule);
 /// The contents of a `full` op of one number, or of a `full_int_array`. Empty for any other value.
 Integers constant_integers(const OpContext& call, Slot operand);
 
-/// The same of any operand that constants and shapes decide.
-Integers known_integers(const OpContext& call, Slot operand);
 std::optional<double> constant_number(const OpContext& call, ValueId value);
-Integers broadcast_dims(Integers a, Integers b);
-Integers last_two(const Integers& dims);
 
 /// The facts of an op that has no definition, from its name and the ops in its regions.
 Facts undefined_op_facts(const Op& op);
@@ -110,6 +106,7 @@ ValueId emit_sum(Builder& builder, const std::vector<ValueId>& terms);
 /// Of a vector; `length` is that of the result.
 ValueId emit_slice(Builder& builder, ValueId vector, ValueId starts, ValueId ends, std::int64_t length);
 
+std::vector<ValueId> differentiate_blocks(const GradientCall& call, const BlockDifferentiator& differentiate);
 void append_update(Builder& builder, const OptimizerSettings& settings, std::vector<Trainable> trainables);
 AddedLoss append_loss(Builder& builder, const Program& source, ValueId output, const LossSettings& settings);
 

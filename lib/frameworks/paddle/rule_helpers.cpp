@@ -26,20 +26,6 @@ Integers constant_integers(const OpContext& call, Slot operand) {
   return call.producer(value) == nullptr ? Integers() : call.producer(value)->get("value", Integers());
 }
 
-Integers broadcast_dims(Integers a, Integers b) {
-  if (a.size() < b.size()) std::swap(a, b);
-  auto size = a.end() - std::ssize(b);
-  for (const std::int64_t other : b) {
-    if (*size == 1 || other > 1) *size = other;
-    ++size;
-  }
-  return a;
-}
-
-Integers last_two(const Integers& dims) {
-  return dims.size() < 2 ? Integers{} : Integers(dims.end() - 2, dims.end());
-}
-
 View named(const Lowering& call, std::string_view operand) {
   return call.optional(framework().ops.at(call.op.name).signature->operand(operand));
 }

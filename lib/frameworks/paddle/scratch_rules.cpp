@@ -1,5 +1,5 @@
-// What Paddle's convolutions and recurrent layers allocate beyond the types in a file. The formulas follow
-// its CPU kernels. cuDNN takes other amounts, which only a profile can tell.
+// What Paddle's convolutions, broadcasts and recurrent layers allocate beyond the types in a file. The
+// formulas follow its CPU kernels. cuDNN takes other amounts, which only a profile can tell.
 
 #include "frameworks/paddle/paddle.hpp"
 #include "ir/polynomial.hpp"
@@ -31,6 +31,21 @@ Polynomial convolution_scratch(const OpContext& call) {
   if (op.get<std::string>("data_format", "").ends_with('C'))
     bytes += byte_count(output) + byte_count(input) * (makes_input_gradient ? 2 : 1);
   return std::min(bytes, kLargestConvolutionWorkspace);
+}
+
+// Where an operand was broadcast along an axis other than its leading or trailing ones, as a convolution's
+// bias is, the kernel first makes its gradient in the result's shape.
+Polynomial broadcast_gradient_scratch(const OpContext& call) {
+  const Type& whole = output_type(call);
+  for (const ValueId result : call.op.results) {
+    Integers dims = call.type(result).dims;
+    if (dims.size() > whole.dims.size()) continue;
+    const auto first = whole.dims.end() - std::ssize(dims);
+    while (!dims.empty() && dims.back() == 1) dims.pop_back();
+    if (!std::equal(dims.begin(), dims.end(), first))
+      return elements_formula(whole) * static_cast<double>(bytes_of(whole.element));
+  }
+  return 0;
 }
 
 struct RecurrentSizes {
@@ -84,6 +99,8 @@ void add_scratch_rules(OpTable& ops) {
     ops[name].scratch = convolution_scratch;
     ops[std::string(name) + "_grad"].scratch = convolution_scratch;
   }
+  for (const std::string_view name : split("add_grad subtract_grad multiply_grad divide_grad", ' '))
+    ops[name].scratch = broadcast_gradient_scratch;
   ops["rnn"].scratch = recurrent_scratch;
   ops["rnn"].workspace = recurrent_reserve;
   ops["rnn_grad"].scratch = recurrent_gradient_scratch;

@@ -221,31 +221,6 @@ GradientRule undone_by(const char* name) {
   });
 }
 
-Integers transpose_shape(const OpContext& call) {
-  const Integers source = call.dims(0);
-  Integers dims;
-  for (const std::int64_t axis : call.op.get("perm", Integers())) {
-    if (axis < -std::ssize(source) || axis >= std::ssize(source)) return {};
-    dims.push_back(source[static_cast<std::size_t>(axis < 0 ? axis + std::ssize(source) : axis)]);
-  }
-  return dims;
-}
-
-Integers concat_shape(const OpContext& call) {
-  const Integers given = known_integers(call, 1);
-  if (given.size() != 1) return {};
-  Integers dims;
-  for (const Type& part : call.type(call.op.operands[0]).members) {
-    const std::int64_t axis = given[0] + (given[0] < 0 ? std::ssize(part.dims) : 0);
-    if (part.is_dynamic() || axis < 0 || axis >= std::ssize(part.dims)) return {};
-    const auto at = static_cast<std::size_t>(axis);
-    const std::int64_t before = at < dims.size() ? dims[at] : 0;
-    dims = part.dims;
-    dims[at] = std::min(dims[at] + before, kMostBytes);
-  }
-  return dims;
-}
-
 void concat(Lowering& call) {
   if (!call.pads()) return concatenate(call.emit, call.out(), call.members(0), call.whole_number(1));
   call.result().count = concatenate_padded(call.emit, call.out(), call.operand(0).members);
@@ -278,7 +253,7 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("unsqueeze_", {.refine = refine_unsqueeze_in_place, .lower = reshape_first});
   ops.add("reshape_grad flatten_grad squeeze_grad unsqueeze_grad", {.lower = [](C c) { reshape(c, 1); }});
   ops.add("transpose", {.facts = reshapes,
-                        .shape = transpose_shape,
+
                         .lower = [](C c) { c.emit.assign(c.out(), c.in(0).permuted(c.integers("perm"))); },
                         .tiling = tiling::transpose});
   ops.add("transpose_grad",
@@ -310,10 +285,7 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("set_value_with_tensor", {.lower = [](C c) { set_value(c, c.in(1), 2); }});
   ops.add("set_value_with_tensor_grad", {.lower = set_value_with_tensor_grad});
 
-  ops.add("concat", {.shape = concat_shape,
-                     .length_role = LengthRole::Concatenation,
-                     .lower = concat,
-                     .tiling = tiling::concat});
+  ops.add("concat", {.length_role = LengthRole::Concatenation, .lower = concat, .tiling = tiling::concat});
   ops.add("concat_grad",
           {.lower = [](C c) { split_into_members(c, c.in(1), c.whole_number(2), c.members(0)); }});
   ops.add("split", {.lower = [](C c) { split_into_members(c, c.in(0), c.whole_number(2)); }});

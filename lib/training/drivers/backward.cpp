@@ -66,7 +66,11 @@ BackwardRequest read_request(const Program& program, const BackwardOptions& opti
 
 }  // namespace
 
-PassResult run_backward(const Program& input, const BackwardOptions& options) {
+PassResult run_backward(const Program& input, BackwardOptions options) {
+  for (const Output& output : input.outputs) {  // as the pass `loss` has just added
+    if (!options.loss && output.name == "loss" && input.values[output.value].is_added)
+      options.loss = output.name;
+  }
   if (!framework_of(input).training)
     fail(
         "it differentiates only Paddle programs; a PyTorch step comes with its backward pass from "

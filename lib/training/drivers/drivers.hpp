@@ -30,7 +30,7 @@ struct SplitOptions {
 };
 
 PassResult run_loss(const Program& input, const LossOptions& options);
-PassResult run_backward(const Program& input, const BackwardOptions& options);
+PassResult run_backward(const Program& input, BackwardOptions options);
 PassResult run_optimizer(const Program& program, const OptimizerSettings& settings,
                          const std::vector<std::string>& no_decay);
 PassResult run_split(const Program& input, const SplitOptions& options);

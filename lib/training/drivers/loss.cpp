@@ -61,6 +61,7 @@ PassResult run_loss(const Program& input, const LossOptions& options) {
       fmt::format("'{}' is fetched, from '{}'; the step is fed {}", kLossName, output.name, join(labels)));
   if (added.bypassed != kNone)
     result.log.notes.push_back(fmt::format("it takes the scores before {}", input.place(added.bypassed)));
+  if (added.takes_probabilities) result.log.notes.emplace_back("it takes the output for probabilities");
   if (options.keeps_outputs) {
     result.program = std::move(program);
   } else {

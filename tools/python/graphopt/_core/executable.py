@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -33,27 +32,17 @@ class GraphoptWarning(UserWarning):
     """A caveat about a plan or an exported step, such as a budget that a graph break has split."""
 
 
-def _own_program() -> str | None:
-    places = [Path(__file__).parents[1] / place / "graphopt" for place in ("bin", "../../../build")]
-    return next((str(path.resolve()) for path in places if path.is_file()), None)
-
-
-def main() -> None:
-    """The `graphopt` command of a pip install."""
-    program = _own_program()
-    if program is None:
-        sys.exit("graphopt: error: this checkout has no build/graphopt yet; run scripts/demo")
-    os.execv(program, [program, *sys.argv[1:]])
-
-
-def find_program() -> str:
+def find_program(*, only_own: bool = False) -> str:
     """$GRAPHOPT, else the one in this package, else the build of its checkout, else one on the PATH."""
-    if chosen := os.environ.get("GRAPHOPT"):
-        return chosen
-    found = _own_program() or shutil.which("graphopt")
-    if found is None:
-        raise GraphoptError("the graphopt program was not found: put it on the PATH or set GRAPHOPT")
-    return found
+    places = [Path(__file__).parents[1] / place / "graphopt" for place in ("bin", "../../../build")]
+    own = next((str(path.resolve()) for path in places if path.is_file()), None)
+    if found := own if only_own else os.environ.get("GRAPHOPT") or own or shutil.which("graphopt"):
+        return found
+    raise GraphoptError(
+        "this checkout has no build/graphopt yet; run scripts/demo"
+        if only_own
+        else "the graphopt program was not found: put it on the PATH or set GRAPHOPT"
+    )
 
 
 @functools.cache

@@ -20,6 +20,7 @@ class Ranks:
     def __init__(self, count: int, ring: int, timeout: float) -> None:
         self.ring, self._timeout = ring, timeout
         self._group = dist.get_group(ring) if dist.is_initialized() else None
+        count = count or dist.get_world_size()
         advice = (
             f"start it with python -m paddle.distributed.launch --nproc_per_node {count}, "
             "and call init_parallel_env before load"
@@ -75,6 +76,11 @@ def join(program: paddle.static.Program, state: Iterable[str], timeout: float) -
     ]
     if not exchanges:
         _ranks.require_one_rank(state, dist.get_world_size())
+        return None
+    if dist.get_world_size() == 1 and not any(op.int_attr("nranks") for op in exchanges):
+        for op in exchanges:  # a sum over one rank is its operand, and Paddle has no group of one
+            op.result(0).replace_all_uses_with(op.operand_source(0))
+            op.erase()
         return None
     ranks = Ranks(exchanges[-1].int_attr("nranks"), exchanges[-1].int_attr("ring_id"), timeout)
     # Ranks may have batches of different sizes, so only the update's constants are compared.

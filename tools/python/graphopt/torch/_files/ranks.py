@@ -72,11 +72,14 @@ class Ranks:
 def join(program: Json, timeout: float, device: torch.device) -> Ranks | None:
     """Checks that all ranks run the same program. None for a program that exchanges no gradients."""
     attributes = next((op["attrs"] for op in program["ops"] if op["op"] in _EXCHANGES), None)
+    running = dist.get_world_size() if dist.is_initialized() else 1
     if attributes is None:
-        running = dist.get_world_size() if dist.is_initialized() else 1
         _ranks.require_one_rank((entry["name"] for entry in program["inputs"]), running)
         return None
-    ranks = Ranks(attributes["group_size"], attributes.get("group_name", ""), timeout, device)
+    count = attributes["group_size"] or running
+    if count == 1:
+        return None
+    ranks = Ranks(count, attributes.get("group_name", ""), timeout, device)
     # Ranks may have batches of different sizes, so types and lines of source are left out.
     outline = [
         (op["op"], op.get("in"), op.get("attrs")) for op in program["ops"] if op.get("phase") == "update"
@@ -87,7 +90,11 @@ def join(program: Json, timeout: float, device: torch.device) -> Ranks | None:
 
 @operator('(Tensor vector, int group_size, str group_name="") -> Tensor')
 def all_reduce(vector: Tensor, group_size: int, group_name: str = "") -> Tensor:
-    ranks, total = _present.get(), vector.clone()
+    """A `group_size` of 0 stands for any number of ranks."""
+    ranks, total = _present.get(None), vector.clone()
+    if ranks is None and group_size == 0:
+        return total
+    assert ranks is not None
     with ranks.reporting_timeouts():
         dist.all_reduce(total, group=ranks.group)
     ranks.bytes_sent += vector.nbytes

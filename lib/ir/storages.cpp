@@ -1,4 +1,4 @@
-#include "analysis/storages.hpp"
+#include "ir/storages.hpp"
 
 namespace graphopt {
 

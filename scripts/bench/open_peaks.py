@@ -1,0 +1,65 @@
+"""Predicted beside measured peaks in stock Paddle, for programs with dynamic dimensions.
+
+    scripts/bench/run open_peaks [EXPORT.json ...]
+
+Without arguments it measures the project's own models. An inference export is given made-up weights and a
+training step; its open dimensions are bound to 2 for the batch, and otherwise to 160.
+"""
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import graphopt
+import graphopt.paddle
+from graphopt.paddle._files.programs import parse_program
+from paddle_memory import MIB, working_peaks
+from paddle_open_models import OPEN_MODELS
+
+
+def print_row(
+    name: str, predicted: int, trainer: graphopt.paddle.TrainingProgram, batch: Mapping[str, ArrayLike]
+) -> None:
+    measured = statistics.median(working_peaks(trainer, batch, 5))
+    print(
+        f"| {name} | {predicted / MIB:.2f} | {measured / MIB:.2f} | {predicted / measured:.2f} |", flush=True
+    )
+
+
+def measure_export(path: Path, folder: Path) -> None:
+    random, state, batch, dims = np.random.default_rng(0), {}, {}, {}
+    for op in parse_program(path.read_bytes()).global_block().ops:
+        if op.name() in ("builtin.parameter", "pd_op.data"):
+            value = op.result(0)
+            shape = [size if size >= 0 else 160 if axis else 2 for axis, size in enumerate(value.shape)]
+            dims |= {f"{value.name}.{axis}": shape[axis] for axis, size in enumerate(value.shape) if size < 0}
+            (batch if op.name() == "pd_op.data" else state)[value.name] = random.uniform(0, 0.1, shape)
+    step = folder / "step.json"
+    passes = "loss{kind=mse},backward{train undetach},optimizer" if state else ""
+    report = graphopt.rewrite(path, step, passes, dims=dims)["after"]
+    if state:
+        outputs = graphopt.paddle.TrainingProgram(path, state).step(batch)
+        batch["label"] = next(iter(outputs.values()))
+    print_row(path.stem, report["peak_bytes"], graphopt.paddle.TrainingProgram(step, state), batch)
+
+
+def main(exports: list[Path]) -> None:
+    print("| Model | Predicted MiB | Measured MiB | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for path in exports:
+            measure_export(path, Path(folder))
+        for name, model in {} if exports else OPEN_MODELS.items():
+            path = model.save(Path(folder, "model"))
+            trainer = graphopt.paddle.load(path, Path(folder, "model"))
+            print_row(
+                name, graphopt.stats(path, dims=model.dims())["peak_bytes"], trainer, {"x": model.batch()}
+            )
+
+
+if __name__ == "__main__":
+    main(list(map(Path, sys.argv[1:])))

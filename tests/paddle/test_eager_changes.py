@@ -8,7 +8,6 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from paddle.base import core
 from paddle.static import InputSpec
 
 import graphopt
@@ -114,7 +113,7 @@ def test_a_split_layer_obeys_a_change(change):
     assert_same_gradients(ours, theirs)
 
 
-def test_a_layer_is_traced_once_while_nothing_changes():
+def test_a_layer_is_rewritten_once_while_nothing_changes():
     split, _, _ = twins(Adapted)
     for _ in range(3):
         split(paddle.randn([16, 8])).sum().backward()
@@ -156,22 +155,6 @@ def test_a_write_to_an_argument_reaches_the_caller():
     results = [forward(x) for forward, x in zip((split, theirs), batches, strict=True)]
     np.testing.assert_allclose(results[0].numpy(), results[1].numpy(), rtol=1e-6)
     np.testing.assert_array_equal(batches[0].numpy(), batches[1].numpy())
-
-
-def test_a_split_layer_follows_auto_cast(monkeypatch):
-    split, _, theirs = twins(Viewed)
-    x = paddle.randn([16, 8])
-    for is_on in (False, True):
-        with paddle.amp.auto_cast(is_on, dtype="bfloat16"):
-            assert split(x)[1].dtype == theirs(x)[1].dtype
-    # On a CPU `auto_cast` does nothing, so set its state by hand. Each new state needs a trace of its own.
-    state, before, traces = core._get_amp_attrs(), len(split.reports), []
-    monkeypatch.setattr(state, "_amp_dtype", "float16")
-    for level in (core.AmpLevel.O1, core.AmpLevel.O0, core.AmpLevel.O1):
-        monkeypatch.setattr(state, "_amp_level", level)
-        split(x)
-        traces.append(len(split.reports) - before)
-    assert traces == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -119,23 +119,10 @@ def test_tiles_go_below_what_recomputing_reaches(tmp_path):
     assert '"change":"tiled"' in (tmp_path / "page.html").read_text()
 
 
-def test_calls_that_await_one_backward_pass_share_the_budget():
-    budget = 24 * 2**20  # with smaller tensors, ops outrun the thread on which Paddle frees them
-    plain, layer, x = blocks(12), fit(blocks(12), budget), paddle.randn([4096, 64])
-    pair = lambda net: lambda: (net(x) - net(-x)).square().mean()  # noqa: E731
-    assert_close(gradients(layer, pair(layer)), gradients(plain, pair(plain)))
-    assert step_peak(layer, pair(layer), budget) <= budget < step_peak(plain, pair(plain)) / 2
-
-
 @pytest.mark.parametrize("budget", [None, "1GiB"])
-def test_a_call_that_fits_runs_in_eager_mode(budget):
-    layer, calls = fit(blocks(), budget), []
-    layer[0].register_forward_post_hook(lambda *_: calls.append(paddle.in_dynamic_mode()))
-    for _ in range(2):
-        loss = layer(paddle.randn([8, 64])).mean()
-        loss.backward(retain_graph=True)
-        loss.backward()
-    assert calls == [False, True, True]
+def test_a_call_that_fits_needs_no_plan(budget):
+    plain, layer, x = blocks(), fit(blocks(), budget), paddle.randn([8, 64])
+    assert_close(*(gradients(net, lambda net=net: net(x).square().mean()) for net in (layer, plain)))
     assert (report(layer).verdict, report(layer).plans_made) == ("unchanged", 0)
 
 
@@ -238,13 +225,18 @@ def test_eager_habits_keep_their_meaning(function):
         assert not isinstance(result, Result) or result.others[2].stop_gradient
         return {name: each.numpy() for name, each in layer.state_dict().items()}
 
-    found, wanted = train(lambda layer: fit(layer, "min", quiet=True)), train(lambda layer: layer)
+    found, wanted = (
+        train(lambda layer: fit(layer, "min", effort=0.02, quiet=True)),
+        train(lambda layer: layer),
+    )
     for name in wanted:
         np.testing.assert_allclose(found[name], wanted[name], atol=1e-5, err_msg=name)
 
 
 def test_data_in_an_array_or_an_object_is_never_stale():
-    layer = fit(Two(lambda _, h, array, box: h * float(array.sum()) + box.shift), "min", quiet=True)
+    layer = fit(
+        Two(lambda _, h, array, box: h * float(array.sum()) + box.shift), "min", effort=0.02, quiet=True
+    )
     x, array, box = paddle.randn([3, 4]), np.zeros(2000), SimpleNamespace()
     for step in (1, 2):
         array[1000], box.shift = step, paddle.randn([4])
@@ -325,7 +317,7 @@ def test_what_cannot_be_done_is_named():
     assert not hasattr(odd, "kept") and paddle.in_dynamic_mode()
     loss = fit(blocks(), "50%")(x).mean()
     loss.backward(retain_graph=True)
-    with pytest.raises(Exception, match="cannot run twice"):
+    with pytest.raises(graphopt.GraphoptError, match="cannot run twice"):
         loss.backward()
     with pytest.raises(graphopt.GraphoptError, match='for a share, give "50%"'):
         fit(blocks(), 0.5)

@@ -111,25 +111,12 @@ def train(function, wrap):
 )
 def test_training_follows_eager_mode(function, most_plans):
     _, wanted = train(function, lambda net: net)
-    net, found = train(function, lambda net: fit(net, "min", quiet=True))
+    net, found = train(function, lambda net: fit(net, "min", effort=0.02, quiet=True))
     assert report(net).plans_made <= most_plans
     for each in (found, train(function, lambda net: split(net, ""))[1]):
         assert each.keys() == wanted.keys()
         for name in wanted:
             np.testing.assert_allclose(each[name], wanted[name], rtol=1e-4, atol=1e-6, err_msg=name)
-
-
-def test_a_layer_that_only_keeps_a_tensor_is_not_traced_at_every_call():
-    traces = []
-
-    def counted(net, x, h):
-        traces.append(None)
-        return carries_a_state(net, x, h)
-
-    net = fit(Net(counted), "min", quiet=True)
-    for _ in range(5):
-        net(paddle.randn([5, 4])).mean().backward()
-    assert len(traces) == 2
 
 
 def test_the_budget_holds_when_the_data_takes_the_longer_way():

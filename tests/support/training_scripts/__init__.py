@@ -8,5 +8,9 @@ toolkit    the other names that scripts use
 meter      what the allocator holds, and when
 running    one run of a script, in eager mode or fitted
 judge      compares the two runs
+outcomes   what can come of a script, and when two values differ
 shrinking  drops the actions that a fault does not need
+survey     the command that runs many scripts
+
+script, outcomes, shrinking and survey serve paddle_scripts too.
 """

@@ -4,67 +4,22 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 import graphopt.torch
+from training_scripts.outcomes import Outcome, difference, without_numbers
 from training_scripts.running import ENDING, Run, run_script
 from training_scripts.script import Script
-from training_scripts.toolkit import IS_ORDINARY, UNLESS_WARNED, Copy
+from training_scripts.toolkit import IS_ORDINARY, UNLESS_WARNED
 
 SLACK = 12 * 2**10  # for scalars and two of the generator's states. One activation takes 16 or 64 KiB
 BF16_SCRATCH = 70 * 2**10  # oneDNN's buffers for a product, which hardly grow with its size
-RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-4, 1e-6  # in a script that is not exact
 SHARE_ERROR = 1.1  # a share is of a counted peak, which is not quite the measured one
 
 Fit = Callable[..., nn.Module]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    verdict: Literal["right", "refused", "wrong", "invalid"]
-    kind: str = ""  # of the fault or the refusal, without its particulars
-    text: str = ""
-    is_forced: bool = False  # a step kept to a budget that eager mode exceeds
-    warning: str | None = None
-
-
-def without_numbers(text: str) -> str:
-    return re.sub(r"\d[\d.,]*( ?[KMG]?i?B\b)?", "N", text)[:90]
-
-
-def difference(found: Any, expected: Any, leeway: float) -> str | None:
-    """How two values that a script has seen differ, if by more than `leeway` times the tolerance."""
-    if isinstance(expected, list | tuple) and isinstance(found, list | tuple):
-        if len(found) != len(expected):
-            return f"has {len(found)} values for {len(expected)}"
-        return next(
-            filter(None, (difference(*pair, leeway) for pair in zip(found, expected, strict=True))), None
-        )
-    if isinstance(expected, float) and isinstance(found, float):
-        found, expected = np.array(found), np.array(expected)
-    if not (isinstance(expected, np.ndarray) and isinstance(found, np.ndarray)):
-        is_same = type(found) is type(expected) and found == expected
-        found, expected = ("a tensor" if type(each) is Copy else each for each in (found, expected))
-        return None if is_same else " ".join(f"is {found!r:.60} for {expected!r:.60}".split())
-    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-        return f"is {found.dtype}{list(found.shape)} for {expected.dtype}{list(expected.shape)}"
-    if found.tobytes() == expected.tobytes():
-        return None
-    if expected.dtype.kind != "f":
-        return f"differs in {(found != expected).sum()} of {expected.size} places"
-    is_finite = np.isfinite(expected)
-    if not np.array_equal(found[~is_finite], expected[~is_finite], equal_nan=True):
-        return "is finite where eager mode's is not"
-    found, expected = found[is_finite].astype(float), expected[is_finite].astype(float)
-    error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
-    if error < leeway * (RELATIVE_ERROR * size + ABSOLUTE_ERROR * math.sqrt(expected.size)):
-        return None
-    return f"is off by {error:.2g}, and its norm is {size:.2g}"
 
 
 def _where(script: Script, position: int) -> str:

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from training_scripts import layers
 from training_scripts.meter import own_work
+from training_scripts.outcomes import Copy
 
 IS_ORDINARY = "is an ordinary tensor"
 UNLESS_WARNED = "unless a warning says otherwise"
@@ -61,13 +62,6 @@ def once(register: Callable[..., Any], hook: Callable[..., Any]) -> None:
         return hook(*args)
 
     handle = register(removing)
-
-
-class Copy(NamedTuple):
-    """Of a tensor."""
-
-    dtype: str
-    values: Any
 
 
 def _frozen(value: Any) -> Any:

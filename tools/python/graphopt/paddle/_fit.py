@@ -1,28 +1,33 @@
 """`fit` and `report`: one line that keeps every step of a layer within a budget."""
 
+import dataclasses
 import functools
+import inspect
 import os
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import paddle
 
-from graphopt._core.budgets import Budget, fit_options, free_host_memory
+from graphopt._core.budgets import Budget, fit_options
 from graphopt._core.cache import say
 from graphopt._core.executable import GraphoptError, GraphoptWarning
 from graphopt._core.reports import FitReport
-from graphopt.paddle._planning import Plan, Step
-from graphopt.paddle._trace.calls import Call, Trace
+from graphopt.paddle._planning import Choice, Planner
+from graphopt.paddle._recent import Recent
+from graphopt.paddle._run.pairs import Invocation, Pair, split_pair
+from graphopt.paddle._sharing import SharedBudget
+from graphopt.paddle._trace.calls import Trace, run_traced
 from graphopt.paddle._trace.nests import leaves_of
 
 _Layer = TypeVar("_Layer", bound=paddle.nn.Layer)
-_Item = TypeVar("_Item")
 
-_MOST_STEPS = 32  # that are remembered
 _MANY_PLANS = 10
-_EAGER_MARGIN = 2  # eager mode holds more than a program does: locals, and operands that no gradient reads
+_ASSUMES = (
+    "the layer's Python and Paddle's functions give the same ops in a trace as in eager mode",
+    "the script does not write to one result in order to change another that is a view of it",
+)
 
 
 def fit(
@@ -32,6 +37,7 @@ def fit(
     exact: bool = False,
     host_memory: int | float | str | None = None,
     profile: bool = False,
+    effort: float = 1,
     flags: Sequence[str] = (),
     quiet: bool = False,
 ) -> _Layer:
@@ -44,7 +50,8 @@ def fit(
         advice = "; give it the model's `network`" if isinstance(layer, paddle.Model) else ""
         raise GraphoptError(f"fit takes a paddle.nn.Layer, not a {type(layer).__name__}{advice}")
     inner = layer._layers if isinstance(layer, paddle.DataParallel) else layer
-    fitted = _Fitted(Budget.parse(budget), fit_options(exact, host_memory), profile, flags, quiet)
+    options = f"{fit_options(exact, host_memory)} effort={effort}"
+    fitted = _Fitted(Budget.parse(budget), options, profile, flags, quiet)
     for key, hook in list(inner._forward_pre_hooks.items()):
         if isinstance(hook, _Fitted):
             del inner._forward_pre_hooks[key]
@@ -65,70 +72,30 @@ def report(layer: paddle.nn.Layer) -> FitReport:
     return found
 
 
-def _free_memory() -> int:
-    if not paddle.get_device().startswith("gpu"):
-        return free_host_memory(paddle.get_device())
-    cuda = paddle.device.cuda
-    return int(cuda.get_device_properties().total_memory - cuda.memory_allocated())
-
-
-def _trace(layer: paddle.nn.Layer, call: Call) -> Trace:
-    try:
-        return call.trace(layer.forward)
-    except GraphoptError:
-        raise
-    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise GraphoptError(
-            f"{type(layer).__name__}.forward cannot be traced: {reason}. If that is for set_value(), "
-            "a PyLayer or a tensor's hook, call fit on the sublayers that have none"
-        ) from error
-
-
-def _remember(recent: dict[str, _Item], key: str, item: _Item) -> None:
-    """The least recently used makes room."""
-    recent.pop(key, None)
-    recent[key] = item
-    if len(recent) > _MOST_STEPS:
-        del recent[next(iter(recent))]
-
-
-class _Pending:
-    """A call that awaits its backward pass. It lives as long as the call's autograd graph."""
+def _is_whole_model(layer: paddle.nn.Layer) -> bool:
+    """Whether no other layer is calling it. What that one allocates is not in this one's budget."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is paddle.nn.Layer.__call__.__code__:
+            caller = frame.f_locals["self"]
+            if caller is not layer and not isinstance(caller, paddle.DataParallel):
+                return False
+        frame = frame.f_back
+    return True
 
 
 class _Fitted:
     """A hook that replaces `forward` for one call at a time, as `paddle.jit.save` needs the layer's own."""
 
-    # With no __dict__, its state is no part of the layer's outline.
-    __slots__ = (
-        "_budget",
-        "_eager_peaks",
-        "_flags",
-        "_follows_data",
-        "_most_pending",
-        "_options",
-        "_pending",
-        "_plans_made",
-        "_profiles",
-        "_quiet",
-        "_steps",
-        "_traces",
-        "report",
-    )
+    # With no __dict__, its state is no part of the outline by which a loaded pair checks its layer.
+    __slots__ = ("_forward_only", "_planner", "_quiet", "_shared", "report")
 
     def __init__(
         self, budget: Budget, options: str, profiles: bool, flags: Sequence[str], quiet: bool
     ) -> None:
-        self._budget, self._options, self._profiles = budget, options, profiles
-        self._flags, self._quiet = flags, quiet
-        self._traces: dict[str, Trace] = {}  # by the call's key
-        self._steps: dict[str, Step] = {}  # by the trace's text
-        self._follows_data = False  # so one call's peak says nothing of the next
-        self._eager_peaks: dict[str, int] = {}  # by the call's signature
-        self._pending: weakref.WeakSet[_Pending] = weakref.WeakSet()
-        self._most_pending = 1
-        self._plans_made = 0
+        self._planner = Planner(budget, options, profiles, flags, quiet)
+        self._shared, self._quiet = SharedBudget(budget, self._planner), quiet
+        self._forward_only = Recent[str, Pair]()
         self.report: FitReport | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -143,95 +110,54 @@ class _Fitted:
         def forward(*args: Any, **kwargs: Any) -> Any:
             del vars(layer)["forward"]
             vars(layer).update({"forward": own} if own else {})
-            return self._run(layer, args, kwargs)
+            return self._call(layer, args, kwargs)
 
         vars(layer)["forward"] = forward
 
-    def _run(self, layer: paddle.nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not paddle.in_dynamic_mode():
+    def _call(self, layer: paddle.nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [each for each in leaves_of([args, kwargs]) if isinstance(each, paddle.Tensor)]
+        if not paddle.in_dynamic_mode() or all(
+            each.stop_gradient for each in (*tensors, *layer.parameters())
+        ):
             return layer.forward(*args, **kwargs)
-        call = Call(layer, args, kwargs)
-        if not call.differentiates:
-            return layer.forward(*args, **kwargs)
-        self._most_pending = max(self._most_pending, len(self._pending) + 1)
-        is_known = call.signature in self._eager_peaks and not self._follows_data
-        trace = None if is_known else self._trace_of(layer, call)
-        peak = self._eager_peaks[call.signature]
-        # If the trace has changed the layer, the layer's Python must not run a second time.
-        if _EAGER_MARGIN * peak <= self._limit() and (trace is None or trace.can_be_reused):
-            self._note(peak, self._limit(), None)
-            return self._await_backward(layer.forward(*args, **kwargs))
-        trace = trace or self._trace_of(layer, call)
-        step, limit = self._steps[trace.text], self._limit()
-        plan = step.plan
-        if plan is None or not self._serves(plan, limit):
-            plan = self._plan(layer, call, trace, limit)
-        self._note(step.eager_peak, limit, plan)
-        return self._await_backward(call.run(plan.pair, trace))
+        return run_traced(layer, layer.forward, args, kwargs, functools.partial(self._run, layer))
 
-    def _limit(self) -> int:
-        """Calls that await one backward pass get equal parts. Free memory leaves out the earlier ones."""
-        calls = self._most_pending
-        whole = self._budget.in_bytes(max(self._eager_peaks.values()) * calls, _free_memory)
-        return whole // (calls - len(self._pending) if self._budget.is_free_memory() else calls)
-
-    def _serves(self, plan: Plan, limit: int) -> bool:
-        if self._budget.is_free_memory():  # which varies a little, and must hold the plan's allowance too
-            allowance: int = plan.report["passes"][0]["counts"]["allowance_bytes"]
-            return plan.peak + allowance * 3 // 4 <= limit
-        return plan.peak <= limit or self._budget.share == 0
-
-    def _trace_of(self, layer: paddle.nn.Layer, call: Call) -> Trace:
-        """Its step is then in `_steps`."""
-        key = call.key()
-        trace = self._traces.get(key) or _trace(layer, call)
-        if trace.can_be_reused:
-            _remember(self._traces, key, trace)
-        self._follows_data |= trace.follows_data
-        step = self._steps.get(trace.text) or Step(trace.text, self._flags, self._quiet)
-        _remember(self._steps, trace.text, step)
-        self._eager_peaks[call.signature] = max(step.eager_peak, self._eager_peaks.get(call.signature, 0))
-        return trace
-
-    def _plan(self, layer: paddle.nn.Layer, call: Call, trace: Trace, limit: int) -> Plan:
-        self._plans_made += 1
-        if self._plans_made == _MANY_PLANS:
+    def _run(self, layer: paddle.nn.Layer, trace: Trace) -> list[paddle.Tensor]:
+        if not trace.differentiates:
+            pair = self._forward_only.get(trace.text, lambda: split_pair(trace.text, "split")[0])
+            return Invocation(pair, trace.tensors).start()
+        plans_before = self._planner.plans_made
+        choice, outputs = self._shared.run(trace.text, trace.tensors, _is_whole_model(layer))
+        if plans_before < _MANY_PLANS <= self._planner.plans_made:
             warnings.warn(
-                f"{type(layer).__name__} has been planned {_MANY_PLANS} times: every new shape, "
-                "NumPy array, plain argument or item() needs a plan, as does a change to the layer; "
-                "pad batches, and keep numbers in tensors",
+                f"{type(layer).__name__} has been planned {_MANY_PLANS} times: every new path through it or "
+                "NumPy array needs a plan, as does every new shape if the plan has tiles; "
+                "pad batches, and pass data as tensors",
                 GraphoptWarning,
-                stacklevel=6,
+                stacklevel=8,
             )
-        step = self._steps[trace.text]
-        if self._profiles:
-            step.measure(call, trace, self._budget, limit, self._options)
-        return step.fit(layer, trace, self._budget, limit, self._options)
+        self._note(choice)
+        return outputs
 
-    def _note(self, eager_peak: int, limit: int, plan: Plan | None) -> None:
-        if self.report is not None and eager_peak < self.report.peak_before:
+    def _note(self, choice: Choice) -> None:
+        earlier, plan, plans_made = self.report, choice.plan, self._planner.plans_made
+        if earlier is not None and choice.sized.eager_peak < earlier.peak_before:
+            self.report = dataclasses.replace(earlier, plans_made=plans_made)
             return
-        entry = plan.report["passes"][0] if plan else {}
-        is_first = self.report is None
+        entry = plan.report["passes"][0] if plan.report else {}
+        proof = entry.get("proof") or {}
         self.report = FitReport(
-            eager_peak,
-            plan.peak if plan else eager_peak,
-            limit or (plan.peak if plan else 0),
-            entry["seconds"] / plan.report["before"]["seconds"] - 1 if plan else 0.0,
-            (entry.get("proof") or {}).get("verdict", "unchanged"),
+            choice.sized.eager_peak,
+            choice.peak,
+            self._shared.limit or choice.peak,
+            plan.added_time(),
+            proof.get("verdict", "unchanged"),
             False,
-            self._plans_made,
+            plans_made,
             [*entry.get("notes", []), *entry.get("warnings", [])],
-            plan.report if plan else None,
+            plan.report,
             plan,
+            [*_ASSUMES, *proof.get("assumes", [])],
         )
-        if is_first and not self._quiet and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
+        if earlier is None and not self._quiet and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
             say(self.report.line())
-
-    def _await_backward(self, results: Any) -> Any:
-        pending = _Pending()
-        self._pending.add(pending)
-        for leaf in leaves_of(results):
-            if isinstance(leaf, paddle.Tensor) and not leaf.stop_gradient and not leaf.is_leaf:
-                leaf.register_hook(lambda _: self._pending.discard(pending))
-        return results

@@ -1,7 +1,7 @@
 """Context managers that set one of Paddle's global switches and restore it afterwards."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -47,18 +47,24 @@ def flag(name: str, value: bool) -> Iterator[None]:
         paddle.set_flags(before)
 
 
+def replaced(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+    return replaced_all(owner, {name: value})
+
+
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute of one of Paddle's classes or modules, which it need not have."""
-    had, before = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
+def replaced_all(owner: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Sets attributes of one of Paddle's classes or modules, which it need not have."""
+    before = dict(vars(owner))
+    for name, value in values.items():
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        if had:
-            setattr(owner, name, before)
-        else:
-            delattr(owner, name)
+        for name in values:
+            if name in before:
+                setattr(owner, name, before[name])
+            else:
+                delattr(owner, name)
 
 
 @contextmanager

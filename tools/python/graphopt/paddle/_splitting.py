@@ -1,14 +1,12 @@
 """`split`: a layer that runs another through a pipeline of the user's."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import paddle
 
-from graphopt._core.executable import rewrite_text
-from graphopt.paddle._run.pairs import SplitPair
-from graphopt.paddle._trace.calls import Call, Trace
+from graphopt.paddle._recent import Recent
+from graphopt.paddle._run.pairs import Invocation, Pair, split_pair
+from graphopt.paddle._trace.calls import Trace, run_traced
 
 
 class SplitLayer(paddle.nn.Layer):
@@ -18,36 +16,29 @@ class SplitLayer(paddle.nn.Layer):
         super().__init__()
         self.layer, self._passes = layer, passes
         self.reports: list[dict[str, Any]] = []
-        """One for each time that the layer was traced."""
-        self._variants: dict[str, tuple[SplitPair, Trace]] = {}
-        self._last: tuple[SplitPair, tuple[str, str]] | None = None  # and what it was made from
+        """One for each program that was rewritten."""
+        self._pairs = Recent[tuple[str, str], Pair]()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self.layer, args, kwargs)
-        key = call.key()
-        pair, trace = self._variants.get(key) or self._rewrite(call)
-        if trace.can_be_reused:
-            self._variants[key] = pair, trace
-        return call.run(pair, trace)
+        if not paddle.in_dynamic_mode():
+            return self.layer(*args, **kwargs)
+        return run_traced(self.layer, self.layer, args, kwargs, self._run)
 
-    def _rewrite(self, call: Call) -> tuple[SplitPair, Trace]:
-        trace = call.trace(self.layer)
+    def _run(self, trace: Trace) -> list[paddle.Tensor]:
         middle = f"{self._passes}," if self._passes else ""
-        pipeline = f"backward{{train=false}},{middle}split" if call.differentiates else "split"
-        if self._last and self._last[1] == (trace.text, pipeline):
-            self.reports.append(self.reports[-1])
-            return self._last[0], trace
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "step.json")
-            self.reports.append(rewrite_text(trace.text, pipeline, target=path)[1])
-            pair = SplitPair(path.with_suffix(".manifest.json"), self.layer, trace.tensors)
-        self._last = pair, (trace.text, pipeline)
-        return pair, trace
+        pipeline = f"backward{{train=false}},{middle}split" if trace.differentiates else "split"
+
+        def rewrite() -> Pair:
+            pair, report = split_pair(trace.text, pipeline)
+            self.reports.append(report)
+            return pair
+
+        return Invocation(self._pairs.get((trace.text, pipeline), rewrite), trace.tensors).start()
 
 
 def split(layer: paddle.nn.Layer, passes: str = "auto-recompute") -> SplitLayer:
     """A layer that runs `layer` through `backward`, then `passes`, then `split`.
 
-    It is traced at the first call, and again whenever shapes, plain arguments or the layer itself change.
+    It is traced at every call, and rewritten whenever that gives a new program.
     """
     return SplitLayer(layer, passes)

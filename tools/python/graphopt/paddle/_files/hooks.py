@@ -1,5 +1,6 @@
 """Finds gradient hooks, which Paddle keeps in C++ and does not list."""
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any
@@ -28,6 +29,7 @@ def has_gradient_hook(parameter: Tensor) -> bool:
         if frame.f_code is not last.__code__ and frame.f_back is caller:
             raise _Stop
 
+    run_backward = inspect.unwrap(paddle.base.core.eager.run_backward)  # which `fit` may have wrapped
     number, caller, tracer = parameter._register_grad_hook(last), sys._getframe(), sys.gettrace()
     try:
         if number == 0:  # hooks are numbered, so there has never been another
@@ -37,7 +39,7 @@ def has_gradient_hook(parameter: Tensor) -> bool:
         )
         try:
             sys.settrace(stop_at_other_hooks)
-            paddle.base.core.eager.run_backward([parameter], [seed], False, None)
+            run_backward([parameter], [seed], False, None)
         except (OSError, RuntimeError, _Stop):  # Paddle wraps what a hook raises
             pass
         finally:

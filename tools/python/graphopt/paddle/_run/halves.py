@@ -77,6 +77,11 @@ def _read_zeros(op: paddle.pir.Operation, operand: Any) -> None:
         paddle.pir.reset_insertion_point_to_end()
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    """The executor ignores strides."""
+    return tensor.contiguous() if tensor._is_initialized() else tensor
+
+
 class Half:
     """The forward or the backward program. It runs on eager tensors without copying them.
 

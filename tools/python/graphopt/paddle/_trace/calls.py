@@ -1,113 +1,197 @@
-"""One call of a layer, with nested arguments and results, as a traced program."""
+"""One call of a layer as a traced program.
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+The layer's Python runs once at every call, on traced values. Those that it leaves anywhere are the program's
+outputs, and are replaced by tensors when the program has run.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
 import paddle
 from paddle import Tensor
+from paddle.base import framework, unique_name
 from paddle.pir import Value
-from paddle.static import InputSpec
+from paddle.static import Program
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
-from graphopt.paddle._run.pairs import SplitPair
-from graphopt.paddle._trace.attributes import Attribute, assignments_taken_back
-from graphopt.paddle._trace.nests import leaves_of, map_leaves
-from graphopt.paddle._trace.outline import (
-    auto_cast_state,
-    describe_argument,
-    generator_states,
-    globals_read,
-    outline_of,
-)
+from graphopt.paddle._trace.assignments import Assignments
+from graphopt.paddle._trace.escapes import Escapes
+from graphopt.paddle._trace.inputs import Input, Inputs
+from graphopt.paddle._trace.likeness import values_like_tensors
+from graphopt.paddle._trace.nests import change_leaves
 from graphopt.paddle._trace.reads import Reads
-from graphopt.paddle._trace.tracing import trace_forward
+from graphopt.paddle._trace.tracing import layers_adding_ops
+from graphopt.paddle._trace.writes import Writes
+
+_TRACING_ERRORS = (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError)
+_kept_programs: list[Program] = []  # whose values could not be replaced, and would dangle
 
 
-class _Slot:
-    """A placeholder for a tensor in the layer's nested results."""
+def run_traced(
+    layer: paddle.nn.Layer,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    run: Callable[["Trace"], Sequence[Tensor]],
+) -> Any:
+    """The result of `forward(*args, **kwargs)`. `run` gives the outputs of its program."""
+    trace = Trace(layer, [list(args), dict(kwargs)])
+    try:
+        trace.record(forward)
+        outputs = run(trace)
+    except BaseException:
+        trace.abandon()
+        raise
+    return trace.finish(outputs)
 
 
-@dataclass(frozen=True)
 class Trace:
-    text: str  # the forward program, which fetches the tensors of `results` and then those of `kept`
-    results: Any  # with a slot for each tensor
-    kept: Mapping[Attribute, Any]  # the same, for what the call leaves in the layer's attributes
-    tensors: Mapping[str, Tensor]  # the eager ones that it read, beside its arguments
-    follows_data: bool  # its Python read a tensor
-    can_be_reused: bool  # it did not, and had no side effects such as counting calls or drawing numbers
+    text: str  # the program
+    tensors: dict[str, Tensor]  # its inputs
+    differentiates: bool  # an output has a gradient
 
+    def __init__(self, layer: paddle.nn.Layer, arguments: list[Any]) -> None:
+        self._layer, self._arguments, self._program = layer, arguments, Program()
+        self._inputs, self._writes = Inputs(self._program), Writes(self._program.global_block())
+        self._assignments, self._reads = Assignments(), Reads(self._program, self._inputs, self._writes)
+        self._has_raised = False
+        self._returned: list[Any] = []  # the result, or the exception
+        self._escapes = Escapes([self._returned, arguments, layer, self._assignments])
+        self._escaped: dict[int, Value] = {}
 
-class Call:
-    def __init__(self, layer: paddle.nn.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._layer, self._arguments = layer, [list(args), kwargs]
-        tensors = [leaf for leaf in leaves_of(self._arguments) if isinstance(leaf, Tensor)]
-        self.inputs = {f"input_{i}": tensor for i, tensor in enumerate(tensors)}
-        frozen = [tensor.stop_gradient for tensor in (*tensors, *layer.parameters())]
-        self.differentiates = paddle.is_grad_enabled() and not all(frozen)
-        shapes = map_leaves(
-            self._arguments,
-            lambda leaf: (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else describe_argument(leaf),
+    def record(self, forward: Callable[..., Any]) -> None:
+        program = self._program
+        with framework._dygraph_guard(None), paddle.static.program_guard(program, Program()):
+            with self._escapes.counted():
+                self._call(forward)
+            traced = {value.hash() for op in program.global_block().ops for value in op.results()}
+            self._escaped = self._escapes.find(lambda value: value.hash() in traced)
+            if self._has_raised:
+                self._refuse_if_tracing_failed(self._returned[0])
+            self._fetch_outputs()
+        self.text = program_bytes(program).decode()
+        # The backward program may read what the caller's tensor is about to lose.
+        self.tensors |= {
+            each.name: each.tensor.clone() for each, _ in self._written if each.name in self.tensors
+        }
+
+    def _call(self, forward: Callable[..., Any]) -> None:
+        inputs, reads = self._inputs, self._reads
+        with ExitStack() as stack:
+            for context in (
+                unique_name.guard(),
+                layers_adding_ops(self._program),
+                inputs.collected(),
+                self._writes.watched(),
+                reads.answered(),
+                values_like_tensors(inputs, reads),
+                self._assignments.as_in_eager_mode(),
+            ):
+                stack.enter_context(context)
+            try:
+                # A late input goes ahead of other ops, which shifts them and gives them the wrong scopes.
+                args, kwargs = change_leaves(self._arguments, inputs.value_of)
+                for tensor in (*self._layer.parameters(), *self._layer.buffers()):
+                    if tensor._is_initialized():
+                        inputs.value_of(tensor)
+                self._returned.append(forward(*args, **kwargs))
+            except BaseException as error:
+                self._returned.append(error)
+                self._has_raised = True
+                cause: BaseException | None = error
+                while cause is not None:
+                    traceback.clear_frames(cause.__traceback__)  # their variables are traced values
+                    cause = cause.__context__
+
+    def _refuse_if_tracing_failed(self, error: BaseException) -> None:
+        """Any other exception is raised when the ops before it have run, as they have in eager mode."""
+        if isinstance(error, GraphoptError) or not isinstance(error, Exception):
+            raise error
+        if not isinstance(error, _TRACING_ERRORS):
+            return
+        reason = " ".join(str(error).split())[:300]
+        raise GraphoptError(
+            f"{type(self._layer).__name__}.forward cannot be traced: {reason}. If it runs in eager mode, "
+            "call fit on the sublayers that can be traced"
+        ) from error
+
+    def _fetch_outputs(self) -> None:
+        """They are the last versions of the escaped values, and of the inputs that were written."""
+        inputs = list(self._inputs.by_name.values())
+        data = [each for each in inputs if each.value.get_defining_op().name() == "pd_op.data"]
+        latest = self._writes.apply([*(each.value for each in data), *self._escaped.values()])
+        self._written = [
+            (each, value) for each, value in zip(data, latest, strict=False) if not value.is_same(each.value)
+        ]
+        for each, value in self._written:
+            _require_writable(each, value, inputs)
+        self._latest = dict(zip(self._escaped, latest[len(data) :], strict=True))
+        outputs = {value.hash(): value for value in latest if self._inputs.tensor_of(value) is None}
+        self._outputs = sorted(outputs.values(), key=lambda each: (each.get_defining_op().id(), each.index()))
+        self._inner = [not (value.stop_gradient or value.use_empty()) for value in self._outputs]
+        self.differentiates = paddle.is_grad_enabled() and not all(
+            each.stop_gradient for each in self._outputs
         )
-        self.signature = repr((shapes, frozen, self.differentiates, layer.training, auto_cast_state()))
+        for column, value in enumerate(self._outputs or [paddle.zeros([])]):
+            paddle._C_ops.fetch(value, f"output_{column}", column).persistable = True
+        self.tensors = {}
+        for each in inputs:
+            if not each.value.use_empty():
+                self.tensors[each.name] = each.tensor
+            else:  # of whatever size, it must not make another program
+                self._program.global_block().remove_op(each.value.get_defining_op())
 
-    def key(self) -> str:
-        """Calls with one key have one trace."""
-        return self.signature + repr(outline_of(self._layer) | globals_read(self._layer))
+    def _given_back(self) -> dict[int, Tensor]:
+        """The escaped values that are inputs, as the tensors that they came from."""
+        found = {key: self._inputs.tensor_of(value) for key, value in self._escaped.items()}
+        return {key: tensor for key, tensor in found.items() if tensor is not None}
 
-    def trace(self, forward: Callable[..., Any]) -> Trace:
-        returned = []
-        kept: dict[Attribute, Any] = {}
+    def finish(self, outputs: Sequence[Tensor]) -> Any:
+        tensors = {value.hash(): tensor for value, tensor in zip(self._outputs, outputs, strict=False)}
+        for tensor, is_inner in zip(outputs, self._inner, strict=False):
+            if is_inner:
+                tensor.register_hook = tensor.retain_grads = _refuse_inner_gradient
+        for each, value in self._written:
+            each.tensor[...] = tensors[value.hash()]
+        computed = {key: tensors.get(value.hash()) for key, value in self._latest.items()}
+        if not self._escapes.replace(computed | self._given_back()):
+            _kept_programs.append(self._program)
+            raise GraphoptError(
+                f"{type(self._layer).__name__}.forward leaves a tensor where it cannot be given its data, "
+                "such as in a set, a partial or a generator; keep it in a list, a dict or an attribute"
+            )
+        if self._has_raised:
+            raise self._returned.pop()
+        return self._returned.pop()
 
-        def call(*values: Value) -> list[Value]:
-            arguments = _refill(self._arguments, Tensor, values)
-            count = len(leaves_of(arguments))
-            with assignments_taken_back(self._layer, kept):
-                returned.append(forward(*arguments[0], **arguments[1]))
-            if len(leaves_of(arguments)) != count:
-                raise GraphoptError(
-                    "the layer adds to or takes from a list or dict that it is given; return that instead"
-                )
-            if not _leaves(returned, Value):
-                raise GraphoptError(
-                    f"the layer returns a {type(returned[0]).__name__}, "
-                    "and no tensor in a list, tuple, dict or dataclass"
-                )
-            return _leaves([returned, kept], Value)
+    def abandon(self) -> None:
+        """The layer gets its tensors back. Any other value that the call has left becomes an empty tensor."""
+        if not self._escapes.replace({key: Tensor() for key in self._escaped} | self._given_back()):
+            _kept_programs.append(self._program)
+        self._assignments.undo()
+        self._returned.clear()
 
-        specs = [InputSpec(t.shape, t.dtype, name, t.stop_gradient) for name, t in self.inputs.items()]
-        before, reads = (self.key(), generator_states()), Reads(self.inputs)
-        program, traced = trace_forward(self._layer, call, specs, reads=reads)
-        tensors = {}
-        for name, (tensor, value) in traced.items():
-            if value.use_empty():  # what the last call kept, of whatever size, must not make another program
-                program.global_block().remove_op(value.get_defining_op())
-            else:
-                tensors[name] = tensor
-        results, kept = map_leaves(
-            [returned[0], kept], lambda leaf: _Slot() if isinstance(leaf, Value) else leaf
+
+def _require_writable(written: Input, value: Value, inputs: Sequence[Input]) -> None:
+    tensor = written.tensor
+    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+        raise GraphoptError("the shape or the type of a caller's tensor is changed in place; use a new one")
+    if any(
+        other is not written and tensor._is_shared_buffer_with(other.tensor)
+        for other in inputs
+        if not other.value.use_empty()
+    ):
+        raise GraphoptError(
+            "a tensor is written in place, and shares its memory with another that the layer reads; "
+            "write to a clone()"
         )
-        is_same = (self.key(), generator_states()) == before and not _leaves(kept, Tensor)
-        text = program_bytes(program).decode()
-        return Trace(text, results, kept, tensors, reads.count > 0, is_same and reads.count == 0)
-
-    def run(self, pair: SplitPair, trace: Trace) -> Any:
-        last_kept = {tensor.name: tensor for attribute in trace.kept for tensor in attribute.tensors()}
-        tensors = {name: last_kept.get(name, tensor) for name, tensor in trace.tensors.items()}
-        outputs = iter(pair.run(tensors | {name: self.inputs[name] for name in pair.input_names}))
-        results = _refill(trace.results, _Slot, outputs)
-        for attribute, nest in trace.kept.items():
-            computed = [next(outputs) for _ in _leaves(nest, _Slot)]
-            attribute.assign(_refill(nest, _Slot, computed), computed)
-        return results
 
 
-def _leaves(nest: Any, kind: type) -> list[Any]:
-    return [leaf for leaf in leaves_of(nest) if isinstance(leaf, kind)]
-
-
-def _refill(nest: Any, kind: type, values: Iterable[Any]) -> Any:
-    """`nest` with the next of `values` for each leaf of this kind."""
-    rest = iter(values)
-    return map_leaves(nest, lambda leaf: next(rest) if isinstance(leaf, kind) else leaf)
+def _refuse_inner_gradient(*_: Any) -> NoReturn:
+    raise GraphoptError(
+        "the layer goes on computing from this tensor, so part of its gradient stays inside the program; "
+        "call fit on the sublayers before and after it"
+    )

@@ -6,22 +6,21 @@ The ops that have been traced so far are run on the side. That changes no buffer
 import operator
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
-from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
-from paddle.jit.dy2static.program_translator import _program_hash
+from paddle.base import framework
 from paddle.pir import Value
 from paddle.static import Program
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
-from graphopt.paddle._modes import replaced
-from graphopt.paddle._run.halves import Half
+from graphopt.paddle._modes import replaced_all
+from graphopt.paddle._run.halves import Half, contiguous
+from graphopt.paddle._trace.inputs import Inputs
 from graphopt.paddle._trace.writes import Writes
 
 _READERS: dict[str, Callable[..., Any]] = {
@@ -29,6 +28,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "__int__": lambda data: int(data.item()),
     "__float__": lambda data: float(data.item()),
     "__index__": lambda data: operator.index(data.item()),
+    "__array__": lambda data, dtype=None, copy=None: np.asarray(data, dtype),
     "item": np.ndarray.item,
     "numpy": np.asarray,
     "tolist": np.ndarray.tolist,
@@ -36,39 +36,35 @@ _READERS: dict[str, Callable[..., Any]] = {
 
 
 class Reads:
-    """Of one trace, whose inputs have the data `fed`."""
+    """Make it in eager mode."""
 
-    def __init__(self, fed: Mapping[str, Tensor]) -> None:
-        self._fed = fed
-        self.count = 0
+    def __init__(self, program: Program, inputs: Inputs, writes: Writes) -> None:
+        self._program, self._inputs, self._writes = program, inputs, writes
+        self._eager_tracer = framework._dygraph_tracer()
 
     @contextmanager
-    def answered(self, program: Program, writes: Writes) -> Iterator[None]:
+    def answered(self) -> Iterator[None]:
         def reader(convert: Callable[..., Any]) -> Callable[..., Any]:
-            def read(value: Value, *args: Any) -> Any:
-                self.count += 1
-                with writes.applied([value]) as (latest,):
-                    return convert(self._data_of(program, latest), *args)
+            return lambda value, *args, **kwargs: convert(self.data_of(value), *args, **kwargs)
 
-            return read
-
-        with ExitStack() as stack:
-            for name, convert in _READERS.items():
-                stack.enter_context(replaced(Value, name, reader(convert)))
+        with replaced_all(Value, {name: reader(convert) for name, convert in _READERS.items()}):
             yield
 
-    def _data_of(self, program: Program, value: Value) -> NDArray[Any]:
+    def data_of(self, value: Value) -> NDArray[Any]:
+        program = self._program
         if not any(value.get_defining_op().id() == op.id() for op in program.global_block().ops):
             raise GraphoptError("a tensor inside paddle.static.nn's control flow has no data in a trace")
-        known = _global_parameter_recorder.params_dict.get(_program_hash(program), ())
-        tensors = {tensor.name: tensor for tensor in known} | dict(self._fed)
+        with framework._dygraph_guard(self._eager_tracer), paddle.no_grad():
+            inputs = {name: contiguous(each.tensor) for name, each in self._inputs.by_name.items()}
+            tensors = {name: tensor.get_tensor() for name, tensor in inputs.items()}
         generators = paddle.get_rng_state()
         try:
-            data = _run(_without_unused_ops(_fetching(program, value)), tensors)
-            if pickle.dumps(paddle.get_rng_state()) == pickle.dumps(generators):
-                return data
-            paddle.set_rng_state(generators)  # it draws numbers, and those depend on every earlier draw
-            return _run(_fetching(program, value), tensors)
+            with self._writes.applied([value]) as (latest,):
+                data = _run(_without_unused_ops(_fetching(program, latest)), tensors)
+                if pickle.dumps(paddle.get_rng_state()) == pickle.dumps(generators):
+                    return data
+                paddle.set_rng_state(generators)  # it draws numbers, and those depend on every earlier draw
+                return _run(_fetching(program, latest), tensors)
         finally:
             paddle.set_rng_state(generators)
 
@@ -98,9 +94,9 @@ def _without_unused_ops(program: Program) -> Program:
     return program
 
 
-def _run(program: Program, tensors: Mapping[str, Tensor]) -> NDArray[Any]:
+def _run(program: Program, tensors: Mapping[str, Any]) -> NDArray[Any]:
     half = Half(program_bytes(program))
-    given = {name: tensors[name].get_tensor() for name in half.reads}
+    given = {name: tensors[name] for name in half.reads}
     for name in half.may_write:
         if (original := given[name])._is_initialized():
             given[name] = paddle.base.core.DenseTensor()

@@ -1,21 +1,20 @@
 """Runs dynamic-mode layers so that they add ops to a program."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
 from paddle.base import framework, unique_name
 from paddle.base.dygraph.base import to_static_mode_guard
-from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+from paddle.jit.dy2static.parameter_recorder import _global_inplace_map, _global_parameter_recorder
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 from paddle.static import InputSpec, Program
 
 from graphopt._core.executable import GraphoptError
-from graphopt.paddle._modes import eager_operands, static_mode
-from graphopt.paddle._trace.reads import Reads
+from graphopt.paddle._modes import eager_operands, replaced, static_mode
 from graphopt.paddle._trace.writes import Writes
 
 SEGMENT_MARK = "fwd_recompute_id"
@@ -30,12 +29,24 @@ def require_names(specs: Sequence[InputSpec], taken: Sequence[str] = ()) -> None
         raise GraphoptError("each InputSpec needs a name of its own, by which it is fed")
 
 
+@contextmanager
+def layers_adding_ops(program: Program) -> Iterator[None]:
+    """`program` is the present main program."""
+    with ExitStack() as stack:
+        # Paddle numbers scopes across the whole process; each program should start afresh.
+        stack.enter_context(replaced(framework, "_name_struct", framework.NameStruct()))
+        stack.enter_context(to_static_mode_guard(is_to_static=True))
+        stack.callback(_global_inplace_map.pop, program)
+        stack.callback(paddle.jit.enable_to_static, ProgramTranslator().enable_to_static)
+        paddle.jit.enable_to_static(False)
+        yield
+
+
 def trace(
     program: Program,
     layer: paddle.nn.Layer,
     call: Callable[[], list[Value]],
     segments: Iterable[paddle.nn.Layer] = (),
-    reads: Reads | None = None,
 ) -> tuple[list[Value], Traced]:
     """`program` is the present main program."""
     writes = Writes(program.global_block())
@@ -57,16 +68,9 @@ def trace(
         for segment in segments:
             stack.callback(segment.register_forward_pre_hook(enter).remove)
             stack.callback(segment.register_forward_post_hook(leave).remove)
-        # Paddle numbers scopes across the whole process; each saved model should start afresh.
-        stack.callback(setattr, framework, "_name_struct", framework._name_struct)
-        framework._name_struct = framework.NameStruct()
-        stack.enter_context(to_static_mode_guard(is_to_static=True))
+        stack.enter_context(layers_adding_ops(program))
         stack.enter_context(eager_operands(_convert_into_value))
         stack.enter_context(writes.watched())
-        if reads:
-            stack.enter_context(reads.answered(program, writes))
-        stack.callback(paddle.jit.enable_to_static, ProgramTranslator().enable_to_static)
-        paddle.jit.enable_to_static(False)
         try:
             # Declare all parameters first. Paddle inserts a late one ahead of other ops, which shifts them
             # and gives them the wrong scopes.
@@ -93,7 +97,6 @@ def trace_forward(
     call: Callable[..., list[Value]],
     specs: Sequence[InputSpec],
     name: str | None = None,
-    reads: Reads | None = None,
 ) -> tuple[Program, Traced]:
     """The program that fetches the results of `call`."""
     require_names(specs)
@@ -102,7 +105,7 @@ def trace_forward(
         fed = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in specs]
         for value, spec in zip(fed, specs, strict=True):
             value.stop_gradient = spec.stop_gradient
-        results, traced = trace(main, layer, lambda: call(*fed), reads=reads)
+        results, traced = trace(main, layer, lambda: call(*fed))
         for column, value in enumerate(results):
             paddle._C_ops.fetch(value, name or f"output_{column}", column).persistable = True
     return main, traced

@@ -17,12 +17,19 @@ from paddle.utils import inplace_utils
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import replaced
+from graphopt.paddle._trace.escapes import PrivateValue
 
 WRITTEN_OPERAND = {
     "pd_op.set_value_": 0,
     "pd_op.set_value_with_tensor_": 0,
     "pd_op.index_put_": 0,
     "pd_op.assign_out_": 1,
+}
+_VIEWS = {
+    *inplace_utils.stride_ops,
+    *(f"pd_op.{name}" for name in ("share_data_", "view_shape", "view_dtype", "as_strided", "as_complex")),
+    *(f"pd_op.{name}" for name in ("expand", "tensor_unfold", "split_with_num")),
+    "builtin.split",
 }
 
 
@@ -31,6 +38,7 @@ class _Write:
     old: Value
     new: Value
     moment: int  # ops are numbered as they are made
+    is_flag: bool = False  # only `stop_gradient` was set
 
 
 class Writes:
@@ -39,19 +47,47 @@ class Writes:
     def __init__(self, block: paddle.pir.Block) -> None:
         self._block, self._earlier = block, {op.id() for op in block.ops}
         self._all: list[_Write] = []
+        self._constant_inputs: list[Value] = []  # that something with a gradient has been written to
 
-    def _note(self, old: Value, new: Value) -> None:
-        self._all.append(_Write(old, new, new.get_defining_op().id()))
+    def _note(self, old: Value, new: Value, is_flag: bool = False) -> None:
+        self._all.append(_Write(PrivateValue(old), PrivateValue(new), new.get_defining_op().id(), is_flag))
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        flag = Value.stop_gradient
+        flag, set_item, assign_out = Value.stop_gradient, Value.__setitem__, paddle._C_ops.assign_out_
+        outermost = self._block.parent_op.id()
+
+        def write_whole(source: Any, given: Any) -> Any:
+            if paddle.in_dynamic_mode():
+                return assign_out(source, given)
+            target = paddle.pir.core._convert_into_value(given)
+            self._require_recorded(target)
+            is_outermost = paddle.pir.get_current_insertion_point().block().parent_op.id() == outermost
+            if is_outermost and target.get_defining_op().name() != "builtin.parameter":
+                self._note(target, new := paddle._C_ops.assign(source))
+                if new.stop_gradient and not target.stop_gradient:  # eager mode would keep the old gradient
+                    raise GraphoptError(
+                        "assign() writes a constant to a tensor with a gradient; use a new one"
+                    )
+            else:
+                stops, new = target.stop_gradient, assign_out(source, target)
+                flag.fset(target, stops)  # Paddle gives it the new value's flag
+            if not new.stop_gradient:
+                self._pass_gradients(target)
+            return target
+
+        def write_item(target: Value, index: Any, item: Any) -> None:
+            self._require_recorded(target)
+            item = paddle.pir.core._convert_into_value(item)
+            set_item(target, index, item)
+            if isinstance(item, Value) and not item.stop_gradient and paddle.is_grad_enabled():
+                self._pass_gradients(target)
 
         def set_flag(value: Value, stops: bool) -> None:
             if not stops and value.stop_gradient and value.get_defining_op().name() == "pd_op.share_data_":
                 return  # what `detach` gave is a leaf, and passes no gradient on
             if stops and not (value.stop_gradient or value.use_empty() or _is_input(value)):
-                self._note(value, paddle.assign(value))  # the ops that have read it keep their gradients
+                self._note(value, paddle.assign(value), True)  # its readers so far keep their gradients
                 value = self._all[-1].new
             flag.fset(value, stops)
 
@@ -61,11 +97,27 @@ class Writes:
             # In a trace, `add_` finds `add` by calling `eval` on its name.
             stack.enter_context(replaced(inplace_utils, "eval", self._writing_back))
             stack.enter_context(replaced(Value, "stop_gradient", property(flag.fget, set_flag)))
+            stack.enter_context(replaced(Value, "__setitem__", write_item))
+            stack.enter_context(replaced(paddle._C_ops, "assign_out_", write_whole))
             yield
+        for value in self._constant_inputs:
+            value.stop_gradient = True
+
+    def _pass_gradients(self, target: Value) -> None:
+        """Later ops take their flags from the value that Python names, which is the old one."""
+        if target.stop_gradient and _is_input(target):
+            self._constant_inputs.append(PrivateValue(target))
+        target.stop_gradient = False
+
+    def _require_recorded(self, target: Value) -> None:
+        is_parameter = target.get_defining_op().name() == "builtin.parameter"
+        if not (target.stop_gradient or is_parameter or paddle.is_grad_enabled()):
+            raise GraphoptError("a tensor with a gradient is written in place under no_grad(); use a new one")
 
     def _writing_back(self, name: str) -> Callable[..., Value]:
         def call(target: Any, *args: Any, **kwargs: Any) -> Value:
             old = paddle.pir.core._convert_into_value(target)
+            self._require_recorded(old)
             new = pkgutil.resolve_name(name)(old, *args, **kwargs)
             if old.get_defining_op().name() == "builtin.parameter":
                 paddle.assign(new, old)
@@ -73,8 +125,9 @@ class Writes:
             self._note(old, new)
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 return new
-            old.stop_gradient &= new.stop_gradient or _is_input(old)  # later ops take theirs from it
-            return new if _is_input(old) else old
+            if not new.stop_gradient:
+                self._pass_gradients(old)
+            return old
 
         return call
 
@@ -104,6 +157,8 @@ class Writes:
                         "and shares its memory with a tensor that is read later; "
                         "write to a clone(), or to the whole tensor"
                     )
+            if write.old.persistable and write.new.stop_gradient and not write.old.stop_gradient:
+                continue  # a parameter under no_grad(): its memory is new, and its readers still train it
             readers = _later_readers(write.old, write)
             if readers and (write.old.shape, write.old.dtype) != (write.new.shape, write.new.dtype):
                 raise GraphoptError(
@@ -127,18 +182,14 @@ def _later_readers(value: Value, write: _Write) -> list[paddle.pir.Operation]:
 
 def _other_views(write: _Write) -> list[Value]:
     """The values from before the write that would share its memory in eager mode."""
-    if write.new.get_defining_op().name() == "pd_op.assign":
-        return []  # only a flag was set
+    if write.is_flag:
+        return []
     base = write.old
-    while base.get_defining_op().name() in inplace_utils.stride_ops:
+    while base.get_defining_op().name() in _VIEWS:
         base = base.get_defining_op().operand_source(0)
     views = [base]
     for view in views:
         for op in view.all_used_ops():
-            if (
-                op.name() in inplace_utils.stride_ops
-                and op.id() < write.moment
-                and op.operand_source(0).is_same(view)
-            ):
+            if op.name() in _VIEWS and op.id() < write.moment and op.operand_source(0).is_same(view):
                 views += op.results()
     return [view for view in views if not view.is_same(write.old)]

@@ -1,20 +1,14 @@
-"""Snapshots of the Python state that tracing a layer may have read, as comparable strings.
-
-A trace holds that state as constants, so it is valid only while the snapshot stays the same. This does the
-job of torch.compile's guards.
-"""
+"""A layer's attributes as comparable strings, by which a loaded pair says what has changed since."""
 
 import enum
 import functools
 import inspect
-import random
 import types
 import zlib
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 Outline = dict[str, str]
 _PLAIN = (bool, int, float, str, bytes, type(None), enum.Enum, np.generic)
@@ -43,37 +37,6 @@ def outline_of_what_is_read(layer: paddle.nn.Layer) -> Outline:
     return {path: text for path, text in outline_of(layer).items() if path in read}
 
 
-def globals_read(layer: paddle.nn.Layer) -> Outline:
-    """The globals that the sublayers' methods and hooks name, outside Paddle's own code."""
-    functions = [
-        function
-        for part in layer.sublayers(include_self=True)
-        for function in (
-            *_methods(type(part)),
-            *vars(part).values(),
-            *part._forward_pre_hooks.values(),
-            *part._forward_post_hooks.values(),
-        )
-        if inspect.isfunction(function) and not function.__module__.startswith("paddle.")
-    ]
-    return {
-        f"{function.__module__}.{name}": _describe(function.__globals__[name], _DEPTH)
-        for function in dict.fromkeys(functions)
-        for name in function.__code__.co_names
-        if name in function.__globals__
-    }
-
-
-def describe_argument(value: Any) -> str:
-    """An array by its contents, and an object by its attributes, since a trace holds those as constants."""
-    return _describe(value, 2 * _DEPTH)
-
-
-def generator_states() -> str:
-    """The states of Python's and NumPy's random generators. A trace would turn draws into constants."""
-    return repr((hash(random.getstate()), _describe(np.random.get_state(), _DEPTH)))
-
-
 def _names_mentioned(kind: type) -> set[str]:
     return {name for method in _methods(kind) for name in method.__code__.co_names}
 
@@ -87,13 +50,6 @@ def _methods(kind: type) -> list[types.FunctionType]:
         if name != "__init__"
     ]
     return list(filter(inspect.isfunction, methods))
-
-
-def auto_cast_state() -> str:
-    state = core._get_amp_attrs()
-    return (
-        f"{state._amp_level} {state._amp_dtype} {core._get_amp_op_list()}" if int(state._amp_level) else "off"
-    )
 
 
 def _describe(value: Any, depth: int) -> str:

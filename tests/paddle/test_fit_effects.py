@@ -1,0 +1,204 @@
+"""What a fitted layer's Python does beside computing its result happens at every call, as in eager mode."""
+
+import collections
+import functools
+import gc
+import threading
+import time
+import types
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from graphopt import GraphoptError
+from graphopt.paddle import fit, split
+from graphopt.paddle._run.memory import allocated_memory
+
+Pair = collections.namedtuple("Pair", "first second")
+WRAPPERS = {"fit": functools.partial(fit, budget="min", effort=0.02, quiet=True), "split": split}
+
+
+class Net(nn.Layer):
+    def __init__(self, function=lambda net, h: h):
+        paddle.seed(0)
+        super().__init__()
+        self.a, self.b, self.function = nn.Linear(4, 4), nn.Linear(4, 4), function
+
+    def forward(self, x, *more):
+        return self.b(self.function(self, self.a(x), *more).tanh())
+
+
+@pytest.fixture(params=WRAPPERS)
+def wrap(request):
+    return WRAPPERS[request.param]
+
+
+def assert_as_eager(script, wrap):
+    """`script(wrap)` gives tensors."""
+    found, wanted = script(wrap), script(lambda layer: layer)
+    assert [type(each) for each in found] == [paddle.Tensor] * len(wanted)
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-5, atol=1e-6)
+
+
+def test_tensors_that_a_hook_leaves_anywhere_are_real_and_have_gradients(wrap):
+    def script(wrap):
+        class Slotted:
+            __slots__ = ("value",)
+
+        features, table, module, slotted, cell = [], {}, types.ModuleType("module"), Slotted(), None
+
+        def hook(_layer, _inputs, h):
+            nonlocal cell
+            features.append(Pair(h, [h * 2]))
+            table["key"], module.value, slotted.value, Slotted.shared, cell = (h + i for i in range(5))
+
+        net, found = Net(), []
+        net.a.register_forward_post_hook(hook)
+        layer = wrap(net)
+        for _ in range(2):
+            y = layer(paddle.randn([3, 4]))
+            left = [features[-1].first, *features[-1].second, table["key"], module.value, slotted.value]
+            left += [Slotted.shared, cell]
+            (y.sum() + sum(each.square().sum() for each in left)).backward()
+            found += [*left, net.a.weight.grad.clone()]
+        return found
+
+    assert_as_eager(script, wrap)
+
+
+def test_closures_generators_and_the_callers_arguments_are_followed(wrap):
+    def script(wrap):
+        generator, settings, outside = np.random.default_rng(0), {"scale": 1.0}, paddle.ones([4])
+
+        def habit(_, h, bank, cache, part):
+            h = h * settings["scale"] * float(generator.uniform()) + h[part].mean() + outside.sum()
+            outside.scale_(2.0)
+            bank.add_(h.detach().mean(0))
+            cache.append(h)
+            return h + bank * outside if isinstance(h, paddle.Tensor) else h
+
+        layer, bank, cache, found = wrap(Net(habit)), paddle.zeros([4]), [], []
+        for step in range(3):
+            settings["scale"] += 1
+            found.append(layer(paddle.randn([3, 4]), bank, cache, slice(step, step + 1)))
+        return [*found, bank, outside, *cache]
+
+    assert_as_eager(script, wrap)
+
+
+def test_a_hook_on_a_result_changes_the_gradients(wrap):
+    def script(wrap):
+        y = wrap(net := Net())(paddle.randn([3, 4]))
+        y.register_hook(lambda gradient: 3 * gradient)
+        y.sum().backward()
+        return [net.a.weight.grad]
+
+    assert_as_eager(script, wrap)
+
+
+def test_the_ops_before_an_exception_have_run():
+    def script(wrap):
+        def habit(net, h):
+            net.kept = nn.functional.dropout(h)
+            raise KeyError("the layer's own")
+
+        with pytest.raises(KeyError):
+            wrap(net := Net(habit))(paddle.randn([3, 4]))
+        return [net.kept, paddle.rand([2])]
+
+    assert_as_eager(script, WRAPPERS["fit"])
+
+
+def test_another_thread_stays_in_eager_mode():
+    def habit(_, h):
+        thread = threading.Thread(target=load)
+        thread.start()
+        thread.join()
+        return h
+
+    def load():
+        with paddle.base.dygraph.guard():
+            found.append((constant * 2).sum().item())
+
+    constant, found = paddle.ones([3]), []
+    WRAPPERS["fit"](Net(habit))(paddle.randn([3, 4]))
+    assert found == [6]
+
+
+WRITES = {
+    "set_value": lambda net, bias: bias.set_value(bias.numpy() + 1),
+    "copy_": lambda net, bias: bias.detach().copy_(bias + 1, False),
+    "data": lambda net, bias: setattr(bias, "data", bias.detach() + 1),
+    "op": lambda net, bias: bias.detach().scale_(2.0),
+    "initializer": lambda net, bias: nn.initializer.Constant(1.0)(bias),
+    "state": lambda net, bias: net.set_state_dict(net.state_dict()),
+    "optimizer": lambda net, bias: paddle.optimizer.AdamW(parameters=[bias]).step(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_between_the_passes_is_refused(write):
+    net, x = WRAPPERS["fit"](Net()), paddle.randn([3, 4])
+    net(x).sum().backward()
+    loss = net(x).sum()
+    WRITES[write](net, net.a.bias)
+    with pytest.raises(GraphoptError, match="changed in place between the forward and the backward pass"):
+        loss.backward()
+    assert paddle.is_grad_enabled()
+
+
+def test_gradients_that_a_program_cannot_give_are_refused():
+    def keeps(net, h):
+        net.kept = h
+        return h
+
+    net, x = WRAPPERS["fit"](Net(keeps)), paddle.randn([3, 4])
+    with pytest.raises(GraphoptError, match="leave create_graph out"):
+        paddle.grad(net(x).sum(), net.parameters(), create_graph=True)
+    with pytest.raises(GraphoptError, match="ask for all of them"):
+        paddle.grad(net(x).sum(), [net.a.weight])
+    with pytest.raises(GraphoptError, match="part of its gradient stays inside"):
+        net.kept.register_hook(print)
+
+
+def test_a_refused_call_leaves_the_layer_and_its_arguments_as_they_were():
+    def keeps(net, h, _):
+        net.kept = h
+        return h
+
+    net, given = fit(Net(keeps), 2), [paddle.ones([1])]
+    net.kept = before = paddle.zeros([2])
+    first = given[0]
+    with pytest.raises(GraphoptError, match="no plan was found"):
+        net(paddle.randn([3, 4]), given)
+    assert net.kept is before and given[0] is first
+
+
+def test_a_tensor_that_cannot_be_reached_is_refused():
+    def hides(net, h):
+        net.later = functools.partial(paddle.tanh, h)
+        return h
+
+    with pytest.raises(GraphoptError, match="keep it in a list, a dict or an attribute"):
+        WRAPPERS["fit"](Net(hides))(paddle.randn([3, 4]))
+
+
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_a_finished_or_dropped_call_holds_no_memory(goes_back):
+    net, before = fit(Net(), quiet=True), allocated_memory()
+    gc.disable()
+    try:
+        loss = net(paddle.randn([2**16, 4])).sum()
+        if goes_back:
+            loss.backward()
+        else:
+            del loss
+        deadline = time.monotonic() + 20  # Paddle frees on another thread
+        while allocated_memory() > before + 2**16 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert allocated_memory() <= before + 2**16
+    finally:
+        gc.enable()

@@ -1,4 +1,4 @@
-"""What a script in CI relies on: budgets hold for the result, and one gate judges memory, time and results."""
+"""What CI relies on: a budget holds for the result, and one gate judges memory, time and results."""
 
 import json
 

@@ -203,7 +203,7 @@ def test_each_skip_has_its_reason(tmp_path):
     # This Paddle makes the embedding's gradient dense all the same, so give it the sparse type.
     program = Pir(path)
     program.find("embedding_grad")[0]["O"][0]["TT"]["#"] = "1.t_selected_rows"
-    report = graphopt.rewrite(program.write(path), tmp_path / "out.json", "dgc")["passes"][0]
+    report = graphopt.rewrite(program.write(path), tmp_path / "out.json", "dgc{nranks=1}")["passes"][0]
     decisions = {entry["subject"]: (entry["action"], entry["detail"]) for entry in report["decisions"]}
     assert decisions == {
         layer[0].weight.name: ("skipped", "it or its gradient is sparse"),

@@ -59,13 +59,14 @@ std::string dump(const Metadata& metadata, bool with_phase) {
 
 std::string dump(const Program& program, ValueId id) {
   if (id == kNone) return "absent";
-  const auto& [name, number, type, sized, origin, placement, persistent, stops_gradient, gpu, is_added,
-               original] = program.values[id];
+  const auto& [name, number, type, sized, origin, placement, has_bound_for_size, persistent, stops_gradient,
+               gpu, is_added, original] = program.values[id];
   const bool stores_original = program.envelope.names_temporaries && origin == Origin::Temporary;
   return fmt::format(
-      "{}", std::tuple(name, program.envelope.names_temporaries ? 0 : number, program.types.text(type),
-                       program.types.text(sized), static_cast<int>(origin), static_cast<int>(placement),
-                       persistent, stops_gradient, int{gpu}, stores_original ? original : ""));
+      "{}",
+      std::tuple(name, program.envelope.names_temporaries ? 0 : number, program.types.text(type),
+                 program.types.text(sized), static_cast<int>(origin), static_cast<int>(placement),
+                 has_bound_for_size, persistent, stops_gradient, int{gpu}, stores_original ? original : ""));
 }
 
 std::vector<std::string> dump(const Program& program) {

@@ -118,7 +118,8 @@ void branch(S c) {
 bool widen(Sizes& sizes, const Sizes& next, double least, bool gives_up) {
   bool has_changed = false;
   for (std::size_t i = 0; i < sizes.size() && i < next.size(); ++i) {
-    const bool is_within = next[i].low() >= sizes[i].low() && next[i].high() <= sizes[i].high();
+    const bool is_within =
+        std::max(next[i].low(), least) >= sizes[i].low() && next[i].high() <= sizes[i].high();
     if (is_within && (!sizes[i].is_exact() || sizes[i].is_same_as(next[i]) || gives_up)) continue;
     sizes[i] = gives_up ? Size::between(least, kNoBound) : either(sizes[i], next[i]);
     has_changed = true;

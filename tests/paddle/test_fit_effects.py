@@ -164,6 +164,24 @@ def test_gradients_that_a_program_cannot_give_are_refused():
         net.kept.register_hook(print)
 
 
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda given: paddle.seed(1), "a new seed cannot be traced"),
+        (lambda given: setattr(given[0], "data", given[1]), "was changed during the call"),
+    ],
+)
+def test_an_effect_that_would_overtake_earlier_ops_is_refused(act, message):
+    def habit(_, h):
+        h = nn.functional.dropout(h) * given[0]
+        act(given)
+        return h
+
+    given = [paddle.ones([4]), paddle.zeros([4])]
+    with pytest.raises(GraphoptError, match=message):
+        WRAPPERS["fit"](Net(habit))(paddle.randn([3, 4]))
+
+
 def test_a_refused_call_leaves_the_layer_and_its_arguments_as_they_were():
     def keeps(net, h, _):
         net.kept = h

@@ -72,6 +72,7 @@ HABITS = [
     "self.shift = 0.5 * self.shift + h.detach().mean(0); h = h + self.shift",
     # Tensors from outside
     "h = h * outside",
+    "h = h * getattr(self.up.weight, 'factor', 1.0)",
     "h = outside.tanh() + h",
     "h = h + bank * 2",
     "h = h + (kept[-1].mean().detach() if kept and paddle.is_tensor(kept[-1]) else 0)",
@@ -104,6 +105,8 @@ HABITS = [
 
 # These end a fitted script with an error, so few scripts have one.
 REFUSED_HABITS = [
+    "h = F.dropout(h, 0.1); paddle.seed(3); h = F.dropout(h, 0.1)",
+    "h = h * outside; outside.data = bank.data",
     "h = h + paddle.einsum('bi,bj->bij', h, a.tanh()).mean(2)",
     "t = h.sin(); u = h * 1; v = u * 2; paddle.assign(outside.expand_as(h) * 1, u); h = t + u + v",
     "h.detach().scale_(0.5)",
@@ -133,6 +136,7 @@ CHANGES = [
     "outside.scale_(0.5)",
     "outside = outside.detach(); outside.stop_gradient = False",
     "bank.set_value(np.full(4 * WIDTH, 0.3, 'float32'))",
+    "for each in model.parameters(): each.factor = 0.5",
     "model.depth = 2",
     "model.depth = None",
     "model.eval()",

@@ -57,6 +57,7 @@ class Step:
         self.text = rewrite_text(text, "backward{train=false}", [*self._rates, *_dim_flags(dims)])[0]
         self.flags, self.unplanned = list(flags), Plan(self.text)
         self.plans: list[Plan] = []
+        self._seeds: list[Report] | None = None
         self.profiles: tempfile.TemporaryDirectory[str] | None = None
         self.refused: list[tuple[Mapping[str, int], int]] = []  # sizes and limits
 
@@ -64,7 +65,10 @@ class Step:
         return dict(rewrite_text(plan.planned, "", [*self._rates, *_dim_flags(dims)])[1]["after"])
 
     def seeds(self, dims: Mapping[str, int]) -> list[Report]:
-        return [each for each in listing(self.text, dims)["inputs"] if each["kind"] == "gradient"]
+        """The inputs that are the results' gradients."""
+        if self._seeds is None or any("bound_type" in each for each in self._seeds):
+            self._seeds = [each for each in listing(self.text, dims)["inputs"] if each["kind"] == "gradient"]
+        return self._seeds
 
 
 class SizedStep:

@@ -24,16 +24,14 @@ def _address(tensor: Any) -> int:
     return int(tensor._ptr() if isinstance(tensor, DenseTensor) else tensor.data_ptr() - tensor.offset)
 
 
-def _stamp(tensor: Tensor) -> tuple[int, int]:
-    return _address(tensor), tensor.inplace_version
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    return (address, tensor.inplace_version) if (address := _address(tensor)) else (0, 0)
 
 
 class Watch:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         install()
-        self._stamps = {
-            name: (each, _stamp(each)) for name, each in tensors.items() if each._is_initialized()
-        }
+        self._stamps = {name: (each, stamp(each)) for name, each in tensors.items() if each._is_initialized()}
         self._watched = {address for _, (address, _) in self._stamps.values()}
         self._written: set[int] = set()
         _watches.add(self)
@@ -44,8 +42,8 @@ class Watch:
     def changed(self) -> set[str]:
         return {
             name
-            for name, (tensor, stamp) in self._stamps.items()
-            if _stamp(tensor) != stamp or stamp[0] in self._written
+            for name, (tensor, old) in self._stamps.items()
+            if stamp(tensor) != old or old[0] in self._written
         }
 
     def end(self) -> None:

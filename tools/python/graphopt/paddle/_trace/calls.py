@@ -4,6 +4,7 @@ The layer's Python runs once at every call, on traced values. Those that it leav
 outputs, and are replaced by tensors when the program has run.
 """
 
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,12 +18,15 @@ from paddle.static import Program
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
+from graphopt.paddle._modes import replaced
+from graphopt.paddle._run.barrier import stamp
 from graphopt.paddle._trace.assignments import Assignments
 from graphopt.paddle._trace.escapes import Escapes
 from graphopt.paddle._trace.inputs import Input, Inputs
 from graphopt.paddle._trace.likeness import values_like_tensors
 from graphopt.paddle._trace.nests import change_leaves
 from graphopt.paddle._trace.reads import Reads
+from graphopt.paddle._trace.refusals import untraceable_refused
 from graphopt.paddle._trace.tracing import layers_adding_ops
 from graphopt.paddle._trace.writes import Writes
 
@@ -83,11 +87,13 @@ class Trace:
         with ExitStack() as stack:
             for context in (
                 unique_name.guard(),
+                replaced(sys, "tracebacklimit", 0),  # Paddle formats the stack for each op, and saves none
                 layers_adding_ops(self._program),
                 inputs.collected(),
                 self._writes.watched(),
                 reads.answered(),
                 values_like_tensors(inputs, reads),
+                untraceable_refused(),
                 self._assignments.as_in_eager_mode(),
             ):
                 stack.enter_context(context)
@@ -140,6 +146,8 @@ class Trace:
         self.tensors = {}
         for each in inputs:
             if not each.value.use_empty():
+                if stamp(each.tensor) != each.stamp:
+                    raise GraphoptError("a tensor that the layer reads was changed during the call, by no op")
                 self.tensors[each.name] = each.tensor
             else:  # of whatever size, it must not make another program
                 self._program.global_block().remove_op(each.value.get_defining_op())

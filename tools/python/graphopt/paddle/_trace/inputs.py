@@ -16,6 +16,7 @@ from paddle.static import Program
 
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import replaced, replaced_all
+from graphopt.paddle._run.barrier import stamp
 from graphopt.paddle._trace.escapes import PrivateValue
 
 _OF_THE_OBJECT = {"__init__", "__new__", "__hash__", "__repr__", "__str__", "__deepcopy__"}
@@ -28,6 +29,7 @@ class Input:
     name: str
     tensor: Tensor
     value: Value
+    stamp: tuple[int, int]  # when it was first read
 
 
 class Inputs:
@@ -73,7 +75,9 @@ class Inputs:
             value.stop_gradient = tensor.stop_gradient
         paddle.pir.set_insertion_point(here)
         self._values[id(tensor)] = value
-        self.by_name[name] = self._by_value[value.hash()] = Input(name, tensor, PrivateValue(value))
+        self.by_name[name] = self._by_value[value.hash()] = Input(
+            name, tensor, PrivateValue(value), stamp(tensor)
+        )
 
     @contextmanager
     def collected(self) -> Iterator[None]:

@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from paddle import Tensor
-from paddle.autograd import PyLayer
 from paddle.pir import Value
 
-from graphopt._core.executable import GraphoptError
-from graphopt.paddle._modes import replaced, replaced_all
+from graphopt.paddle._modes import replaced_all
 from graphopt.paddle._trace.inputs import Inputs
 from graphopt.paddle._trace.reads import Reads
 
@@ -29,13 +27,6 @@ def _for_the_layer(own: Callable[[Value], Any], eager: Callable[[Value], Any]) -
         return eager(value) if _is_asked_by_the_layer() else own(value)
 
     return property(get)
-
-
-def _refusing(what: str) -> Callable[..., None]:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise GraphoptError(f"{what} cannot be traced; call fit on the sublayers that have none")
-
-    return refuse
 
 
 @contextmanager
@@ -56,19 +47,20 @@ def values_like_tensors(inputs: Inputs, reads: Reads) -> Iterator[None]:
         if _is_asked_by_the_layer() and (tensor := inputs.tensor_of(value)) is not None:
             tensor.stop_gradient = stops
 
+    def attribute(value: Value, name: str) -> Any:
+        """One that the script has given to its tensor."""
+        own = getattr(inputs.tensor_of(value), "__dict__", {})
+        return own[name] if name in own else object.__getattribute__(value, name)
+
     members = {
         "stop_gradient": property(traced_flag.fget, set_flag),
         "shape": _for_the_layer(traced_shape.fget, shape).setter(traced_shape.fset),
         "size": _for_the_layer(traced_size.fget, lambda value: math.prod(shape(value))),
         "__len__": lambda value: shape(value)[0],
         "__iter__": lambda value: (value[row] for row in range(shape(value)[0])),
-        "register_hook": _refusing("a hook on a tensor"),
+        "__getattr__": attribute,
     }
-    with (
-        _class_property(_for_the_layer(type, kind)),
-        replaced_all(Value, members),
-        replaced(PyLayer, "apply", _refusing("a PyLayer")),
-    ):
+    with _class_property(_for_the_layer(type, kind)), replaced_all(Value, members):
         yield
 
 

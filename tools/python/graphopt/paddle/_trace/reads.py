@@ -63,9 +63,13 @@ class Reads:
                 data = _run(_without_unused_ops(_fetching(program, latest)), tensors)
                 if pickle.dumps(paddle.get_rng_state()) == pickle.dumps(generators):
                     return data
-                paddle.set_rng_state(generators)  # it draws numbers, and those depend on every earlier draw
+                self._restore(generators)  # it draws numbers, and those depend on every earlier draw
                 return _run(_fetching(program, latest), tensors)
         finally:
+            self._restore(generators)
+
+    def _restore(self, generators: Any) -> None:
+        with framework._dygraph_guard(self._eager_tracer):
             paddle.set_rng_state(generators)
 
 

@@ -202,13 +202,14 @@ void summarize(const Program& before, const Program& after, const std::vector<Dg
   log.notes.push_back(fmt::format("{} of {} compressed, to {} of their {} entries a step", compressed,
                                   count_of(log.decisions.size(), "parameter"),
                                   log.counts["selected_elements"], log.counts["compressed_elements"]));
-  if (settings.group.ranks > 1) {
+  if (settings.group.ranks != 1) {
     const auto replaced = static_cast<std::size_t>(log.counts["replaced_all_reduces"]);
-    log.notes.push_back(fmt::format("{} a step among {} ranks{}; the dense gradients are {}",
-                                    count_of(static_cast<std::size_t>(traffic.collectives), "collective"),
-                                    settings.group.ranks,
-                                    replaced > 0 ? ", in place of " + count_of(replaced, "all-reduce") : "",
-                                    format_bytes(traffic.dense_bytes)));
+    log.notes.push_back(
+        fmt::format("{} a step among {} ranks{}; the dense gradients are {}",
+                    count_of(static_cast<std::size_t>(traffic.collectives), "collective"),
+                    settings.group.ranks == 0 ? "any number of" : std::to_string(settings.group.ranks),
+                    replaced > 0 ? ", in place of " + count_of(replaced, "all-reduce") : "",
+                    format_bytes(traffic.dense_bytes)));
   }
   if (compressed > 0) describe_stages(settings, traffic, log);
   if (traffic.selected_bytes > 0 && settings.stages.back().gathers) describe_gain(traffic, log);

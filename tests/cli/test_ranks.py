@@ -54,6 +54,18 @@ def test_three_steps_a_restart_and_three_more_equal_six(tool, mlp):
     assert same.isdisjoint({"output:loss", "linear_0.w_0_velocity_0", "graphopt.dgc.residual.linear_0.w_0"})
 
 
+def test_without_nranks_any_number_of_ranks_train_alike(tool, mlp):
+    states = []
+    for option in ("nranks=3", ""):
+        tool.rewrite(f"dgc{{{option}}}", mlp)
+        mpirun(tool, *rank("out.json", "--steps=2", "--save=state{rank}", count=3))
+        states += [load_file(tool.folder / f"state{number}") for number in (0, 2)]
+    for name in ("linear_0.w_0", "linear_0.b_0"):
+        np.testing.assert_array_equal(states[2][name], states[3][name])
+        np.testing.assert_allclose(states[2][name], states[0][name], rtol=1e-5, atol=1e-7)
+    tool("run", "out.json", "--device=cpu")
+
+
 def test_the_model_of_the_exchange(tool, mlp):
     tool.rewrite("dgc", mlp)
     exchange = tool.json("stats", "out.json", "--network-bandwidth=1e9", "--network-latency=1e-5")["exchange"]

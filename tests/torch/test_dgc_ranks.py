@@ -67,17 +67,18 @@ def compress(name, model, optimizer, options, dtype=torch.float32):
 
 def train(rank, ranks):
     """Each rank but the first starts from other weights, which load replaces."""
-    for name, (variant, options) in (VARIANTS | {"fused": ({}, "")}).items():
+    for name, (variant, options) in (VARIANTS | {"fused": ({}, ""), "any": ({}, "")}).items():
         model = Weights(fused=name == "fused", seed=rank)
         optimizer = sgd(model, variant.get("nesterov", False))
-        report = compress(f"{name}{rank}", model, optimizer, f"nranks={ranks} {OPTIONS} {options}")
+        count = "" if name == "any" else f"nranks={ranks}"
+        report = compress(f"{name}{rank}", model, optimizer, f"{count} {OPTIONS} {options}")
         assert report["counts"]["replaced_all_reduces"] == (name == "fused")
         step = graphopt.torch.load(f"{name}{rank}.json", model, optimizer)
         sent = []
         for number in range(STEPS):
             step(**tensors(rank, number))
             sent.append(step.bytes_sent)
-        if name != "nesterov":
+        if name not in ("nesterov", "any"):
             reference.assert_follows_ramp(ranks, sent)
         np.savez(f"{name}{rank}", **{key: w.numpy() for key, w in model.state_dict().items()})
 
@@ -110,7 +111,7 @@ def go_wrong(rank, ranks):
         return graphopt.torch.load(f"wrong{rank}.json", model, optimizer, timeout=timeout)
 
     with pytest.raises(graphopt.GraphoptError, match=r"for 1 rank, but runs on 2; .* dgc\{nranks=2\}"):
-        load("")
+        load("nranks=1")
     with pytest.raises(graphopt.GraphoptError, match="it is for 3 ranks, but runs on 2"):
         load("nranks=3")
     with pytest.raises(graphopt.GraphoptError, match="disagree on the program: rank 0 differs from rank 1"):
@@ -140,7 +141,7 @@ def torchrun(folder, ranks, job):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_gloo_follows_the_paper(tmp_path, ranks):
     torchrun(tmp_path, ranks, train)
-    for name, (variant, _) in (VARIANTS | {"fused": ({}, "")}).items():
+    for name, (variant, _) in (VARIANTS | {"fused": ({}, ""), "any": ({}, "")}).items():
         reference.assert_trained(
             [np.load(tmp_path / f"{name}{rank}.npz") for rank in range(ranks)], **variant
         )

@@ -18,8 +18,10 @@ _KEY = "graphopt"
 
 def add_metadata(path: Path, layer: paddle.nn.Layer, **more: Any) -> None:
     names = {key: tensor.name for key, tensor in _by_structured_name(layer).items()}
-    added = json.dumps({_KEY: {"structured_names": names, **more}}, separators=(",", ":"))
-    path.write_bytes(path.read_bytes().rstrip().removesuffix(b"}") + b"," + added[1:].encode())
+    content = {_KEY: {"structured_names": names, **more}}
+    added = json.dumps(content, separators=(",", ":"), sort_keys=True, ensure_ascii=False)[1:-1]
+    # Among the sorted keys, as Paddle and the executable write them.
+    path.write_bytes(path.read_bytes().replace(b',"program":', f',{added},"program":'.encode(), 1))
 
 
 def read_metadata(content: bytes) -> dict[str, Any]:

@@ -64,11 +64,9 @@ class Writes:
             self._require_recorded(target)
             is_outermost = paddle.pir.get_current_insertion_point().block().parent_op.id() == outermost
             if is_outermost and target.get_defining_op().name() != "builtin.parameter":
+                if not target.stop_gradient:  # eager mode would sometimes keep the old value's gradient
+                    raise GraphoptError("assign() overwrites a tensor with a gradient; use a new one")
                 self._note(target, new := paddle._C_ops.assign(source))
-                if new.stop_gradient and not target.stop_gradient:  # eager mode would keep the old gradient
-                    raise GraphoptError(
-                        "assign() writes a constant to a tensor with a gradient; use a new one"
-                    )
             else:
                 stops, new = target.stop_gradient, assign_out(source, target)
                 flag.fset(target, stops)  # Paddle gives it the new value's flag

@@ -31,8 +31,7 @@ bool is_whole(double number) { return std::abs(number) < 0x1p53 && number == std
 std::string spell(const Polynomial& formula) {
   std::string added;
   std::string subtracted;
-  for (auto term = formula.terms().rbegin(); term != formula.terms().rend(); ++term) {
-    const auto& [symbols, coefficient] = *term;
+  for (const auto& [symbols, coefficient] : formula.terms()) {
     if (coefficient == 0) continue;
     if (!is_whole(coefficient)) return {};
     std::vector<std::string> factors = symbols;

@@ -33,12 +33,14 @@ def print_row(
 
 def measure_export(path: Path, folder: Path) -> None:
     random, state, batch, dims = np.random.default_rng(0), {}, {}, {}
-    for op in parse_program(path.read_bytes()).global_block().ops:
+    program = parse_program(path.read_bytes())
+    for op in program.global_block().ops:
         if op.name() in ("builtin.parameter", "pd_op.data"):
             value = op.result(0)
             shape = [size if size >= 0 else 160 if axis else 2 for axis, size in enumerate(value.shape)]
             dims |= {f"{value.name}.{axis}": shape[axis] for axis, size in enumerate(value.shape) if size < 0}
-            (batch if op.name() == "pd_op.data" else state)[value.name] = random.uniform(0, 0.1, shape)
+            numbers = random.uniform(0, 0.1, shape) if "FLOAT" in value.dtype.name else np.ones(shape)
+            (batch if op.name() == "pd_op.data" else state)[value.name] = numbers
     step = folder / "step.json"
     passes = "loss{kind=mse},backward{train undetach},optimizer" if state else ""
     report = graphopt.rewrite(path, step, passes, dims=dims)["after"]

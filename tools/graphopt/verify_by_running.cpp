@@ -93,7 +93,7 @@ std::map<std::string, std::string> gradients_of(const Program& program) {
     ValueId gradient = op.operands[op.facts.update->gradient];
     for (OpId source = producers[gradient];
          source != kNone && (phases.of_op[source] == Phase::Update || averages[source]) &&
-         program.ops[source].operands.size() > 0 && program.ops[source].operands[0] != kNone;
+         !program.ops[source].operands.empty() && program.ops[source].operands[0] != kNone;
          source = producers[gradient])
       gradient = program.ops[source].operands[0];
     if (program.type_of(gradient).is_tensor() && !program.values[gradient].is_input())

@@ -7,7 +7,7 @@
 
 #include "formats/pir.hpp"
 #include "frameworks/paddle/paddle.hpp"
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/storages.hpp"
 
@@ -86,7 +86,7 @@ class Block {
   std::vector<OpId> producers_;
 };
 
-void give(S c, const std::vector<Inferred>& values) {
+void set_results(S c, const std::vector<Inferred>& values) {
   for (Slot slot = 0; slot < c.results.size(); ++slot) {
     const Inferred& value = values.at(slot);
     c.set(slot, value.dims);
@@ -111,7 +111,7 @@ void branch(S c) {
       yielded[i] = either(results->at(i), yielded[i]);
     results = std::move(yielded);
   }
-  give(c, results.value_or(std::vector<Inferred>()));
+  set_results(c, results.value_or(std::vector<Inferred>()));
 }
 
 /// Lets a loop's variable stand for `next` too. A size that changes twice may go on growing.
@@ -171,7 +171,7 @@ void loop(S c) {
     const auto& stack = c.of(value).stack;
     if (stack && !std::isfinite(stack->bytes)) c.block_bytes = kNoBound;
   }
-  give(c, has_ended ? variables : any);
+  set_results(c, has_ended ? variables : any);
   c.blocks = {body.program()};
 }
 
@@ -203,7 +203,7 @@ void push(S c) {
 void pop(S c) {
   if (!c.in(0).stack) return;
   const std::vector<Inferred>& entry = c.in(0).stack->entry;
-  give(c, entry);
+  set_results(c, entry);
   for (Slot slot = 0; slot < c.results.size(); ++slot) {
     if (entry[slot].members.size() == c.results[slot].members.size())
       c.results[slot].members = entry[slot].members;

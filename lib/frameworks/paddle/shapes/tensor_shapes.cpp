@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 #include "support/error.hpp"
 
 namespace graphopt::paddle {
@@ -151,7 +151,7 @@ void stack(S c) {
   c.set(inserted(parts.at(0).dims, c.integer("axis"), {static_cast<double>(parts.size())}));
 }
 
-void split(S c) {
+void split_by_sections(S c) {
   const Sizes& dims = c.shape(0);
   const std::int64_t axis = c.integer("axis");
   const Size& length = dims[axis_at(axis, dims.size())];
@@ -411,7 +411,7 @@ void add_tensor_shapes(OpTable& ops) {
   add_shapes(ops, "kron", kron);
   add_shapes(ops, "concat split_grad split_with_num_grad", concatenate);
   add_shapes(ops, "stack unstack_grad", stack);
-  add_shapes(ops, "split", split);
+  add_shapes(ops, "split", split_by_sections);
   add_shapes(ops, "split_with_num", split_evenly);
   add_shapes(ops, "unbind unstack index_select_strided",
              [](S c) { c.set(without_axis(c.shape(0), c.integer("axis"))); });

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 #include "support/text.hpp"
 
 namespace graphopt::paddle {
@@ -256,7 +256,7 @@ void short_time_transform(S c) {
 }
 
 void add_products(OpTable& ops) {
-  add_shapes(ops, "matmul legacy_matmul bmm mv linear_v2 fused_gemm_epilogue", matmul);
+  add_shapes(ops, "matmul legacy_matmul bmm mv linear_v2", matmul);
   add_shapes(ops, "fused_gemm_epilogue", [](S c) {
     matmul(c);
     c.set(1, c.results[0].dims);

@@ -1,4 +1,4 @@
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 
 #include <cmath>
 #include <map>
@@ -28,6 +28,25 @@ void read_axes(std::string_view letters, const Sizes& dims, std::map<char, Sizes
   }
 }
 
+void follow_pattern(std::string_view pattern, S call) {
+  const std::size_t arrow = pattern.find(" -> ");
+  std::map<char, Sizes> found{{'1', {1}}};
+  for (const std::string_view word : split(pattern.substr(0, arrow), ' ')) {
+    const auto [name, letters] = name_and_axes(word);
+    GRAPHOPT_ASSERT(call.slot(name) != kNone);
+    if (call.has(call.slot(name))) read_axes(letters, call.shape(name), found);
+  }
+  for (const std::string_view word : split(pattern.substr(arrow + 4), ' ')) {
+    const auto [name, letters] = name_and_axes(word);
+    Sizes dims;
+    for (const char letter : letters)
+      dims = joined(std::move(dims), found.contains(letter) ? found[letter] : Sizes{Size::unknown()});
+    const Slot result = call.record.signature ? call.record.signature->result(name) : kNone;
+    GRAPHOPT_ASSERT(result != kNone);
+    call.set(result, dims);
+  }
+}
+
 }  // namespace
 
 void add_shapes(OpTable& ops, std::string_view names, const ShapeRule& rule) {
@@ -35,24 +54,7 @@ void add_shapes(OpTable& ops, std::string_view names, const ShapeRule& rule) {
 }
 
 ShapeRule spelt(std::string_view pattern) {
-  return [pattern](S call) {
-    const std::size_t arrow = pattern.find(" -> ");
-    std::map<char, Sizes> found{{'1', {1}}};
-    for (const std::string_view word : split(pattern.substr(0, arrow), ' ')) {
-      const auto [name, letters] = name_and_axes(word);
-      GRAPHOPT_ASSERT(call.slot(name) != kNone);
-      if (call.has(call.slot(name))) read_axes(letters, call.shape(name), found);
-    }
-    for (const std::string_view word : split(pattern.substr(arrow + 4), ' ')) {
-      const auto [name, letters] = name_and_axes(word);
-      Sizes dims;
-      for (const char letter : letters)
-        dims = joined(std::move(dims), found.contains(letter) ? found[letter] : Sizes{Size::unknown()});
-      const Slot result = call.record.signature->result(name);
-      GRAPHOPT_ASSERT(result != kNone);
-      call.set(result, dims);
-    }
-  };
+  return [pattern](S call) { follow_pattern(pattern, call); };
 }
 
 Sizes part_of(const Sizes& dims, std::size_t first, std::size_t end) {

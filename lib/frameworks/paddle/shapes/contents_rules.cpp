@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -113,7 +113,7 @@ std::size_t position(const Size& at, std::size_t count) {
   return axis_at(static_cast<std::int64_t>(at.high()), count);
 }
 
-void slice(S c) {
+void slice_numbers(S c) {
   if (c.shape(0).size() != 1) return;
   const Sizes all = c.numbers(0);
   const Size step = c.has(3) ? c.number(3) : 1;
@@ -124,7 +124,7 @@ void slice(S c) {
   give(c, std::move(numbers));
 }
 
-void gather(S c) {
+void gather_numbers(S c) {
   if (c.shape(0).size() != 1) return;
   const Sizes all = c.numbers(0);
   Sizes numbers;
@@ -169,8 +169,8 @@ void add_contents_rules(OpTable& ops) {
       "cast assign assign_out_ share_data memcpy memcpy_d2h memcpy_h2d reshape squeeze unsqueeze flatten "
       "stack concat",
       keep_order);
-  rule("slice strided_slice", slice);
-  rule("gather index_select", gather);
+  rule("slice strided_slice", slice_numbers);
+  rule("gather index_select", gather_numbers);
   rule("split split_with_num unstack unbind", split_numbers);
 
   rule("scale", scale);

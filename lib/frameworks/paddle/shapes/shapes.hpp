@@ -1,6 +1,6 @@
 #pragma once
 
-// What Paddle's shape rules share. They are in `*_shapes.cpp`.
+// What Paddle's shape rules share. The rest of this folder has the rules.
 
 #include "frameworks/shape_inference.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "frameworks/paddle/shapes.hpp"
+#include "frameworks/paddle/shapes/shapes.hpp"
 
 namespace graphopt::paddle {
 namespace {
@@ -144,7 +144,7 @@ void interpolation(S c) {
 }
 
 // The amounts start at the last axis.
-void pad(S c) {
+void pad_image(S c) {
   Image image(c);
   const Sizes amounts = c.setting("paddings");
   for (std::size_t i = 0; i < amounts.size(); ++i) {
@@ -207,7 +207,7 @@ void add_image_shapes(OpTable& ops) {
   add_shapes(ops,
              "nearest_interp linear_interp bilinear_interp bicubic_interp trilinear_interp interp_antialias",
              interpolation);
-  add_shapes(ops, "pad3d", pad);
+  add_shapes(ops, "pad3d", pad_image);
   add_shapes(ops, "pixel_shuffle pixel_shuffle_grad pixel_unshuffle pixel_unshuffle_grad", shuffle_pixels);
   add_shapes(ops, "maxout", maxout);
   add_shapes(ops, "grid_sample", [](S c) {

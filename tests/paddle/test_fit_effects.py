@@ -89,6 +89,16 @@ def test_closures_generators_and_the_callers_arguments_are_followed(wrap):
     assert_as_eager(script, wrap)
 
 
+def test_a_strided_argument_is_read_rightly_and_stays_a_view(wrap):
+    def script(wrap):
+        layer, base = wrap(Net(lambda _, h: h * h.mean().item())), paddle.randn([6, 4])
+        y = layer(view := base[::2])
+        base.scale_(2.0)
+        return [y, view]
+
+    assert_as_eager(script, wrap)
+
+
 def test_a_hook_on_a_result_changes_the_gradients(wrap):
     def script(wrap):
         y = wrap(net := Net())(paddle.randn([3, 4]))

@@ -92,6 +92,8 @@ def _wrong_results(script: Script, eager: Run, fitted: Run) -> Iterator[tuple[st
         if raised and not (due and issubclass(raised[0], due[0])):
             text = f"{raised[0].__name__}: {raised[1]}"
             yield f"raises {without_numbers(text):.60}", f"{where} raises {text:.300}"
+        elif due and due[0] is not toolkit.Failure:
+            return  # Paddle itself fails in eager mode, so there is no result to be held to
         elif due and not raised:
             yield "does not raise", f"{where} does not raise {due[1]:.160}"
         for label in expected | found:

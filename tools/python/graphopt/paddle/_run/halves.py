@@ -78,8 +78,8 @@ def _read_zeros(op: paddle.pir.Operation, operand: Any) -> None:
 
 
 def contiguous(tensor: Tensor) -> Tensor:
-    """The executor ignores strides."""
-    return tensor.contiguous() if tensor._is_initialized() else tensor
+    """The executor ignores strides. `Tensor.contiguous` works in place, and would cut a view off its base."""
+    return tensor if not tensor._is_initialized() or tensor.is_contiguous() else tensor.clone().contiguous()
 
 
 class Half:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle.base import framework
+from paddle.base import core, framework
 from paddle.pir import Value
 from paddle.static import Program
 
@@ -56,7 +56,10 @@ class Reads:
             raise GraphoptError("a tensor inside paddle.static.nn's control flow has no data in a trace")
         with framework._dygraph_guard(self._eager_tracer), paddle.no_grad():
             inputs = {name: contiguous(each.tensor) for name, each in self._inputs.by_name.items()}
-            tensors = {name: tensor.get_tensor() for name, tensor in inputs.items()}
+            tensors = {
+                name: each.get_tensor() if each._is_initialized() else core.DenseTensor()
+                for name, each in inputs.items()
+            }
         generators = paddle.get_rng_state()
         try:
             with self._writes.applied([value]) as (latest,):
@@ -103,6 +106,6 @@ def _run(program: Program, tensors: Mapping[str, Any]) -> NDArray[Any]:
     given = {name: tensors[name] for name in half.reads}
     for name in half.may_write:
         if (original := given[name])._is_initialized():
-            given[name] = paddle.base.core.DenseTensor()
+            given[name] = core.DenseTensor()
             given[name]._copy_from(original, original._place())
     return np.array(half(given)["data"])

@@ -64,7 +64,8 @@ class Writes:
             self._require_recorded(target)
             is_outermost = paddle.pir.get_current_insertion_point().block().parent_op.id() == outermost
             if is_outermost and target.get_defining_op().name() != "builtin.parameter":
-                if not target.stop_gradient:  # eager mode would sometimes keep the old value's gradient
+                # Eager mode would sometimes keep the old value's gradient. `zeros_like` only has the flag.
+                if not (target.stop_gradient or target.get_defining_op().name().endswith("_like")):
                     raise GraphoptError("assign() overwrites a tensor with a gradient; use a new one")
                 self._note(target, new := paddle._C_ops.assign(source))
             else:

@@ -148,6 +148,15 @@ std::optional<TilingRule> find_tiling_rule(const Program& program, const std::ve
   const OpRecord* record = op.facts.effect == Effect::Pure ? framework_of(program).ops.match(op) : nullptr;
   if (record == nullptr || !record->tiling || op.results.empty() || !op.captured.empty()) return std::nullopt;
   const OpContext call{program, producers, op, *record};
+  // A result that may not be allocated can be tiled where it is made, but cannot be sliced.
+  const auto needs_unsafe_slice = [&](ValueId operand) {
+    const Op* source = call.producer(operand);
+    const OpRecord* maker = source == nullptr ? nullptr : framework_of(program).ops.match(*source);
+    return maker != nullptr && !maker->tiling &&
+           std::ranges::any_of(source->facts.unreliable,
+                               [&](Slot slot) { return source->results[slot] == operand; });
+  };
+  if (std::ranges::any_of(op.operands, needs_unsafe_slice)) return std::nullopt;
   TilingRule rule(call);
   if (!rule.is_void) record->tiling(call, rule);
   using Role = TilingRule::Role;

@@ -196,8 +196,8 @@ def test_nothing_is_copied_to_a_layer_that_does_not_match(tmp_path):
     trainer, tied = graphopt.paddle.load(save(tmp_path, linears()), tmp_path / "model"), linears()
     tied[1].weight = tied[0].weight
     for layer, message in [
-        (linears(last=5), r"'2\.weight' is float32\[8, 5\], but was saved as float32\[8, 4\]"),
-        (linears(order=(0, 1)), r"the saved layer had '2\.weight'"),
+        (linears(last=5), r"'2\.bias' is float32\[5\], but was saved as float32\[4\]"),
+        (linears(order=(0, 1)), r"the saved layer had '2\.bias'"),
         (linears(order=range(4)), r"this layer has '3\.weight'"),
         (tied, r"'0\.weight' and '1\.weight' are one tensor"),
     ]:

@@ -1,6 +1,7 @@
 """Tiled programs, trained by stock Paddle."""
 
 import numpy as np
+import paddle
 import pytest
 
 import graphopt.paddle
@@ -36,3 +37,18 @@ def test_an_mlp_is_cut_along_either_axis(tool, passes):
     expected, found = (train(path, prefix, [model.batch(0)]) for path in (original, tool.folder / "out.json"))
     for name, array in expected.items():
         assert np.linalg.norm(found[name] - array) <= 1e-5 * np.linalg.norm(array), name
+
+
+def test_the_mask_of_a_dropout_in_test_mode_is_not_sliced(tool):
+    """Paddle does not allocate it."""
+    layer = paddle.nn.Sequential(
+        paddle.nn.Linear(16, 64), paddle.nn.Dropout(), paddle.nn.Linear(64, 256), paddle.nn.GELU()
+    )
+    layer.eval()
+    x = paddle.randn([256, 16])
+    spec = [paddle.static.InputSpec(x.shape, name="x")]
+    path = graphopt.paddle.save_forward(tool.folder / "model", layer, spec, lambda y: y.square().mean())
+    tool.rewrite("backward{loss=loss},fit{budget=min tile effort=0.1}", path)
+    found = graphopt.paddle.load(tool.folder / "out.json", tool.folder / "model").step(x=x.numpy())
+    layer(x).square().mean().backward()
+    np.testing.assert_allclose(found[f"{layer[0].weight.name}@GRAD"], layer[0].weight.grad.numpy(), atol=1e-6)

@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 
 import graphopt.paddle
 import paddle_models
@@ -41,9 +42,8 @@ def test_an_mlp_is_cut_along_either_axis(tool, passes):
 
 def test_the_mask_of_a_dropout_in_test_mode_is_not_sliced(tool):
     """Paddle does not allocate it."""
-    layer = paddle.nn.Sequential(
-        paddle.nn.Linear(16, 64), paddle.nn.Dropout(), paddle.nn.Linear(64, 256), paddle.nn.GELU()
-    )
+    blocks = ((nn.Linear(16, 256), nn.GELU(), nn.Dropout(), nn.Linear(256, 16)) for _ in range(2))
+    layer = nn.Sequential(*(each for block in blocks for each in block))
     layer.eval()
     x = paddle.randn([256, 16])
     spec = [paddle.static.InputSpec(x.shape, name="x")]

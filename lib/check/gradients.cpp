@@ -126,11 +126,14 @@ std::size_t count_kept_gradients(const Comparison& comparison, const std::vector
     const auto input = a.inputs.find(state.name);
     if (input == a.inputs.end()) continue;
     const std::vector<OpId>& writers = input->second.writers;
-    if (writers.empty()) return 0;
+    if (std::ranges::none_of(writers, [&](OpId writer) { return roles.is_update(writer); })) return 0;
     for (const OpId writer : writers) {
-      if (!roles.is_update(writer)) return 0;
-      // A parameter must still move by its own gradient.
       const Op& op = a.program.ops[writer];
+      // B must make any other write just as A does.
+      const auto is_made_in_b = [&](ValueId result) { return is_in_b(a.of_value[result]); };
+      if (!roles.is_update(writer) && (op.results.empty() || !std::ranges::all_of(op.results, is_made_in_b)))
+        return 0;
+      // A parameter must still move by its own gradient.
       const bool is_its_parameter =
           op.facts.update && op.operands[op.facts.update->parameter] == input->second.value;
       if (is_its_parameter &&

@@ -25,9 +25,10 @@ Inferred as_declared(const Type& type) {
   return value;
 }
 
+// A negative size is no answer: it is Paddle's -1, or that of an op which cannot run.
 void fill(Sizes& dims, const Sizes& found) {
   for (std::size_t axis = 0; dims.size() == found.size() && axis < dims.size(); ++axis) {
-    if (dims[axis].is_unknown() && !found[axis].is_unknown())
+    if (dims[axis].is_unknown() && !found[axis].is_unknown() && found[axis].high() >= 0)
       dims[axis] = found[axis].low() < 0 ? maximum(found[axis], 0) : found[axis];
   }
 }

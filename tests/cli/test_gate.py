@@ -110,3 +110,11 @@ def test_other_formats_are_named(tool, text, named):
 )
 def test_a_number_that_would_be_taken_for_another_is_refused(tool, mlp, passes, message):
     assert message in tool(f"--passes={passes}", mlp, "out.json", status=2).stderr
+
+
+def test_a_parameter_that_another_op_may_write_is_averaged(tool, mlp):
+    program = Pir(mlp)
+    program.find("matmul_grad")[2]["#"] = "1.acme_grad_"
+    report = tool.rewrite("dgc", program.write(tool.folder / "in.json"))
+    assert "another op may write it during the step" in [each["detail"] for each in report["decisions"]]
+    assert tool.json("verify", "in.json", "out.json", "--updates-may-differ")["accepted"]

@@ -163,3 +163,10 @@ def test_a_size_with_no_bound_is_named_and_passes_no_limit(tool):
     assert "no bound is known" in (tool.folder / "page.html").read_text()
     tool("--passes=fit{budget=1GiB}", "in.json", "out.json", status=4)
     tool("stats", "in.json", "--max-peak=1", status=1)
+
+
+def test_a_reshape_by_two_open_sizes_is_not_taken_for_empty(tool):
+    program = build(lambda x: x.reshape([-1, x.sum().astype("int64")]).tanh(), [(5, 7)], False)
+    serialize_pir_program(program, str(tool.folder / "in.json"))
+    (place,) = tool.json("stats", "in.json")["unbounded_ops"]
+    assert "pd_op.reshape" in place

@@ -25,14 +25,16 @@ from paddle_open_models import OPEN_MODELS
 def print_row(
     name: str, predicted: int, trainer: graphopt.paddle.TrainingProgram, batch: Mapping[str, ArrayLike]
 ) -> None:
-    measured = statistics.median(working_peaks(trainer, batch, 5))
-    print(
-        f"| {name} | {predicted / MIB:.2f} | {measured / MIB:.2f} | {predicted / measured:.2f} |", flush=True
-    )
+    peaks = working_peaks(trainer, batch, 9)
+    cells = (f"{each / MIB:.2f} ({predicted / each:.2f})" for each in (min(peaks), statistics.median(peaks)))
+    print(f"| {name} | {predicted / MIB:.2f} | {' | '.join(cells)} |", flush=True)
 
 
 def measure_export(path: Path, folder: Path) -> None:
-    random, state, batch, dims = np.random.default_rng(0), {}, {}, {}
+    random = np.random.default_rng(0)
+    state: dict[str, ArrayLike] = {}
+    batch: dict[str, ArrayLike] = {}
+    dims: dict[str, int] = {}
     program = parse_program(path.read_bytes())
     for op in program.global_block().ops:
         if op.name() in ("builtin.parameter", "pd_op.data"):
@@ -51,7 +53,7 @@ def measure_export(path: Path, folder: Path) -> None:
 
 
 def main(exports: list[Path]) -> None:
-    print("| Model | Predicted MiB | Measured MiB | Ratio |\n|---|---|---|---|")
+    print("| Model | Predicted MiB | Lowest of nine steps | Median |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for path in exports:
             measure_export(path, Path(folder))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 
 import numpy as np
 import paddle
@@ -48,6 +49,16 @@ def test_the_known_large_cases_are_modelled_and_warned_of(tmp_path, make, shape)
     assert "scratch is estimated" in report["passes"][0]["warnings"][0]
 
 
+@pytest.fixture
+def one_core():
+    """With a core of its own, Paddle's thread that frees memory is an op late at nearly every step."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.usefixtures("one_core")
 @pytest.mark.parametrize("name", OPEN_MODELS)
 def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
     model = OPEN_MODELS[name]

@@ -13,26 +13,13 @@ from paddle.static import InputSpec
 from safetensors.numpy import load_file, save_file
 
 import graphopt.paddle
-from paddle_op_cases import CASES, RANDOM, WITH_GRADIENTS, ops
+from paddle_op_cases import CASES, RANDOM, WITH_GRADIENTS, program_of
 from pir import NewPir
 
 
 def build(name, path):
     function, *shapes = CASES.get(name) or [RANDOM[name]]
-    program = paddle.static.Program()
-    paddle.enable_static()
-    try:
-        with paddle.static.program_guard(program):
-            arguments = [paddle.static.data(f"x{i}", shape) for i, shape in enumerate(shapes)]
-            for argument in arguments:
-                argument.stop_gradient = name not in WITH_GRADIENTS
-            results = [function(*arguments)]
-            if name in WITH_GRADIENTS:
-                results += paddle.static.gradients(fn.sigmoid(results[0]), arguments)
-            for i, result in enumerate(results):
-                ops.fetch(result, f"y{i}", i)
-    finally:
-        paddle.disable_static()
+    program = program_of(function, shapes, name in WITH_GRADIENTS, fetches=True)
     serialize_pir_program(program, str(path))
 
 

@@ -6,30 +6,14 @@ import numpy as np
 import paddle
 import pytest
 from paddle.base.core import serialize_pir_program
-from paddle.nn import functional as fn
 
 import paddle_op_cases
 import paddle_shape_cases
+from paddle_op_cases import program_of
 from pir import NewPir, Pir
 
 WITH_GRADIENTS = paddle_op_cases.WITH_GRADIENTS | paddle_shape_cases.WITH_GRADIENTS
 CASES = paddle_op_cases.CASES | paddle_shape_cases.FORWARD_ONLY | WITH_GRADIENTS
-
-
-def build(function, shapes, differentiates):
-    program = paddle.static.Program()
-    paddle.enable_static()
-    try:
-        with paddle.static.program_guard(program):
-            arguments = [paddle.static.data(f"x{i}", shape) for i, shape in enumerate(shapes)]
-            for argument in arguments:
-                argument.stop_gradient = not differentiates
-            result = function(*arguments)
-            if differentiates:
-                paddle.static.gradients(fn.sigmoid(result), arguments)
-    finally:
-        paddle.disable_static()
-    return program
 
 
 def real_shapes(program, shapes, values):
@@ -106,7 +90,7 @@ def assert_as_declared(tool, path):
 @pytest.mark.parametrize("name", CASES)
 def test_each_op_has_paddles_shape(tool, name):
     function, *shapes = CASES[name]
-    program = build(function, shapes, name in WITH_GRADIENTS)
+    program = program_of(function, shapes, name in WITH_GRADIENTS)
     serialize_pir_program(program, str(tool.folder / "static.json"))
     assert_as_declared(tool, tool.folder / "static.json")
     compared = inferred_and_real(tool, program, shapes)
@@ -120,7 +104,7 @@ def test_a_whole_step_has_paddles_shapes(tool, testdata, name):
 
 @pytest.mark.parametrize("name", paddle_shape_cases.BOUNDED)
 def test_a_size_that_depends_on_data_is_taken_at_its_largest(tool, name):
-    program = build(paddle_shape_cases.BOUNDED[name], [(5, 7)], False)
+    program = program_of(paddle_shape_cases.BOUNDED[name], [(5, 7)], False)
     assert [each for each in inferred_and_real(tool, program, [(5, 7)]) if each[1] != each[2]] == []
 
 
@@ -133,7 +117,7 @@ def test_peak_formulas_hold_at_other_sizes(tool):
             + paddle.ones([length // 2]).sum()
         )
 
-    serialize_pir_program(build(attend, [(-1, -1, 8)], True), str(tool.folder / "in.json"))
+    serialize_pir_program(program_of(attend, [(-1, -1, 8)], True), str(tool.folder / "in.json"))
     report = tool.json("in.json", "out.json", "--dim=batch=2,x0.1=16", "--peak-formulas")
     sizes = {"batch": 3, "x0.1": 101}
     sums = report["after"]["peak_formulas"]["total"]
@@ -166,7 +150,7 @@ def test_a_size_with_no_bound_is_named_and_passes_no_limit(tool):
 
 
 def test_a_reshape_by_two_open_sizes_is_not_taken_for_empty(tool):
-    program = build(lambda x: x.reshape([-1, x.sum().astype("int64")]).tanh(), [(5, 7)], False)
+    program = program_of(lambda x: x.reshape([-1, x.sum().astype("int64")]).tanh(), [(5, 7)], False)
     serialize_pir_program(program, str(tool.folder / "in.json"))
     (place,) = tool.json("stats", "in.json")["unbounded_ops"]
     assert "pd_op.reshape" in place

@@ -8,6 +8,24 @@ M, IMAGE, LINE, VOLUME = (5, 7), (2, 4, 6, 5), (2, 4, 9), (2, 2, 4, 5, 3)
 ops = paddle._C_ops
 
 
+def program_of(function, shapes, differentiates, fetches=False):
+    program = paddle.static.Program()
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(program):
+            arguments = [paddle.static.data(f"x{i}", shape) for i, shape in enumerate(shapes)]
+            for argument in arguments:
+                argument.stop_gradient = not differentiates
+            results = [function(*arguments)]
+            if differentiates:
+                results += paddle.static.gradients(fn.sigmoid(results[0]), arguments)
+            for i, result in enumerate(results if fetches else []):
+                ops.fetch(result, f"y{i}", i)
+    finally:
+        paddle.disable_static()
+    return program
+
+
 def positions(x, limit):
     x = x * 1
     x.stop_gradient = True

@@ -230,3 +230,25 @@ def test_a_finished_or_dropped_call_holds_no_memory(goes_back):
         assert allocated_memory() <= before + 2**16
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("written", ["nothing", "result", "view", "argument"])
+def test_a_write_that_eager_mode_would_pass_to_a_view_is_refused(wrap, written):
+    class Viewing(Net):
+        def forward(self, x, scale):
+            hidden = self.a(x) + 1
+            return hidden, hidden.reshape([-1]), scale.reshape([-1])
+
+    def script(wrap):
+        net, scale = Viewing(), paddle.ones([2, 4])
+        hidden, view, flat_scale = wrap(net)(paddle.ones([2, 4]), scale)
+        if written != "nothing":
+            {"result": hidden, "view": view, "argument": scale}[written].scale_(paddle.to_tensor(2.0))
+        (hidden.sum() + (view * view * flat_scale).sum()).backward()
+        return [net.a.weight.grad]
+
+    if written == "nothing":
+        assert_as_eager(script, wrap)
+    else:
+        with pytest.raises(Exception, match="shares its memory with a result"):
+            script(wrap)

@@ -26,7 +26,7 @@ _Layer = TypeVar("_Layer", bound=paddle.nn.Layer)
 _MANY_PLANS = 10
 _ASSUMES = (
     "the layer's Python and Paddle's functions give the same ops in a trace as in eager mode",
-    "the script does not write to one result in order to change another that is a view of it",
+    "with no backward pass after it, no write to a result is meant to change a view of that result",
 )
 
 

@@ -19,7 +19,7 @@ from paddle.static import Program
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import replaced
-from graphopt.paddle._run.barrier import stamp
+from graphopt.paddle._run.barrier import Watch, stamp
 from graphopt.paddle._trace.assignments import Assignments
 from graphopt.paddle._trace.escapes import Escapes
 from graphopt.paddle._trace.inputs import Input, Inputs
@@ -28,7 +28,7 @@ from graphopt.paddle._trace.nests import change_leaves
 from graphopt.paddle._trace.reads import Reads
 from graphopt.paddle._trace.refusals import untraceable_refused
 from graphopt.paddle._trace.tracing import layers_adding_ops
-from graphopt.paddle._trace.writes import Writes
+from graphopt.paddle._trace.writes import Writes, base_of
 
 _TRACING_ERRORS = (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError)
 _kept_programs: list[Program] = []  # whose values could not be replaced, and would dangle
@@ -138,6 +138,10 @@ class Trace:
         outputs = {value.hash(): value for value in latest if self._inputs.tensor_of(value) is None}
         self._outputs = sorted(outputs.values(), key=lambda each: (each.get_defining_op().id(), each.index()))
         self._inner = [not (value.stop_gradient or value.use_empty()) for value in self._outputs]
+        views: dict[int, list[int | Tensor]] = {each.value.hash(): [each.tensor] for each in inputs}
+        for column, value in enumerate(self._outputs):
+            views.setdefault(base_of(value).hash(), []).append(column)
+        self._views = [each for group in views.values() if len(group) > 1 for each in group]
         self.differentiates = paddle.is_grad_enabled() and not all(
             each.stop_gradient for each in self._outputs
         )
@@ -159,11 +163,15 @@ class Trace:
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         tensors = {value.hash(): tensor for value, tensor in zip(self._outputs, outputs, strict=False)}
+        for each, value in self._written:
+            each.tensor[...] = tensors[value.hash()]
+        if self._views and self.differentiates:
+            _refuse_writes(
+                [outputs[each] if isinstance(each, int) else each for each in self._views], outputs
+            )
         for tensor, is_inner in zip(outputs, self._inner, strict=False):
             if is_inner:
                 tensor.register_hook = tensor.retain_grads = _refuse_inner_gradient
-        for each, value in self._written:
-            each.tensor[...] = tensors[value.hash()]
         computed = {key: tensors.get(value.hash()) for key, value in self._latest.items()}
         if not self._escapes.replace(computed | self._given_back()):
             _kept_programs.append(self._program)
@@ -196,6 +204,24 @@ def _require_writable(written: Input, value: Value, inputs: Sequence[Input]) -> 
             "a tensor is written in place, and shares its memory with another that the layer reads; "
             "write to a clone()"
         )
+
+
+def _refuse_writes(views: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Eager mode's `views` share memory, and the program's do not. The backward pass looks for a write."""
+    watch = Watch({str(index): each.detach() for index, each in enumerate(views)})
+
+    def check(gradient: Tensor) -> Tensor:
+        if watch.changed():
+            raise GraphoptError(
+                "a tensor was written in place, and in eager mode shares its memory "
+                "with a result of the layer; write to a clone()"
+            )
+        watch.end()
+        return gradient
+
+    for each in outputs:
+        if not each.stop_gradient:
+            each.register_hook(check)
 
 
 def _refuse_inner_gradient(*_: Any) -> NoReturn:

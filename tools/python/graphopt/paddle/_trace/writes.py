@@ -171,6 +171,13 @@ class Writes:
         return results
 
 
+def base_of(value: Value) -> Value:
+    """The value whose memory `value` would have in eager mode."""
+    while value.get_defining_op().name() in _VIEWS:
+        value = value.get_defining_op().operand_source(0)
+    return value
+
+
 def _is_input(value: Value) -> bool:
     return value.get_defining_op().name() in ("pd_op.data", "builtin.parameter")
 
@@ -183,10 +190,7 @@ def _other_views(write: _Write) -> list[Value]:
     """The values from before the write that would share its memory in eager mode."""
     if write.is_flag:
         return []
-    base = write.old
-    while base.get_defining_op().name() in _VIEWS:
-        base = base.get_defining_op().operand_source(0)
-    views = [base]
+    views = [base_of(write.old)]
     for view in views:
         for op in view.all_used_ops():
             if op.name() in _VIEWS and op.id() < write.moment and op.operand_source(0).is_same(view):

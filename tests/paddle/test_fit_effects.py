@@ -232,23 +232,54 @@ def test_a_finished_or_dropped_call_holds_no_memory(goes_back):
         gc.enable()
 
 
+def test_an_einsum_is_differentiated(wrap):
+    def script(wrap):
+        net = Net(lambda _, h: paddle.einsum("ij,jd->id", paddle.einsum("id,jd->ij", h, h.sin()), h))
+        y = wrap(net)(paddle.arange(12.0).reshape([3, 4]) / 9)
+        y.square().sum().backward()
+        return [y, net.a.weight.grad]
+
+    assert_as_eager(script, wrap)
+
+
+VIEWS = {
+    "reshape": lambda h: h.reshape([-1]),
+    "chain": lambda h: h.T[1:3].unsqueeze(0).flatten(0, 1)[1:].squeeze(0),
+    "stride": lambda h: h[:, ::2],
+    "row": lambda h: h[1],
+    "split": lambda h: h.split([1, 3], 1)[1],
+    "chunk": lambda h: h.chunk(2, 1)[1],
+    "unbind": lambda h: h.unbind(1)[2],
+    "diagonal": lambda h: h.diagonal(1),
+    "detach": lambda h: h.detach(),
+    "expand": lambda h: h.expand([1, 2, 4]),
+}
+
+
 @pytest.mark.parametrize("written", ["nothing", "result", "view", "argument"])
-def test_a_write_that_eager_mode_would_pass_to_a_view_is_refused(wrap, written):
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_write_reaches_the_views_that_it_would_in_eager_mode(wrap, kind, written):
     class Viewing(Net):
         def forward(self, x, scale):
             hidden = self.a(x) + 1
-            return hidden, hidden.reshape([-1]), scale.reshape([-1])
+            return hidden, VIEWS[kind](hidden), VIEWS[kind](scale)
 
     def script(wrap):
-        net, scale = Viewing(), paddle.ones([2, 4])
-        hidden, view, flat_scale = wrap(net)(paddle.ones([2, 4]), scale)
+        net, scale = Viewing(), paddle.arange(8.0).reshape([2, 4])
+        hidden, view, part = wrap(net)(paddle.ones([2, 4]), scale)
         if written != "nothing":
             {"result": hidden, "view": view, "argument": scale}[written].scale_(paddle.to_tensor(2.0))
-        (hidden.sum() + (view * view * flat_scale).sum()).backward()
-        return [net.a.weight.grad]
+        (hidden.sum() + (view * view * part).sum()).backward()
+        return [net.a.weight.grad, hidden, view, scale, part]
 
-    if written == "nothing":
-        assert_as_eager(script, wrap)
-    else:
-        with pytest.raises(Exception, match="shares its memory with a result"):
-            script(wrap)
+    assert_as_eager(script, wrap)
+
+
+def test_a_view_at_a_place_that_a_tensor_decides_is_refused(wrap):
+    class Viewing(Net):
+        def forward(self, x):
+            hidden = self.a(x)
+            return hidden, paddle.slice(hidden, [1], [x.sum().astype("int64") % 3], [4])
+
+    with pytest.raises(GraphoptError, match="return a clone"):
+        wrap(Viewing())(paddle.ones([2, 4]))

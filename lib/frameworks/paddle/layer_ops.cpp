@@ -136,6 +136,15 @@ void einsum(Lowering& call) {
   }
 }
 
+// Its gradient op reads tuples of tensors whose declared types are wrong, and which `split` could not save.
+// So the backward pass makes them anew, from the operands.
+std::vector<ValueId> einsum_gradient(const GradientCall& call) {
+  Op again = call.op;
+  for (ValueId& result : again.results) result = call.builder.add_value_like(result, "again");
+  append(call.builder, again);
+  return call_gradient_op({call.builder, again, call.wanted, call.of_result});
+}
+
 void einsum_grad(Lowering& call) {
   const std::vector<Lettered> all = lettered(call, call.members(0), call.in(2));
   const std::vector<View> results = call.out_members();
@@ -281,7 +290,7 @@ void add_layer_ops(OpTable& ops) {
   ops.add("linear_v2_grad", {.lower = linear_grad});
   ops.add("dot", {.lower = [](C c) { sum_over(c.emit, c.out(), c.in(0) * c.in(1), c.in(0), {-1}, false); }});
   ops.add("dot_grad", {.lower = dot_grad});
-  ops.add("einsum", {.lower = einsum});
+  ops.add("einsum", {.lower = einsum, .gradient = einsum_gradient});
   ops.add("einsum_grad", {.lower = einsum_grad});
   ops.add("rnn", {.refine = refine_rnn, .lower = rnn, .gradient = rnn_gradient});
   ops.add("rnn_grad", {.lower = rnn_grad});

@@ -24,10 +24,7 @@ from graphopt.paddle._trace.nests import leaves_of
 _Layer = TypeVar("_Layer", bound=paddle.nn.Layer)
 
 _MANY_PLANS = 10
-_ASSUMES = (
-    "the layer's Python and Paddle's functions give the same ops in a trace as in eager mode",
-    "with no backward pass after it, no write to a result is meant to change a view of that result",
-)
+_ASSUMES = "the layer's Python and Paddle's functions give the same ops in a trace as in eager mode"
 
 
 def fit(
@@ -131,7 +128,7 @@ class _Fitted:
         if plans_before < _MANY_PLANS <= self._planner.plans_made:
             warnings.warn(
                 f"{type(layer).__name__} has been planned {_MANY_PLANS} times: every new path through it or "
-                "NumPy array needs a plan, as does every new shape if the plan has tiles; "
+                "NumPy array needs a plan, as does every new shape at the lowest peak; "
                 "pad batches, and pass data as tensors",
                 GraphoptWarning,
                 stacklevel=8,
@@ -157,7 +154,7 @@ class _Fitted:
             [*entry.get("notes", []), *entry.get("warnings", [])],
             plan.report,
             plan,
-            [*_ASSUMES, *proof.get("assumes", [])],
+            [_ASSUMES, *proof.get("assumes", [])],
         )
         if earlier is None and not self._quiet and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
             say(self.report.line())

@@ -6,6 +6,7 @@ outputs, and are replaced by tensors when the program has run.
 
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ from paddle.static import Program
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import replaced
-from graphopt.paddle._run.barrier import Watch, stamp
+from graphopt.paddle._run.barrier import stamp
 from graphopt.paddle._trace.assignments import Assignments
 from graphopt.paddle._trace.escapes import Escapes
 from graphopt.paddle._trace.inputs import Input, Inputs
@@ -28,7 +29,8 @@ from graphopt.paddle._trace.nests import change_leaves
 from graphopt.paddle._trace.reads import Reads
 from graphopt.paddle._trace.refusals import untraceable_refused
 from graphopt.paddle._trace.tracing import layers_adding_ops
-from graphopt.paddle._trace.writes import Writes, base_of
+from graphopt.paddle._trace.views import VIEWS, base_of, view_taker
+from graphopt.paddle._trace.writes import Writes
 
 _TRACING_ERRORS = (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError)
 _kept_programs: list[Program] = []  # whose values could not be replaced, and would dangle
@@ -135,13 +137,23 @@ class Trace:
         for each, value in self._written:
             _require_writable(each, value, inputs)
         self._latest = dict(zip(self._escaped, latest[len(data) :], strict=True))
-        outputs = {value.hash(): value for value in latest if self._inputs.tensor_of(value) is None}
+        # Values that share memory are taken as views, in eager mode, of one tensor.
+        seen = {value.hash(): value for value in (*(each.value for each in inputs), *latest)}
+        sharers = Counter(base_of(value).hash() for value in seen.values())
+        views = {
+            key: value
+            for key, value in seen.items()
+            if sharers[base := base_of(value).hash()] > 1 and base != key
+        }
+        self._views = {key: (base_of(value), view_taker(value)) for key, value in views.items()}
+        wanted = [base_of(value) if value.hash() in views else value for value in latest]
+        outputs = {value.hash(): value for value in wanted if self._inputs.tensor_of(value) is None}
         self._outputs = sorted(outputs.values(), key=lambda each: (each.get_defining_op().id(), each.index()))
-        self._inner = [not (value.stop_gradient or value.use_empty()) for value in self._outputs]
-        views: dict[int, list[int | Tensor]] = {each.value.hash(): [each.tensor] for each in inputs}
-        for column, value in enumerate(self._outputs):
-            views.setdefault(base_of(value).hash(), []).append(column)
-        self._views = [each for group in views.values() if len(group) > 1 for each in group]
+        self._inner = [
+            value.hash()
+            for value in (*self._outputs, *views.values())
+            if not value.stop_gradient and _is_computed_from(value)
+        ]
         self.differentiates = paddle.is_grad_enabled() and not all(
             each.stop_gradient for each in self._outputs
         )
@@ -165,13 +177,11 @@ class Trace:
         tensors = {value.hash(): tensor for value, tensor in zip(self._outputs, outputs, strict=False)}
         for each, value in self._written:
             each.tensor[...] = tensors[value.hash()]
-        if self._views and self.differentiates:
-            _refuse_writes(
-                [outputs[each] if isinstance(each, int) else each for each in self._views], outputs
-            )
-        for tensor, is_inner in zip(outputs, self._inner, strict=False):
-            if is_inner:
-                tensor.register_hook = tensor.retain_grads = _refuse_inner_gradient
+        bases = tensors | {value.hash(): each.tensor for each, value in self._written}
+        for key, (base, take) in self._views.items():
+            tensors[key] = take(bases[base.hash()] if base.hash() in bases else self._inputs.tensor_of(base))
+        for key in self._inner:
+            tensors[key].register_hook = tensors[key].retain_grads = _refuse_inner_gradient
         computed = {key: tensors.get(value.hash()) for key, value in self._latest.items()}
         if not self._escapes.replace(computed | self._given_back()):
             _kept_programs.append(self._program)
@@ -206,22 +216,11 @@ def _require_writable(written: Input, value: Value, inputs: Sequence[Input]) -> 
         )
 
 
-def _refuse_writes(views: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Eager mode's `views` share memory, and the program's do not. The backward pass looks for a write."""
-    watch = Watch({str(index): each.detach() for index, each in enumerate(views)})
-
-    def check(gradient: Tensor) -> Tensor:
-        if watch.changed():
-            raise GraphoptError(
-                "a tensor was written in place, and in eager mode shares its memory "
-                "with a result of the layer; write to a clone()"
-            )
-        watch.end()
-        return gradient
-
-    for each in outputs:
-        if not each.stop_gradient:
-            each.register_hook(check)
+def _is_computed_from(value: Value) -> bool:
+    """Whether an op reads the value or a view of it, other than to take a view."""
+    return any(
+        op.name() not in VIEWS or any(map(_is_computed_from, op.results())) for op in value.all_used_ops()
+    )
 
 
 def _refuse_inner_gradient(*_: Any) -> NoReturn:

@@ -18,18 +18,13 @@ from paddle.utils import inplace_utils
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import replaced
 from graphopt.paddle._trace.escapes import PrivateValue
+from graphopt.paddle._trace.views import VIEWS, base_of
 
 WRITTEN_OPERAND = {
     "pd_op.set_value_": 0,
     "pd_op.set_value_with_tensor_": 0,
     "pd_op.index_put_": 0,
     "pd_op.assign_out_": 1,
-}
-_VIEWS = {
-    *inplace_utils.stride_ops,
-    *(f"pd_op.{name}" for name in ("share_data_", "view_shape", "view_dtype", "as_strided", "as_complex")),
-    *(f"pd_op.{name}" for name in ("expand", "tensor_unfold", "split_with_num")),
-    "builtin.split",
 }
 
 
@@ -171,13 +166,6 @@ class Writes:
         return results
 
 
-def base_of(value: Value) -> Value:
-    """The value whose memory `value` would have in eager mode."""
-    while value.get_defining_op().name() in _VIEWS:
-        value = value.get_defining_op().operand_source(0)
-    return value
-
-
 def _is_input(value: Value) -> bool:
     return value.get_defining_op().name() in ("pd_op.data", "builtin.parameter")
 
@@ -193,6 +181,6 @@ def _other_views(write: _Write) -> list[Value]:
     views = [base_of(write.old)]
     for view in views:
         for op in view.all_used_ops():
-            if op.name() in _VIEWS and op.id() < write.moment and op.operand_source(0).is_same(view):
+            if op.name() in VIEWS and op.id() < write.moment and op.operand_source(0).is_same(view):
                 views += op.results()
     return [view for view in views if not view.is_same(write.old)]

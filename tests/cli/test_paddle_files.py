@@ -2,7 +2,7 @@
 
 import pytest
 
-from pir import Pir, attribute, set_attribute
+from pir import NewPir, Pir, attribute, set_attribute
 
 
 @pytest.fixture
@@ -83,3 +83,17 @@ def test_offload_composes_and_says_when_it_saves_nothing(tool, testdata):
     report = tool.json("--passes=offload{target=cpu}", path, "out.json")
     assert report["after"]["peak_bytes"] >= 0.98 * report["before"]["peak_bytes"]
     assert "save nothing" in report["passes"][0]["notes"][1]
+
+
+def test_a_custom_op_may_write_its_operand_whatever_its_name(tool):
+    for name, is_read_first in (("before.json", True), ("after.json", False)):
+        program = NewPir()
+        (h,) = program.add("sin", [program.data("x", [8])], [("f32", [8])], {})
+        if not is_read_first:
+            program.add("acme_quantize", [h], [("f32", [1])], {})
+        (y,) = program.add("tanh", [h], [("f32", [8])], {})
+        if is_read_first:
+            program.add("acme_quantize", [h], [("f32", [1])], {})
+        program.add("fetch", [y], [("f32", [8])], {"name": "y", "col": 0})
+        program.write(tool.folder / name)
+    assert tool.json("verify", "before.json", "after.json", status=4)["verdict"] == "unknown"

@@ -6,10 +6,10 @@
 namespace graphopt::paddle {
 namespace {
 
-// Paddle's convention, which custom ops follow too: only a name that ends in `_` works in place.
+// A custom op's kernel is free to write any operand, whatever its name says.
 bool may_work_in_place(const std::string& name) {
   const OpRecord* record = framework().ops.find(name);
-  if (record == nullptr) return name.ends_with('_') || name == "pd_op.share_var";
+  if (record == nullptr) return !name.starts_with("cf.");
   return record->facts.effect == Effect::Unknown || !record->facts.writes.empty();
 }
 
@@ -67,7 +67,8 @@ void declare(Program& program, OpId id) {
 }  // namespace
 
 Facts undefined_op_facts(const Op& op) {
-  const bool writes = may_work_in_place(op.name) || std::ranges::any_of(op.nested_ops, may_work_in_place);
+  const bool writes = op.nested_ops.empty() ? may_work_in_place(op.name)
+                                            : std::ranges::any_of(op.nested_ops, may_work_in_place);
   return {.effect = writes ? Effect::Unknown : Effect::Ordered,
           .kind = op.name.ends_with("_grad") ? OpKind::Gradient : OpKind::Other};
 }

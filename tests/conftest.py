@@ -39,9 +39,9 @@ class Tool:
     def json(self, *words, status=0):
         return json.loads(self(*words, "--json", status=status).stdout)
 
-    def rewrite(self, passes, source, target="out.json"):
+    def rewrite(self, passes, source, target="out.json", *flags):
         """The report of the last pass."""
-        return self.json(f"--passes={passes}", source, target)["passes"][-1]
+        return self.json(f"--passes={passes}", source, target, *flags)["passes"][-1]
 
     def ops(self, path="out.json"):
         return self.json("print", path)["ops"]

@@ -96,6 +96,29 @@ std::int64_t peak_without_scratch(const Program& program) {
   return std::ranges::max(live_bytes(program, Liveness(program), false));
 }
 
+std::int64_t peak_with_late_frees(const Program& program) {
+  constexpr std::int64_t kFewBytes = 1024;  // an op that makes no more ends before that thread wakes
+  Liveness liveness(program);
+  std::vector<OpId> next_to_allocate(program.ops.size() + 2, program.op_count());
+  for (const Storage& storage : liveness.storages.all) {
+    if (storage.defined_at != kNone && storage.bytes > kFewBytes)
+      next_to_allocate[storage.defined_at] = storage.defined_at;
+  }
+  for (OpId id = program.op_count(); id-- > 0;)
+    next_to_allocate[id] = std::min(next_to_allocate[id], next_to_allocate[id + 1]);
+  std::vector<bool> is_reused(liveness.last_read.size());
+  for (const ValueId operand : liveness.reused) {
+    if (operand != kNone) is_reused[liveness.storages.of_value[operand][0]] = true;
+  }
+  for (StorageId id = 0; id < is_reused.size(); ++id) {
+    OpId& last = liveness.last_read[id];
+    if (!is_reused[id] && last < program.op_count()) last = next_to_allocate[last + 1];
+  }
+  std::vector<std::int64_t> live = live_bytes(program, liveness, false);
+  for (OpId id = 0; id < program.op_count(); ++id) live[id] += program.ops[id].facts.scratch_bytes;
+  return std::ranges::max(live);
+}
+
 Memory measure_memory(const Program& program, const Phases& phases) {
   const Liveness liveness(program);
   std::vector<std::int64_t> live = live_bytes(program, liveness, false);

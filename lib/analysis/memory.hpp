@@ -52,6 +52,10 @@ std::vector<ValueId> find_reuses(const Program& program);
 /// The peak of the values alone, which is what the runtime's arena holds.
 std::int64_t peak_without_scratch(const Program& program);
 
+/// The peak if each storage is freed only after the next op that allocates. On a CPU Paddle frees on another
+/// thread, which is about that late.
+std::int64_t peak_with_late_frees(const Program& program);
+
 Memory measure_memory(const Program& program, const Phases& phases);
 inline Memory measure_memory(const Program& program) {
   return measure_memory(program, infer_phases(program));

@@ -16,6 +16,7 @@ Stats gather_stats(const Program& program, const Device& device) {
               .unbound = program.unbound,
               .unbounded = program.unbounded};
   if (stats.memory.peak_op != kNone) stats.peak_place = program.place(stats.memory.peak_op);
+  if (program.dialect == Dialect::Paddle) stats.late_peak = peak_with_late_frees(program);
   std::set<std::string> unknown;
   std::set<std::int64_t> segments;
   bool has_clones = false;

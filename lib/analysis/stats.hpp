@@ -16,6 +16,7 @@ struct Stats {
   std::array<std::size_t, 3> in_phase{};  ///< By Phase.
   Memory memory;
   std::string peak_place;
+  std::optional<std::int64_t> late_peak;  ///< Of a Paddle program, by `peak_with_late_frees`.
   Cost cost;
   std::string hardware;                ///< The preset that `cost` is for, if any.
   std::size_t unapplied_segments = 0;  ///< Marked for recomputation, in a program that recomputes nothing.

@@ -155,7 +155,8 @@ class Numberer {
 
   TermId read_shape(ValueId value) {
     const Type& type = program_.type_of(value);
-    if (type.is_tensor() && !type.is_dynamic() && !is_overwritten(value))
+    const bool is_known = !type.is_dynamic() || (program_.has_inferred_names && shape_of(type));
+    if (type.is_tensor() && is_known && !is_overwritten(value))
       return atom("the shape " + type_text(program_, value));
     return make(Kind::ShapeOf, 0, std::array{read(value)}, value);
   }
@@ -198,7 +199,8 @@ class Numberer {
     std::vector<TermId> operands;
     for (const ValueId value : open_packs(program_, producers_, op)) operands.push_back(read_operand(value));
     // One operand may have been simplified, and cannot have been reordered.
-    if (operands.size() == 1 && op.facts.shape_only.empty() && terms_[arguments_[0]].kind != Kind::Tuple)
+    if (operands.size() == 1 && op.facts.shape_only.empty() && op.facts.kind != OpKind::Unpack &&
+        terms_[arguments_[0]].kind != Kind::Tuple)
       operands = arguments_;
     call(op);
     std::vector<TermId> results;

@@ -28,6 +28,7 @@ void check_options(const Program& input, const FitOptions& options, const PassSe
     fail("free_memory: give one size for each GPU; the program has {}", count_of(input.gpu_count(), "GPU"));
   if (options.preferred.size() > 1 && options.preferred.size() != budget.sizes.size())
     fail("prefer: give one size, or one for each of free_memory");
+  if (options.frees_late && budget.is_of_gpus()) fail("late_frees: it goes with budget");
   if (options.is_outgrown && !options.margins) fail("outgrown: it goes with margins");
 }
 

@@ -29,6 +29,7 @@ struct FitOptions {
   std::vector<std::int64_t> preferred;  ///< Lower sizes than the budget's, which are tried first.
   bool margins = false;
   bool is_outgrown = false;  ///< Batches have outgrown an earlier plan, so this one leaves them more room.
+  bool frees_late = false;
   bool or_lowest = false;
   std::optional<std::int64_t> host_bytes;
   std::vector<std::string> keep;  ///< Selectors, as are the next two.

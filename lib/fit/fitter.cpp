@@ -73,10 +73,22 @@ FitOutcome Fitter::fit(const std::vector<Aim>& aims) {
 
 FitOutcome Fitter::fit_together(const Aim& aim) {
   const std::int64_t budget = aim.sizes[0];
-  if (unplanned_ != nullptr && measure_memory(*unplanned_).peak <= budget) return {.budget = budget};
+  const auto excess = [&](const Program& program) {
+    return aim.late_limit ? peak_with_late_frees(program) - *aim.late_limit : 0;
+  };
+  if (unplanned_ != nullptr && measure_memory(*unplanned_).peak <= budget && excess(*unplanned_) <= 0)
+    return {.budget = budget};
   if (!aim.is_searched) return {.is_met = false};
   FitDriver::Result plan = planner().fit(budget);
   const bool is_met = plan.best.memory.peak <= budget;
+  // The search does not know of late frees, so it gets a budget that is lower by their excess.
+  for (bool is_lowered = is_met; is_lowered && excess(plan.best.program) > 0;) {
+    const std::int64_t lower = std::max<std::int64_t>(0, plan.best.memory.peak - excess(plan.best.program));
+    FitDriver::Result other = planner().fit(lower);
+    is_lowered = other.best.memory.peak <= lower;
+    plan = other.best.memory.peak <= budget ? std::move(other) : planner().fit(budget);
+    plan.least_seconds = 0;  // the bound is for another budget
+  }
   return {is_met, std::move(plan), &planner(), budget};
 }
 

@@ -60,6 +60,7 @@ std::vector<Aim> list_aims(const Program& program, const Sizes& limit, const Fit
     if (options.margins) add_margins(program, sizes, options, aims);
     aims.push_back({sizes});
   }
+  for (Aim& aim : aims) aim.late_limit = options.frees_late ? std::optional(limit[0]) : std::nullopt;
   const auto is_same = [](const Aim& a, const Aim& b) {
     return a.sizes == b.sizes && a.is_searched == b.is_searched;
   };

@@ -8,7 +8,8 @@ namespace graphopt {
 
 struct Aim {
   Sizes sizes;
-  bool is_searched = true;  ///< Otherwise it is met only by the program as it is.
+  bool is_searched = true;                 ///< Otherwise it is met only by the program as it is.
+  std::optional<std::int64_t> late_limit;  ///< For `peak_with_late_frees`, if a plan can keep to it.
 };
 
 /// The last one is `limit` itself.

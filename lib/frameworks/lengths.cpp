@@ -52,6 +52,9 @@ Integers lengths_of(const Program& program, const std::vector<OpId>& producers, 
   const std::int64_t parts =
       op.facts.exchange == Exchange::Gather ? std::max<std::int64_t>(1, op.facts.ranks) : 1;
   for (std::int64_t& length : lengths) length = std::min(length, kMostBytes / parts) * parts;
+  if (role == LengthRole::EqualParts) {
+    for (std::int64_t& length : lengths) length /= std::ssize(program.type_of(op.results[0]).members);
+  }
   return lengths;
 }
 

@@ -49,7 +49,7 @@ using LoweringRule = std::function<void(Lowering&)>;
 using GradientRule = std::function<std::vector<ValueId>(const GradientCall&)>;
 
 /// How an op takes part in `infer_lengths`.
-enum class LengthRole : std::uint8_t { None, Table, Lookup, TopK, Prefix, Concatenation };
+enum class LengthRole : std::uint8_t { None, Table, Lookup, TopK, Prefix, Concatenation, EqualParts };
 
 /// The names of an op's operands and results, in a dialect that fixes their number.
 struct Signature {

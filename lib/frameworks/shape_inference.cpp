@@ -75,14 +75,9 @@ class Inference {
       : program_(program), producers_(producers), nesting_(nesting), values_(program.values.size()) {}
 
   std::vector<Inferred> run(const std::vector<Inferred>* inputs) && {
-    for (std::size_t i = 0; i < program_.inputs.size(); ++i) {
-      const ValueId input = program_.inputs[i];
-      values_[input] = as_declared(program_.type_of(input));
-      inputs == nullptr ? bind_input(input) : take(values_[input], inputs->at(i));
-    }
-    for (OpId id = 0; id < program_.op_count(); ++id) {
-      if (program_.ops[id].facts.effect != Effect::Input) infer(id);
-    }
+    infer_all(inputs, [&](ValueId input, std::size_t axis) {
+      return Size::named(dimension_name(program_, input, axis), program_.sized_type_of(input).dims[axis]);
+    });
     for (ValueId id = 0; id < program_.values.size(); ++id) {
       if (inputs != nullptr || !program_.values[id].is_input() || primal_output(program_, id) != kNone)
         record_size(id);
@@ -93,7 +88,24 @@ class Inference {
     return outputs;
   }
 
+  std::vector<Inferred> run_distrustfully(const InputLengths& length) && {
+    checks_declared_sizes_ = true;
+    infer_all(nullptr, length);
+    return std::move(values_);
+  }
+
  private:
+  void infer_all(const std::vector<Inferred>* inputs, const InputLengths& length) {
+    for (std::size_t i = 0; i < program_.inputs.size(); ++i) {
+      const ValueId input = program_.inputs[i];
+      values_[input] = as_declared(program_.type_of(input));
+      inputs == nullptr ? bind_input(input, length) : take(values_[input], inputs->at(i));
+    }
+    for (OpId id = 0; id < program_.op_count(); ++id) {
+      if (program_.ops[id].facts.effect != Effect::Input) infer(id);
+    }
+  }
+
   /// It keeps the declared rank, as a branch yields one element for a variable that it does not define.
   static void take(Inferred& value, Inferred found) {
     fill(value, found);
@@ -102,7 +114,7 @@ class Inference {
     value = std::move(found);
   }
 
-  void bind_input(ValueId input) {
+  void bind_input(ValueId input, const InputLengths& length) {
     const Type& type = program_.type_of(input);
     if (is_container(type)) values_[input].dims = {0};
     // An output's gradient may be declared before the output is computed.
@@ -111,9 +123,7 @@ class Inference {
       return;
     }
     for (std::size_t axis = 0; axis < type.dims.size(); ++axis) {
-      if (type.dims[axis] == kDynamic)
-        values_[input].dims[axis] =
-            Size::named(dimension_name(program_, input, axis), program_.sized_type_of(input).dims[axis]);
+      if (type.dims[axis] == kDynamic) values_[input].dims[axis] = length(input, axis);
     }
   }
 
@@ -127,7 +137,9 @@ class Inference {
     const bool has_open_result = std::ranges::any_of(
         op.results, [&](ValueId result) { return is_open(program_.sized_type_of(result)); });
     if (!op.facts.lengths.empty() && has_open_result) set_lengths(call);
-    if (has_open_result || !call.record.signature) attempt(call.record.shape, call);
+    const bool is_misdeclared =
+        checks_declared_sizes_ && has_open_result && op.nested_ops.empty() && contradicts_rule(call);
+    if ((has_open_result || !call.record.signature) && !is_misdeclared) attempt(call.record.shape, call);
     follow_facts(call);
     if (!op.results.empty() && is_small(call.results[0])) attempt(call.record.contents, call);
     follow_writes(call);
@@ -148,6 +160,16 @@ class Inference {
     } catch (const std::out_of_range&) {
       call.blocks.clear();
     }
+  }
+
+  /// Whether the rule gives result 0 another fixed size than the file does.
+  static bool contradicts_rule(ShapeCall call) {
+    const Sizes declared = call.results[0].dims;
+    std::ranges::generate(call.results[0].dims, Size::unknown);
+    attempt(call.record.shape, call);
+    return !std::ranges::equal(declared, call.results[0].dims, [](const Size& given, const Size& found) {
+      return !given.is_exact() || !found.is_exact() || given.high() == found.high();
+    });
   }
 
   static bool is_small(const Inferred& value) {
@@ -235,6 +257,7 @@ class Inference {
   Nesting& nesting_;
   std::vector<Inferred> values_;
   std::multimap<ValueId, ValueId> gradients_;
+  bool checks_declared_sizes_ = false;
 };
 
 }  // namespace
@@ -333,6 +356,14 @@ std::size_t axis_at(std::int64_t axis, std::size_t rank) {
   const auto count = static_cast<std::int64_t>(rank);
   if (axis < -count || axis >= count) fail("there is no axis {}", axis);
   return static_cast<std::size_t>(axis < 0 ? axis + count : axis);
+}
+
+std::vector<Inferred> infer_formulas(Program program, const InputLengths& length) {
+  program.bindings.clear();
+  bind_sizes(program);
+  const std::vector<OpId> producers = program.producers();
+  Nesting nesting;
+  return Inference(program, producers, nesting).run_distrustfully(length);
 }
 
 std::vector<Inferred> infer_shapes(Program& program, const std::vector<OpId>& producers, Nesting& nesting,

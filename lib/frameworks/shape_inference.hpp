@@ -93,6 +93,12 @@ class ShapeCall : public OpContext {
 /// The position of an axis that may count from the end. Throws if there is none.
 std::size_t axis_at(std::int64_t axis, std::size_t rank);
 
+/// Gives a dynamic dimension of an input.
+using InputLengths = std::function<Size(ValueId input, std::size_t axis)>;
+
+/// What is known of every value if the inputs have those lengths, whatever the program's bindings are.
+std::vector<Inferred> infer_formulas(Program program, const InputLengths& length);
+
 /// Sets the `sized` type of each temporary that `bind_sizes` has left open, and `program.unbounded`. Returns
 /// what is known of the outputs. The inputs of a block are given; those of a program go by their bound sizes.
 std::vector<Inferred> infer_shapes(Program& program, const std::vector<OpId>& producers, Nesting& nesting,

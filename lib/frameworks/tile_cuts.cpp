@@ -43,6 +43,20 @@ Extent part_length(const Extent& size, std::int64_t index, std::int64_t count) {
   return {1, {fmt::format("(({}+{})/{})", size.formula(), count - 1 - index, count)}};
 }
 
+std::optional<Extent> joined_length(const std::vector<Extent>& lengths) {
+  const std::int64_t count = std::ssize(lengths);
+  const std::string end = fmt::format("+{})/{})", count - 1, count);
+  for (const std::string& symbol : lengths.at(0).symbols) {
+    if (!symbol.starts_with("((") || !symbol.ends_with(end)) continue;
+    const Extent size = parse_extent(symbol.substr(2, symbol.size() - 2 - end.size()));
+    const Extent multiple = lengths[0] / Extent{1, {symbol}};
+    std::vector<Extent> parts;
+    for (std::int64_t i = 0; i < count; ++i) parts.push_back(multiple * part_length(size, i, count));
+    if (parts == lengths) return multiple * size;
+  }
+  return std::nullopt;
+}
+
 std::optional<OpCut> cut_op(const TilingRule& rule, const std::vector<std::optional<Shape>>& shapes,
                             TensorIndex place, const Cut& cut) {
   if (rule.role == TilingRule::Role::Reshape) return cut_reshape(rule, shapes, place, cut);

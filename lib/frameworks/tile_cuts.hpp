@@ -29,6 +29,9 @@ Shape tile_shape(Shape shape, const Cut& cut, const Extent& length);
 /// Of part `index`, when a dynamic size is split into `count` parts. The longer ones come first.
 Extent part_length(const Extent& size, std::int64_t index, std::int64_t count);
 
+/// The sum of `lengths`, if they are one multiple of each part of a dynamic size, in order.
+std::optional<Extent> joined_length(const std::vector<Extent>& lengths);
+
 /// One way to cut an op.
 struct OpCut {
   std::vector<std::optional<Cut>> cuts;  ///< By place. A result without one is a sum over the tiles.

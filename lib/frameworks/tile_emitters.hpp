@@ -23,11 +23,22 @@ struct TileOps {
   /// Makes `sum`, if it is an `accumulate` of the result of `product`, compute that result itself as it adds.
   void (*fuse)(const Program&, const std::vector<OpId>& producers, const Op& product, Op& sum) = nullptr;
 
-  // In a dialect that names its dynamic dimensions.
-  std::vector<ValueId> (*split)(Builder&, ValueId value, std::size_t axis,
-                                const std::vector<Type>&) = nullptr;
+  // For dynamic dimensions.
+  std::vector<ValueId> (*split)(Builder&, ValueId value, std::size_t axis, const std::vector<Type>&,
+                                const LengthSource&) = nullptr;
   ValueId (*length_of)(Builder&, ValueId tensor, std::size_t axis) = nullptr;
   ValueId (*multiply_lengths)(Builder&, const std::vector<ValueId>& lengths, std::int64_t number) = nullptr;
+  ValueId (*shorten_length)(Builder&, ValueId length, std::int64_t by) = nullptr;
+  std::int64_t most_parts = kMostBytes;  ///< That `split` can make.
+
+  /// In a dialect that does not name its lengths: the two that this op requires to be equal, if `length_of`
+  /// has made it for that.
+  std::optional<std::pair<Extent, Extent>> (*checked_lengths)(const Program&,
+                                                              const std::vector<OpId>& producers,
+                                                              const Op&) = nullptr;
+
+  /// Where `split` makes a tuple: the tensor whose parts this op takes out of one, or kNone.
+  ValueId (*split_source)(const Program&, const std::vector<OpId>& producers, const Op&) = nullptr;
 };
 
 }  // namespace graphopt

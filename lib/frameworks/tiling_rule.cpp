@@ -18,6 +18,7 @@ void drop_factor(TilingRule& rule, Factor factor) {
 void drop_inconsistent_factors(TilingRule& rule) {
   const Factor window = rule.has_window() ? rule.factors[rule.source][rule.axis] : kWhole;
   std::vector<std::pair<Factor, const Extent*>> seen;
+  std::vector<Factor> dropped;
   for (TensorIndex place = 0; place < rule.places(); ++place) {
     const std::optional<Shape>& shape = rule.shapes[place];
     for (std::size_t axis = 0; shape && axis < shape->size(); ++axis) {
@@ -26,16 +27,20 @@ void drop_inconsistent_factors(TilingRule& rule) {
       const auto first = std::ranges::find(seen, factor, &std::pair<Factor, const Extent*>::first);
       const bool differs = first != seen.end() && *first->second != (*shape)[axis];
       if (first == seen.end()) seen.emplace_back(factor, &(*shape)[axis]);
-      if ((differs && factor != rule.grouped && factor != window) ||
-          std::ranges::count(rule.factors[place], factor) > 1)
-        drop_factor(rule, factor);
+      const bool clashes = differs && factor != rule.grouped && factor != window;
+      if (clashes) rule.unequal.emplace_back(*first->second, (*shape)[axis]);
+      if (clashes || std::ranges::count(rule.factors[place], factor) > 1) dropped.push_back(factor);
     }
   }
+  for (const Factor factor : dropped) drop_factor(rule, factor);
 }
 
 }  // namespace
 
 std::vector<ValueId> open_packs(const Program& program, const std::vector<OpId>& producers, const Op& op) {
+  if (const auto split_source = framework_of(program).tiles.split_source) {
+    if (const ValueId source = split_source(program, producers, op); source != kNone) return {source};
+  }
   std::vector<ValueId> values;
   for (const ValueId operand : op.operands) {
     const OpId producer = operand == kNone ? kNone : producers[operand];
@@ -143,8 +148,11 @@ void label_permutation(TilingRule& rule, TensorIndex original, TensorIndex place
     rule.factors[place][axis] = static_cast<Factor>(rule.axis_of(original, order[axis]));
 }
 
-std::optional<TilingRule> find_tiling_rule(const Program& program, const std::vector<OpId>& producers,
-                                           const Op& op) {
+namespace {
+
+/// It may be void.
+std::optional<TilingRule> make_rule(const Program& program, const std::vector<OpId>& producers,
+                                    const Op& op) {
   const OpRecord* record = op.facts.effect == Effect::Pure ? framework_of(program).ops.match(op) : nullptr;
   if (record == nullptr || !record->tiling || op.results.empty() || !op.captured.empty()) return std::nullopt;
   const OpContext call{program, producers, op, *record};
@@ -162,11 +170,26 @@ std::optional<TilingRule> find_tiling_rule(const Program& program, const std::ve
   using Role = TilingRule::Role;
   if (rule.role == Role::Add || rule.role == Role::Multiply) rule.is_void |= rule.operands != 2;
   const bool has_source = rule.role != Role::Other && rule.role != Role::Fill;
-  if (rule.is_void || (has_source && (rule.source >= rule.operands || !rule.shapes[rule.source] ||
-                                      !rule.shapes[rule.result()])))
-    return std::nullopt;
-  drop_inconsistent_factors(rule);
+  rule.is_void |= has_source &&
+                  (rule.source >= rule.operands || !rule.shapes[rule.source] || !rule.shapes[rule.result()]);
+  if (!rule.is_void) drop_inconsistent_factors(rule);
   return rule;
+}
+
+}  // namespace
+
+std::optional<TilingRule> find_tiling_rule(const Program& program, const std::vector<OpId>& producers,
+                                           const Op& op) {
+  std::optional<TilingRule> rule = make_rule(program, producers, op);
+  if (rule && rule->is_void) rule.reset();
+  return rule;
+}
+
+std::vector<std::pair<Extent, Extent>> find_unequal_lengths(const Program& program,
+                                                            const std::vector<OpId>& producers,
+                                                            const Op& op) {
+  const std::optional<TilingRule> rule = make_rule(program, producers, op);
+  return rule ? rule->unequal : std::vector<std::pair<Extent, Extent>>();
 }
 
 }  // namespace graphopt

@@ -80,6 +80,9 @@ struct TilingRule {
   TensorIndex operands = 0;
   bool is_void = false;
 
+  /// Lengths that would have to be equal for the op to be cut along them.
+  std::vector<std::pair<Extent, Extent>> unequal;
+
   /// A factor whose axes may differ in length, as neighbours share one index of a shorter axis.
   Factor grouped = kWhole;
 
@@ -112,7 +115,12 @@ using TilingRuleMaker = std::function<void(const OpContext&, TilingRule&)>;
 std::optional<TilingRule> find_tiling_rule(const Program& program, const std::vector<OpId>& producers,
                                            const Op& op);
 
-/// The op's operands, with the members of each pack in its place.
+/// Its rule's `unequal`, even if that is void.
+std::vector<std::pair<Extent, Extent>> find_unequal_lengths(const Program& program,
+                                                            const std::vector<OpId>& producers, const Op& op);
+
+/// The op's operands, with the members of each pack in its place, and a tensor in place of its tuple of
+/// tiles.
 std::vector<ValueId> open_packs(const Program& program, const std::vector<OpId>& producers, const Op& op);
 
 // Parts of rules that the dialects share.

@@ -22,6 +22,7 @@ Builder::Builder(const Program& source)
                .last_number = source.last_number,
                .bindings = source.bindings,
                .example_bindings = source.example_bindings,
+               .has_inferred_names = source.has_inferred_names,
                .profile = source.profile,
                .ignored_gpus = source.ignored_gpus},
       has_gpu_(source.values.size(), true) {

@@ -5,9 +5,7 @@
 #include "support/text.hpp"
 
 namespace graphopt {
-namespace {
 
-/// Splits a product at its top level. Any other formula is one symbol.
 Extent parse_extent(const std::string& formula) {
   Extent whole{1, {"(" + formula + ")"}};
   Extent extent;
@@ -28,7 +26,15 @@ Extent parse_extent(const std::string& formula) {
   return extent;
 }
 
-}  // namespace
+Shortened::Shortened(const std::string& symbol) : name(symbol) {
+  const std::size_t sign = symbol.find('-');
+  if (!symbol.starts_with('(') || !symbol.ends_with(')') || sign == std::string::npos) return;
+  const std::string front = symbol.substr(1, sign - 1);
+  const auto number = parse_integer(std::string_view(symbol).substr(sign + 1, symbol.size() - sign - 2));
+  if (number && is_dimension_name(front)) std::tie(name, by) = std::pair(front, *number);
+}
+
+std::string Shortened::symbol() const { return by == 0 ? name : fmt::format("({}-{})", name, by); }
 
 bool Extent::divides(const Extent& other) const {
   return other.number % number == 0 && std::ranges::includes(other.symbols, symbols);

@@ -16,6 +16,18 @@ struct Extent {
   [[nodiscard]] std::string formula() const;
 };
 
+/// Splits a product at its top level. Any other formula is one symbol.
+Extent parse_extent(const std::string& formula);
+
+/// A symbol as a name less a number, as in `(n-1)`. Any other symbol is itself less 0.
+struct Shortened {
+  explicit Shortened(const std::string& symbol);
+  [[nodiscard]] std::string symbol() const;
+
+  std::string name;
+  std::int64_t by = 0;
+};
+
 Extent operator*(const Extent& a, const Extent& b);
 
 /// `b` must divide `a`.

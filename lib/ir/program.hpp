@@ -164,10 +164,11 @@ struct Program {
   std::map<ValueId, std::vector<std::int64_t>> dim_orders;  ///< Of added inputs that are not row-major.
   std::int64_t last_number = 0;  ///< The largest PIR value id in use, those inside regions included.
 
-  Bindings bindings;                       ///< The sizes that `Value::sized` stands on.
-  Bindings example_bindings;               ///< The file's own, at which its FLOPs and traffic were counted.
-  std::vector<std::string> unbound;        ///< Dimensions that `bindings` lacks.
-  std::vector<std::string> unbounded;      ///< The places of the ops that make a size with no known bound.
+  Bindings bindings;                   ///< The sizes that `Value::sized` stands on.
+  Bindings example_bindings;           ///< The file's own, at which its FLOPs and traffic were counted.
+  bool has_inferred_names = false;     ///< `name_lengths` has put formulas in the types. Sizes ignore them.
+  std::vector<std::string> unbound;    ///< Dimensions that `bindings` lacks.
+  std::vector<std::string> unbounded;  ///< The places of the ops that make a size with no known bound.
   std::shared_ptr<const Profile> profile;  ///< Null without measurements.
   GpuSet
       ignored_gpus;  ///< Their values and scratch count as no bytes, so that the others can be planned alone.

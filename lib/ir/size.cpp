@@ -109,6 +109,30 @@ bool Size::is_always(double number) const { return is_constant() && low_ == numb
 
 std::string Size::formula() const { return spell(formula_); }
 
+std::optional<Extent> Size::extent() const {
+  if (formula().empty()) return std::nullopt;
+  std::optional<Extent> common;
+  for (const auto& [symbols, coefficient] : formula_.terms()) {
+    if (coefficient == 0) continue;
+    Extent shared{std::gcd(common ? common->number : 0, static_cast<std::int64_t>(coefficient))};
+    std::ranges::set_intersection(common ? common->symbols : symbols, symbols,
+                                  std::back_inserter(shared.symbols));
+    common = std::move(shared);
+  }
+  if (!common) return Extent{0};
+  const std::optional<Polynomial> rest = divide_terms(formula_, spelt_as(*common).formula_);
+  return rest ? *common * parse_extent(spell(*rest)) : parse_extent(formula());
+}
+
+Size Size::spelt_as(const Extent& equal) const {
+  Polynomial formula = static_cast<double>(equal.number);
+  for (const std::string& symbol : equal.symbols) {
+    const Shortened factor(symbol);
+    formula = formula * (Polynomial(factor.name) + static_cast<double>(-factor.by));
+  }
+  return {std::move(formula), low_, high_};
+}
+
 Size Size::through(double (*function)(double)) const {
   if (is_constant()) return std::isfinite(function(low_)) ? Size(function(low_)) : unknown();
   return between(function(low_), function(high_));

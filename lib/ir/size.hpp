@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "ir/extent.hpp"
 #include "ir/polynomial.hpp"
 
 namespace graphopt {
@@ -33,6 +34,12 @@ class Size {
 
   /// In the notation of `Type::symbols`. Empty if it has none.
   [[nodiscard]] std::string formula() const;
+
+  /// The same as a product, with what all terms share taken out.
+  [[nodiscard]] std::optional<Extent> extent() const;
+
+  /// The same size, by another formula that the caller knows to be equal.
+  [[nodiscard]] Size spelt_as(const Extent& equal) const;
 
   friend Size operator+(const Size& a, const Size& b);
   friend Size operator-(const Size& a, const Size& b) { return a + b * -1; }

@@ -14,6 +14,10 @@ bool is_named(const Type& type, std::size_t axis) {
   return !type.symbols.empty() && !type.symbols[axis].empty();
 }
 
+Type as_in_file(const Program& program, ValueId value) {
+  return program.has_inferred_names ? without_formulas(program.type_of(value)) : program.type_of(value);
+}
+
 // The names by which --dim binds one dynamic dimension: all those in its formula, or else any one of these.
 std::vector<std::string> names_for(const Value& value, const Type& type, std::size_t axis) {
   if (is_named(type, axis)) return symbols_in(type.symbols[axis]);
@@ -39,8 +43,10 @@ std::int64_t size_of_axis(const Value& value, const Type& type, std::size_t axis
   return kDynamic;
 }
 
-std::vector<std::size_t> dynamic_axes(const Type& type) {
-  std::vector<std::size_t> axes;
+using Axes = std::vector<std::size_t>;
+
+Axes dynamic_axes(const Type& type) {
+  Axes axes;
   for (std::size_t axis = 0; axis < type.dims.size(); ++axis) {
     if (type.dims[axis] == kDynamic) axes.push_back(axis);
   }
@@ -60,7 +66,7 @@ ValueId primal_output(const Program& program, ValueId input) {
 }
 
 std::string dimension_name(const Program& program, ValueId input, std::size_t axis) {
-  const Type& type = program.type_of(input);
+  const Type type = as_in_file(program, input);
   if (is_named(type, axis)) return is_dimension_name(type.symbols[axis]) ? type.symbols[axis] : "";
   const std::vector<std::string> names = names_for(program.values[input], type, axis);
   return program.bindings.contains(names.front()) ? names.front() : names.back();
@@ -71,10 +77,10 @@ void bind_sizes(Program& program) {
   for (ValueId id = 0; id < program.values.size(); ++id) {
     Value& value = program.values[id];
     value.sized = value.type;
-    const Type& declared = program.types[value.type];
-    if (!declared.is_dynamic() || primal_output(program, id) != kNone) continue;
+    if (!program.type_of(id).is_dynamic()) continue;
+    const Type declared = as_in_file(program, id);
     Type sized = declared;
-    for (const std::size_t axis : dynamic_axes(declared))
+    for (const std::size_t axis : primal_output(program, id) == kNone ? dynamic_axes(declared) : Axes())
       sized.dims[axis] = size_of_axis(value, declared, axis, program.bindings, unbound);
     value.sized = program.types.intern(sized);
   }

@@ -102,6 +102,12 @@ std::int64_t Type::bytes() const {
   return total;
 }
 
+Type without_formulas(Type type) {
+  type.symbols.clear();
+  for (Type& member : type.members) member = without_formulas(std::move(member));
+  return type;
+}
+
 std::string to_string(const Type& type) {
   std::vector<std::string> parts;
   switch (type.kind) {

@@ -70,6 +70,8 @@ struct Type {
   [[nodiscard]] std::int64_t bytes() const;
 };
 
+Type without_formulas(Type type);
+
 /// `f32[64,n]`, `(f32[2], i64[])` or `none`.
 std::string to_string(const Type& type);
 

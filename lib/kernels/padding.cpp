@@ -1,5 +1,7 @@
 #include "kernels/padding.hpp"
 
+#include "kernels/indexing.hpp"
+
 namespace graphopt::kernels {
 namespace {
 
@@ -45,6 +47,17 @@ View concatenate_padded(Emitter& emit, const View& output, const std::vector<Pad
   }
   pad(emit, {output, end});
   return end;
+}
+
+View split_padded(Emitter& emit, const std::vector<View>& equal_parts, const Padded& whole) {
+  const View quotient = emit.computed(whole.count, {}, Element::F64);
+  const View count = make_count(emit, quotient / static_cast<double>(equal_parts.size()));
+  for (double index = 0; const View& part : equal_parts) {
+    const View positions = iota(emit, part);
+    emit.assign(positions, count * index++ + choose(less(positions, count), positions, 0));
+    take(emit, part, whole.vector, 0, positions);
+  }
+  return count;
 }
 
 void add_at(Emitter& emit, const View& target, const View& positions, const Padded& items) {

@@ -21,6 +21,7 @@ void pad(Emitter& emit, const Padded& padded);
 /// Each returns the output's count.
 View take_prefix(Emitter& emit, const View& output, const View& vector, const View& count);
 View concatenate_padded(Emitter& emit, const View& output, const std::vector<Padded>& parts);
+View split_padded(Emitter& emit, const std::vector<View>& equal_parts, const Padded& whole);
 
 /// Adds those of `items` that count to `target`, at `positions`.
 void add_at(Emitter& emit, const View& target, const View& positions, const Padded& items);

@@ -127,6 +127,7 @@ Json to_json(const Stats& stats) {
       {"unbound_dims", stats.unbound},
       {"unbounded_ops", stats.unbounded},
       {"unknown_ops", stats.unknown_ops}};
+  if (stats.late_peak) json["late_peak_bytes"] = *stats.late_peak;
   if (stats.peak_formulas) json["peak_formulas"] = to_json(*stats.peak_formulas);
   return json;
 }

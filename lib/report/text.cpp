@@ -227,6 +227,8 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
                       format_bytes(memory.gradients), format_bytes(memory.temporaries));
   if (memory.scratch > 0)
     text += fmt::format("    scratch    {} of those, inside the kernel\n", format_bytes(memory.scratch));
+  if (stats.late_peak.value_or(0) > memory.peak)
+    text += fmt::format("  on a CPU     up to {}, as Paddle frees late\n", format_bytes(*stats.late_peak));
   text +=
       fmt::format("resident       {}: {} parameters, {} state, {} data\n", format_bytes(memory.resident()),
                   format_bytes(memory.parameters), format_bytes(memory.state), format_bytes(memory.data));

@@ -168,8 +168,10 @@ class Compiler {
       case OpKind::Unpack:
         kernels::require(facts.first_member + call.op.results.size() <= call.operand(0).members.size(),
                          "such a tuple");
-        for (Slot slot = 0; slot < call.op.results.size(); ++slot)
+        for (Slot slot = 0; slot < call.op.results.size(); ++slot) {
           call.result(slot).view = call.members(0)[facts.first_member + slot];
+          call.result(slot).count = call.operand(0).count;  // of equal parts
+        }
         return;
       case OpKind::Copy: return emitter_.assign(copy_of(call, call.frame.region), call.in(0));
       case OpKind::ToHost:

@@ -1,6 +1,7 @@
 // Chooses seeds, and among the regions that grow from them.
 
 #include "frameworks/decompositions.hpp"
+#include "frameworks/named_lengths.hpp"
 #include "support/error.hpp"
 #include "tiling/tiling.hpp"
 
@@ -8,6 +9,11 @@ namespace graphopt::tiling {
 namespace {
 
 using Values = std::vector<ValueId>;
+
+Program prepare_for_tiling(const Program& program, bool draws_masks_apart) {
+  return decompose_for_tiling(
+      lacks_names(program) ? name_lengths(program, find_equal_lengths(program)) : program, draws_masks_apart);
+}
 
 /// The temporaries by type and GPU, the largest first. Repeated layers have values of one type, and so share
 /// a region.
@@ -77,7 +83,7 @@ void start_with(Region region, const Values& kept_whole, Tileable& tileable) {
 Tileable find_regions(const Program& program, const Values& kept_whole) {
   const std::size_t most_regions = 4 * program.gpu_count();
   const std::size_t most_tries = 10 * program.gpu_count();
-  Tileable tileable{{decompose_for_tiling(program, false), kept_whole}};
+  Tileable tileable{{prepare_for_tiling(program, false), kept_whole}};
   const Dataflow& flow = tileable.flow;
   std::vector<Values> groups = group_by_type(flow);
   std::vector<bool> taken(flow.program.ops.size());
@@ -104,7 +110,7 @@ Tileable find_regions(const Program& program, const Values& kept_whole) {
 }
 
 Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
-  Tileable tileable{.flow = {decompose_for_tiling(program, true), kept_whole}, .is_batch = true};
+  Tileable tileable{.flow = {prepare_for_tiling(program, true), kept_whole}, .is_batch = true};
   const Program& source = tileable.flow.program;
   // The largest input that is data and has rows tells the batch. Whatever is no larger than the labels, such
   // as their count, can be worked out ahead of the loop.
@@ -137,7 +143,7 @@ Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
 }
 
 Tileable find_region_around(const Program& program, const Values& values, std::optional<std::int64_t> axis) {
-  Tileable tileable{{decompose_for_tiling(program, false), {}}};
+  Tileable tileable{{prepare_for_tiling(program, false), {}}};
   const Dataflow& flow = tileable.flow;
   const auto bytes = [&](ValueId value) { return flow.program.bytes_of(value); };
   const ValueId largest = std::ranges::max(values, {}, bytes);
@@ -150,6 +156,7 @@ Tileable find_region_around(const Program& program, const Values& values, std::o
   std::vector<Cut> cuts = cuts_of(flow, largest);
   if (axis) {
     const Shape shape = shape_of(type).value_or(Shape());
+    if (!shape_of(type)) return tileable;
     if (*axis >= std::ssize(shape))
       fail("axis: {} is {}, which has no axis {}", flow.program.label(largest), to_string(type), *axis);
     const auto at = static_cast<std::size_t>(*axis);

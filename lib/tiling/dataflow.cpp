@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "frameworks/framework.hpp"
+#include "ir/sizing.hpp"
 #include "ir/storages.hpp"
 #include "rewrite/build_problem.hpp"
 
@@ -14,6 +16,7 @@ constexpr int kLongestChainOfViews = 32;
 std::set<std::string> find_known_lengths(const Program& program) {
   std::set<std::string> symbols;
   for (const ValueId input : program.inputs) {
+    if (primal_output(program, input) != kNone) continue;
     for (const Extent& extent : shape_of(program.type_of(input)).value_or(Shape())) {
       if (extent.number == 1 && extent.symbols.size() == 1) symbols.insert(extent.symbols[0]);
     }
@@ -21,11 +24,12 @@ std::set<std::string> find_known_lengths(const Program& program) {
   return symbols;
 }
 
-bool has_only(const TilingRule& rule, const std::set<std::string>& symbols) {
+bool has_only(const TilingRule& rule, const std::set<std::string>& symbols, bool may_shorten) {
   return std::ranges::all_of(rule.shapes, [&](const std::optional<Shape>& shape) {
     return !shape || std::ranges::all_of(*shape, [&](const Extent& extent) {
-      return std::ranges::all_of(extent.symbols,
-                                 [&](const std::string& name) { return symbols.contains(name); });
+      return std::ranges::all_of(extent.symbols, [&](const std::string& name) {
+        return symbols.contains(name) || (may_shorten && symbols.contains(Shortened(name).name));
+      });
     });
   });
 }
@@ -93,7 +97,8 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
         obstacle = "it copies a layout that its tiles could not be joined in";
     }
     if (spans_gpus(program, *rule)) obstacle = "its tensors are on several GPUs";
-    if (!has_only(*rule, lengths)) obstacle = "one of its dynamic lengths is that of no input";
+    if (!has_only(*rule, lengths, framework_of(program).tiles.shorten_length != nullptr))
+      obstacle = "one of its dynamic lengths is that of no input";
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
       const Slot viewed = op.facts.viewed_by(slot);
@@ -152,7 +157,7 @@ std::pair<ValueId, std::size_t> find_input_with(const Program& program, const st
   for (const ValueId input : program.inputs) {
     const Shape shape = shape_of(program.type_of(input)).value_or(Shape());
     const auto axis = std::ranges::find(shape, Extent{1, {symbol}});
-    if (axis != shape.end()) return {input, axis - shape.begin()};
+    if (axis != shape.end() && primal_output(program, input) == kNone) return {input, axis - shape.begin()};
   }
   return {kNone, 0};
 }

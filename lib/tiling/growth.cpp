@@ -2,6 +2,8 @@
 
 #include <deque>
 
+#include "frameworks/framework.hpp"
+#include "frameworks/named_lengths.hpp"
 #include "tiling/region.hpp"
 
 namespace graphopt::tiling {
@@ -159,8 +161,9 @@ class Grower {
       region_.is_one_loop_deep &= level.value_or(loops.level[id]) == loops.level[id];
       level = loops.level[id];
     }
-    const std::int64_t size =
-        evaluate(region_.seed.cut.size.formula(), flow_.program.bindings).value_or(kMostBytes);
+    const Extent& cut = region_.seed.cut.size;
+    std::int64_t size = evaluate(cut.formula(), bound_lengths(flow_.program)).value_or(kMostBytes);
+    if (!cut.is_static()) size = std::min(size, framework_of(flow_.program).tiles.most_parts);
     region_.most_tiles = size / (region_.max_offset + 1);
   }
 
@@ -212,6 +215,8 @@ std::vector<Cut> cuts_of(const Dataflow& flow, ValueId value) {
   }
   // The rows of a matrix may be a batch of sequences, as another tensor of its op shows.
   if (const TilingRule* rule = flow.rule(flow.producers[value])) {
+    if (rule->role == TilingRule::Role::Reshape && !flow.is_view(flow.producers[value]))
+      shapes.push_back(rule->shapes[rule->source].value_or(Shape()));
     for (TensorIndex place = 0; place < rule->operands; ++place) {
       const TilingRule* before =
           rule->shapes[place] ? flow.rule(flow.producers[rule->values[place]]) : nullptr;

@@ -95,7 +95,7 @@ ValueId Cutter::slice(ValueId whole, const Cut& cut, const Span& span) {
       std::vector<Type> types;
       for (std::int64_t i = 0; i < span.count; ++i)
         types.push_back(part_type(part_length(cut.size, i, span.count)));
-      parts = ops_.split(builder_, reshape(whole, isolated), axis, types);
+      parts = ops_.split(builder_, reshape(whole, isolated), axis, types, length_);
     }
     part = parts[static_cast<std::size_t>(span.index)];
   }
@@ -161,7 +161,7 @@ void Cutter::measure_parts(const Extent& size, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i)
     types.push_back(tensor_type(Element::Bool, {part_length(size, i, count)}));
   const std::vector<ValueId> parts =
-      ops_.split(builder_, fill(tensor_type(Element::Bool, {size}), 0), 0, types);
+      ops_.split(builder_, fill(tensor_type(Element::Bool, {size}), 0), 0, types, length_);
   for (std::size_t i = 0; i < parts.size(); ++i)
     lengths_[types[i].symbols[0]] = ops_.length_of(builder_, parts[i], 0);
 }
@@ -170,6 +170,9 @@ ValueId Cutter::length_of(const Extent& extent) {
   if (const auto known = lengths_.find(extent.formula()); known != lengths_.end()) return known->second;
   if (extent.number == 1 && extent.symbols.size() == 1) {
     const auto [input, axis] = find_input_with(builder_.program(), extent.symbols[0]);
+    if (const Shortened length(extent.symbols[0]); input == kNone && length.by != 0)
+      return lengths_[extent.formula()] =
+                 ops_.shorten_length(builder_, length_of({1, {length.name}}), length.by);
     GRAPHOPT_ASSERT(input != kNone);
     return lengths_[extent.formula()] = ops_.length_of(builder_, input, axis);
   }

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "frameworks/named_lengths.hpp"
 #include "frameworks/prepare.hpp"
 #include "rewrite/simplify.hpp"
 #include "support/assert.hpp"
@@ -43,7 +44,7 @@ class Unroller {
     for (const Output& output : program_.outputs) whole(output.value);
     mark_phases();
     fuse_sums();
-    return simplify(finish_rewrite(std::move(builder_)), {.drops_unused = true}).program;
+    return simplify(forget_names(finish_rewrite(std::move(builder_))), {.drops_unused = true}).program;
   }
 
  private:

@@ -17,17 +17,21 @@ from numpy.typing import ArrayLike
 
 import graphopt
 import graphopt.paddle
+from graphopt._core.executable import Report
 from graphopt.paddle._files.programs import parse_program
 from paddle_memory import MIB, working_peaks
 from paddle_open_models import OPEN_MODELS
 
 
 def print_row(
-    name: str, predicted: int, trainer: graphopt.paddle.TrainingProgram, batch: Mapping[str, ArrayLike]
+    name: str, stats: Report, trainer: graphopt.paddle.TrainingProgram, batch: Mapping[str, ArrayLike]
 ) -> None:
     peaks = working_peaks(trainer, batch, 9)
-    cells = (f"{each / MIB:.2f} ({predicted / each:.2f})" for each in (min(peaks), statistics.median(peaks)))
-    print(f"| {name} | {predicted / MIB:.2f} | {' | '.join(cells)} |", flush=True)
+    cells = (
+        f"{stats[key] / MIB:.2f} | {measured / MIB:.2f} ({stats[key] / measured:.2f})"
+        for key, measured in (("peak_bytes", min(peaks)), ("late_peak_bytes", statistics.median(peaks)))
+    )
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def measure_export(path: Path, folder: Path) -> None:
@@ -49,20 +53,18 @@ def measure_export(path: Path, folder: Path) -> None:
     if state:
         outputs = graphopt.paddle.TrainingProgram(path, state).step(batch)
         batch["label"] = next(iter(outputs.values()))
-    print_row(path.stem, report["peak_bytes"], graphopt.paddle.TrainingProgram(step, state), batch)
+    print_row(path.stem, report, graphopt.paddle.TrainingProgram(step, state), batch)
 
 
 def main(exports: list[Path]) -> None:
-    print("| Model | Predicted MiB | Lowest of nine steps | Median |\n|---|---|---|---|")
+    print("| Model | Predicted MiB | Lowest of nine steps | With late frees | Median |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for path in exports:
             measure_export(path, Path(folder))
         for name, model in {} if exports else OPEN_MODELS.items():
             path = model.save(Path(folder, "model"))
             trainer = graphopt.paddle.load(path, Path(folder, "model"))
-            print_row(
-                name, graphopt.stats(path, dims=model.dims())["peak_bytes"], trainer, {"x": model.batch()}
-            )
+            print_row(name, graphopt.stats(path, dims=model.dims()), trainer, {"x": model.batch()})
 
 
 if __name__ == "__main__":

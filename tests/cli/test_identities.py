@@ -30,8 +30,8 @@ def write(tool, name, *ops):
 
 
 def test_the_checker_includes_no_code_that_rewrites():
-    """But for the ops' decompositions, on which only the verdict "equal up to rounding" rests."""
-    shared = "prepare|tiling_rule|tile_cuts|decompositions"
+    """But for decompositions and inferred lengths, on which only the verdict "equal up to rounding" rests."""
+    shared = "prepare|tiling_rule|tile_cuts|decompositions|named_lengths"
     allowed = rf"(support|ir|formats|analysis|check)/.*|frameworks/({shared}).hpp"
     sources = list((Path(__file__).parents[2] / "lib" / "check").rglob("*.?pp"))
     assert sources

@@ -57,8 +57,8 @@ def test_three_steps_a_restart_and_three_more_equal_six(tool, mlp):
 def test_without_nranks_any_number_of_ranks_train_alike(tool, mlp):
     states = []
     for option in ("nranks=3", ""):
-        tool.rewrite(f"dgc{{{option}}}", mlp)
-        mpirun(tool, *rank("out.json", "--steps=2", "--save=state{rank}", count=3))
+        tool.rewrite(f"dgc{{{option} {RAMP}}}", mlp)
+        mpirun(tool, *rank("out.json", "--steps=3", "--save=state{rank}", count=3))
         states += [load_file(tool.folder / f"state{number}") for number in (0, 2)]
     for name in ("linear_0.w_0", "linear_0.b_0"):
         np.testing.assert_array_equal(states[2][name], states[3][name])

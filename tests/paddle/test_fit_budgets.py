@@ -1,5 +1,7 @@
 """The budget of `graphopt.paddle.fit` holds at every step, and a plan serves more than one shape."""
 
+import copy
+
 import numpy as np
 import paddle
 import pytest
@@ -112,13 +114,12 @@ def test_a_number_that_changes_at_every_step_takes_one_more_plan():
     assert report(layer).plans_made == 2
 
 
-def test_shapes_that_need_tiles_get_plans_of_their_own():
-    class Head(nn.Linear):
-        def forward(self, x, y):
-            return nn.functional.cross_entropy(super().forward(x), y)
-
-    layer = fit(Head(16, 2048), 2 * MIB, **QUICK)
-    for rows in (512, 640):
-        layer(paddle.randn([rows, 16]), paddle.randint(2048, shape=[rows])).backward()
-        assert report(layer).verdict == "rounding"
-        assert report(layer).peak_after <= 2 * MIB < report(layer).peak_before
+def test_a_plan_with_tiles_serves_other_lengths():
+    paddle.seed(0)
+    plain = Llama(8000, 16, 1)
+    layer = fit(copy.deepcopy(plain), 6 * MIB, **QUICK)
+    for length in (60, 72, 66, 57, 69, 3):
+        tokens = paddle.randint(8000, shape=[4, length])
+        assert_same_step(layer, plain, lambda net, tokens=tokens: net(tokens))
+    assert (report(layer).verdict, report(layer).plans_made) == ("rounding", 2)
+    assert report(layer).peak_after <= 6 * MIB < report(layer).peak_before / 2

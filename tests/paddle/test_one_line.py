@@ -61,9 +61,7 @@ def test_a_model_keeps_its_gradients_and_buffers_within_the_budget(name):
     found = report(fitted.layer)
     assert found.verdict == "proved"
     assert found.peak_after <= found.budget
-    assert (
-        0.8 * found.budget <= step_peak(fitted.layer, fitted.loss, 1.1 * found.budget) <= 1.1 * found.budget
-    )
+    assert 0.8 * found.peak_after <= step_peak(fitted.layer, fitted.loss, found.budget) <= found.budget
 
 
 def test_training_follows_eager_mode_through_other_shapes_and_an_overflow(capsys, monkeypatch):

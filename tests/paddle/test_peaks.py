@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 
 import numpy as np
 import paddle
@@ -49,16 +48,6 @@ def test_the_known_large_cases_are_modelled_and_warned_of(tmp_path, make, shape)
     assert "scratch is estimated" in report["passes"][0]["warnings"][0]
 
 
-@pytest.fixture
-def one_core():
-    """With a core of its own, Paddle's thread that frees memory is an op late at nearly every step."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    yield
-    os.sched_setaffinity(0, cores)
-
-
-@pytest.mark.usefixtures("one_core")
 @pytest.mark.parametrize("name", OPEN_MODELS)
 def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
     model = OPEN_MODELS[name]
@@ -66,7 +55,9 @@ def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
     report, trainer = graphopt.stats(path, dims=model.dims()), graphopt.paddle.load(path, tmp_path / "model")
     predicted, step = report["peak_bytes"], lambda: trainer.step(x=x)
     assert report["unbounded_ops"] == []
-    assert 0.9 <= predicted / lowest_peak(step, predicted / 0.9, step) <= 2
+    late = report["late_peak_bytes"]
+    assert predicted <= late <= 1.5 * predicted
+    assert predicted / 2 <= lowest_peak(step, late / 0.9, step) <= late / 0.9
 
 
 def test_a_profile_changes_nothing_and_makes_a_budget_hold(tool):

@@ -97,6 +97,13 @@ def test_each_op_has_paddles_shape(tool, name):
     assert compared and [each for each in compared if each[1] != each[2]] == []
 
 
+@pytest.mark.parametrize("name", paddle_shape_cases.NOT_RUN)
+def test_an_op_that_does_not_run_here_has_the_shape_that_paddle_declares(tool, name):
+    function, *shapes = paddle_shape_cases.NOT_RUN[name]
+    serialize_pir_program(program_of(function, shapes, False), str(tool.folder / "static.json"))
+    assert_as_declared(tool, tool.folder / "static.json")
+
+
 @pytest.mark.parametrize("name", ["mlp", "resnet", "transformer"])
 def test_a_whole_step_has_paddles_shapes(tool, testdata, name):
     assert_as_declared(tool, testdata / "paddle" / f"{name}.json")

@@ -81,6 +81,7 @@ CASES = [
     case("flatten", lambda x: x.flatten(0, 1), CUBE),
     case("full", lambda x: x * paddle.full([7, 7], 1.5, "float64"), A),
     case("full_like", lambda x: x * paddle.full_like(x, 1.5), A),
+    case("full_with_tensor", lambda x: x * paddle.full([paddle.shape(x)[0], 7], 1.5, "float64"), A),
     case("layer_norm", lambda x, w, b: F.layer_norm(x, [7], w, b), CUBE, ROW, np.sin(ROW)),
     case("matmul", paddle.matmul, A, CUBE),
     case("pool2d", lambda x: F.max_pool2d(x, 2), IMAGE),
@@ -97,11 +98,12 @@ CASES = [
 ]
 
 
-def save(prefix, function, tensors):
+def save(prefix, function, tensors, shapes=None):
     """The op between ops that can always be cut, with its gradients."""
     main = paddle.static.Program()
     with static_mode(), paddle.static.program_guard(main, paddle.static.Program()):
-        fed = [paddle.static.data(f"x{i}", tensor.shape, tensor.dtype) for i, tensor in enumerate(tensors)]
+        shapes = shapes or [tensor.shape for tensor in tensors]
+        fed = [paddle.static.data(f"x{i}", shapes[i], tensor.dtype) for i, tensor in enumerate(tensors)]
         floats = [value for value in fed if value.dtype == paddle.float64]
         for value in floats:
             value.stop_gradient = False
@@ -148,8 +150,41 @@ def test_tiles_join_to_what_paddle_gives_for_the_whole(tool, name, function, ten
         "pd_op.sum_grad",
         "pd_op.full",
         "pd_op.full_like",
+        "pd_op.full_with_tensor",
     }
     assert not any(op == f"pd_op.{name}" and "," in results for op, results in uncut if "f64[7,7" in results)
+
+
+# The operands whose first axis is the batch, where that is not the first alone.
+BATCHED = {"add_n": 2, "concat": 2, "cross_entropy_with_softmax": 2, "where": 3}
+WITH_BATCH = [
+    (name, function, tensors)
+    for name, function, tensors in CASES
+    if name not in ("full", "take_along_axis")
+    and tensors[0].shape not in ((7,), (49, 7))
+    and function is not paddle.matmul
+]
+
+
+@pytest.mark.parametrize(("name", "function", "tensors"), WITH_BATCH, ids=[each[0] for each in WITH_BATCH])
+def test_an_open_batch_is_cut_at_any_size_even_into_empty_tiles(tool, name, function, tensors):
+    count = (
+        2 if all(each.shape == (7, 7) and each.dtype != float for each in tensors) else BATCHED.get(name, 1)
+    )
+    shapes = [(-1, *each.shape[1:]) if i < count else each.shape for i, each in enumerate(tensors)]
+    source = save(tool.folder / "step", function, tensors, shapes)
+    sines = [op["out"][0]["name"] for op in tool.ops(source) if op["op"] == "pd_op.sin"]
+    (own, *_) = (op["out"][0]["name"] for op in tool.ops(source) if op["op"] == f"pd_op.{name}" and op["in"])
+    value = {"full_like": sines[-1], "full_with_tensor": sines[-1], "flatten": sines[0]}.get(name, own)
+    axis = 1 if name == "transpose" else 0
+    tool.rewrite(f"tile{{values={value} axis={axis} count=3}}", source, "out.json", "--dim=batch=4")
+    assert "pd_op.split" in [op["op"] for op in tool.ops()]
+    whole, tiled = (graphopt.paddle.load(path, {}) for path in (source, tool.folder / "out.json"))
+    for rows in (4, 2, 1):
+        feed = {f"x{i}": each[:rows] if i < count else each for i, each in enumerate(tensors)}
+        found = tiled.step(feed)
+        for key, array in whole.step(feed).items():
+            np.testing.assert_allclose(found[key], array, rtol=1e-12, atol=1e-12, strict=True)
 
 
 def test_every_op_with_a_rule_has_a_case():

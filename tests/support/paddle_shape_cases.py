@@ -136,6 +136,21 @@ FORWARD_ONLY = {
     "views": (lambda a: joined(ops.as_real(ops.as_complex(a[:, :4].reshape([5, 2, 2])))), M),
 }
 
+# They have no kernel for a CPU, or need LoD tensors.
+NOT_RUN = {
+    "cvm": (lambda a, b: ops.cvm(a, b, False), M, (5, 2)),
+    "correlation": (lambda a: ops.correlation(a, a, 4, 3, 4, 2, 2, 1), (2, 3, 17, 19)),
+    "rank_attention": (lambda a, w: ops.rank_attention(a, a.astype("int32"), w, 3, 0), M, (63, 11)),
+    "several labels": (
+        lambda a, w: ops.c_softmax_with_multi_label_cross_entropy(
+            a, w.astype("int64"), w, -1, False, 0, 0, 1
+        ),
+        M,
+        (5, 3),
+    ),
+    "hsigmoid_loss": (lambda a, w: fn.hsigmoid_loss(a, a[:, :1].astype("int64"), 11, w), M, (10, 7)),
+}
+
 # Their sizes depend on the data. With an argument of distinct positive numbers, they are at their largest.
 BOUNDED = {
     "mask": lambda a: a[a > 0].tanh(),

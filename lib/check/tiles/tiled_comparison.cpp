@@ -20,6 +20,22 @@ bool draws_masks_apart(const Program& program) {
   });
 }
 
+EqualLengths assume_lengths(const Program& a, const Program& b, std::set<std::string>& assumes) {
+  if (!lacks_names(a) || !lacks_names(b)) return {};
+  const EqualLengths checked = find_checked_lengths(b);
+  EqualLengths equal = checked.empty() ? find_equal_lengths(a) : checked;
+  for (const auto& [name, length] : equal)
+    assumes.insert(name + " is " + length.formula() + (checked.empty() ? "" : ", which B checks"));
+  return equal;
+}
+
+// The ops that a decomposition adds get their formulas as those in the other program do.
+Program decomposed(const Program& program, const EqualLengths& equal, bool draws_masks_apart,
+                   std::set<std::string>& assumes) {
+  if (!lacks_names(program)) return decompose_for_tiling(program, draws_masks_apart, &assumes);
+  return name_lengths(decompose_for_tiling(name_lengths(program, equal), draws_masks_apart, &assumes), equal);
+}
+
 NumberingOptions observed(NumberingOptions options, decltype(NumberingOptions::observe) observe) {
   options.observe = std::move(observe);
   return options;
@@ -29,8 +45,9 @@ NumberingOptions observed(NumberingOptions options, decltype(NumberingOptions::o
 
 TiledComparison::TiledComparison(const Program& first, const Program& second, const NumberingOptions& options)
     : has_masks_apart(draws_masks_apart(second)),
-      a(decompose_for_tiling(first, has_masks_apart, &assumes)),
-      b(decompose_for_tiling(second, has_masks_apart, &assumes)),
+      equal_lengths(assume_lengths(first, second, assumes)),
+      a(decomposed(first, equal_lengths, has_masks_apart, assumes)),
+      b(decomposed(second, equal_lengths, has_masks_apart, assumes)),
       tiles(a, b),
       comparison(a, b, observed(options, std::bind_front(&TileMatcher::note_op_of_a, &tiles)),
                  observed(options, std::bind_front(&TileMatcher::match_op_of_b, &tiles))) {}

@@ -4,6 +4,7 @@
 
 #include "check/comparison.hpp"
 #include "check/tiles/tiles.hpp"
+#include "frameworks/named_lengths.hpp"
 
 namespace graphopt::check {
 
@@ -13,7 +14,8 @@ struct TiledComparison {
   TiledComparison(const Program& first, const Program& second, const NumberingOptions& options);
 
   bool has_masks_apart;
-  std::set<std::string> assumes;  ///< The identities behind the decompositions.
+  std::set<std::string> assumes;  ///< The identities behind the decompositions, and the next.
+  EqualLengths equal_lengths;
   Program a;
   Program b;
   TileMatcher tiles;

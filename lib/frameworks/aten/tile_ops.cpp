@@ -82,7 +82,7 @@ ValueId emit_layout(Builder& builder, ValueId value, const Integers& order, cons
 }
 
 std::vector<ValueId> emit_split(Builder& builder, ValueId value, std::size_t axis,
-                                const std::vector<Type>& types) {
+                                const std::vector<Type>& types, const LengthSource& /*length*/) {
   std::vector<ValueId> parts = builder.add_values(types);
   append(builder,
          {"aten.tensor_split.sections", {value}, parts, {{"sections", std::ssize(types)}, dim(axis)}});

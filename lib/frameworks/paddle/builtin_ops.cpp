@@ -48,6 +48,7 @@ void add_builtin_ops(OpTable& ops) {
           {.facts = {.effect = Effect::Pure, .kind = OpKind::Pack}, .refine = refine_combine});
   ops.add("builtin::split builtin::slice",
           {.facts = {.effect = Effect::Pure, .kind = OpKind::Unpack}, .refine = refine_unpack});
+  ops["builtin::split"].tiling = tiling::unpack;
   ops.add("assert", {.facts = {.kind = OpKind::Assert}});
 
   ops.add("assign", {.facts = {.kind = OpKind::Copy}, .tiling = tiling::conversion, .gradient = identity});

@@ -18,6 +18,32 @@ std::vector<Attribute> group_attributes(const Primitive& primitive) {
 
 std::vector<Attribute> no_bias() { return {pir::float32("bias", 0), pir::boolean("bias_after_scale", true)}; }
 
+std::vector<ValueId> equal_parts(Builder& builder, ValueId vector, std::int64_t count) {
+  const Type& whole = builder.program().type_of(vector);
+  const Type part = Type::tensor(whole.element, {whole.is_dynamic() ? kDynamic : whole.dims[0] / count});
+  return emit_members(builder,
+                      emit(builder, "split_with_num", {vector, emit_scalar(builder, 0, Element::I32)},
+                           {pir::int32("num", count)},
+                           {.kind = Type::Kind::Tuple, .members = {static_cast<std::size_t>(count), part}}));
+}
+
+// A GPU adds repeated positions with atomics, in an order that differs from rank to rank. That is harmless
+// for two addends. More are added a part at a time, in which no position repeats.
+ValueId add_up(Builder& builder, const Primitive& primitive) {
+  const std::int64_t count = primitive.integers[0];
+  ValueId total = TensorBuilder(builder).full(primitive.type, 0);
+  if (count <= 2) {
+    return emit(builder, "scatter", {total, primitive.operands[0], primitive.operands[1]},
+                {pir::boolean("overwrite", false)}, primitive.type);
+  }
+  const std::vector<ValueId> positions = equal_parts(builder, primitive.operands[0], count);
+  const std::vector<ValueId> items = equal_parts(builder, primitive.operands[1], count);
+  for (std::size_t i = 0; i < items.size(); ++i)
+    total =
+        emit(builder, "index_add_", {total, positions[i], items[i]}, {pir::int32("axis", 0)}, primitive.type);
+  return total;
+}
+
 }  // namespace
 
 void append(Builder& builder, Op op) {
@@ -59,6 +85,14 @@ ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members) {
   const ValueId tuple = builder.add_values({type})[0];
   append(builder, {.name = "builtin.combine", .operands = members, .results = {tuple}});
   return tuple;
+}
+
+std::vector<ValueId> emit_members(Builder& builder, ValueId tuple) {
+  const Op& last = builder.program().ops.back();
+  if (last.name == "builtin.combine" && last.results[0] == tuple) return last.operands;
+  std::vector<ValueId> members = builder.add_values(builder.program().type_of(tuple).members);
+  append(builder, {.name = "builtin.split", .operands = {tuple}, .results = members});
+  return members;
 }
 
 ValueId emit_sum(Builder& builder, const std::vector<ValueId>& terms) {
@@ -115,9 +149,7 @@ ValueId emit_primitive(Builder& builder, const Primitive& primitive) {
                         type.dims[0]);
     }
     case Kind::Prefix: return emit_slice(builder, in[0], emit_int_array(builder, {0}), in[1], kDynamic);
-    case Kind::AddUp:
-      return op("scatter", {TensorBuilder(builder).full(type, 0), in[0], in[1]},
-                {pir::boolean("overwrite", false)});
+    case Kind::AddUp: return add_up(builder, primitive);
     case Kind::AllReduce: return op("all_reduce", in, group_attributes(primitive));
     case Kind::AllGather: return op("all_gather", in, group_attributes(primitive));
     case Kind::Store: return op("assign_out_", {in[1], in[0]});

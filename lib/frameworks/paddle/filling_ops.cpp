@@ -89,7 +89,8 @@ void add_filling_ops(OpTable& ops) {
                         .tiling = tiling::fill,
                         .decompose = {tiling::scalar_fill_as_constant,
                                       "a scalar that is filled like another is a constant"}});
-  ops.add("full_with_tensor", {.refine = refine_full_with_tensor, .lower = fill_from(0)});
+  ops.add("full_with_tensor",
+          {.refine = refine_full_with_tensor, .lower = fill_from(0), .tiling = tiling::fill});
   ops.add("ones_like", {.facts = {.kind = OpKind::OnesLike}});
   ops.add("empty empty_like", {.lower = [](C c) { c.emit.assign(c.out(), 0); }});
   ops.add("assign_value",

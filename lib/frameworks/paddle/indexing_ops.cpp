@@ -56,6 +56,17 @@ void scatter(Lowering& call) {
                         : put(call.emit, call.out(), 0, index, call.in(2), Reduction::Sum);
 }
 
+// In place, it reads the addends and their rows, and writes those rows.
+void touch_only_rows(const OpContext& call, Facts& facts) {
+  facts.bytes = 3 * static_cast<double>(call.program.type_of(call.op.operands[2]).bytes());
+}
+
+void index_add(Lowering& call) {
+  call.operand(2).count
+      ? add_at(call.emit, copied(call), call.in(1), call.padded(2))
+      : put(call.emit, copied(call), call.integer("axis"), call.in(1), call.in(2), Reduction::Sum);
+}
+
 /// For an op that puts values into a tensor at `indices`.
 void put_grad(Lowering& call, const std::vector<View>& indices, const View& gradient, bool overwrites) {
   if (const View of_values = call.out(1)) {
@@ -157,9 +168,8 @@ void add_indexing_ops(OpTable& ops) {
           }});
   ops.add("scatter_nd_add_grad",
           {.lower = [](C c) { put_grad(c, coordinates_in(c.in(0)), c.in(2), false); }});
-  ops.add("index_add", {.lower = [](C c) {
-            put(c.emit, copied(c), c.integer("axis"), c.in(1), c.in(2), Reduction::Sum);
-          }});
+  ops.add("index_add", {.lower = index_add, .takes_padding = true});
+  ops.add("index_add_", {.refine = touch_only_rows, .takes_padding = true});
   ops.add("index_add_grad",
           {.lower = [](C c) { put_grad(c, on_axis(c, c.in(0), c.in(2)), c.in(2), false); }});
   ops.add("index_put", {.lower = [](C c) {

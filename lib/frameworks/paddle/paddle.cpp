@@ -86,14 +86,6 @@ void define_placeholder(Builder& builder, ValueId value, ValueId shape) {
                    .attributes = {pir::dtype(type.element)}});
 }
 
-std::vector<ValueId> unpack(Builder& builder, ValueId tuple) {
-  const Op& last = builder.program().ops.back();
-  if (last.name == "builtin.combine" && last.results[0] == tuple) return last.operands;
-  std::vector<ValueId> members = builder.add_values(builder.program().type_of(tuple).members);
-  append(builder, {.name = "builtin.split", .operands = {tuple}, .results = members});
-  return members;
-}
-
 }  // namespace
 
 const Framework& framework() {
@@ -115,7 +107,7 @@ const Framework& framework() {
                                 "CSE pass, which Executor.run does not apply, would merge clones"},
       .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
-      .training = TrainingOps{emit_sum, emit_tuple, unpack, append_update, append_loss, store_in_scope,
+      .training = TrainingOps{emit_sum, emit_tuple, emit_members, append_update, append_loss, store_in_scope,
                               differentiate_blocks},
       .inference_flags = {"is_test", "use_global_stats"}};
   return kPaddle;

@@ -101,6 +101,7 @@ ValueId emit_int_array(Builder& builder, const Integers& values);
 
 ValueId emit_scale(Builder& builder, ValueId value, ValueId factor, const Type& type);
 ValueId emit_tuple(Builder& builder, const std::vector<ValueId>& members);
+std::vector<ValueId> emit_members(Builder& builder, ValueId tuple);
 ValueId emit_sum(Builder& builder, const std::vector<ValueId>& terms);
 
 /// Of a vector; `length` is that of the result.

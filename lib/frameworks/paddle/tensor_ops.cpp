@@ -137,6 +137,12 @@ void split_into_members(Lowering& call, const View& whole, Index axis, const std
   }
 }
 
+void split_evenly(Lowering& call) {
+  if (!call.operand(0).count) return split_into_members(call, call.in(0), call.whole_number(1));
+  const std::vector<View> parts = call.out_members();
+  call.result().count = split_padded(call.emit, parts, call.padded(0));
+}
+
 void stack(Lowering& call) {
   const std::vector<View> parts = call.members(0);
   if (call.out().dim(call.integer("axis")) != std::ssize(parts)) fail("its operands do not fill its result");
@@ -244,8 +250,9 @@ void add_tensor_ops(OpTable& ops) {
   const Facts reshapes{.kind = OpKind::Reshape};
   const LoweringRule reshape_first = [](C c) { reshape(c, 0); };
   const LoweringRule shape = [](C c) { c.set_integers(c.operand(0).view.shape()); };
-  ops.add("shape64", {.refine = refine_shape, .lower = shape});
-  ops.add("shape", {.lower = shape});
+  const Decomposition from_inputs{tiling::shape_from_inputs, "shapes follow from those of the inputs"};
+  ops.add("shape64", {.refine = refine_shape, .lower = shape, .decompose = from_inputs});
+  ops.add("shape", {.lower = shape, .decompose = from_inputs});
   ops.add("numel", {.lower = [](C c) { c.set_integers({c.in(0).elements()}); }});
   ops.add("reshape reshape_ flatten flatten_ squeeze unsqueeze",
           {.facts = reshapes, .lower = reshape_first, .tiling = tiling::reshape});
@@ -289,7 +296,9 @@ void add_tensor_ops(OpTable& ops) {
   ops.add("concat_grad",
           {.lower = [](C c) { split_into_members(c, c.in(1), c.whole_number(2), c.members(0)); }});
   ops.add("split", {.lower = [](C c) { split_into_members(c, c.in(0), c.whole_number(2)); }});
-  ops.add("split_with_num", {.lower = [](C c) { split_into_members(c, c.in(0), c.whole_number(1)); },
+  ops.add("split_with_num", {.length_role = LengthRole::EqualParts,
+                             .lower = split_evenly,
+                             .takes_padding = true,
                              .gradient = first_gradient(split_gradient)});
   ops.add("split_grad", {.lower = concat});
   ops.add("stack unstack_grad", {.lower = stack});

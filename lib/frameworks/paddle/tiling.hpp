@@ -22,6 +22,7 @@ void fill(Call call, TilingRule& rule);
 void reshape(Call call, TilingRule& rule);
 void transpose(Call call, TilingRule& rule);
 void slice(Call call, TilingRule& rule);
+void unpack(Call call, TilingRule& rule);
 void concat(Call call, TilingRule& rule);
 void sum(Call call, TilingRule& rule);
 void reduction(Call call, TilingRule& rule);
@@ -33,6 +34,18 @@ void linear(Call call, TilingRule& rule);
 void layer_norm(Call call, TilingRule& rule);
 
 bool scalar_fill_as_constant(Builder& builder, Call call);
+
+// In tile_ops.cpp.
+
+/// For `shape` and `shape64`: the shape of a tensor that may be tiled, from those of the inputs.
+bool shape_from_inputs(Builder& builder, Call call);
+
+/// The operand that gives an op's result this type.
+ValueId emit_shape(Builder& builder, const Type& type, const LengthSource& length);
+
+/// If the op unpacks the parts of a dynamic length, as `TileOps::split` makes them: their axis.
+std::optional<std::size_t> tiled_axis(const Program& program, const std::vector<OpId>& producers,
+                                      const Op& op);
 
 TileOps tile_ops();
 

@@ -95,38 +95,6 @@ void reduce(Call call, TilingRule& rule, bool is_sum) {
   if (is_sum && !is_gradient(call) && is_float(element)) rule.linear = {{0}};
 }
 
-ValueId slice_tile(Builder& builder, ValueId value, std::size_t axis, std::int64_t start, const Type& type) {
-  const std::vector attributes{pir::int64_list("axes", {static_cast<std::int64_t>(axis)}),
-                               pir::int64_list("infer_flags", {1}), pir::int64_list("decrease_axis", {})};
-  return emit(builder, "slice",
-              {value, emit_int_array(builder, {start}), emit_int_array(builder, {start + type.dims[axis]})},
-              attributes, type);
-}
-
-ValueId concatenate_tiles(Builder& builder, const std::vector<ValueId>& parts, std::size_t axis,
-                          const Type& type) {
-  return emit(builder, "concat",
-              {emit_tuple(builder, parts), emit_scalar(builder, static_cast<double>(axis), Element::I32)}, {},
-              type);
-}
-
-ValueId accumulate_tile(Builder& builder, ValueId total, ValueId addend) {
-  const Type& type = builder.program().type_of(total);
-  return emit(builder, "add_", {total, TensorBuilder(builder).cast(addend, type.element)}, {}, type);
-}
-
-// Both factors must have one type, so the product is taken in the wider.
-ValueId scale_tile(Builder& builder, ValueId value, ValueId factor) {
-  TensorBuilder tensors(builder);
-  const Element own = builder.program().type_of(value).element;
-  const Element other = builder.program().type_of(factor).element;
-  Element wider = own == Element::F64 || other == Element::F64 ? Element::F64 : Element::F32;
-  if (own == other) wider = own;
-  const ValueId wide = tensors.cast(value, wider);
-  const ValueId scalar = tensors.cast(tensors.reshape(factor, {}), wider);
-  return tensors.cast(emit(builder, "multiply", {wide, scalar}, {}, builder.program().type_of(wide)), own);
-}
-
 }  // namespace
 
 TilingRuleMaker spelt(const char* words) {
@@ -171,14 +139,17 @@ void scaling(Call call, TilingRule& rule) {
 }
 
 void fill(Call call, TilingRule& rule) {
-  const bool is_like = rule.operands == 2;
+  const Slot value = slot_of(call, "value");
   const std::optional<double> number =
-      is_like ? constant_number(call, call.op.operands[1]) : call.op.get<double>("value", NAN);
+      value != kNone ? constant_number(call, call.op.operands[value]) : call.op.get<double>("value", NAN);
   rule.is_void |= !number || !(std::abs(*number) < 0x1p53);
   rule.role = Role::Fill;
   rule.number = number.value_or(0);
-  if (is_like) rule.idle = {0};
-  if (!is_like) rule.is_void |= call.op.get("shape", Integers()) != call.type(call.op.results[0]).dims;
+  const Type& type = call.program.type_of(call.op.results[0]);
+  if (value == kNone) rule.is_void |= call.op.get("shape", Integers()) != type.dims;
+  if (value != kNone) rule.idle = {1 - value};
+  // A dynamic type has been inferred from the operand with the shape, and so agrees with it.
+  if (value == 0) rule.is_void |= !type.is_dynamic();
 }
 
 void reshape(Call call, TilingRule& rule) {
@@ -186,7 +157,9 @@ void reshape(Call call, TilingRule& rule) {
   rule.source = is_gradient(call) ? place_of(call, rule, "out") : place_of(call, rule, "x");
   const std::optional<Shape>& from = rule.shapes[rule.source];
   const std::optional<Shape>& to = rule.shapes[rule.result()];
-  rule.is_void |= !from || !to || extent_before(*from, from->size()) != extent_before(*to, to->size());
+  if (from && to && extent_before(*from, from->size()) != extent_before(*to, to->size()))
+    rule.unequal.emplace_back(extent_before(*from, from->size()), extent_before(*to, to->size()));
+  rule.is_void |= !from || !to || !rule.unequal.empty();
   finish(call, rule, {{0}});
   if (rule.is_void || !from || !to) return;
   // A squeeze drops an axis or not by its length, which may be 1 in a tile alone.
@@ -197,8 +170,10 @@ void reshape(Call call, TilingRule& rule) {
   }
   const Slot slot = slot_of(call, "shape");
   if (slot == kNone) return;
-  const Integers given = constant(call, rule, slot);
-  rule.is_void |= given.size() != to->size();
+  // A dynamic type has been inferred from the operand with the shape, and so agrees with it.
+  const bool is_inferred = call.program.type_of(call.op.results[0]).is_dynamic();
+  const Integers given = is_inferred ? Integers() : constant(call, rule, slot);
+  rule.is_void |= !is_inferred && given.size() != to->size();
   for (std::size_t axis = 0; !rule.is_void && axis < given.size(); ++axis) {
     const bool is_copied = given[axis] == 0 && axis < from->size() && (*from)[axis] == (*to)[axis];
     rule.is_void |= given[axis] != -1 && !is_copied && given[axis] != (*to)[axis].number;
@@ -206,7 +181,7 @@ void reshape(Call call, TilingRule& rule) {
   rule.size_operands = {{slot, {}, true}};
   rule.resize = [slot](const Resizing& tile) {
     tile.op.operands[slot] =
-        emit_int_array(tile.builder, tile.builder.program().type_of(tile.op.results[0]).dims);
+        emit_shape(tile.builder, tile.builder.program().type_of(tile.op.results[0]), tile.length);
   };
 }
 
@@ -228,20 +203,25 @@ void slice(Call call, TilingRule& rule) {
   dropped.empty() ? label_alike(rule, {wide, narrow}) : void(label_reduction(rule, wide, narrow, dropped));
   spread(call, rule, "input");
   finish(call, rule, {{0}});
-  if (axes.size() != 1 || starts.size() != 1 || ends.size() != 1 || !dropped.empty()) {
+  const auto length = [&](TensorIndex place, std::int64_t axis) {
+    const std::size_t at = rule.axis_of(place, axis);
+    return rule.is_void ? Extent() : rule.shapes[place].value_or(Shape()).at(at);
+  };
+  if (axes.size() != 1 || starts.size() != 1 || ends.size() != 1 || !dropped.empty() ||
+      !length(wide, axes[0]).is_static()) {
     for (const std::int64_t axis : axes) rule.keep_whole(wide, axis);
     return;
   }
   rule.axis = rule.axis_of(wide, axes[0]);
   if (rule.is_void) return;
-  const std::int64_t size = call.type(rule.values[wide]).dims[rule.axis];
+  const std::int64_t size = length(wide, axes[0]).number;
   const auto bound = [&](std::int64_t given) {
     return std::clamp<std::int64_t>(given < 0 ? given + size : given, 0, size);
   };
   rule.role = is_gradient(call) ? Role::Unslice : Role::Slice;
   rule.source = is_gradient(call) ? narrow : wide;
   rule.start = bound(starts[0]);
-  rule.is_void |= call.type(rule.values[narrow]).dims[rule.axis] != bound(ends[0]) - rule.start;
+  rule.is_void |= length(narrow, axes[0]) != Extent{bound(ends[0]) - rule.start};
   rule.size_operands = {{first, {}, true}, {first + 1, {}, true}};
   rule.resize = [first, narrow, axis = rule.axis, operands = rule.operands](const Resizing& tile) {
     const ValueId part = narrow < operands ? tile.op.operands[narrow] : tile.op.results[0];
@@ -249,6 +229,13 @@ void slice(Call call, TilingRule& rule) {
     tile.op.operands[first + 1] =
         emit_int_array(tile.builder, {tile.start + tile.builder.program().type_of(part).dims[axis]});
   };
+}
+
+void unpack(Call call, TilingRule& rule) {
+  const std::optional<std::size_t> axis = tiled_axis(call.program, call.producers, call.op);
+  rule.is_void |= !axis;
+  rule.role = Role::Split;
+  rule.axis = axis.value_or(0);
 }
 
 // Its gradient op returns a tuple, and so has no rule.
@@ -315,19 +302,6 @@ bool scalar_fill_as_constant(Builder& builder, Call call) {
   if (!number || !type.is_tensor() || type.is_dynamic() || type.elements() != 1) return false;
   builder.rename_last(TensorBuilder(builder).full(type, *number), call.op.results[0]);
   return true;
-}
-
-TileOps tile_ops() {
-  return {.slice = slice_tile,
-          .concatenate = concatenate_tiles,
-          .reshape =
-              [](Builder& builder, ValueId value, const Type& type, const LengthSource& /*length*/) {
-                return TensorBuilder(builder).reshape(value, type.dims);
-              },
-          .fill = [](Builder& builder, const Type& type, double number,
-                     const LengthSource& /*length*/) { return TensorBuilder(builder).full(type, number); },
-          .accumulate = accumulate_tile,
-          .scale = scale_tile};
 }
 
 }  // namespace graphopt::paddle::tiling

@@ -255,6 +255,24 @@ void short_time_transform(S c) {
          frame_count(c, c.shape(0).at(1), window)});
 }
 
+void rank_attention(S c) {
+  const Size& rows = c.shape("x").at(0);
+  c.set(0, {rows, c.shape("x").at(1) * c.size("max_rank")});
+  c.set(1, {rows, c.shape("rank_param").at(1)});
+  c.set(2, {rows, 1});
+}
+
+// A channel for each displacement, at each place that is far enough from the border.
+void correlation(S c) {
+  const Sizes& dims = c.shape(0);
+  const Size side = floor_divide(c.size("max_displacement"), c.size("stride2")) * 2 + 1;
+  const Size border = floor_divide(c.size("kernel_size") - 1, 2) + c.size("max_displacement");
+  const auto places = [&](const Size& length) {
+    return ceil_divide(length + (c.size("pad_size") - border) * 2, c.size("stride1"));
+  };
+  c.set({dims.at(0), side * side, places(dims.at(2)), places(dims.at(3))});
+}
+
 void add_products(OpTable& ops) {
   add_shapes(ops, "matmul legacy_matmul bmm mv linear_v2", matmul);
   add_shapes(ops, "fused_gemm_epilogue", [](S c) {
@@ -290,6 +308,9 @@ void add_losses(OpTable& ops) {
              [](S c) { c.set(c.shape(0)); });
   add_shapes(ops, "huber_loss", spelt("input -> out residual"));
   add_shapes(ops, "huber_loss_grad", spelt("residual -> input_grad label_grad"));
+  add_shapes(ops, "c_softmax_with_multi_label_cross_entropy",
+             spelt("logits=*c label=*k -> softmax=*c loss=*k"));
+  add_shapes(ops, "hsigmoid_loss", spelt("x=n_ -> out=n1"));
   add_shapes(ops, "nll_loss", spelt("label -> out"));
   add_shapes(ops, "warpctc warprnnt", sequence_loss);
 }
@@ -335,6 +356,11 @@ void add_layer_shapes(OpTable& ops) {
   add_shapes(ops, "fake_channel_wise_quantize_dequantize_abs_max",
              [](S c) { norm_shapes(c, {c.shape(0)[axis_at(c.integer("quant_axis"), c.shape(0).size())]}); });
   add_shapes(ops, "swiglu", swiglu);
+  add_shapes(ops, "cvm", [](S c) {
+    c.set({c.shape(0).at(0), c.shape(0).at(1) - (c.flag("use_cvm") ? 0 : 2)});
+  });
+  add_shapes(ops, "rank_attention", rank_attention);
+  add_shapes(ops, "correlation", correlation);
 
   add_shapes(ops, "rnn cudnn_lstm", recurrent);
   add_shapes(ops, "gru_unit", spelt("input=ng hidden_prev=nh -> gate=ng reset_hidden_prev=nh hidden=nh"));

@@ -89,7 +89,8 @@ std::pair<Size, Size> slice_of(const Size& length, const Size& start, const Size
   const Size count = ceil_divide(maximum((place(end) - first) * (1 - 2 * back), 0), std::abs(step.high()));
   // A window that starts anywhere is still no longer than it is wide.
   const Size width = end - start;
-  const bool is_window = !count.is_exact() && width.is_exact() && width.high() > 0 && back == 0;
+  const bool is_window =
+      !count.is_exact() && count.formula().empty() && width.is_exact() && width.high() > 0 && back == 0;
   return {first, is_window ? Size::between(0, std::min(count.high(), width.high())) : count};
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "frameworks/paddle/shapes/shapes.hpp"
+#include "frameworks/tile_cuts.hpp"
 #include "support/error.hpp"
 
 namespace graphopt::paddle {
@@ -140,9 +141,14 @@ void concatenate(S c) {
   for (std::size_t i = 1; i < parts.size(); ++i) {
     for (std::size_t axis = 0; axis < dims.size(); ++axis) {
       const Size& size = parts[i].dims.at(axis);
+      const bool clashes = size.low() > dims[axis].high() || size.high() < dims[axis].low();
+      if (axis != along && clashes && size.low() > 0 && dims[axis].low() > 0) fail("its operands do not fit");
       dims[axis] = axis == along ? dims[axis] + size : broadcast(dims[axis], size);
     }
   }
+  std::vector<Extent> lengths;
+  for (const Inferred& part : parts) lengths.push_back(part.dims.at(along).extent().value_or(Extent()));
+  if (const std::optional<Extent> whole = joined_length(lengths)) dims[along] = dims[along].spelt_as(*whole);
   c.set(dims);
 }
 
@@ -151,11 +157,25 @@ void stack(S c) {
   c.set(inserted(parts.at(0).dims, c.integer("axis"), {static_cast<double>(parts.size())}));
 }
 
+/// Gives the formulas of `part_length` to those sections that have its values.
+void spell_as_tiles(const Size& length, Sizes& sections) {
+  const Extent whole = length.extent().value_or(Extent());
+  const std::int64_t count = std::ssize(sections);
+  for (std::int64_t i = 0; i < count && !whole.is_static(); ++i) {
+    Size& section = sections[static_cast<std::size_t>(i)];
+    if (section.is_same_as(
+            floor_divide(length + static_cast<double>(count - 1 - i), static_cast<double>(count))))
+      section = section.spelt_as(part_length(whole, i, count));
+  }
+}
+
 void split_by_sections(S c) {
   const Sizes& dims = c.shape(0);
   const std::int64_t axis = c.integer("axis");
   const Size& length = dims[axis_at(axis, dims.size())];
-  const Sizes sections = c.setting("sections");
+  Sizes sections = c.setting("sections");
+  const Op* source = c.has(1) ? c.producer(c.op.operands[1]) : nullptr;
+  if (source != nullptr && source->name == "pd_op.floor_divide") spell_as_tiles(length, sections);
   Size rest = length;
   for (const Size& section : sections) rest = section.high() < 0 ? rest : rest - section;
   for (std::size_t i = 0; i < sections.size(); ++i) {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from graphopt._core.budgets import Budget, size_text
@@ -26,6 +27,11 @@ def _dim_flags(dims: Mapping[str, int]) -> list[str]:
     return [f"--dim={name}={size}" for name, size in dims.items()]
 
 
+def _frees_late() -> bool:
+    """On a GPU, Paddle's executor frees a tensor before it starts the next op."""
+    return bool(paddle.get_device() == "cpu")
+
+
 @dataclass(eq=False)
 class Plan:
     planned: str
@@ -33,7 +39,8 @@ class Plan:
     text: str = ""  # what the executable was given, with the next two
     passes: str = ""
     flags: Sequence[str] = ()
-    peaks: dict[tuple[int, ...], int] = field(default_factory=dict)  # by the sizes of the dimensions
+    room: int = 0  # the budget that it was made for
+    stats: dict[tuple[int, ...], Report] = field(default_factory=dict)  # by the sizes of the dimensions
 
     @functools.cached_property
     def pair(self) -> Pair:
@@ -78,15 +85,16 @@ class SizedStep:
         self.step, self.dims, self.sizes = step, dims, tuple(dims.values())
         # A loss makes the gradient of each result, and usually one more such tensor, as a softmax is.
         self.room_for_loss = 2 * sum(seed["bytes"] for seed in step.seeds(dims))
-        stats = step.stats(step.unplanned, dims)
-        self.is_bounded = not stats.get("unbounded_ops")
-        step.unplanned.peaks[self.sizes] = stats["peak_bytes"]
+        self.is_bounded = not self.stats_of(step.unplanned)["unbounded_ops"]
         self.eager_peak = self.peak_of(step.unplanned)
 
-    def peak_of(self, plan: Plan) -> int:
-        if self.sizes not in plan.peaks:
-            plan.peaks[self.sizes] = self.step.stats(plan, self.dims)["peak_bytes"]
-        return plan.peaks[self.sizes] + self.room_for_loss
+    def stats_of(self, plan: Plan) -> Report:
+        if self.sizes not in plan.stats:
+            plan.stats[self.sizes] = self.step.stats(plan, self.dims)
+        return plan.stats[self.sizes]
+
+    def peak_of(self, plan: Plan, key: str = "peak_bytes") -> int:
+        return int(self.stats_of(plan)[key]) + self.room_for_loss
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class Planner:
     def choose(self, text: str, tensors: Mapping[str, Tensor], limit_for: Callable[[int], int]) -> Choice:
         """For a trace. `limit_for` takes the step's peak with no plan.
 
-        A program with dynamic dimensions has no tiles and may have no bound, so the trace itself is the
+        A program with dynamic dimensions has fewer tiles and may have no bound, so the trace itself is the
         second try. It is the only one for a profile, which holds for one shape, and for the lowest peak.
         """
         if text not in self._steps:
@@ -156,8 +164,13 @@ class Planner:
             return self._budget.share == 0 and plan.report is not None
         if plan.report is None:
             return _PLAIN_MARGIN * sized.eager_peak <= limit
+        if sized.stats_of(plan)["unbounded_ops"]:  # its tiles need lengths to be equal that are not
+            return False
         allowance = plan.allowance() if self._budget.is_free_memory() else 0
-        return self._budget.share == 0 or sized.peak_of(plan) + allowance <= limit
+        # Where the plan itself had no room for late frees, a new one would have none either.
+        is_tight = plan.report["after"]["late_peak_bytes"] > plan.room
+        key = "late_peak_bytes" if _frees_late() and not is_tight else "peak_bytes"
+        return self._budget.share == 0 or sized.peak_of(plan, key) + allowance <= limit
 
     def _measure(self, sized: SizedStep, tensors: Mapping[str, Tensor], limit: int) -> None:
         """Profiles a first plan, on copies of the tensors. Later plans go by that."""
@@ -177,8 +190,8 @@ class Planner:
         step, budget, dims = sized.step, self._budget, sized.dims
         room = max(1, limit - sized.room_for_loss)
         goal = "budget=min" if budget.share == 0 else f"budget={room}"
-        options = [option for option in self._options.split() if option != "tile" or not dims]
-        options += ["outgrown"] * bool(dims and step.plans)
+        options = [self._options] + ["outgrown"] * bool(dims and step.plans)
+        options += ["late_frees"] * (_frees_late() and not budget.is_free_memory())
         passes = (
             f"fit{{{f'free_memory={room}' if budget.is_free_memory() else goal} margins {' '.join(options)}}}"
         )
@@ -193,7 +206,7 @@ class Planner:
             if error.status != BUDGET_NOT_MET or budget.is_free_memory():
                 raise
             raise _refusal(sized, limit, error.details) from None
-        return Plan(planned, report, step.text, passes, flags, {sized.sizes: report["after"]["peak_bytes"]})
+        return Plan(planned, report, step.text, passes, flags, room, {sized.sizes: report["after"]})
 
 
 def _refusal(sized: SizedStep, limit: int, details: Report) -> GraphoptError:

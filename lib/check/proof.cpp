@@ -216,6 +216,8 @@ Proof prove_with(const Program& a, const Program& b, bool b_extends_a, bool b_is
   options.local_ranks = std::max<std::int64_t>(1, declared_ranks(b));
   const Comparison local(a, b, options);
   Proof weaker = conclude(local);
+  if (!weaker.only_updates_differ && !b_is_rewrite)
+    weaker = prove_tiled(a, b, false, options).value_or(weaker);
   return weaker.only_updates_differ && (!b_is_rewrite || keeps_averages(local)) ? weaker : proof;
 }
 

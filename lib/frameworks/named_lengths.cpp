@@ -37,8 +37,8 @@ Type with_formulas(Type type, const Inferred& value) {
 Program name_by(Program program, const InputLengths& length) {
   const std::vector<Inferred> values = infer_formulas(program, length);
   for (ValueId id = 0; id < values.size(); ++id) {
-    if (program.type_of(id).is_dynamic())
-      program.values[id].type = program.types.intern(with_formulas(program.type_of(id), values[id]));
+    if (const Type type = with_true_ones(program.type_of(id), values[id]); type.is_dynamic())
+      program.values[id].type = program.types.intern(with_formulas(type, values[id]));
   }
   program.has_inferred_names = true;
   return program;

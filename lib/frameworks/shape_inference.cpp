@@ -139,8 +139,11 @@ class Inference {
     if (!op.facts.lengths.empty() && has_open_result) set_lengths(call);
     const bool is_misdeclared =
         checks_declared_sizes_ && has_open_result && op.nested_ops.empty() && contradicts_rule(call);
-    if ((has_open_result || !call.record.signature) && !is_misdeclared) attempt(call.record.shape, call);
+    const std::vector<Inferred> declared = doubt_ones(call);
+    if ((has_open_result || !declared.empty() || !call.record.signature) && !is_misdeclared)
+      attempt(call.record.shape, call);
     follow_facts(call);
+    settle_ones(call, declared);
     if (!op.results.empty() && is_small(call.results[0])) attempt(call.record.contents, call);
     follow_writes(call);
     op.blocks = std::move(call.blocks);
@@ -159,6 +162,36 @@ class Inference {
       call.blocks.clear();
     } catch (const std::out_of_range&) {
       call.blocks.clear();
+    }
+  }
+
+  /// Paddle declares a length of 1 for some broadcasts of 1 with a dynamic length. So a result's ones are
+  /// left to the rule if an operand's lengths vary. Returns the results as they were, if any had a one.
+  [[nodiscard]] std::vector<Inferred> doubt_ones(ShapeCall& call) const {
+    bool varies = false;
+    call.op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      varies |= !std::ranges::all_of(values_[value].dims,
+                                     [](const Size& size) { return size.is_always(size.low()); });
+    });
+    if (!varies || program_.dialect != Dialect::Paddle || !call.op.nested_ops.empty()) return {};
+    std::vector<Inferred> declared;
+    for (Inferred& result : call.results) {
+      for (Size& size : result.dims) {
+        if (!size.is_always(1)) continue;
+        if (declared.empty()) declared = call.results;
+        size = Size::unknown();
+      }
+    }
+    return declared;
+  }
+
+  static void settle_ones(ShapeCall& call, const std::vector<Inferred>& declared) {
+    for (Slot slot = 0; slot < declared.size(); ++slot) {
+      Sizes& dims = call.results[slot].dims;
+      for (std::size_t axis = 0; axis < dims.size() && axis < declared[slot].dims.size(); ++axis) {
+        const bool varies = !dims[axis].formula().empty() && !dims[axis].is_always(dims[axis].low());
+        if (declared[slot].dims[axis].is_always(1) && !varies) dims[axis] = 1;
+      }
     }
   }
 
@@ -227,7 +260,7 @@ class Inference {
   }
 
   void record_size(ValueId id) {
-    const Type& type = program_.sized_type_of(id);
+    const Type type = with_true_ones(program_.sized_type_of(id), values_[id]);
     if (!is_open(type)) return;
     Value& value = program_.values[id];
     value.has_bound_for_size = !is_exact(values_[id]) && most_bytes(type, values_[id]) > 0;
@@ -275,6 +308,14 @@ Inferred either(const Inferred& a, const Inferred& b) {
   both.contents.emplace();
   for (std::size_t i = 0; i < first->size(); ++i) both.contents->push_back(either((*first)[i], (*second)[i]));
   return both;
+}
+
+Type with_true_ones(Type type, const Inferred& value) {
+  for (std::size_t axis = 0; type.is_tensor() && axis < type.dims.size() && axis < value.dims.size();
+       ++axis) {
+    if (type.dims[axis] == 1 && !value.dims[axis].is_always(1)) type.dims[axis] = kDynamic;
+  }
+  return type;
 }
 
 double most_bytes(const Type& type, const Inferred& value) {
@@ -371,7 +412,8 @@ std::vector<Inferred> infer_shapes(Program& program, const std::vector<OpId>& pr
   program.unbounded.clear();
   const auto needs_inference = [&](const Op& op) {
     return !op.nested_ops.empty() || std::ranges::any_of(op.results, [&](ValueId result) {
-      return is_open(program.sized_type_of(result));
+      return is_open(program.dialect == Dialect::Paddle ? program.type_of(result)
+                                                        : program.sized_type_of(result));
     });
   };
   if (inputs == nullptr && std::ranges::none_of(program.ops, needs_inference)) return {};

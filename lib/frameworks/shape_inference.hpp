@@ -37,6 +37,9 @@ struct Inferred {
 
 Inferred either(const Inferred& a, const Inferred& b);
 
+/// With each length of 1 made dynamic that has been found to vary.
+Type with_true_ones(Type type, const Inferred& value);
+
 /// The most that a value of this type takes. It may be infinite.
 double most_bytes(const Type& type, const Inferred& value);
 

@@ -119,6 +119,25 @@ void order_boundary(const Program& program, std::vector<Dependencies>& all) {
   }
 }
 
+// A caller that runs the forward pass alone must find its inputs written, so a plan may not put such a write
+// off in order to recompute from the old contents. An op with statistics is needed for the results anyway.
+void order_forward_writes(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
+  const Storages storages(program);
+  std::vector<OpId> writers;
+  for (OpId id = 0; id < backward_begin; ++id) {
+    const Facts& facts = program.ops[id].facts;
+    bool writes_input = false;
+    storages.for_each_use(program.ops[id], [&](Slot slot, StorageId storage) {
+      writes_input |= std::ranges::count(facts.writes, slot) > 0 && !facts.is_statistic(slot) &&
+                      storages.all[storage].defined_at == kNone;
+    });
+    if (writes_input) writers.push_back(id);
+  }
+  for (OpId id = backward_begin; id < program.op_count(); ++id) {
+    if (computes(program.ops[id])) std::ranges::copy(writers, std::back_inserter(all[id].after));
+  }
+}
+
 // Clones and fetches that are in the program already were put in the backward pass on purpose.
 void order_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
   const auto is_added = [](const Op& op) {
@@ -145,6 +164,7 @@ void add_dependencies(const Program& program, plan::Problem& problem) {
   order_replayed_draws(program, all);
   order_unknown_ops(program, all);
   order_boundary(program, all);
+  order_forward_writes(program, problem.backward_begin, all);
   order_earlier_rewrites(program, problem.backward_begin, all);
 }
 

@@ -202,11 +202,11 @@ class Differentiator {
 
   [[nodiscard]] Program differentiate_block(const Program& block, const std::vector<bool>& wanted) const {
     BackwardRequest request{.undetaches = request_.undetaches};
-    for (const Value& value : block.values)
-      request.stops_gradient.push_back(value.stops_gradient && !request.undetaches);
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) request.inputs.push_back(block.inputs[i]);
     }
+    request.stops_gradient =
+        request.undetaches ? std::vector<bool>(block.values.size()) : find_detached(block, request.inputs);
     return Differentiator(block, request).run().program;
   }
 
@@ -314,6 +314,28 @@ Program in_mode(const Program& program, bool trains) {
     builder.append(std::move(op));
   }
   return finish_rewrite(std::move(builder));
+}
+
+std::vector<bool> find_detached(const Program& program, const std::vector<ValueId>& variables) {
+  std::vector<bool> is_mismarked(program.values.size());
+  for (const ValueId variable : variables) is_mismarked[variable] = program.values[variable].stops_gradient;
+  for (const Op& op : program.ops) {
+    bool reads_mismarked = false;
+    bool reads_unmarked = false;
+    op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      reads_mismarked |= is_mismarked[value];
+      reads_unmarked |= !program.values[value].stops_gradient;
+    });
+    const bool detaches = !op.facts.views.empty() && op.facts.writes.empty();
+    const bool is_wrong = op.nested_ops.empty() ? reads_mismarked && !reads_unmarked && !detaches
+                                                : reads_mismarked || reads_unmarked;
+    for (const ValueId result : op.results)
+      is_mismarked[result] = is_mismarked[result] || (is_wrong && program.values[result].stops_gradient);
+  }
+  std::vector<bool> is_detached;
+  for (ValueId id = 0; id < program.values.size(); ++id)
+    is_detached.push_back(program.values[id].stops_gradient && !is_mismarked[id]);
+  return is_detached;
 }
 
 }  // namespace graphopt

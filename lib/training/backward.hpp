@@ -30,4 +30,9 @@ std::string describe_detach(const Program& program, const BackwardRequest& reque
 /// The program with its dropouts and norms in training or in test mode, prepared.
 Program in_mode(const Program& program, bool trains);
 
+/// By value: whether the model stops its gradient. Paddle marks a loop's variable by its first value, and the
+/// results of blocks no better, and then passes the marks on. Those do not count. `variables` are a block's
+/// inputs that have gradients.
+std::vector<bool> find_detached(const Program& program, const std::vector<ValueId>& variables);
+
 }  // namespace graphopt

@@ -267,3 +267,9 @@ def test_bad_options_are_named(tool, whole, options, message):
 
 def test_a_count_beyond_the_axis_gives_a_tile_for_each_row(tool, whole):
     assert "the axis allows at most 60 tiles" in tool.rewrite("tile{count=1000000000}", whole)["notes"]
+
+
+def test_tiles_and_then_dgc_differ_only_in_their_updates(tool, testdata):
+    source = testdata / "paddle" / "mlp.json"
+    tool.rewrite("tile{count=3},dgc{nranks=2}", source)
+    tool("verify", source, "out.json", "--rounding-may-differ", "--updates-may-differ")

@@ -156,6 +156,28 @@ def test_backward_goes_through_if_and_while(tool, device, function, monkeypatch)
                 np.testing.assert_allclose(found, want, rtol=1e-3, atol=1e-5 * np.abs(want).max())
 
 
+def accumulating(h, x):
+    total = paddle.zeros([])
+    for row in range(paddle.shape(x)[0]):
+        if x[row, 0] > 0:
+            total = total + (h[row] ** 2).sum() + (h[row].detach() * h[0]).sum()
+    return 2 * total + h.sum()
+
+
+class Exported(nn.Linear):
+    def forward(self, x):
+        return accumulating(nn.functional.linear(x, self.weight, self.bias), x)
+
+
+def test_backward_of_an_exported_loop_gives_eager_modes_gradients(tool):
+    layer, x, prefix = Exported(4, 4), paddle.rand([3, 4]) + 0.1, tool.folder / "model"
+    layer(x).backward()
+    paddle.jit.save(layer, str(prefix), [paddle.static.InputSpec([None, 4], name="x")])
+    tool.rewrite("backward{loss=fetch_name_0}", f"{prefix}.json", "out.json", "--dim=batch=3")
+    found = graphopt.paddle.load(tool.folder / "out.json", prefix).step(x=x.numpy())
+    np.testing.assert_allclose(found[f"{layer.bias.name}@GRAD"], layer.bias.grad.numpy(), rtol=1e-5)
+
+
 def test_a_block_that_draws_has_no_gradient(tool):
     write(
         tool.folder / "in.json",

@@ -232,6 +232,19 @@ def test_a_finished_or_dropped_call_holds_no_memory(goes_back):
         gc.enable()
 
 
+def test_a_write_is_not_put_off_so_that_the_old_contents_can_be_recomputed_from(wrap):
+    def decay(net, h):
+        with paddle.no_grad():
+            net.a.bias.scale_(0.9, 0.01)
+        return (h.sin().tile([1, 16]).sin().exp() @ paddle.ones([64, 4])).sin() * h
+
+    def script(wrap):
+        net = wrap(plain := Net(decay))
+        return [net(paddle.ones([64, 4])) for _ in range(3)] + [plain.a.bias * 1]
+
+    assert_as_eager(script, wrap)
+
+
 def test_an_einsum_is_differentiated(wrap):
     def script(wrap):
         net = Net(lambda _, h: paddle.einsum("ij,jd->id", paddle.einsum("id,jd->ij", h, h.sin()), h))
@@ -251,6 +264,9 @@ VIEWS = {
     "chunk": lambda h: h.chunk(2, 1)[1],
     "unbind": lambda h: h.unbind(1)[2],
     "diagonal": lambda h: h.diagonal(1),
+    "contiguous": lambda h: h[:, :2].contiguous(),
+    "contiguous already": lambda h: h[1:].contiguous(),
+    "unstack": lambda h: paddle.unstack(h[1:])[0],
     "detach": lambda h: h.detach(),
     "expand": lambda h: h.expand([1, 2, 4]),
 }

@@ -161,3 +161,12 @@ def test_a_reshape_by_two_open_sizes_is_not_taken_for_empty(tool):
     serialize_pir_program(program, str(tool.folder / "in.json"))
     (place,) = tool.json("stats", "in.json")["unbounded_ops"]
     assert "pd_op.reshape" in place
+
+
+def test_a_length_that_paddle_wrongly_declares_as_one_is_inferred(tool):
+    peaks = []
+    for rows in (-1, 512):
+        program = program_of(lambda x, w: (x @ w).tanh().sum(), [(rows, 3, 8), (1, 8, 64)], True)
+        serialize_pir_program(program, str(tool.folder / "in.json"))
+        peaks.append(tool.json("stats", "in.json", *["--dim=batch=512"] * (rows < 0))["peak_bytes"])
+    assert peaks[0] >= peaks[1] >= 2 * 512 * 3 * 64 * 4

@@ -98,20 +98,20 @@ CASES = [
 ]
 
 
-def save(prefix, function, tensors, shapes=None):
+def save(prefix, function, tensors, shapes=None, first_trained=0):
     """The op between ops that can always be cut, with its gradients."""
     main = paddle.static.Program()
     with static_mode(), paddle.static.program_guard(main, paddle.static.Program()):
         shapes = shapes or [tensor.shape for tensor in tensors]
         fed = [paddle.static.data(f"x{i}", shapes[i], tensor.dtype) for i, tensor in enumerate(tensors)]
-        floats = [value for value in fed if value.dtype == paddle.float64]
+        floats = [value for value in fed[first_trained:] if value.dtype == paddle.float64]
         for value in floats:
             value.stop_gradient = False
         result = function(
             *(value.sin() if value.dtype == paddle.float64 else ops.assign(value) for value in fed)
         )
         results = [result.astype("float64").sin()]
-        if result.dtype == paddle.float64:
+        if result.dtype == paddle.float64 and floats:
             results += [g for g in paddle.static.gradients(results[0].sum(), floats) if g is not None]
     return graphopt.paddle.save_program(prefix, main, {f"y{i}": value for i, value in enumerate(results)})
 
@@ -167,12 +167,13 @@ WITH_BATCH = [
 
 
 @pytest.mark.parametrize(("name", "function", "tensors"), WITH_BATCH, ids=[each[0] for each in WITH_BATCH])
-def test_an_open_batch_is_cut_at_any_size_even_into_empty_tiles(tool, name, function, tensors):
+@pytest.mark.parametrize("first_trained", [0, 1])
+def test_an_open_batch_is_cut_at_any_size_even_into_empty_tiles(tool, name, function, tensors, first_trained):
     count = (
         2 if all(each.shape == (7, 7) and each.dtype != float for each in tensors) else BATCHED.get(name, 1)
     )
     shapes = [(-1, *each.shape[1:]) if i < count else each.shape for i, each in enumerate(tensors)]
-    source = save(tool.folder / "step", function, tensors, shapes)
+    source = save(tool.folder / "step", function, tensors, shapes, first_trained)
     sines = [op["out"][0]["name"] for op in tool.ops(source) if op["op"] == "pd_op.sin"]
     (own, *_) = (op["out"][0]["name"] for op in tool.ops(source) if op["op"] == f"pd_op.{name}" and op["in"])
     value = {"full_like": sines[-1], "full_with_tensor": sines[-1], "flatten": sines[0]}.get(name, own)

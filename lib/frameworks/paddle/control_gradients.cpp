@@ -13,7 +13,7 @@ void require_repeatable(const Program& block) {
     const Op& op = block.ops[id];
     for (const auto& inner : op.blocks) require_repeatable(*inner);
     if (op.facts.effect == Effect::Random || op.facts.effect == Effect::Collective ||
-        op.facts.effect == Effect::Unknown || op.name.ends_with('_'))
+        op.facts.effect == Effect::Unknown || (op.name.ends_with('_') && op.name != "pd_op.share_data_"))
       fail("its gradient runs its block again, in which {} draws, communicates or works in place",
            block.place(id));
   }

@@ -10,6 +10,7 @@ namespace {
 bool may_work_in_place(const std::string& name) {
   const OpRecord* record = framework().ops.find(name);
   if (record == nullptr) return !name.starts_with("cf.");
+  if (name == "pd_op.share_data_") return false;  // `detach`
   return record->facts.effect == Effect::Unknown || !record->facts.writes.empty();
 }
 

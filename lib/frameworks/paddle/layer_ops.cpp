@@ -288,6 +288,7 @@ void add_layer_ops(OpTable& ops) {
   ops.add("fc fused_gemm_epilogue", {.flops = product_flops});
   ops.add("linear_v2", {.flops = product_flops, .lower = linear, .tiling = tiling::linear});
   ops.add("linear_v2_grad", {.lower = linear_grad});
+  for (const char* name : {"matmul_grad", "linear_v2_grad"}) ops[name].decompose = tiling::kForEmptyTiles;
   ops.add("dot", {.lower = [](C c) { sum_over(c.emit, c.out(), c.in(0) * c.in(1), c.in(0), {-1}, false); }});
   ops.add("dot_grad", {.lower = dot_grad});
   ops.add("einsum", {.lower = einsum, .gradient = einsum_gradient});

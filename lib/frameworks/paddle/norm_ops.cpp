@@ -114,7 +114,7 @@ void add_norm_ops(OpTable& ops) {
   ops.add("batch_norm", {.lower = batch_norm, .gradient = scale_and_bias_gradient});
   ops.add("batch_norm_grad", {.lower = batch_norm_grad});
   ops.add("layer_norm", {.lower = layer_norm, .tiling = tiling::layer_norm});
-  ops.add("layer_norm_grad", {.lower = layer_norm_grad});
+  ops.add("layer_norm_grad", {.lower = layer_norm_grad, .decompose = tiling::kForEmptyTiles});
   ops.add("group_norm", {.lower = [](C c) { group_norm(c, true); }});
   ops.add("group_norm_grad",
           {.lower = [](C c) { group_norm_grad(c, c.in(4), c.inverse_deviation(c.in(5), "epsilon")); }});

@@ -204,6 +204,22 @@ bool shape_from_inputs(Builder& builder, Call call) {
   return true;
 }
 
+bool with_gradients_of_tiles(Builder& builder, Call call) {
+  if (!call.program.has_inferred_names || !call.record.signature) return false;
+  Op op = call.op;
+  for (Slot slot = 0; slot < op.results.size(); ++slot) {
+    const std::string_view name = call.record.signature->results[slot];
+    const ValueId operand = call.operand(name.substr(0, name.rfind("_grad")));
+    if (operand != kNone && call.program.type_of(operand).is_dynamic() &&
+        !call.type(op.results[slot]).is_tensor())
+      op.results[slot] = builder.add_values({call.program.type_of(operand)})[0];
+  }
+  if (op.results == call.op.results) return false;
+  append(builder,
+         {.name = op.name, .operands = op.operands, .results = op.results, .attributes = op.attributes});
+  return true;
+}
+
 std::optional<std::size_t> tiled_axis(const Program& program, const std::vector<OpId>& producers,
                                       const Op& op) {
   if (!program.has_inferred_names || op.name != "builtin.split" || op.operands.size() != 1 ||

@@ -40,6 +40,11 @@ bool scalar_fill_as_constant(Builder& builder, Call call);
 /// For `shape` and `shape64`: the shape of a tensor that may be tiled, from those of the inputs.
 bool shape_from_inputs(Builder& builder, Call call);
 
+/// For a gradient op whose kernel fails on an empty tile unless it gives that tile's gradient too.
+bool with_gradients_of_tiles(Builder& builder, Call call);
+inline constexpr Decomposition kForEmptyTiles{with_gradients_of_tiles,
+                                              "a gradient op may give one more gradient"};
+
 /// The operand that gives an op's result this type.
 ValueId emit_shape(Builder& builder, const Type& type, const LengthSource& length);
 

@@ -48,8 +48,9 @@ std::vector<ValueId> default_inputs(const Program& program, bool has_loss) {
 BackwardRequest read_request(const Program& program, const BackwardOptions& options) {
   BackwardRequest request{.undetaches = options.undetach};
   if (options.loss) request.loss = find_loss(program, *options.loss);
-  for (const Value& value : program.values)
-    request.stops_gradient.push_back(value.stops_gradient && (value.is_input() || !options.undetach));
+  request.stops_gradient = find_detached(program, {});
+  for (ValueId id = 0; id < program.values.size() && options.undetach; ++id)
+    request.stops_gradient[id] = request.stops_gradient[id] && program.values[id].is_input();
   request.inputs = !options.parameters.empty()
                        ? within("parameters", [&] { return select_inputs(program, options.parameters); })
                        : default_inputs(program, request.loss != kNone);

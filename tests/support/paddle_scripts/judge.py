@@ -25,7 +25,7 @@ from paddle_scripts import toolkit
 from training_scripts.outcomes import Outcome, difference, without_numbers
 from training_scripts.script import Script
 
-SLACK = 16 * 2**10  # for the loss, and the copies of a batch that a call's line makes
+SLACK = 16 * 2**10  # for the loss, and the other small tensors that a call's line makes
 PATIENCE = 5.0  # seconds, for the thread that frees
 
 
@@ -57,7 +57,7 @@ def run_script(script: Script, fit: Callable[[nn.Layer], nn.Layer], limit: float
         names = toolkit.names(run.seen, fit)
         for position, action in enumerate(script.actions):
             run.seen.append({})
-            before = _allocated()
+            before, batch = _allocated(), names.get("x")
             try:
                 exec(action.code, names)
             except Exception as error:
@@ -67,6 +67,8 @@ def run_script(script: Script, fit: Callable[[nn.Layer], nn.Layer], limit: float
                 if not isinstance(error, toolkit.Failure):
                     break  # as a real script would
             if position in calls:
+                if names["x"] is not batch:  # the line has made a new batch, which is the script's own memory
+                    before += int(names["x"].size) * names["x"].element_size()
                 run.held[position] = _allocated(before + limit) - before
         names.clear()
     gc.collect()

@@ -124,7 +124,9 @@ class _Fitted:
             pair = self._forward_only.get(trace.text, lambda: split_pair(trace.text, "split")[0])
             return Invocation(pair, trace.tensors).start()
         plans_before = self._planner.plans_made
-        choice, outputs = self._shared.run(trace.text, trace.tensors, _is_whole_model(layer))
+        choice, outputs = self._shared.run(
+            trace.text, trace.tensors, trace.copied_bytes, _is_whole_model(layer)
+        )
         if plans_before < _MANY_PLANS <= self._planner.plans_made:
             warnings.warn(
                 f"{type(layer).__name__} has been planned {_MANY_PLANS} times: every new path through it or "

@@ -36,11 +36,12 @@ class SharedBudget:
         self._pending: weakref.WeakKeyDictionary[Invocation, _Call] = weakref.WeakKeyDictionary()
         self._largest = 0  # of the steps so far, with no plan
         self._gradient_bytes = 0  # that one call's backward pass leaves to another's
+        self._copied_bytes = 0  # of the arguments that the step's calls write in place
         self.limit = 0  # of the present step; 0 asks for the lowest peak
         backward_passes.listeners.add(self)
 
     def run(
-        self, text: str, tensors: Mapping[str, Tensor], is_whole_model: bool
+        self, text: str, tensors: Mapping[str, Tensor], copied_bytes: int, is_whole_model: bool
     ) -> tuple[Choice, list[Tensor]]:
         """Runs the forward pass of a trace, and returns its outputs."""
         gradient_bytes = bytes_of(
@@ -48,6 +49,7 @@ class SharedBudget:
         )
         earlier = [call.gradient_bytes for call in self._pending.values()]
         self._gradient_bytes = max(gradient_bytes, *earlier) if earlier else 0
+        self._copied_bytes = copied_bytes + self._copied_bytes * bool(earlier)
         choice = self._planner.choose(text, tensors, self._limit_for)
         call = _Call(text, choice, gradient_bytes, is_whole_model)
         if self.limit:
@@ -62,8 +64,10 @@ class SharedBudget:
 
     def _reserved(self) -> int:
         """What the pending calls cannot give up: their results, and their losses."""
-        return self._gradient_bytes + sum(
-            each.output_bytes + call.choice.sized.room_for_loss for each, call in self._pending.items()
+        return (
+            self._gradient_bytes
+            + self._copied_bytes
+            + sum(each.output_bytes + call.choice.sized.room_for_loss for each, call in self._pending.items())
         )
 
     def _limit_for(self, eager_peak: int) -> int:

@@ -21,6 +21,7 @@ from graphopt._core.executable import GraphoptError
 from graphopt.paddle._files.programs import program_bytes
 from graphopt.paddle._modes import replaced
 from graphopt.paddle._run.barrier import stamp
+from graphopt.paddle._run.memory import bytes_of
 from graphopt.paddle._trace.assignments import Assignments
 from graphopt.paddle._trace.escapes import Escapes
 from graphopt.paddle._trace.inputs import Input, Inputs
@@ -29,7 +30,7 @@ from graphopt.paddle._trace.nests import change_leaves
 from graphopt.paddle._trace.reads import Reads
 from graphopt.paddle._trace.refusals import untraceable_refused
 from graphopt.paddle._trace.tracing import layers_adding_ops
-from graphopt.paddle._trace.views import VIEWS, base_of, view_taker
+from graphopt.paddle._trace.views import base_of, is_view, view_taker
 from graphopt.paddle._trace.writes import Writes
 
 _TRACING_ERRORS = (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError)
@@ -57,6 +58,7 @@ def run_traced(
 class Trace:
     text: str  # the program
     tensors: dict[str, Tensor]  # its inputs
+    copied_bytes: int  # of those, that are copies
     differentiates: bool  # an output has a gradient
 
     def __init__(self, layer: paddle.nn.Layer, arguments: list[Any]) -> None:
@@ -80,9 +82,9 @@ class Trace:
             self._fetch_outputs()
         self.text = program_bytes(program).decode()
         # The backward program may read what the caller's tensor is about to lose.
-        self.tensors |= {
-            each.name: each.tensor.clone() for each, _ in self._written if each.name in self.tensors
-        }
+        copies = {each.name: each.tensor.clone() for each, _ in self._written if each.name in self.tensors}
+        self.tensors |= copies
+        self.copied_bytes = bytes_of(copies.values())
 
     def _call(self, forward: Callable[..., Any]) -> None:
         inputs, reads = self._inputs, self._reads
@@ -145,7 +147,10 @@ class Trace:
             for key, value in seen.items()
             if sharers[base := base_of(value).hash()] > 1 and base != key
         }
-        self._views = {key: (base_of(value), view_taker(value)) for key, value in views.items()}
+        self._views = {
+            key: (base_of(value), view_taker(value, self._writes.made_contiguous))
+            for key, value in views.items()
+        }
         wanted = [base_of(value) if value.hash() in views else value for value in latest]
         outputs = {value.hash(): value for value in wanted if self._inputs.tensor_of(value) is None}
         self._outputs = sorted(outputs.values(), key=lambda each: (each.get_defining_op().id(), each.index()))
@@ -177,6 +182,9 @@ class Trace:
         tensors = {value.hash(): tensor for value, tensor in zip(self._outputs, outputs, strict=False)}
         for each, value in self._written:
             each.tensor[...] = tensors[value.hash()]
+        for each in self._inputs.by_name.values():
+            if each.value.hash() in self._writes.made_contiguous:
+                each.tensor.contiguous()
         bases = tensors | {value.hash(): each.tensor for each, value in self._written}
         for key, (base, take) in self._views.items():
             tensors[key] = take(bases[base.hash()] if base.hash() in bases else self._inputs.tensor_of(base))
@@ -218,9 +226,7 @@ def _require_writable(written: Input, value: Value, inputs: Sequence[Input]) -> 
 
 def _is_computed_from(value: Value) -> bool:
     """Whether an op reads the value or a view of it, other than to take a view."""
-    return any(
-        op.name() not in VIEWS or any(map(_is_computed_from, op.results())) for op in value.all_used_ops()
-    )
+    return any(not is_view(op) or any(map(_is_computed_from, op.results())) for op in value.all_used_ops())
 
 
 def _refuse_inner_gradient(*_: Any) -> NoReturn:

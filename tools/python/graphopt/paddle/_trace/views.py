@@ -1,6 +1,6 @@
 """Which traced values would share memory in eager mode, and how to take the same views of eager tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import paddle
@@ -10,11 +10,10 @@ from paddle.utils import inplace_utils
 
 from graphopt._core.executable import GraphoptError
 
-VIEWS = {
+_VIEWS = {
     *inplace_utils.stride_ops,
     *(f"pd_op.{name}" for name in ("share_data_", "view_shape", "view_dtype", "as_strided", "as_complex")),
     *(f"pd_op.{name}" for name in ("expand", "tensor_unfold", "split_with_num")),
-    "builtin.split",
 } - {"pd_op.index_select"}  # it copies, unless its index is a number
 
 # The arguments after the tensor. A number is the position of a constant operand, and a name is an attribute.
@@ -38,23 +37,35 @@ _ARGUMENTS: dict[str, tuple[int | str, ...]] = {
 }
 
 
+def is_view(op: Operation) -> bool:
+    """Whether its results would share the memory of its first operand."""
+    if op.name() == "builtin.split":
+        return is_view(op.operand_source(0).get_defining_op())
+    return op.name() in _VIEWS
+
+
 def base_of(value: Value) -> Value:
     """The value whose memory `value` would have in eager mode."""
-    while value.get_defining_op().name() in VIEWS:
+    while is_view(value.get_defining_op()):
         value = value.get_defining_op().operand_source(0)
     return value
 
 
-def view_taker(value: Value) -> Callable[[Tensor], Tensor]:
-    """What gives `value` in eager mode, from the tensor for `base_of(value)`."""
+def view_taker(value: Value, made_contiguous: Container[int]) -> Callable[[Tensor], Tensor]:
+    """What gives `value` in eager mode, from the tensor for `base_of(value)`.
+
+    `made_contiguous` has the hashes of the values on which the layer has called `contiguous`.
+    """
     op = value.get_defining_op()
-    if op.name() not in VIEWS:
+    if not is_view(op):
         return lambda base: base
-    source, take, stops = view_taker(op.operand_source(0)), _eager_op(op, value.index()), value.stop_gradient
+    source, take = view_taker(op.operand_source(0), made_contiguous), _eager_op(op, value.index())
+    stops, is_contiguous = value.stop_gradient, value.hash() in made_contiguous
 
     def view(base: Tensor) -> Tensor:
         with paddle.set_grad_enabled(paddle.is_grad_enabled() and not stops):
-            return take(source(base))
+            taken = take(source(base))
+            return taken.contiguous() if is_contiguous else taken
 
     return view
 

@@ -18,7 +18,7 @@ from paddle.utils import inplace_utils
 from graphopt._core.executable import GraphoptError
 from graphopt.paddle._modes import replaced
 from graphopt.paddle._trace.escapes import PrivateValue
-from graphopt.paddle._trace.views import VIEWS, base_of
+from graphopt.paddle._trace.views import base_of, is_view
 
 WRITTEN_OPERAND = {
     "pd_op.set_value_": 0,
@@ -43,6 +43,7 @@ class Writes:
         self._block, self._earlier = block, {op.id() for op in block.ops}
         self._all: list[_Write] = []
         self._constant_inputs: list[Value] = []  # that something with a gradient has been written to
+        self.made_contiguous: set[int] = set()  # in eager mode that works in place, and may end a view
 
     def _note(self, old: Value, new: Value, is_flag: bool = False) -> None:
         self._all.append(_Write(PrivateValue(old), PrivateValue(new), new.get_defining_op().id(), is_flag))
@@ -81,11 +82,16 @@ class Writes:
             if not stops and value.stop_gradient and value.get_defining_op().name() == "pd_op.share_data_":
                 return  # what `detach` gave is a leaf, and passes no gradient on
             if stops and not (value.stop_gradient or value.use_empty() or _is_input(value)):
-                self._note(value, paddle.assign(value), True)  # its readers so far keep their gradients
+                self._note(value, value.detach(), True)  # its readers so far keep their gradients
                 value = self._all[-1].new
             flag.fset(value, stops)
 
+        def contiguous(value: Value) -> Value:
+            self.made_contiguous.add(value.hash())
+            return value
+
         with ExitStack() as stack:
+            stack.enter_context(replaced(Value, "contiguous", contiguous))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*does not perform inplace operation")
             # In a trace, `add_` finds `add` by calling `eval` on its name.
@@ -181,6 +187,6 @@ def _other_views(write: _Write) -> list[Value]:
     views = [base_of(write.old)]
     for view in views:
         for op in view.all_used_ops():
-            if op.name() in VIEWS and op.id() < write.moment and op.operand_source(0).is_same(view):
+            if is_view(op) and op.id() < write.moment and op.operand_source(0).is_same(view):
                 views += op.results()
     return [view for view in views if not view.is_same(write.old)]

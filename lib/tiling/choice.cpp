@@ -129,8 +129,10 @@ Tileable find_micro_batches(const Program& program, const Values& kept_whole) {
   };
   std::erase_if(data, [&](ValueId input) { return rows(input) != batch && !is_flattened(input); });
   std::int64_t labels = kMostBytes;
-  for (const ValueId input : data) {
-    if (!is_float(source.type_of(input).element))
+  for (const ValueId input : source.inputs) {  // the caller's loss may have labels that no model's call had
+    const Shape shape = shape_of(source.type_of(input)).value_or(Shape());
+    const bool has_rows = std::ranges::count(data, input) > 0 || (!shape.empty() && shape[0] == batch);
+    if (has_rows && source.is_on_device(input) && !is_float(source.type_of(input).element))
       labels = std::min(labels, source.sized_type_of(input).elements());
   }
   if (batch.is_one()) return tileable;

@@ -59,6 +59,20 @@ def attention(heads, shared, mask):
     ]
 
 
+def losses(reduction):
+    gradient, labels = normal() if reduction else B, integers(4, 4, 4, 4)
+    settings = {"mse_loss": (), "soft_margin_loss": (), "huber_loss": (0.5,), "smooth_l1_loss": (0.5,)}
+    for name, rest in settings.items():
+        yield name, (A, UNIT, reduction, *rest)
+        yield f"{name}_backward", (gradient, A, UNIT, reduction, *rest)
+    yield "binary_cross_entropy", (UNIT, B.sigmoid(), ROW, reduction)
+    yield "binary_cross_entropy_backward", (gradient, UNIT, B.sigmoid(), ROW, reduction)
+    yield "binary_cross_entropy_with_logits", (A, UNIT, COLUMN, ROW.exp(), reduction)
+    rest = labels, normal(4).exp(), reduction, 3
+    yield "nll_loss2d_forward", (IMAGE, *rest)
+    yield "nll_loss2d_backward", (normal() if reduction else normal(4, 4, 4), IMAGE, *rest, normal().exp())
+
+
 def with_overloads(names, a, b, number):
     return [
         case
@@ -115,6 +129,24 @@ CASES = [
         for reduction, gradient in enumerate((ROW, normal(), normal()))
     ),
     *(("addmm", (bias, A, B, {"beta": 0.5, "alpha": 2})) for bias in (ROW, COLUMN, B)),
+    *each(
+        "asinh celu erfinv atanh frac hardshrink i0 isneginf isposinf logit signbit sinc softshrink trunc",
+        UNIT,
+    ),
+    *each("acosh digamma lgamma", 1 + UNIT),
+    *each("copysign.Tensor fmax fmin fmod.Tensor hypot logaddexp2 logit_backward remainder.Tensor", A, UNIT),
+    *each("fmod.Scalar remainder.Scalar", A, 0.3),
+    *each("addcdiv addcmul", A, ROW, COLUMN),
+    *each("hardshrink_backward softshrink_backward", A, B, 0.5),
+    *each("all.dim any.dim", CUBE > 0, 1),
+    *each("cummax cummin cumprod logcumsumexp prod.dim_int sort", CUBE, 1),
+    *each("flip nansum std.correction std_mean.correction var_mean.correction", CUBE, [1]),
+    *each("sort tril triu", CUBE),
+    ("polygamma", (1, 1 + UNIT)),
+    ("threshold", (A, 0.5, 2.0)),
+    ("topk", (CUBE, 3)),
+    ("topk", (CUBE, 7, 0)),
+    *(case for reduction in (0, 1, 2) for case in losses(reduction)),
     ("_to_copy", (A * 9, {"dtype": torch.int64})),
     ("bmm", (CUBE, CUBE.sin())),
     ("cat", ([CUBE, CUBE.sin()], 1)),
@@ -192,7 +224,11 @@ class Step:
         )
         results = self.op(*args, **kwargs)
         results = [results] if isinstance(results, torch.Tensor) else list(results)
-        return results[:1] if self.op is aten.nll_loss_forward.default and args[3] == 0 else results
+        return (
+            results[:1]
+            if self.op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default) and args[3] == 0
+            else results
+        )
 
     def __call__(self, *tensors):
         results = self.call(tensors[:-1] if self.reads_inputs else list(map(copy_of, tensors[:-1])))

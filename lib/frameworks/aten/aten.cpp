@@ -119,9 +119,10 @@ void append(Builder& builder, Op op) {
 }
 
 const Framework& framework() {
-  static const OpTable kOps("aten.", {add_elementwise_ops, add_activation_ops, add_filling_ops, add_view_ops,
-                                      add_indexing_ops, add_reduction_ops, add_layer_ops, add_norm_ops,
-                                      add_image_ops, add_attention_ops, add_graphopt_ops});
+  static const OpTable kOps(
+      "aten.", {add_elementwise_ops, add_activation_ops, add_filling_ops, add_view_ops, add_indexing_ops,
+                add_reduction_ops, add_layer_ops, add_norm_ops, add_image_ops, add_attention_ops,
+                add_graphopt_ops, add_tiling_families});
   static const Framework kAten{
       .ops = kOps,
       .describe = describe,

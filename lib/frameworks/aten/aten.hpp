@@ -23,6 +23,7 @@ void add_norm_ops(OpTable& ops);
 void add_image_ops(OpTable& ops);
 void add_attention_ops(OpTable& ops);
 void add_graphopt_ops(OpTable& ops);
+void add_tiling_families(OpTable& ops);  ///< It comes after the others.
 
 inline constexpr const char* kForeignOptimizer = "its optimizer op is not one that graphopt.torch exports";
 

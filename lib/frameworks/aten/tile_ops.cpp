@@ -188,8 +188,9 @@ bool mean_as_sum(Builder& builder, Call call) {
 bool mean_loss_as_sum(Builder& builder, Call call) {
   const Op& op = call.op;
   if (op.operands.size() != 3 || op.results.size() != 2 || op.get<std::int64_t>("reduction", 0) != 1 ||
-      op.find<std::int64_t>("ignore_index") == nullptr || call.type(op.operands[1]).dims.size() != 1 ||
-      call.type(op.operands[0]).dims.size() != 2 || has_narrow_range(call.type(op.results[0])))
+      op.find<std::int64_t>("ignore_index") == nullptr || call.type(op.operands[0]).dims.size() < 2 ||
+      call.type(op.operands[1]).dims.size() + 1 != call.type(op.operands[0]).dims.size() ||
+      has_narrow_range(call.type(op.results[0])))
     return false;
   const ValueId labels = op.operands[1];
   const Type& scalar = call.program.type_of(op.results[0]);
@@ -200,8 +201,13 @@ bool mean_loss_as_sum(Builder& builder, Call call) {
   if (op.operands[2] != kNone) {
     const Type floats = with_element(vector, scalar.element);
     const ValueId classes = define(builder, {"aten.mul.Tensor", {labels, weights}}, vector);
-    const ValueId all =
-        define(builder, {"aten.index_select.default", {op.operands[2], classes}, {}, {dim(0)}}, floats);
+    const Op lookup = vector.dims.size() == 1
+                          ? Op{"aten.index_select.default", {op.operands[2], classes}, {}, {dim(0)}}
+                          : Op{"aten.index.Tensor",
+                               {op.operands[2], classes},
+                               {},
+                               {{"indices", AttributeList(1, AttributeDict())}}};
+    const ValueId all = define(builder, lookup, floats);
     weights = define(builder, {"aten.mul.Tensor", {all, weights}}, floats);
   }
   append(builder, {"aten.sum.default", {weights}, {op.results[1]}, {dtype(scalar.element)}});

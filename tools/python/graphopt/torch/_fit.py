@@ -1,5 +1,6 @@
 """`fit`, `unfit` and `report`: one line that keeps every step of a model within a budget."""
 
+import contextlib
 import os
 import weakref
 from collections import Counter
@@ -12,13 +13,15 @@ from torch import Tensor, nn
 from graphopt._core.budgets import Budget, fit_options
 from graphopt._core.executable import GraphoptError
 from graphopt._core.reports import FitReport
-from graphopt.torch._compat import dispatch, dynamo, modules
+from graphopt.torch._compat import dispatch, dynamo, inductor, modules
 from graphopt.torch._compat.tensors import tree_leaves
 from graphopt.torch._lazy.checkpoints import Checkpoint
 from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
+from graphopt.torch._lazy.segments import CannotRepeat
 from graphopt.torch._lazy.step import Step, open_step
+from graphopt.torch._lazy.traces import Traces
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -28,6 +31,7 @@ def fit(
     budget: int | float | str | None = None,
     *,
     exact: bool = False,
+    compile: bool = False,
     host_memory: int | float | str | None = None,
     effort: float = 1,
     flags: Sequence[str] = (),
@@ -36,7 +40,7 @@ def fit(
     """Keeps the forward and backward pass of each call within `budget`. Works in place, and returns `model`.
 
     The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has
-    free. `exact` forbids tiling, so that every bit is kept. `host_memory` allows that much to be offloaded.
+    free. `exact` forbids tiling, so that every bit is kept. `compile` fuses kernels with Inductor. `host_memory` allows that much to be offloaded.
     `effort` is about the seconds of search for each plan. `flags` are for the graphopt executable, such as
     `--hardware=a100`. `quiet` leaves out the line at the first step.
     """
@@ -47,7 +51,11 @@ def fit(
     root = modules.unwrapped(model)
     _require_supported(root)
     planner = Planner(f"effort={effort} {fit_options(exact, host_memory)}", flags, quiet)
-    _wrap_calls(root, ModelState(Budget.parse(budget), planner, root, quiet), replaces=True)
+    if compile:
+        planner.start_compiling()
+    state = ModelState(Budget.parse(budget), planner, root, quiet)
+    state.traces = Traces()
+    _wrap_calls(root, state, replaces=True)
     return model
 
 
@@ -134,17 +142,34 @@ class _FittedCall:
         if not step.graph.tape.calls and (root := self.state.model()) is not None:
             _require_supported(root)  # it may have been wrapped, or given adapters, since `fit`
             _wrap_calls(root, self.state, replaces=False)
+            if not self.state.planner.compiles and _is_compiled(root):
+                self.state.planner.start_compiling()
         return step.call(self._scope, lambda: self._call_in(step, module, args, kwargs), tensors)
 
     def _call_in(self, step: Step, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         call: Callable[..., Any] = modules.own_call(module)
         if not self._siblings or not torch.is_grad_enabled() or dispatch.is_being_transformed():
             return call(*args, **kwargs)
+        if self.state.planner.compiles:
+            with contextlib.suppress(CannotRepeat):
+                return self.state.traces.call(step, module, self._scope, args, kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    """Whether the script has put `torch.compile` around the model, or on any part of it."""
+    parts = (
+        part
+        for module in model.modules()
+        for part in (module, module.forward, getattr(modules.replacement_call(module), "compiled", None))
+    )
+    return inductor.is_inside_torch_compile() or any(map(inductor.is_made_by_torch_compile, parts))
 
 
 def _is_fitted(module: nn.Module) -> bool:
     return isinstance(modules.replacement_call(module), _FittedCall)
 
 
-dynamo.break_graph_at(_is_fitted, "graphopt runs a fitted model uncompiled; leave out fullgraph, or unfit it")
+dynamo.break_graph_at(
+    _is_fitted, "graphopt compiles a fitted model by itself; leave out fullgraph, or unfit the model"
+)

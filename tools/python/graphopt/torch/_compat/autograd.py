@@ -76,6 +76,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def keeps_graph() -> bool:
+    """Whether the pass that is under way has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def saved_tensor_hooks() -> Any:
     """The pair that is in force, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

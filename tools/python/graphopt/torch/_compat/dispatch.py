@@ -59,6 +59,11 @@ def leave_mode_for_this_node(kind: type) -> None:
         _pop_mode()
 
 
+def mode_count() -> int:
+    """Of dispatch modes, and of torch function modes."""
+    return int(torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack())
+
+
 def active_fake_mode() -> Any:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 

@@ -1,15 +1,23 @@
 """Dynamo. From `is_part_of_step` on, these functions inspect the frame that is being compiled."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported, unimplemented
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    FailOnRecompileLimitHit,
+    TorchDynamoException,
+    Unsupported,
+    unimplemented,
+)
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstDictVariable, TensorVariable, UnspecializedNNModuleVariable
@@ -51,12 +59,67 @@ def strict_tracing() -> Iterator[None]:
         yield
 
 
+class CannotTrace(Exception):
+    """The message says why."""
+
+
+class _Tracing(threading.local):
+    is_guarded_call = False
+
+
+_tracing = _Tracing()
+
+
+def _call_module(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # the arguments have no memory
+        raise CannotTrace("Dynamo is switched off")
+    return module.forward(*args, **kwargs)
+
+
+def guarded_call(backend: Callable[[fx.GraphModule], Callable[..., Any]]) -> Callable[..., Any]:
+    """Takes a module, its arguments and its keywords, and calls what `backend` has made of its `forward`.
+
+    It raises `CannotTrace`, with no effect, unless that is one graph of plain ops which changes no object.
+    """
+
+    def check(module: fx.GraphModule, _inputs: Any) -> Callable[..., Any]:
+        if (changed := next(assignments(), None)) is not None:
+            raise CannotTrace(f"it changes {changed.source}")
+        if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in module.graph.nodes):
+            raise CannotTrace("it has a custom autograd function, a checkpoint or other control flow")
+        if not any(node.op.startswith("call_") for node in module.graph.nodes):
+            raise CannotTrace("it computes nothing")
+        return backend(module)
+
+    # Dynamo keeps its traces with the code, and only a few for each.
+    own = FunctionType(_call_module.__code__.replace(), _call_module.__globals__)
+    compiled = torch.compile(own, backend=check, fullgraph=True)
+
+    def call(*arguments: Any) -> Any:
+        _tracing.is_guarded_call = True
+        try:
+            return compiled(*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            raise CannotTrace(reason[:120]) from None
+        finally:
+            _tracing.is_guarded_call = False
+
+    return call
+
+
+def without_memory(shape: Any, stride: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain tensor that no kernel may be given."""
+    empty = torch.empty(0, dtype=dtype, device=device)
+    return torch._C._dynamo.guards._reinterpret_tensor(empty, tuple(shape), tuple(stride), 0)
+
+
 def break_graph_at(is_left_out: Callable[[torch.nn.Module], bool], reason: str) -> None:
     """Dynamo calls such modules as they are. Otherwise it would go straight to their `forward`."""
     inline = UnspecializedNNModuleVariable.call_function
 
     def call_function(variable: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_left_out(variable.value) and not torch.compiler.is_exporting():
+        if is_left_out(variable.value) and not torch.compiler.is_exporting() and not _tracing.is_guarded_call:
             unimplemented(gb_type="Call of a fitted module", context="", explanation=reason, hints=[])
         return inline(variable, *args, **kwargs)
 

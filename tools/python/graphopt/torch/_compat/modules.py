@@ -32,6 +32,16 @@ def module_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks if getattr(hook, "__module__", None) not in _WATCHERS]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Of any kind, on the module, on one inside it, or on all modules."""
+    waiting = [module]
+    for each in waiting:
+        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
+            return True
+        waiting += [child for child in each._modules.values() if child is not None]
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     shared = (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())

@@ -1,6 +1,9 @@
 """Converts tensor types to and from graphopt JSON, with dynamic dimensions as formulas."""
 
+import ast
 import math
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,6 +31,12 @@ ELEMENTS = {
     torch.complex128: "c128",
 }
 _DTYPES = {name: dtype for dtype, name in ELEMENTS.items()}
+_ARITHMETIC = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+}
 _GUESS = 4096  # for a size that depends on the data
 
 
@@ -64,6 +73,28 @@ def dim_order(tensor: torch.Tensor) -> list[int]:
     long = [axis for axis, size in enumerate(example_shape(tensor)) if size != 1]
     ranked = iter(sorted(long, key=lambda axis: -strides[axis]))
     return [next(ranked) if axis in long else axis for axis in range(tensor.dim())]
+
+
+def _dims_of(text: str) -> list[str]:
+    return [dim for dim in text.partition("[")[2][:-1].split(",") if dim]
+
+
+def dynamic_axes(text: str) -> list[int]:
+    """Of a type such as `f32[4,2*n]`."""
+    return [axis for axis, dim in enumerate(_dims_of(text)) if not dim.isdigit()]
+
+
+def bytes_of(text: str, sizes: Mapping[str, Any]) -> int:
+    """Of such a type, with these sizes for its names. What is no tensor has none."""
+
+    def value(node: Any) -> int:
+        if isinstance(node, ast.BinOp):
+            return int(_ARITHMETIC[type(node.op)](value(node.left), value(node.right)))
+        return int(sizes[node.id] if isinstance(node, ast.Name) else node.value)
+
+    dtype = _DTYPES.get(text.partition("[")[0])
+    dims = (int(dim) if dim.isdigit() else value(ast.parse(dim, mode="eval").body) for dim in _dims_of(text))
+    return 0 if dtype is None else dtype.itemsize * math.prod(dims)
 
 
 def autocast_type(device: torch.device) -> str | None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ class ModelState:
     def __init__(self, budget: Budget, planner: Planner, model: nn.Module | None, is_quiet: bool) -> None:
         self.budget, self.planner, self.is_quiet = budget, planner, is_quiet
         self.model = (lambda: None) if model is None else weakref.ref(model)
+        self.traces: Any = None  # of its blocks
         self.largest_peak = 0  # of its steps with a backward pass, in eager mode
         self.report: FitReport | None = None  # of the step with that peak
         self.hooks_free_gradients = False  # as an optimizer's do; steps have fitted only on that assumption

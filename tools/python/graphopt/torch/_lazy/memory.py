@@ -24,6 +24,10 @@ class EagerMemory:
         if self.bytes > self.peak:
             self.peak = self.bytes
 
+    def pass_through(self, size: int) -> None:
+        """So many more bytes have been held for a moment."""
+        self.peak = max(self.peak, self.bytes + size)
+
 
 class HeldMemory:
     """Storages that a sync point has handed over, or that an op has allocated at once, until they are freed.

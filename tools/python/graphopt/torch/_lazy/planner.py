@@ -15,13 +15,23 @@ from graphopt.torch._compat.dispatch import active_fake_mode
 from graphopt.torch._lazy.patterns import Bindings, Pattern
 from graphopt.torch._lazy.programs import Program
 from graphopt.torch._lazy.tape import Tape
-from graphopt.torch._run.regions import Region, lower
+from graphopt.torch._run.fusion import Fuser
+from graphopt.torch._run.regions import Lowering, Part
 
 _MOST_PATTERNS = 256
 _MOST_PLANS = 16  # for one pattern
 _TOO_SMALL = 0.55  # a batch with this share of the load that a plan was made for is worth a plan of its own
-# On a CPU, arithmetic is far dearer beside memory traffic than on the GPU that the executable assumes.
-_CPU_RATES = ("--flops=2e11", "--memory-bandwidth=2e10", "--launch-seconds=1e-5")
+_KERNEL_SLACK = 0.02  # of a peak, that a fused kernel may take of the margin for scratch
+
+
+def _cpu_rates() -> tuple[str, ...]:
+    """On a CPU, arithmetic is far dearer beside memory traffic than on the GPU that the executable assumes."""
+    threads = torch.get_num_threads()
+    return (
+        f"--flops={6e10 * threads:g}",
+        f"--memory-bandwidth={2e10 * threads**0.5:g}",
+        "--launch-seconds=5e-6",
+    )
 
 
 @dataclass(frozen=True)
@@ -59,10 +69,16 @@ class Plan:
     # When it was made: the recorded ops' peak over the limit, and what it left of each of the limit's sizes.
     load: float = 0
     left: Sequence[int] = ()
+    compiles: bool = False
 
     @functools.cached_property
-    def regions(self) -> list[Region]:
-        return lower(self.ops, self.program.inputs, self.program.writer.context)
+    def regions(self) -> list[Part]:
+        writer = self.program.writer
+        lowering = Lowering(self.ops, self.program.inputs, writer.context)
+        if not self.compiles:
+            return list(lowering.regions(0, len(lowering.ops)))
+        slack = int(_KERNEL_SLACK * self.peak(self.bindings))
+        return list(Fuser(lowering, writer.inputs, self.bindings, slack).parts())
 
     def peak(self, bindings: Bindings, device: str = "total", stage: str = "after") -> int:
         if device == "total" and bindings == self.bindings:  # the formulas are a little too high for tiles
@@ -128,7 +144,16 @@ class Planner:
         self._streak: tuple[Pattern | None, int] = (None, 0)  # the last step's, and how often in a row
         self._successors: dict[tuple[Pattern | None, int], Pattern] = {}
         self.plans_made, self.may_round = 0, "tile" in options.split()
+        self.compiles = False
         self.on_plan: Callable[[str, str, Report], None] = lambda *_: None  # gets both programs
+
+    def start_compiling(self) -> None:
+        if not self.may_round:
+            raise GraphoptError(
+                "fused kernels round differently, so exact=True cannot be compiled; leave one of them out"
+            )
+        if not self.compiles:
+            self.compiles, self._plans = True, {}
 
     def learn(self, tape: Tape, *, is_fixed: bool = False) -> tuple[Pattern, Bindings]:
         """With `is_fixed` the pattern is for this tape's lengths alone."""
@@ -164,7 +189,7 @@ class Planner:
 
     def plans_of(self, pattern: Pattern, device: torch.device) -> _Plans:
         if (pattern, device) not in self._plans:
-            self._plans[pattern, device] = _Plans(Program(pattern, device))
+            self._plans[pattern, device] = _Plans(Program(pattern, device, is_fused=self.compiles))
         return self._plans[pattern, device]
 
     def known_plan(
@@ -200,12 +225,13 @@ class Planner:
             raise
         self.on_plan(text, rewritten, report)
         plan = Plan(program, json.loads(rewritten)["ops"], report, text, passes, flags, dict(bindings))
+        plan.compiles = self.compiles and active_fake_mode() is None
         plan.load, plan.left = plan.load_of(limit, bindings), plan.left_of(limit, bindings)
         plans.made = [*plans.made[1 - _MOST_PLANS :], plan]
         return plan
 
     def flags_for(self, program: Program, bindings: Bindings, device: torch.device) -> list[str]:
-        rates = _CPU_RATES if device.type == "cpu" and active_fake_mode() is None else ()
+        rates = _cpu_rates() if device.type == "cpu" and active_fake_mode() is None else ()
         return [
             *(self._flags or rates),
             *(f"--dim={name}={bindings[name]}" for name in program.writer.spell.sizes),

@@ -22,14 +22,19 @@ from graphopt.torch._ir.types import element_name
 from graphopt.torch._ir.writer import Json, ProgramWriter, Spelling
 from graphopt.torch._lazy.calls import Call, Meta, OperandRef, Role, Wrapped, fake_of, fill
 from graphopt.torch._lazy.patterns import Column, Pattern, Term
+from graphopt.torch._run.fusion import is_fusible
 from graphopt.torch._run.regions import ALLOCATE, BARRIER, RELEASE, YIELD
 
 _ORDERED = {"pure": False, "bytes": 0}
+_FUSED_SHARE = 0.3  # of its traffic, that is left of an op in a fused kernel
 _OF_THE_TRACE = ("pure", "random", "replayable", "generator_bytes")  # recording knows better
 
 
 class Program:
-    def __init__(self, pattern: Pattern, device: torch.device, *, will_run: bool = True) -> None:
+    def __init__(
+        self, pattern: Pattern, device: torch.device, *, will_run: bool = True, is_fused: bool = False
+    ) -> None:
+        self._is_fused = is_fused
         self._will_run = will_run and active_fake_mode() is None
         self.writer = writer = ProgramWriter(Devices(device), for_file=False)
         self.numbers: dict[str, int] = {}  # by name: each value's number on the tape
@@ -217,6 +222,10 @@ class Program:
             slots.append(len(tensors))
         else:
             facts["pure"] = True
+        metas = [meta for meta in (*call.operands, *call.results) if type(meta) is Meta]
+        kinds = [{"type": element_name(meta.dtype)} for meta in call.results if type(meta) is Meta]
+        if self._is_fused and is_fusible({"op": spelling.name, "facts": facts, "out": kinds}):
+            facts["bytes"] = int(_FUSED_SHARE * sum(meta.nbytes for meta in metas))
         self.custom_calls += [call] * is_custom(template.op)
         return spelling._replace(facts=facts), slots
 

@@ -20,6 +20,7 @@ from graphopt.torch._lazy.callers import calling_line
 from graphopt.torch._lazy.calls import Call, Meta, OperandRef, fill, meta_of
 from graphopt.torch._lazy.graph import CannotDefer, Graph
 from graphopt.torch._lazy.memory import SMALL_BYTES
+from graphopt.torch._lazy.picking import record_pick
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
@@ -65,9 +66,7 @@ class Recorder:
         if not is_of_step or (effect is Effect.VIEW and not has_lazy):
             return op(*args, **kwargs)
         if len(graph.tape.calls) >= self._next_run_ahead:
-            self._next_run_ahead = len(graph.tape.calls) + _CALLS_AHEAD
-            with self._syncs.running():
-                self._syncs.executor.run_ahead()
+            self.run_ahead()
         if op in _MOVES and has_lazy and str(kwargs.get("device")) == "meta":  # which needs no data
             return op(meta_of(args[0]).on("meta"), *args[1:], **kwargs)
         try:
@@ -89,6 +88,13 @@ class Recorder:
             pass
         self.counts["collectives"] += effect is Effect.COLLECTIVE
         return self._run_now(op, args, kwargs)
+
+    def run_ahead(self) -> None:
+        """If enough has been recorded since the last time."""
+        if (length := len(self._graph.tape.calls)) >= self._next_run_ahead and not self._graph.is_dry:
+            self._next_run_ahead = length + _CALLS_AHEAD
+            with self._syncs.running():
+                self._syncs.executor.run_ahead()
 
     def _may_run_later(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
         if self._graph.location.is_eager:
@@ -119,6 +125,8 @@ class Recorder:
         graph = self._graph
         if op is aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
+        if has_lazy and graph.computes and (picked := record_pick(graph, op, args, self._numbers_in)):
+            return graph.new_tensor(picked)
         if count := _DENSE_OPERANDS.get(op):
             args = (*map(self._row_major, args[:count]), *args[count:])
         call, operands = graph.find_call(op, args, kwargs)
@@ -146,6 +154,11 @@ class Recorder:
         if type(call.nesting) is OperandRef:
             return graph.new_tensor(values[0])
         return fill(call.nesting, list(map(graph.new_tensor, values)))
+
+    def _numbers_in(self, tensor: Tensor) -> list[int]:
+        (data,) = self._syncs.real_tensors([tensor]) if type(tensor) is LazyTensor else (tensor,)
+        with self._syncs.suspended():
+            return list(data.flatten().tolist())
 
     def _row_major(self, tensor: Tensor) -> Value:
         value = self._graph.value_of(tensor)

@@ -5,6 +5,7 @@ from graphopt._core.reports import FitReport
 from graphopt.torch._lazy.executor import Executor
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.recorder import Recorder
+from graphopt.torch._run.fusion import fused_ops
 
 _ALWAYS_ASSUMED = (
     "the recorded program is the step: writes in place became new values, and random ops are replayed from "
@@ -53,6 +54,12 @@ def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) 
             f"{len(recorder.checkpointed)} layers are recomputed whole, beside that modelled time: {names}"
         )
         assumes.append("a layer that is recomputed whole gives the same results at its second call")
+    if planner.compiles:
+        counts = [count for plan in plans if plan.compiles for count in fused_ops(plan.regions)]
+        notes.append(f"Inductor fused {sum(counts):,} ops, in {len(counts):,} calls of compiled code")
+        notes += budget.members[0].traces.notes()
+        verdicts.update(["rounding"] * bool(counts))
+        assumes += ["Inductor's kernels, which lie outside the proof, only round differently"] * bool(counts)
     return FitReport(
         budget.eager.peak,
         executor.peak,

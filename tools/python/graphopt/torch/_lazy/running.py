@@ -13,14 +13,14 @@ from graphopt.torch._lazy.inputs import Input, Unavailable
 from graphopt.torch._lazy.patterns import Bindings
 from graphopt.torch._lazy.planner import Plan
 from graphopt.torch._lazy.tape import Tape
-from graphopt.torch._run.regions import Region
+from graphopt.torch._run.regions import BINDINGS, Part
 
 
 class Run:
     def __init__(self, plan: Plan, tape: Tape, bindings: Bindings) -> None:
         self.plan, self.bindings, self._tape = plan, bindings, tape
         self._next = 0  # the first region that is not queued
-        self._queue: deque[tuple[Region, dict[str, Any]]] = deque()  # each with its inputs
+        self._queue: deque[tuple[Part, dict[str, Any]]] = deque()  # each with its inputs
         self._values: dict[str, Any] = {}
 
     def queue(self, yields: int) -> None:
@@ -61,10 +61,11 @@ class Run:
             value.data.data()
         return value.data
 
-    def _run(self, region: Region, inputs: dict[str, Any]) -> list[Tensor]:
+    def _run(self, region: Part, inputs: dict[str, Any]) -> list[Tensor]:
         self._values |= {
             name: each.data() if isinstance(each, Input) else each for name, each in inputs.items()
         }
+        self._values[BINDINGS] = (self.plan.bindings | self.bindings).items()
         custom = self.plan.program.custom_calls
         states = draws.generator_states(custom)
         results = region(self._values)

@@ -48,6 +48,15 @@ def open_step() -> "Step | None":
     return step if step is not None and step.is_open else None
 
 
+@contextmanager
+def apart_from_other_steps() -> Iterator[None]:
+    steps, _thread.steps = _thread.steps, []
+    try:
+        yield
+    finally:
+        _thread.steps = steps
+
+
 class RecordingMode(dispatch.TorchDispatchMode):
     """Hands each op to a step. Only with it does a step see ops on real tensors, such as a model's first."""
 

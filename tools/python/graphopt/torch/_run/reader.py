@@ -68,6 +68,9 @@ class ProgramReader:
         """The value whose storage this one shares."""
         return self._owners.get(name, name)
 
+    def needs_traced_layout(self, op: Json) -> bool:
+        return any(result["name"] in self._must_be_as_traced for result in op.get("out", []))
+
     def add_ops(self, ops: list[Json], first: int = 0) -> None:
         for position, op in enumerate(ops, first):
             try:

@@ -4,7 +4,8 @@ import operator
 import traceback
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from torch import fx
 
@@ -15,7 +16,20 @@ from graphopt.torch._run.reader import ProgramReader, origin_of
 
 YIELD = "graphopt.yield"  # returns its first `count` operands to the caller; the others only stay allocated
 BARRIER, ALLOCATE, RELEASE = "graphopt.barrier", "graphopt.allocate", "graphopt.release"  # these never run
+BINDINGS = "the lengths"  # among the values: the name and the size of each dynamic dimension
 _MOST_OPS = 32
+
+
+class Part(Protocol):
+    """Some ops of a plan, in a row."""
+
+    @property
+    def inputs(self) -> list[str]: ...
+    @property
+    def origins(self) -> list[str]: ...
+    @property
+    def yields(self) -> bool: ...
+    def __call__(self, values: dict[str, Any]) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -61,51 +75,60 @@ class _Loads(dict[str, fx.Node]):
         return self[name]
 
 
-def _operands(op: Json) -> list[str]:
+def operands_of(op: Json) -> list[str]:
     operands = op.get("in", [])
     return [name for name in (operands[: op["attrs"]["count"]] if op["op"] == YIELD else operands) if name]
 
 
-def _split(ops: list[Json]) -> Iterator[list[Json]]:
-    part: list[Json] = []
-    for op in ops:
-        part.append(op)
-        if op["op"] == YIELD or len(part) == _MOST_OPS:
-            yield part
-            part = []
+def results_of(op: Json) -> list[str]:
+    return [result["name"] for result in op.get("out", [])]
 
 
-def lower(ops: list[Json], inputs: Container[str], context: Context) -> list[Region]:
-    """The last op that runs must be a yield."""
-    ops = [op for op in ops if op["op"] not in (BARRIER, ALLOCATE, RELEASE)]
-    parts = list(_split(ops))
-    last_use = {name: number for number, part in enumerate(parts) for op in part for name in _operands(op)}
-    reader = ProgramReader(fx.Graph(), {}, context)
-    reader.analyze_aliases(ops)
-    return [
-        _lower_region(reader, part, inputs, lambda name, now=now: last_use.get(name, 0) > now)  # type: ignore[misc]
-        for now, part in enumerate(parts)
-    ]
+class Lowering:
+    """Of one plan. The last op that runs must be a yield."""
 
+    def __init__(self, ops: list[Json], inputs: Container[str], context: Context) -> None:
+        self.ops = [op for op in ops if op["op"] not in (BARRIER, ALLOCATE, RELEASE)]
+        self.inputs, self.context = inputs, context
+        self._last_uses = {name: position for position, op in enumerate(self.ops) for name in operands_of(op)}
+        self._reader = ProgramReader(fx.Graph(), {}, context)
+        self._reader.analyze_aliases(self.ops)
+        self.owner, self.needs_traced_layout = self._reader.owner, self._reader.needs_traced_layout
 
-def _lower_region(
-    reader: ProgramReader, ops: list[Json], inputs: Container[str], is_used_later: Callable[[str], bool]
-) -> Region:
-    graph = reader.graph = fx.Graph()
-    values = graph.placeholder("values")
-    nodes = reader.nodes = _Loads(values, lambda name: is_used_later(name) and name not in inputs)
-    ops_by_node, yields = [Json()], ops[-1]["op"] == YIELD
-    for op in ops[: len(ops) - yields]:
-        reader.add_ops([op])
-        for name in filter(is_used_later, (result["name"] for result in op.get("out", []))):
-            graph.call_function(operator.setitem, (values, name, nodes[name]))
-        ops_by_node += [op] * (len(graph.nodes) - len(ops_by_node))
-    graph.output([nodes[name] for name in _operands(ops[-1])] if yields else [])
-    function, lines = generate_code(graph)
-    return Region(
-        function,
-        [name for name in nodes.loaded if name in inputs],
-        [origin_of(result) for op in ops for result in op.get("out", [])],
-        yields,
-        {line: ops_by_node[node] for line, node in lines.items() if 0 < node < len(ops_by_node)},
-    )
+    def is_used_from(self, name: str, position: int) -> bool:
+        return self._last_uses.get(name, -1) >= position
+
+    def stays(self, name: str, position: int) -> bool:
+        """Whether it is among the values there. Each region is given its own inputs of the program."""
+        return self.is_used_from(name, position) and name not in self.inputs
+
+    @staticmethod
+    def origins_of(ops: list[Json]) -> list[str]:
+        return [origin_of(result) for op in ops for result in op.get("out", [])]
+
+    def regions(self, start: int, end: int) -> Iterator[Part]:
+        for position in range(start, end):
+            if self.ops[position]["op"] == YIELD or position + 1 in (start + _MOST_OPS, end):
+                yield self.region(self.ops[start : position + 1], partial(self.stays, position=position + 1))
+                start = position + 1
+
+    def region(self, ops: list[Json], stays: Callable[[str], bool]) -> Region:
+        reader = self._reader
+        graph = reader.graph = fx.Graph()
+        values = graph.placeholder("values")
+        nodes = reader.nodes = _Loads(values, stays)
+        ops_by_node, yields = [Json()], ops[-1]["op"] == YIELD
+        for op in ops[: len(ops) - yields]:
+            reader.add_ops([op])
+            for name in filter(stays, results_of(op)):
+                graph.call_function(operator.setitem, (values, name, nodes[name]))
+            ops_by_node += [op] * (len(graph.nodes) - len(ops_by_node))
+        graph.output([nodes[name] for name in operands_of(ops[-1])] if yields else [])
+        function, lines = generate_code(graph)
+        return Region(
+            function,
+            [name for name in nodes.loaded if name in self.inputs],
+            self.origins_of(ops),
+            yields,
+            {line: ops_by_node[node] for line, node in lines.items() if 0 < node < len(ops_by_node)},
+        )

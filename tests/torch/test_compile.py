@@ -1,0 +1,181 @@
+"""`fit(model, compile=True)` and `torch.compile`: fused kernels, eager mode's results, and the budget."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import graphopt
+from graphopt.torch import fit, report
+from graphopt.torch._compat import inductor
+from graphopt.torch._run import kernels
+from torch_memory import measured_peak
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 64, bias=False), nn.Linear(64, 16, bias=False)
+
+    def forward(self, x):
+        h = self.up(x)
+        return self.down((h.sin() * h).tanh()) + x
+
+
+def blocks(count=4):
+    torch.manual_seed(0)
+    return nn.Sequential(*(Block() for _ in range(count)))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    (value := loss(model)).backward()
+    return [value.detach(), *(each.grad for each in model.parameters())]
+
+
+def assert_as_eager(fitted, plain, loss):
+    for found, expected in zip(gradients(fitted, loss), gradients(plain, loss), strict=True):
+        assert (found - expected).norm() <= 1e-5 * expected.norm()
+
+
+def fused_ops(model):
+    return sum(int(note.split()[2].replace(",", "")) for note in report(model).notes if "Inductor" in note)
+
+
+X = torch.randn(1024, 16, generator=torch.Generator().manual_seed(0))
+
+
+def total(model):
+    return model(X).sum()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The graphs that are compiled from now on. A failure of Inductor's is an error."""
+    found, own = [], inductor.Traced.compile
+    monkeypatch.setattr(inductor.Traced, "compile", lambda self: found.append(self) or own(self))
+    monkeypatch.setattr(kernels, "_kernels", {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", graphopt.GraphoptWarning)
+        yield found
+
+
+def test_like_layers_compile_once_and_the_budget_holds(compilations):
+    plain = blocks(12)
+    budget = measured_peak(lambda: gradients(plain, total)) // 3
+    model = fit(blocks(12), budget, compile=True, effort=0.1)
+    assert_as_eager(model, plain, total)
+    assert measured_peak(lambda: gradients(model, total)) <= budget
+    assert fused_ops(model) >= 12 * 8 and 0 < len(compilations) < 12
+    assert report(model).verdict == "rounding" and "outside the proof" in " ".join(report(model).assumes)
+
+
+def test_lengths_may_vary(compilations):
+    plain, model = blocks(2), fit(blocks(2), "1GiB", compile=True)
+    for step, rows in enumerate((512, 600, 700, 333, 1024, 1)):
+        before = len(compilations)
+        assert_as_eager(model, plain, lambda net, rows=rows: net(X[:rows]).sum())
+        assert (len(compilations) > before) == (step < 2) or rows == 1
+
+
+def around(model):
+    return torch.compile(model)
+
+
+def around_a_function(model):
+    compiled = torch.compile(lambda x: model(x))
+    return nn.Sequential(Calling(compiled, model))
+
+
+class Calling(nn.Module):
+    def __init__(self, function, model):
+        super().__init__()
+        self.function, self.model = function, model
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def in_place(model):
+    model.compile()
+    return model
+
+
+def each_block(model):
+    for position, block in enumerate(model):
+        model[position] = torch.compile(block)
+    return model
+
+
+def each_forward(model):
+    for block in model:
+        block.forward = torch.compile(block.forward)
+    return model
+
+
+@pytest.mark.parametrize("is_fitted_first", [True, False])
+@pytest.mark.parametrize("way", [around, around_a_function, in_place, each_block, each_forward])
+def test_each_way_of_writing_torch_compile_fuses_the_plan(way, is_fitted_first):
+    torch.compiler.reset()
+    model = way(fit(blocks(2), "1GiB")) if is_fitted_first else fit(way(blocks(2)), "1GiB")
+    assert_as_eager(model, blocks(2), total)
+    assert fused_ops(model) > 0
+
+
+def test_another_backend_is_not_a_request_for_inductor():
+    model = fit(blocks(2), "1GiB")
+    gradients(torch.compile(model, backend="eager"), total)
+    assert (fused_ops(model), report(model).verdict) == (0, "unchanged")
+
+
+def test_exact_cannot_be_compiled():
+    with pytest.raises(graphopt.GraphoptError, match="exact=True cannot be compiled"):
+        fit(blocks(), exact=True, compile=True)
+    with pytest.raises(graphopt.GraphoptError, match="exact=True cannot be compiled"):
+        torch.compile(fit(blocks(), exact=True))(X)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weight", [None, torch.linspace(1, 2, 5, dtype=torch.float64)])
+@pytest.mark.parametrize("labels", [[1, 3, 4, 0], [3, 3, 3, 3], 2, 3])
+def test_the_decompositions_of_nll_loss_are_pytorchs_ops(reduction, weight, labels):
+    labels, code = torch.tensor(labels), ["none", "mean", "sum"].index(reduction)
+    x = torch.randn(*labels.shape, 5, dtype=torch.float64)
+    forward, backward = torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss_backward.default
+    loss, count = forward(x, labels, weight, code, 3)
+    arguments = torch.rand_like(loss), x, labels, weight, code, 3, count
+    found = kernels.DECOMPOSITIONS[forward](x, labels, weight, code, 3)
+    torch.testing.assert_close(found, (loss, count), equal_nan=True)
+    torch.testing.assert_close(kernels.DECOMPOSITIONS[backward](*arguments), backward(*arguments))
+
+
+def test_a_label_out_of_range_is_an_error(compilations):
+    plain = nn.Linear(16, 256)
+    model, labels = fit(copy.deepcopy(plain), "1GiB", compile=True), torch.randint(256, (1024,))
+    assert_as_eager(model, plain, lambda net: F.cross_entropy(net(X), labels))
+    assert compilations
+    labels[7] = 256
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        F.cross_entropy(model(X), labels).backward()
+
+
+def test_a_kernel_that_would_take_more_memory_than_its_ops_does_not_run(monkeypatch):
+    own = kernels.Kernel.__call__
+    monkeypatch.setattr(kernels.Kernel, "__call__", lambda self, arguments, _: own(self, arguments, 1024))
+    model = fit(blocks(1), "1GiB", compile=True)
+    for found, expected in zip(gradients(model, total), gradients(blocks(1), total), strict=True):
+        assert torch.equal(found, expected)
+    assert fused_ops(model) == 0
+
+
+def test_if_inductor_fails_the_ops_run_as_they_are(monkeypatch):
+    def fail(_):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(inductor.Traced, "compile", fail)
+    monkeypatch.setattr(kernels, "_kernels", {})
+    with pytest.warns(graphopt.GraphoptWarning, match="run unfused, as Inductor failed: no C"):
+        assert_as_eager(fit(blocks(1), "1GiB", compile=True), blocks(1), total)

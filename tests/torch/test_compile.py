@@ -162,12 +162,11 @@ def test_a_label_out_of_range_is_an_error(compilations):
         F.cross_entropy(model(X), labels).backward()
 
 
-def test_a_kernel_that_would_take_more_memory_than_its_ops_does_not_run(monkeypatch):
+def test_a_kernel_that_would_take_more_memory_than_the_plan_has_does_not_run(monkeypatch):
     own = kernels.Kernel.__call__
-    monkeypatch.setattr(kernels.Kernel, "__call__", lambda self, arguments, _: own(self, arguments, 1024))
+    monkeypatch.setattr(kernels.Kernel, "__call__", lambda self, arguments, _: own(self, arguments, 0))
     model = fit(blocks(1), "1GiB", compile=True)
-    for found, expected in zip(gradients(model, total), gradients(blocks(1), total), strict=True):
-        assert torch.equal(found, expected)
+    assert_as_eager(model, blocks(1), total)
     assert fused_ops(model) == 0
 
 
@@ -179,3 +178,101 @@ def test_if_inductor_fails_the_ops_run_as_they_are(monkeypatch):
     monkeypatch.setattr(kernels, "_kernels", {})
     with pytest.warns(graphopt.GraphoptWarning, match="run unfused, as Inductor failed: no C"):
         assert_as_eager(fit(blocks(1), "1GiB", compile=True), blocks(1), total)
+
+
+def test_sums_and_scalings_are_fused_into_products():
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.whole, self.down, self.up = (
+                nn.Linear(*sizes, bias=False) for sizes in ((16, 16), (16, 2), (2, 16))
+            )
+
+        def forward(self, x):
+            return self.whole(x) + self.up(self.down(x)) * 0.3
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(Adapted(), Adapted(), Adapted())
+    model, loss = (
+        fit(copy.deepcopy(plain), "1GiB", compile=True),
+        lambda net: net(X[:8].view(2, 4, 16)).sin().sum(),
+    )
+    assert_as_eager(model, plain, loss)
+    with torch.profiler.profile() as profile:
+        gradients(model, loss)
+    counts = {each.key: each.count for each in profile.key_averages()}
+    assert counts["aten::addmm_"] >= 5 and counts["aten::addmm"] == 6
+
+
+# Traced blocks
+
+SETTINGS = {"scale": 1.0}
+
+
+class Changing(nn.Module):
+    def __init__(self, function=lambda self, h: h):
+        super().__init__()
+        self.linear, self.function, self.power, self.seen = nn.Linear(16, 16), function, 1, []
+
+    def forward(self, x):
+        return self.function(self, self.linear(x).tanh() ** self.power * SETTINGS["scale"])
+
+
+def twins(function=lambda self, h: h):
+    torch.manual_seed(0)
+    plain = nn.Sequential(Changing(function), Changing(function))
+    return fit(copy.deepcopy(plain), "1GiB", compile=True), plain
+
+
+def small(model):
+    torch.manual_seed(1)
+    return model(X[:96]).square().sum() + torch.rand(())
+
+
+def test_a_traced_block_follows_what_its_python_reads(monkeypatch):
+    model, plain = twins()
+    changes = (
+        lambda net: None,
+        lambda net: monkeypatch.setitem(SETTINGS, "scale", 0.5),
+        lambda net: setattr(net[1], "power", 2),
+        lambda net: net[1].linear.weight.data.mul_(2),
+        lambda net: net[0].linear.register_forward_hook(lambda _, __, y: y + 1),
+    )
+    for change in changes:
+        for net in (model, plain):
+            change(net)
+        assert_as_eager(model, plain, small)
+    assert any("Changing is traced by Dynamo" in note for note in report(model).notes)
+
+
+@pytest.mark.parametrize(
+    ("function", "note"),
+    [
+        (lambda self, h: F.dropout(h), "is traced"),
+        (lambda self, h: h * torch.tensor([2.0]), "is traced"),
+        (lambda self, h: h * torch.rand(()), "is "),
+        (lambda self, h: self.seen.append(h.sum()) or h, "it changes"),
+        (lambda self, h: h * 2 if h.sum() > 0 else h, "op by op"),
+        (lambda self, h: h * self.linear.bias.data.mul_(0.9), "op by op"),
+    ],
+)
+def test_a_block_is_traced_only_if_that_changes_nothing(function, note):
+    model, plain = twins(function)
+    for _ in range(3):
+        assert_as_eager(model, plain, small)
+    assert len(model[0].seen) == len(plain[0].seen)
+    assert any(note in each and "Changing" in each for each in report(model).notes)
+
+
+def test_a_traced_block_has_two_backward_passes_only_if_its_graph_is_retained():
+    def twice(net):
+        (loss := small(net)).backward(retain_graph=True)
+        return 2 * loss
+
+    model, plain = twins()
+    assert_as_eager(model, plain, twice)
+    (loss := small(model)).backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    with pytest.raises(graphopt.GraphoptError, match="create_graph"):
+        torch.autograd.grad(small(model), model[0].linear.weight, create_graph=True)

@@ -40,16 +40,17 @@ def fit(
     """Keeps the forward and backward pass of each call within `budget`. Works in place, and returns `model`.
 
     The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has
-    free. `exact` forbids tiling, so that every bit is kept. `compile` fuses kernels with Inductor. `host_memory` allows that much to be offloaded.
-    `effort` is about the seconds of search for each plan. `flags` are for the graphopt executable, such as
-    `--hardware=a100`. `quiet` leaves out the line at the first step.
+    free. `exact` forbids tiling, so that every bit is kept. `compile` fuses kernels with Inductor.
+    `host_memory` allows that much to be offloaded. `effort` is about the seconds of search for each plan.
+    `flags` are for the graphopt executable, such as `--hardware=a100`. `quiet` leaves out the line at the
+    first step.
     """
     if not isinstance(model, nn.Module):
         raise GraphoptError(f"fit takes a torch.nn.Module, not a {type(model).__name__}")
     if os.environ.get("GRAPHOPT_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
         return model
     root = modules.unwrapped(model)
-    _require_supported(root)
+    _require_supported(modules.parts_of(root))
     planner = Planner(f"effort={effort} {fit_options(exact, host_memory)}", flags, quiet)
     if compile:
         planner.start_compiling()
@@ -81,13 +82,13 @@ def report(model: nn.Module) -> FitReport:
     return found
 
 
-def _require_supported(model: nn.Module) -> None:
-    for module in model.modules():
+def _require_supported(parts: list[nn.Module]) -> None:
+    for module in parts:
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             raise _refusal("nn.DataParallel")
         if modules.is_managed_by_fsdp1(module):
             raise _refusal("FSDP 1")
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+    if any(hasattr(parameter, "ds_id") for parameter in modules.parameters_of(parts)):
         raise _refusal("DeepSpeed ZeRO-3")
 
 
@@ -132,7 +133,7 @@ class _FittedCall:
         if modules.called_module() is not module:  # a replica has its original's attributes
             raise _refusal("nn.DataParallel")
 
-        parameters = list(module.parameters())
+        parameters = modules.parameters_of(modules.parts_of(module))
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         devices = [tensor.device for tensor in (*parameters, *tensors)]
         device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
@@ -140,9 +141,11 @@ class _FittedCall:
             return (self.compiled or modules.own_call(module))(*args, **kwargs)
         step = step_for_call(self.state, device)
         if not step.graph.tape.calls and (root := self.state.model()) is not None:
-            _require_supported(root)  # it may have been wrapped, or given adapters, since `fit`
-            _wrap_calls(root, self.state, replaces=False)
-            if not self.state.planner.compiles and _is_compiled(root):
+            parts = modules.parts_of(root)  # it may have been wrapped, or given adapters, since `fit`
+            _require_supported(parts)
+            if not all(_is_fitted(part) or modules.unwrapped(part) is not part for part in parts):
+                _wrap_calls(root, self.state, replaces=False)
+            if not self.state.planner.compiles and _is_compiled(parts):
                 self.state.planner.start_compiling()
         return step.call(self._scope, lambda: self._call_in(step, module, args, kwargs), tensors)
 
@@ -150,20 +153,26 @@ class _FittedCall:
         call: Callable[..., Any] = modules.own_call(module)
         if not self._siblings or not torch.is_grad_enabled() or dispatch.is_being_transformed():
             return call(*args, **kwargs)
+        if (
+            self.state.report is None
+            and not self.state.planner.compiles
+            and inductor.is_inside_torch_compile()
+        ):
+            self.state.planner.start_compiling()
         if self.state.planner.compiles:
             with contextlib.suppress(CannotRepeat):
                 return self.state.traces.call(step, module, self._scope, args, kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)
 
 
-def _is_compiled(model: nn.Module) -> bool:
+def _is_compiled(parts: list[nn.Module]) -> bool:
     """Whether the script has put `torch.compile` around the model, or on any part of it."""
-    parts = (
-        part
-        for module in model.modules()
-        for part in (module, module.forward, getattr(modules.replacement_call(module), "compiled", None))
+    calls = (
+        call
+        for module in parts
+        for call in (module, module.forward, getattr(modules.replacement_call(module), "compiled", None))
     )
-    return inductor.is_inside_torch_compile() or any(map(inductor.is_made_by_torch_compile, parts))
+    return inductor.is_inside_torch_compile() or any(map(inductor.is_made_by_torch_compile, calls))
 
 
 def _is_fitted(module: nn.Module) -> bool:

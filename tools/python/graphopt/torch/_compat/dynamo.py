@@ -98,7 +98,9 @@ def guarded_call(backend: Callable[[fx.GraphModule], Callable[..., Any]]) -> Cal
     def call(*arguments: Any) -> Any:
         _tracing.is_guarded_call = True
         try:
-            return compiled(*arguments)
+            # Dynamo would pass a float that has changed as a tensor, whose value then takes a sync point.
+            with torch._dynamo.config.patch(specialize_float=True):
+                return compiled(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             raise CannotTrace(reason[:120]) from None

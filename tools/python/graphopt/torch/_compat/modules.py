@@ -32,14 +32,28 @@ def module_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in hooks if getattr(hook, "__module__", None) not in _WATCHERS]
 
 
+def parts_of(module: nn.Module) -> list[nn.Module]:
+    """As `modules()`, in another order and a tenth of the time."""
+    found, seen = [module], {id(module), id(None)}
+    for each in found:
+        for child in each._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def parameters_of(parts: list[nn.Module]) -> list[nn.Parameter]:
+    found = {id(each): each for part in parts for each in part._parameters.values() if each is not None}
+    return list(found.values())
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Of any kind, on the module, on one inside it, or on all modules."""
-    waiting = [module]
-    for each in waiting:
-        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
-            return True
-        waiting += [child for child in each._modules.values() if child is not None]
-    return bool(nn.modules.module._has_any_global_hook())
+    return bool(nn.modules.module._has_any_global_hook()) or any(
+        each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
+        for each in parts_of(module)
+    )
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

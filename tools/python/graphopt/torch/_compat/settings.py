@@ -57,7 +57,9 @@ def _change(old: Settings, new: Settings) -> None:
 
 @contextlib.contextmanager
 def under_settings(settings: Settings) -> Iterator[None]:
-    present = current_settings()
+    if (present := current_settings()) == settings:
+        yield
+        return
     with contextlib.ExitStack() as stack:
         _change(present, settings)
         stack.callback(_change, settings, present)

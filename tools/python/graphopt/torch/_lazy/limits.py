@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graphopt._core.budgets import Budget, free_host_memory, size_text
 from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError
 from graphopt._core.reports import FitReport
+from graphopt.torch._compat.modules import parameters_of, parts_of
 from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._lazy.memory import EagerMemory
 from graphopt.torch._lazy.planner import Limit, Planner
@@ -32,7 +33,7 @@ class ModelState:
 
     def gradient_bytes(self) -> int:
         model = self.model()
-        gradients = () if model is None else (parameter.grad for parameter in model.parameters())
+        gradients = () if model is None else (parameter.grad for parameter in parameters_of(parts_of(model)))
         return sum(each.nbytes for each in gradients if type(each) is Tensor and is_plain(each))
 
 

@@ -16,16 +16,17 @@ from graphopt.torch._lazy.patterns import Bindings, Pattern
 from graphopt.torch._lazy.programs import Program
 from graphopt.torch._lazy.tape import Tape
 from graphopt.torch._run.fusion import Fuser
+from graphopt.torch._run.headroom import Headroom
+from graphopt.torch._run.products import fuse_products
 from graphopt.torch._run.regions import Lowering, Part
 
 _MOST_PATTERNS = 256
 _MOST_PLANS = 16  # for one pattern
 _TOO_SMALL = 0.55  # a batch with this share of the load that a plan was made for is worth a plan of its own
-_KERNEL_SLACK = 0.02  # of a peak, that a fused kernel may take of the margin for scratch
 
 
 def _cpu_rates() -> tuple[str, ...]:
-    """On a CPU, arithmetic is far dearer beside memory traffic than on the GPU that the executable assumes."""
+    """Beside memory traffic, arithmetic costs a CPU far more than the GPU that the executable assumes."""
     threads = torch.get_num_threads()
     return (
         f"--flops={6e10 * threads:g}",
@@ -69,16 +70,18 @@ class Plan:
     # When it was made: the recorded ops' peak over the limit, and what it left of each of the limit's sizes.
     load: float = 0
     left: Sequence[int] = ()
+    outputs: Sequence[str] = ()
     compiles: bool = False
 
     @functools.cached_property
     def regions(self) -> list[Part]:
         writer = self.program.writer
-        lowering = Lowering(self.ops, self.program.inputs, writer.context)
+        ops = fuse_products(self.ops, self.outputs) if self.compiles else self.ops
+        lowering = Lowering(ops, self.program.inputs, writer.context)
         if not self.compiles:
             return list(lowering.regions(0, len(lowering.ops)))
-        slack = int(_KERNEL_SLACK * self.peak(self.bindings))
-        return list(Fuser(lowering, writer.inputs, self.bindings, slack).parts())
+        headroom = Headroom(ops, self.outputs, lowering.owner)
+        return list(Fuser(lowering, headroom, writer.inputs, self.bindings).parts())
 
     def peak(self, bindings: Bindings, device: str = "total", stage: str = "after") -> int:
         if device == "total" and bindings == self.bindings:  # the formulas are a little too high for tiles
@@ -224,7 +227,9 @@ class Planner:
                 plans.refusals[(passes, *flags)] = GraphoptError(str(error), error.status, error.details)
             raise
         self.on_plan(text, rewritten, report)
-        plan = Plan(program, json.loads(rewritten)["ops"], report, text, passes, flags, dict(bindings))
+        document = json.loads(rewritten)
+        plan = Plan(program, document["ops"], report, text, passes, flags, dict(bindings))
+        plan.outputs = document["outputs"]
         plan.compiles = self.compiles and active_fake_mode() is None
         plan.load, plan.left = plan.load_of(limit, bindings), plan.left_of(limit, bindings)
         plans.made = [*plans.made[1 - _MOST_PLANS :], plan]

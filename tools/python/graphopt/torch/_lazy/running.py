@@ -65,7 +65,7 @@ class Run:
         self._values |= {
             name: each.data() if isinstance(each, Input) else each for name, each in inputs.items()
         }
-        self._values[BINDINGS] = (self.plan.bindings | self.bindings).items()
+        self._values[BINDINGS] = tuple((self.plan.bindings | self.bindings).items())
         custom = self.plan.program.custom_calls
         states = draws.generator_states(custom)
         results = region(self._values)

@@ -67,6 +67,8 @@ class _Pass:
         for call, (_, *operands), location in zip(
             tape.calls[start:], tape.keys[start:], tape.locations[start:], strict=True
         ):
+            if call.device().type != "cpu" and call.device() != graph.budget.device:
+                raise CannotRepeat("it is not on the model's first GPU")
             if call.template is not None and is_built_in(call.template.op):
                 own = (
                     operands[:-1] if call.role is Role.DRAW else operands
@@ -88,12 +90,19 @@ class _Pass:
                 for each in self._locations
             ]
         values |= {number: graph.value_of(tensor) for number, tensor in self.constants.items()}
-        get, add = values.__getitem__, graph.add
+        get, add = values.__getitem__, graph.tape.add
         for (call, operands, first), location in zip(
             self.calls, self._by_scope[scope, is_backward], strict=True
         ):
-            graph.location = location
-            values.update(enumerate(add(call, list(map(get, operands))), first))
+            if call.role is Role.DRAW:
+                graph.location = location
+                results = graph.add(call, list(map(get, operands)))
+            else:
+                results = add(call, list(map(get, operands)), location)
+            if len(results) == 1:
+                values[first] = results[0]
+            else:
+                values.update(enumerate(results, first))
 
 
 @dataclass(frozen=True)

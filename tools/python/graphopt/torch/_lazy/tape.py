@@ -90,18 +90,26 @@ class Tape:
         del self.calls[length:], self.keys[length:], self.locations[length:]
 
     def add(self, call: Call, operands: Sequence[Value], location: Location) -> list[Value]:
-        if call.settings not in (None, self.settings):
+        """It runs for every op of every step, so it calls next to nothing."""
+        if call.settings is not None and call.settings != self.settings:
             call = keeping_settings(call)
-        first = self.append(call, [operand.number for operand in operands], location)
-        node, results = Node(call, operands, first, location), []
-        is_parameter_free = all(operand.is_parameter_free for operand in operands)
-        for slot, (meta, viewed) in enumerate(zip(call.results, call.views, strict=True)):
-            value = Value(meta, self.serial, first + slot, is_parameter_free)
-            value.node, value.base = node, None if viewed is None else operands[viewed].owner()
+        number, key, is_parameter_free, computes = self.value_count, [call.key], True, None in call.views
+        for operand in operands:
+            key.append(operand.number)
+            is_parameter_free = is_parameter_free and operand.is_parameter_free
+            if computes:
+                (operand.base or operand).is_read = True
+        self.calls.append(call)
+        self.keys.append(tuple(key))
+        self.locations.append(location)
+        node, results = Node(call, operands, number, location), []
+        for slot, viewed in enumerate(call.views):
+            value = Value(call.results[slot], self.serial, number + slot, is_parameter_free)
+            value.node = node
+            if viewed is not None:
+                value.base = operands[viewed].base or operands[viewed]
             results.append(value)
-        if None in call.views:
-            for operand in operands:
-                operand.owner().is_read = True
+        self.value_count = number + len(results)
         return results
 
     def add_input(

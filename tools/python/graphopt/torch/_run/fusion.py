@@ -1,7 +1,8 @@
 """Hands each run of a plan's ops that Inductor can fuse to one compiled kernel.
 
-Products, attention, random ops and writes stay with ATen, in the plan's order. A kernel may allocate no more
-than its ops do in the plan. If it would, each half of those ops gets a kernel, down to ops that run as they are.
+Products, attention, random ops and writes stay with ATen, in the plan's order. A kernel may allocate only
+what keeps the plan's peak. If it would take more, each half of those ops gets a kernel, down to ops that run
+as they are.
 """
 
 import functools
@@ -14,6 +15,7 @@ from graphopt.torch._ir import names
 from graphopt.torch._ir.arguments import Context
 from graphopt.torch._ir.types import bytes_of, dynamic_axes
 from graphopt.torch._ir.writer import Json
+from graphopt.torch._run.headroom import Headroom, place_of
 from graphopt.torch._run.kernels import can_fuse, kernel_for
 from graphopt.torch._run.reader import ProgramReader
 from graphopt.torch._run.regions import BINDINGS, Lowering, Part, operands_of, results_of
@@ -34,7 +36,7 @@ def is_fusible(op: Json) -> bool:
 
 def _is_view(op: Json) -> bool:
     facts = op.get("facts", {})
-    return (
+    return bool(
         op["op"].startswith("aten.")
         and "writes" not in facts
         and len(facts.get("views", ())) == len(op["out"]) > 0
@@ -42,25 +44,20 @@ def _is_view(op: Json) -> bool:
 
 
 def _is_length(op: Json) -> bool:
-    return op["op"].startswith("sym.")
+    return str(op["op"]).startswith("sym.")
 
 
 class Fuser:
-    """`bindings` are those that the plan was made for. `slack` is what a kernel may take beyond its ops."""
+    """`bindings` are those that the plan was made for."""
 
     def __init__(
-        self, lowering: Lowering, inputs: list[Json], bindings: Mapping[str, Any], slack: int
+        self, lowering: Lowering, headroom: Headroom, inputs: list[Json], bindings: Mapping[str, Any]
     ) -> None:
-        self.lowering, self.slack, self._bindings = lowering, slack, bindings
+        self.lowering, self.headroom, self._bindings = lowering, headroom, bindings
         values = [*inputs, *(result for op in lowering.ops for result in op.get("out", []))]
         self.types = {value["name"]: value["type"] for value in values}
-        self._places = {value["name"]: (value.get("on_host"), value.get("gpu")) for value in values}
+        self._places = {value["name"]: place_of(value) for value in values}
         self._scalars = {value["name"] for value in inputs if value["type"] == "opaque"}
-        self.last_uses = {
-            lowering.owner(name): position
-            for position, op in enumerate(lowering.ops)
-            for name in op.get("in", [])
-        }
 
     def _may_join(self, op: Json) -> bool:
         """A scalar that varies would take a kernel for each of its values."""
@@ -103,6 +100,7 @@ class FusedRegion:
         self._fuser, self._start, self._end = fuser, start, end
         lowering = fuser.lowering
         ops = lowering.ops[start:end]
+        self._first = next(filter(is_fusible, ops))
         inner = {name for op in ops if is_fusible(op) for name in results_of(op)}
         is_inner: Callable[[Json], bool] = lambda op: lowering.owner(results_of(op)[0]) in inner  # noqa: E731
         before, fused = [op for op in ops if not is_inner(op)], list(filter(is_inner, ops))
@@ -130,12 +128,11 @@ class FusedRegion:
         self.inputs = [name for name in read if name in lowering.inputs]
         self.origins = lowering.origins_of(ops)
         self._count, self._fused_ops = sum(map(is_fusible, ops)), -1  # the latter at its last run
-        self._allowance = functools.lru_cache(maxsize=256)(self._bytes_in_plan)
 
     def __call__(self, values: dict[str, Any]) -> list[Any]:
         if self._before:
             self._before(values)
-        allowance = self._allowance(*values[BINDINGS])
+        allowance = self._fuser.headroom.before(self._first, values[BINDINGS])
         results = self._kernel([values[name] for name in self._operands], allowance)
         self._fused_ops = 0 if results is None else self._count
         if results is None:
@@ -165,25 +162,12 @@ class FusedRegion:
     def _halves(self) -> list[Part]:
         fuser, ops = self._fuser, self._fuser.lowering.ops
         positions = [position for position in range(self._start, self._end) if is_fusible(ops[position])]
-        middle, parts = positions[len(positions) // 2], []
+        middle = positions[len(positions) // 2]
+        parts: list[Part] = []
         for start, end in ((self._start, middle), (middle, self._end)):
             is_fused = fuser.is_worth_fusing(start, end) and not self._kernel.has_failed
             parts += [FusedRegion(fuser, start, end)] if is_fused else fuser.lowering.regions(start, end)
         return parts
-
-    def _bytes_in_plan(self, *bindings: tuple[str, Any]) -> int:
-        """The most by which the ops raise the memory in use, if they run one by one."""
-        fuser, lowering, sizes = self._fuser, self._fuser.lowering, dict(bindings)
-        now = most = 0
-        for position in range(self._start, self._end):
-            op = lowering.ops[position]
-            made = results_of(op) if is_fusible(op) else []
-            now += sum(bytes_of(fuser.types[name], sizes) for name in made)
-            most = max(most, now)
-            for name in {*map(lowering.owner, operands_of(op)), *made}:
-                if fuser.last_uses.get(name, 0) <= position and name not in lowering.inputs:
-                    now -= bytes_of(fuser.types[name], sizes)
-        return most + fuser.slack
 
 
 def fused_ops(parts: list[Part]) -> list[int]:

@@ -81,7 +81,7 @@ def _nll_loss_backward(
     return torch.where(is_label, torch.where(is_counted, scale, 0).reshape(label.shape).unsqueeze(-1), 0)
 
 
-DECOMPOSITIONS = {
+DECOMPOSITIONS: inductor.Decompositions = {
     aten.nll_loss_forward.default: _nll_loss_forward,
     aten.nll_loss_backward.default: _nll_loss_backward,
 }
@@ -107,7 +107,7 @@ class Kernel:
             self._by_signature[signature] = self._find(arguments)
         compiled = self._by_signature[signature]
         try:
-            return compiled and compiled(arguments, allowance)
+            return compiled(arguments, allowance) if compiled else None
         except inductor.TooMuchMemory:
             return None
 
@@ -140,7 +140,7 @@ class Kernel:
 def _allocates_in_sight(node: fx.Node) -> bool:
     """What a call to ATen allocates would not be counted."""
     if not isinstance(node.target, OpOverload) or node.target is aten._assert_async.msg:
-        return node.op != "get_attr"
+        return bool(node.op != "get_attr")
     return (
         inductor.is_lowered(node.target)
         or node.target.is_view

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "frameworks/framework.hpp"
+#include "rewrite/loop_operands.hpp"
 #include "support/error.hpp"
 #include "support/parallel.hpp"
 #include "support/text.hpp"
@@ -62,7 +63,7 @@ class Runner {
   /// Runs a pass again if later ones have broken its budget.
   void restore_budgets() {
     for (const auto& [stage, budget, pass] : std::exchange(promises_, {})) {
-      if (report_.failure || pass + 1 == report_.passes.size()) continue;
+      if (report_.failure || (pass + 1 == report_.passes.size() && !has_added_copies_)) continue;
       const Memory& now = report_.after.memory;
       const std::int64_t added =
           budget.counts_resident ? now.resident() - report_.passes[pass].after.memory.resident() : 0;
@@ -90,6 +91,8 @@ class Runner {
                                                                .pass_seconds = seconds_since(start)});
     if (result.program) {
       entry.changed = true;
+      has_added_copies_ = copy_loop_operands(*result.program);
+      if (result.companions && result.companions->backward) copy_loop_operands(*result.companions->backward);
       const Program& after = result.whole ? *result.whole : *result.program;
       for_each_in_parallel(2, [&](std::size_t task) {
         if (task == 1) {
@@ -122,6 +125,7 @@ class Runner {
   std::optional<Companions>* companions_;
   RewriteReport report_;
   std::vector<Promise> promises_;
+  bool has_added_copies_ = false;  ///< To the last pass's result.
 };
 
 }  // namespace

@@ -123,7 +123,7 @@ void order_boundary(const Program& program, std::vector<Dependencies>& all) {
 // off in order to recompute from the old contents. An op with statistics is needed for the results anyway.
 void order_forward_writes(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
   const Storages storages(program);
-  std::vector<OpId> writers;
+  OpId last_writer = kNone;
   for (OpId id = 0; id < backward_begin; ++id) {
     const Facts& facts = program.ops[id].facts;
     bool writes_input = false;
@@ -131,10 +131,10 @@ void order_forward_writes(const Program& program, OpId backward_begin, std::vect
       writes_input |= std::ranges::count(facts.writes, slot) > 0 && !facts.is_statistic(slot) &&
                       storages.all[storage].defined_at == kNone;
     });
-    if (writes_input) writers.push_back(id);
+    if (writes_input) follow(all[id], std::exchange(last_writer, id));
   }
   for (OpId id = backward_begin; id < program.op_count(); ++id) {
-    if (computes(program.ops[id])) std::ranges::copy(writers, std::back_inserter(all[id].after));
+    if (computes(program.ops[id])) follow(all[id], last_writer);
   }
 }
 

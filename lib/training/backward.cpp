@@ -5,6 +5,7 @@
 #include "frameworks/framework.hpp"
 #include "frameworks/prepare.hpp"
 #include "ir/storages.hpp"
+#include "rewrite/loop_operands.hpp"
 #include "support/error.hpp"
 
 namespace graphopt {
@@ -207,7 +208,9 @@ class Differentiator {
     }
     request.stops_gradient =
         request.undetaches ? std::vector<bool>(block.values.size()) : find_detached(block, request.inputs);
-    return Differentiator(block, request).run().program;
+    Program whole = Differentiator(block, request).run().program;
+    copy_loop_operands(whole);
+    return whole;
   }
 
   void pull_back(OpId id) {

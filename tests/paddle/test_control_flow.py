@@ -134,7 +134,15 @@ def passing_through(x, w):
     return cond(x.sum() > 0, lambda: hidden, lambda: hidden @ w) * x
 
 
-@pytest.mark.parametrize("function", [branches, loop, nested, reading, loops_in_a_loop, passing_through])
+def swapping(x, w):
+    """The gradient reads what the loop starts from."""
+    step = lambda i, p, q: [i + 1, q, p.tanh() * q]  # noqa: E731
+    return while_loop(lambda i, *_: i < 3, step, [paddle.zeros([], "int64"), x, x @ w])[2]
+
+
+@pytest.mark.parametrize(
+    "function", [branches, loop, nested, reading, loops_in_a_loop, passing_through, swapping]
+)
 def test_backward_goes_through_if_and_while(tool, device, function, monkeypatch):
     """Eager mode is the judge, with Python's own loop: Paddle's works in place there, and has no gradient."""
     write(tool.folder / "in.json", lambda x, w: function(x, w).square().sum(), False)

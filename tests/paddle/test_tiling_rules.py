@@ -43,6 +43,7 @@ CASES = [
     *each("log log1p rsqrt sqrt", np.abs(A)),
     *each("add subtract multiply divide maximum minimum", CUBE, COLUMN),
     *each("add multiply", ROW, COLUMN),
+    case("elementwise_pow", lambda x, y: ops.elementwise_pow(x + 2, y), CUBE, COLUMN),
     *each(
         "equal not_equal greater_equal greater_than less_equal less_than bitwise_and bitwise_or bitwise_xor",
         I,

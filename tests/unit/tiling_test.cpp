@@ -39,7 +39,8 @@ TEST_CASE("the manual lists the ops that have a tiling rule") {
     std::set<std::string> names;
     for (const std::string& full_name : ops.tileable()) {
       const std::string_view name = brief_op_name(full_name);
-      if (!name.ends_with("_grad") && !name.ends_with('_')) names.emplace(name);
+      if (!name.ends_with("_grad") && !name.ends_with('_') && !full_name.starts_with("builtin"))
+        names.emplace(name);
     }
     const std::string_view heading = dialect == Dialect::Aten ? "In PyTorch:\n\n" : "In Paddle:\n\n";
     REQUIRE(contains(manual, heading));

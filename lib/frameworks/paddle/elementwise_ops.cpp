@@ -91,7 +91,7 @@ void add_arithmetic(OpTable& ops) {
   ops.add("minimum", {.facts = commutes, .lower = binary(minimum), .tiling = tiling::pointwise});
   ops.add("minimum_grad", {.lower = binary_grad([](B at) { return at.g * share_of_larger(at.y, at.x); },
                                                 [](B at) { return at.g * share_of_larger(at.x, at.y); })});
-  ops.add("elementwise_pow", {.lower = binary(power)});
+  ops.add("elementwise_pow", {.lower = binary(power), .tiling = tiling::pointwise});
   ops.add(
       "elementwise_pow_grad",
       {.lower = binary_grad([](B at) { return choose(at.y, at.g * at.y * power(at.x, at.y - 1), 0); },

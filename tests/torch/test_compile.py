@@ -274,5 +274,37 @@ def test_a_traced_block_has_two_backward_passes_only_if_its_graph_is_retained():
     (loss := small(model)).backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
-    with pytest.raises(graphopt.GraphoptError, match="create_graph"):
-        torch.autograd.grad(small(model), model[0].linear.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("function", [lambda self, h: h, lambda self, h: F.dropout(h)])
+def test_a_traced_block_has_gradients_of_gradients(function):
+    def penalty(net):
+        (slope,) = torch.autograd.grad(loss := small(net), net[0].linear.weight, create_graph=True)
+        return loss + slope.square().sum()
+
+    model, plain = twins(function)
+    assert_as_eager(model, plain, penalty)
+    assert any("Changing is traced" in note for note in report(model).notes)
+
+
+class Heads(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(16, 16) for _ in range(count))
+
+    def forward(self, x, y):
+        return [F.linear(x * y, head.weight, head.bias).tanh() for head in self.heads]
+
+
+class Choosing(nn.ModuleList):
+    def forward(self, x):
+        x = self[0](x, x)[0]
+        return self[1](x, x.sin())[1]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_what_only_an_unused_result_of_a_traced_block_depends_on_has_no_gradient(count):
+    plain = Choosing([Heads(count), Heads(count)])
+    model = fit(copy.deepcopy(plain), "1GiB", compile=True)
+    torch.testing.assert_close(gradients(model, small), gradients(plain, small), rtol=1e-4, atol=1e-4)
+    assert any("Heads is traced" in note for note in report(model).notes)

@@ -155,7 +155,7 @@ def pace(request, monkeypatch):
     """On a card, a plan runs while its step is still being recorded."""
     if request.param == "ahead":
         monkeypatch.setattr(recorder, "RUNS_AHEAD_ON", ("cpu",))
-        monkeypatch.setattr(recorder, "_CALLS_AHEAD", 4)
+        monkeypatch.setattr(recorder, "_VALUES_AHEAD", 4)
         monkeypatch.setattr(regions, "_MOST_OPS", 3)
 
 

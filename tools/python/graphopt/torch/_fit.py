@@ -19,8 +19,8 @@ from graphopt.torch._lazy.checkpoints import Checkpoint
 from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
-from graphopt.torch._lazy.segments import CannotRepeat
 from graphopt.torch._lazy.step import Step, open_step
+from graphopt.torch._lazy.subgraphs import CannotRepeat
 from graphopt.torch._lazy.traces import Traces
 
 _Model = TypeVar("_Model", bound=nn.Module)

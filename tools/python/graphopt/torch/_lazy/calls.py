@@ -198,6 +198,16 @@ def _key_of(*parts: Any) -> int:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Subgraph:
+    """Ops that go on a tape as one call. Its values are numbered from its operands on."""
+
+    calls: tuple["Call", ...]
+    operands: tuple[tuple[int, ...], ...]  # by call
+    places: tuple[tuple[str, str], ...]  # by call: its module's path below the caller's, and its line
+    results: tuple[int, ...]  # none is a view
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Call:
     """Two calls have the same `key` if they differ only in their `numbers`."""
 
@@ -214,6 +224,10 @@ class Call:
     written: int = 0
     held: int = 0
     settings: Settings | None = None  # under which it was called; None for a view
+    subgraph: Subgraph | None = None  # in place of a template. The numbers are those of its calls.
+
+    def parts(self) -> tuple["Call", ...]:
+        return self.subgraph.calls if self.subgraph else (self,)
 
     def device(self) -> torch.device:
         return next((meta.device for meta in self.results if type(meta) is Meta), HOST)
@@ -226,6 +240,13 @@ class Call:
 def tensor_call(role: Role, meta: Meta) -> Call:
     """For an input or an allocation."""
     return Call(role, _key_of(role, meta.layout()), meta.shape, (meta,), (None,))
+
+
+def subgraph_call(subgraph: Subgraph, results: Sequence[Any], settings: Settings) -> Call:
+    calls = subgraph.calls
+    key = _key_of(tuple(call.key for call in calls), subgraph.operands, subgraph.results)
+    numbers, views = tuple(number for call in calls for number in call.numbers), (None,) * len(results)
+    return Call(Role.OP, key, numbers, tuple(results), views, settings=settings, subgraph=subgraph)
 
 
 @functools.cache
@@ -246,6 +267,11 @@ def fake_of(meta: Meta) -> Tensor:
 @functools.lru_cache(maxsize=2**14)
 def keeping_settings(call: Call) -> Call:
     """The call, for a step whose settings are not its own."""
+    if call.settings is None:
+        return call
+    if call.subgraph is not None:
+        subgraph = replace(call.subgraph, calls=tuple(map(keeping_settings, call.subgraph.calls)))
+        return subgraph_call(subgraph, call.results, call.settings)
     assert call.template is not None
     own = call.template.function
     if isinstance(own, Wrapped) and own.settings:

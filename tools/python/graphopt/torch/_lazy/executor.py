@@ -85,7 +85,8 @@ class Executor:
 
     def aside(self, values: list[Value], *, is_forced: bool = False) -> list[Tensor] | None:
         """Computes what is too small to need a plan, with no sync point. None for anything larger."""
-        metas = (meta for node in ancestors(values) if None in node.call.views for meta in node.call.results)
+        calls = (call for node in ancestors(values) for call in node.call.parts())
+        metas = (meta for call in calls if None in call.views for meta in call.results)
         size = sum(self._memory.size_of(meta) for meta in metas if type(meta) is Meta)
         if size > SMALL_BYTES and not is_forced and size > self._budget.negligible_size():
             return None

@@ -6,20 +6,21 @@ proved for the program is right for the tape. A tape that disagrees becomes one 
 are found anew.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphopt.torch._lazy.calls import Call, Number
-from graphopt.torch._lazy.tape import Tape
+from graphopt.torch._lazy.tape import Location, Tape
 
 Bindings = dict[str, Any]
 _MOST_FACTORS = 8  # products are looked for among the first symbols only, which are those of the batch
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """`coefficient` times the symbols. Lengths are named `n0`, `n1`..., and other scalars `x0`, `x1`..."""
 
     coefficient: Number
@@ -50,6 +51,22 @@ class Column:
 
     calls: tuple[Call, ...]
     terms: tuple[Term, ...] = ()
+    parts: tuple["Column", ...] = ()  # of a subgraph
+
+
+@functools.lru_cache(maxsize=2**14)
+def _equations(column: Column, call: Call) -> dict[tuple[Term, Number], None]:
+    """What must hold for the call to be one of the column's."""
+    pairs = zip(column.terms, call.numbers, strict=True)
+    return dict.fromkeys((term, number) for term, number in pairs if term != (number, ()))
+
+
+class InlinedCall(NamedTuple):
+    column: Column
+    operands: list[int]  # among the results of all inlined calls
+    location: Location
+    number: int  # on the tape: of its first result, or of that of the subgraph which it is in
+    is_inner: bool
 
 
 class Pattern:
@@ -67,9 +84,7 @@ class Pattern:
         if tape.keys[start:] != self.keys[start:end]:
             return False
         calls = dict.fromkeys(zip(self.columns[start:end], tape.calls[start:], strict=True))
-        pairs = dict.fromkeys(
-            pair for column, call in calls for pair in zip(column.terms, call.numbers, strict=True)
-        )
+        pairs = dict.fromkeys(pair for each in calls for pair in _equations(*each))
         return all(
             term.bind(number, bindings)
             for term, number in sorted(pairs, key=lambda pair: len(pair[0].symbols))
@@ -78,17 +93,48 @@ class Pattern:
     def add_sample(self, tape: Tape) -> None:
         self._samples.append(list(tape.calls))
         distinct: dict[tuple[Call, ...], Column] = {}
-        self.columns = [
-            distinct.setdefault(calls, Column(calls)) for calls in zip(*self._samples, strict=True)
-        ]
+
+        def column_of(calls: tuple[Call, ...]) -> Column:
+            if calls not in distinct:
+                inner = zip(*(call.subgraph.calls for call in calls if call.subgraph), strict=True)
+                distinct[calls] = Column(calls, parts=tuple(map(column_of, inner)))
+            return distinct[calls]
+
+        self.columns = list(map(column_of, zip(*self._samples, strict=True)))
         lengths: dict[tuple[Any, ...], None] = {}
-        for calls in distinct:
+        for calls in (calls for calls in distinct if not calls[0].subgraph):
             count = len(calls[0].numbers) - len(calls[0].scalars())
             lengths |= dict.fromkeys(zip(*(call.numbers[:count] for call in calls), strict=True))
         symbols = _Symbols([history for history in lengths if len(set(history)) > 1])
-        for calls, column in distinct.items():
-            column.terms = tuple(map(symbols.term_of, zip(*(call.numbers for call in calls), strict=True)))
+        for calls, column in distinct.items():  # a subgraph's column comes after those of its parts
+            column.terms = (
+                tuple(term for part in column.parts for term in part.terms)
+                if column.parts
+                else tuple(map(symbols.term_of, zip(*(call.numbers for call in calls), strict=True)))
+            )
         self.example = self.latest = {name: history[-1] for name, history in symbols.histories.items()}
+
+    def inlined(self) -> Iterator[InlinedCall]:
+        """Its calls, with the ops of each subgraph in that subgraph's place."""
+        values: list[int] = []  # by their numbers on the tape
+        count = 0
+        for column, (_, *numbers), location in zip(self.columns, self.keys, self.locations, strict=True):
+            operands, call = [values[number] for number in numbers], column.calls[-1]
+            if (subgraph := call.subgraph) is None:
+                yield InlinedCall(column, operands, location, len(values), False)
+                values += range(count, count := count + len(call.results))
+                continue
+            for part, inner, (scope, source) in zip(
+                column.parts, subgraph.operands, subgraph.places, strict=True
+            ):
+                place = location._replace(scope=join_scopes(location.scope, scope), source=source)
+                yield InlinedCall(part, [operands[number] for number in inner], place, len(values), True)
+                operands += range(count, count := count + len(part.calls[-1].results))
+            values += [operands[number] for number in subgraph.results]
+
+
+def join_scopes(outer: str, inner: str) -> str:
+    return ".".join(filter(None, (outer, inner)))
 
 
 def _direction(history: tuple[int, ...]) -> tuple[int, ...]:

@@ -37,7 +37,8 @@ class Program:
         self._is_fused = is_fused
         self._will_run = will_run and active_fake_mode() is None
         self.writer = writer = ProgramWriter(Devices(device), for_file=False)
-        self.numbers: dict[str, int] = {}  # by name: each value's number on the tape
+        # By name: each value's number on the tape. One inside a subgraph has that of the first result.
+        self.numbers: dict[str, int] = {}
         self.inputs = set(pattern.example)
         self.custom_calls: list[Call] = []
         self._names: list[str] = []  # by number
@@ -55,28 +56,28 @@ class Program:
         return self.writer.text(list(self._held))
 
     def _add_calls(self, pattern: Pattern) -> None:
-        calls = [column.calls[-1] for column in pattern.columns]
+        inlined = list(pattern.inlined())
+        calls = [each.column.calls[-1] for each in inlined]
         producers = [(at, slot) for at, call in enumerate(calls) for slot in range(len(call.results))]
         is_needed = [call.role not in (Role.OP, Role.DRAW, Role.PARAMETER) for call in calls]
         kept = set()
         for at in reversed(range(len(calls))):
-            for position, number in enumerate(pattern.keys[at][1:] if is_needed[at] else ()):
+            for position, number in enumerate(inlined[at].operands if is_needed[at] else ()):
                 producer, slot = producers[number]
                 is_needed[producer] = True
                 while position < calls[at].held and (viewed := calls[producer].views[slot]) is not None:
-                    producer, slot = producers[pattern.keys[producer][1 + viewed]]
+                    producer, slot = producers[inlined[producer].operands[viewed]]
                 kept.update([producer] * (position < calls[at].held))
 
         self.writer.ops.append({"op": BARRIER, "phase": "forward"})
         callers_turn = 0  # the position at which the caller last had control
-        for at, (column, call, location) in enumerate(
-            zip(pattern.columns, calls, pattern.locations, strict=True)
-        ):
+        for at, (column, numbers, location, first, is_inner) in enumerate(inlined):
+            call = calls[at]
             if not is_needed[at]:
                 self._names += [""] * len(call.results)
                 continue
             marks: Json = {"phase": "backward" if location.is_backward else "forward"}
-            operands = [self._names[number] for number in pattern.keys[at][1:]]
+            operands = [self._names[number] for number in numbers]
             if call.template is not None:
                 marks |= {"scope": location.scope, "source": location.source, "keep": at in kept}
                 self._add_op(column, operands, {key: mark for key, mark in marks.items() if mark})
@@ -89,6 +90,8 @@ class Program:
             else:
                 self._add_yield(call, operands, marks)
                 callers_turn = len(self.writer.ops) - 2 if call.role is Role.SYNC else callers_turn
+            for slot, name in enumerate(self._names[len(self._names) - len(call.results) :]):
+                self.numbers[name] = first if is_inner else first + slot
 
     def _add_yield(self, call: Call, operands: list[str], marks: Json) -> None:
         is_sync, barrier = call.role is Role.SYNC, {"op": BARRIER} | marks
@@ -126,9 +129,7 @@ class Program:
 
     def _name_results(self, stem: str, types: list[Json]) -> list[Json]:
         results = [{"name": f"{stem}_{len(self._names) + slot}"} | each for slot, each in enumerate(types)]
-        for result in results:
-            self.numbers[result["name"]] = len(self._names)
-            self._names.append(result["name"])
+        self._names += [result["name"] for result in results]
         return results
 
     def _length(self, term: Term, phase: Json) -> str:

@@ -28,7 +28,7 @@ from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
 aten = torch.ops.aten
 RUNS_AHEAD_ON = ("cuda",)  # a CPU would gain nothing, as it does the recording too
 SEQUENCE_OFFSET = 2**48  # which a backward pass may add to a node's sequence number
-_CALLS_AHEAD = 32
+_VALUES_AHEAD = 32
 _MOVES = (aten.to.dtype_layout, aten._to_copy.default)
 _UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)
 # These kernels first copy so many of their operands, unless those are row-major. A recorded copy is planned.
@@ -54,7 +54,7 @@ class Recorder:
         self.line = ""  # that a traced graph gives for its op, in place of the caller's
         self.counts_other_gradients = False  # of the code between compiled graphs, which no plan has
         self.is_eager = False  # in the second call of such a module
-        self._next_run_ahead = _CALLS_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
+        self._next_run_ahead = _VALUES_AHEAD if graph.budget.device.type in RUNS_AHEAD_ON else math.inf
 
     def handle(self, op: Any, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
         graph, effect = self._graph, effects.effect_of(op)
@@ -65,7 +65,7 @@ class Recorder:
             return self._count_results(op(*args, **kwargs), tensors_in([args, list(kwargs.values())]))
         if not is_of_step or (effect is Effect.VIEW and not has_lazy):
             return op(*args, **kwargs)
-        if len(graph.tape.calls) >= self._next_run_ahead:
+        if graph.tape.value_count >= self._next_run_ahead:
             self.run_ahead()
         if op in _MOVES and has_lazy and str(kwargs.get("device")) == "meta":  # which needs no data
             return op(meta_of(args[0]).on("meta"), *args[1:], **kwargs)
@@ -91,8 +91,8 @@ class Recorder:
 
     def run_ahead(self) -> None:
         """If enough has been recorded since the last time."""
-        if (length := len(self._graph.tape.calls)) >= self._next_run_ahead and not self._graph.is_dry:
-            self._next_run_ahead = length + _CALLS_AHEAD
+        if (length := self._graph.tape.value_count) >= self._next_run_ahead and not self._graph.is_dry:
+            self._next_run_ahead = length + _VALUES_AHEAD
             with self._syncs.running():
                 self._syncs.executor.run_ahead()
 

@@ -14,8 +14,9 @@ from graphopt.torch._compat import autograd, dispatch, dynamo, modules
 from graphopt.torch._compat.settings import current_settings
 from graphopt.torch._compat.tensors import tree_map_only
 from graphopt.torch._lazy.graph import CannotDefer
-from graphopt.torch._lazy.segments import Argument, CannotRepeat, Segment
+from graphopt.torch._lazy.segments import Argument, Segment
 from graphopt.torch._lazy.step import RecordingMode, Step
+from graphopt.torch._lazy.subgraphs import CannotRepeat
 from graphopt.torch._lazy.tensor import LazyTensor
 
 _MOST_SEGMENTS = 256  # of one trace, for other lengths
@@ -91,7 +92,7 @@ class Traces:
         step, scope, originals = self._call
         arguments = [originals.get(id(each), each) for each in given]
         tensors = [each for each in arguments if isinstance(each, Tensor)]
-        if not all(type(each) in _PLAIN for each in tensors):
+        if not all(type(each) in _PLAIN and not each.is_inference() for each in tensors):
             raise CannotDefer
         values = list(map(step.graph.value_of, tensors))
         metas = iter(values)

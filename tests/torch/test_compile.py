@@ -1,8 +1,10 @@
 """`fit(model, compile=True)` and `torch.compile`: fused kernels, eager mode's results, and the budget."""
 
 import copy
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,7 @@ from torch.nn import functional as F
 import graphopt
 from graphopt.torch import fit, report
 from graphopt.torch._compat import inductor
+from graphopt.torch._lazy import traces
 from graphopt.torch._run import kernels
 from torch_memory import measured_peak
 
@@ -225,7 +228,7 @@ def twins(function=lambda self, h: h):
 
 
 def small(model):
-    torch.manual_seed(1)
+    torch.manual_seed(1), random.seed(1), np.random.seed(1)
     return model(X[:96]).square().sum() + torch.rand(())
 
 
@@ -251,6 +254,8 @@ def test_a_traced_block_follows_what_its_python_reads(monkeypatch):
         (lambda self, h: F.dropout(h), "is traced"),
         (lambda self, h: h * torch.tensor([2.0]), "is traced"),
         (lambda self, h: h * torch.rand(()), "is "),
+        (lambda self, h: h * random.uniform(1, 2), "op by op"),
+        (lambda self, h: h * np.random.rand(), "op by op"),
         (lambda self, h: self.seen.append(h.sum()) or h, "it changes"),
         (lambda self, h: h * 2 if h.sum() > 0 else h, "op by op"),
         (lambda self, h: h * self.linear.bias.data.mul_(0.9), "op by op"),
@@ -262,6 +267,17 @@ def test_a_block_is_traced_only_if_that_changes_nothing(function, note):
         assert_as_eager(model, plain, small)
     assert len(model[0].seen) == len(plain[0].seen)
     assert any(note in each and "Changing" in each for each in report(model).notes)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_blocks_are_traced_once_recording_has_cost_more(monkeypatch, exact):
+    monkeypatch.setattr(traces, "_SECONDS_TO_TRACE", 0.01)
+    plain, model, routes = blocks(), fit(blocks(), "1GiB", exact=exact), []
+    for _ in range(6):
+        assert_as_eager(model, plain, small)
+        routes.append("Block is traced" in report(model).notes[-1])
+    assert (routes[0], routes[-1], fused_ops(model)) == (False, not exact, 0)
+    assert report(model).verdict == ("unchanged" if exact else "rounding")
 
 
 def test_a_traced_block_has_two_backward_passes_only_if_its_graph_is_retained():

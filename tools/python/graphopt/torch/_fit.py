@@ -55,7 +55,7 @@ def fit(
     if compile:
         planner.start_compiling()
     state = ModelState(Budget.parse(budget), planner, root, quiet)
-    state.traces = Traces()
+    state.traces = Traces(planner)
     _wrap_calls(root, state, replaces=True)
     return model
 
@@ -71,14 +71,15 @@ def unfit(model: _Model) -> _Model:
 def report(model: nn.Module) -> FitReport:
     """What `fit` did to the model's largest step so far."""
     calls = (modules.replacement_call(module) for module in model.modules())
-    reports = [call.state.report for call in calls if isinstance(call, _FittedCall)]
-    if not reports:
+    states = [call.state for call in calls if isinstance(call, _FittedCall)]
+    if not states:
         raise GraphoptError(
             "graphopt.torch.fit has not been called on this model, or GRAPHOPT_DISABLE is set; a copy of a "
             "fitted model is not fitted"
         )
-    if (found := next(filter(None, reports), None)) is None:
+    if (state := next((each for each in states if each.report), None)) is None:
         raise GraphoptError("the model has not been through a backward pass since graphopt.torch.fit")
+    found: FitReport = state.traces.described(state.report)
     return found
 
 
@@ -159,7 +160,7 @@ class _FittedCall:
             and inductor.is_inside_torch_compile()
         ):
             self.state.planner.start_compiling()
-        if self.state.planner.compiles:
+        if self.state.traces.are_wanted():
             with contextlib.suppress(CannotRepeat):
                 return self.state.traces.call(step, module, self._scope, args, kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)

@@ -33,6 +33,8 @@ _library("_").fallback(torch.library.fallthrough_kernel, _WRITE_KEY_NAME)
 
 without_torch_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 without_modes: Callable[[], AbstractContextManager[None]] = _disable_current_modes
+# Views and writes then keep no books for autograd.
+below_autograd: Callable[[], AbstractContextManager[None]] = torch._C._AutoDispatchBelowADInplaceOrView
 without_dynamo: Callable[[Any], Any] = torch._disable_dynamo
 
 # Modes

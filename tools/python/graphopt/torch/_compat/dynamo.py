@@ -2,8 +2,9 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -59,6 +60,11 @@ def strict_tracing() -> Iterator[None]:
         yield
 
 
+# Dynamo would pass a float that has changed as a tensor, whose value then takes a sync point. It would also
+# put PyTorch's ops and generator in place of NumPy's.
+_AS_EAGER = {"specialize_float": True, "trace_numpy": False}
+
+
 class CannotTrace(Exception):
     """The message says why."""
 
@@ -87,6 +93,8 @@ def guarded_call(backend: Callable[[fx.GraphModule], Callable[..., Any]]) -> Cal
             raise CannotTrace(f"it changes {changed.source}")
         if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in module.graph.nodes):
             raise CannotTrace("it has a custom autograd function, a checkpoint or other control flow")
+        if InstructionTranslator.current_tx().output.random_calls:
+            raise CannotTrace("it draws from Python's own generator")
         if not any(node.op.startswith("call_") for node in module.graph.nodes):
             raise CannotTrace("it computes nothing")
         return backend(module)
@@ -95,11 +103,13 @@ def guarded_call(backend: Callable[[fx.GraphModule], Callable[..., Any]]) -> Cal
     own = FunctionType(_call_module.__code__.replace(), _call_module.__globals__)
     compiled = torch.compile(own, backend=check, fullgraph=True)
 
+    # Dynamo warns of what it cannot trace, which here is no concern of the user's.
+    quiet = [warnings.catch_warnings(record=True)]
+
     def call(*arguments: Any) -> Any:
         _tracing.is_guarded_call = True
         try:
-            # Dynamo would pass a float that has changed as a tensor, whose value then takes a sync point.
-            with torch._dynamo.config.patch(specialize_float=True):
+            with torch._dynamo.config.patch(_AS_EAGER), quiet.pop() if quiet else nullcontext():
                 return compiled(*arguments)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]

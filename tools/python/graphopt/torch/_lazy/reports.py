@@ -25,6 +25,8 @@ def update_reports(graph: Graph, executor: Executor, recorder: Recorder, size: i
     ):
         report = _summarize(graph, executor, recorder, size)
     for member in graph.budget.members:
+        if member.traces is not None:
+            member.traces.note_step(len(graph.tape.calls), sum(plan.seconds() for plan in executor.plans))
         member.report, member.largest_peak = report, max(state.largest_peak, peak)
 
 
@@ -57,7 +59,6 @@ def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) 
     if planner.compiles:
         counts = [count for plan in plans if plan.compiles for count in fused_ops(plan.regions)]
         notes.append(f"Inductor fused {sum(counts):,} ops, in {len(counts):,} calls of compiled code")
-        notes += budget.members[0].traces.notes()
         verdicts.update(["rounding"] * bool(counts))
         assumes += ["Inductor's kernels, which lie outside the proof, only round differently"] * bool(counts)
     return FitReport(

@@ -22,6 +22,7 @@ class Run:
         self._next = 0  # the first region that is not queued
         self._queue: deque[tuple[Part, dict[str, Any]]] = deque()  # each with its inputs
         self._values: dict[str, Any] = {}
+        self._bound = -1  # how many lengths those have
 
     def queue(self, yields: int) -> None:
         """Takes hold of the inputs up to so many yields. Raises `Unavailable` before anything has run."""
@@ -62,13 +63,16 @@ class Run:
         return value.data
 
     def _run(self, region: Part, inputs: dict[str, Any]) -> list[Tensor]:
-        self._values |= {
-            name: each.data() if isinstance(each, Input) else each for name, each in inputs.items()
-        }
-        self._values[BINDINGS] = tuple((self.plan.bindings | self.bindings).items())
-        custom = self.plan.program.custom_calls
-        states = draws.generator_states(custom)
-        results = region(self._values)
+        values, custom = self._values, self.plan.program.custom_calls
+        for name, each in inputs.items():
+            values[name] = each.data() if type(each) is Input else each
+        if self._bound != len(self.bindings):  # they only grow
+            self._bound, values[BINDINGS] = (
+                len(self.bindings),
+                tuple((self.plan.bindings | self.bindings).items()),
+            )
+        states = draws.generator_states(custom) if custom else {}
+        results = region(values)
         if custom and draws.have_drawn(custom, states):
             names = sorted({str(call.template.op) for call in custom if call.template})
             raise GraphoptError(

@@ -216,6 +216,9 @@ class _Appending(torch.autograd.Function):
         context.storage = graph.new_storage(None, segment.saved_bytes)
         context.save_for_backward(*tensors)
         outputs = tuple(each.tensor(graph, values) for each in segment.outputs)
+        for position, each in enumerate(tensors):  # eager mode may free an argument that it has not saved
+            if type(each) is LazyTensor and position not in context.saved:
+                each.lazy_storage.take_eager_bytes()
         context.mark_non_differentiable(
             *(each for each, kind in zip(outputs, segment.outputs, strict=True) if not kind.requires_grad)
         )

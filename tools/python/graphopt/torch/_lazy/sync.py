@@ -1,5 +1,6 @@
 """Sync points, where a step needs data: what is asked for, and who holds it afterwards."""
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
 from graphopt.torch._run.layouts import in_dim_order
 
 aten = torch.ops.aten
+_GRADIENTS_AT_ONCE = 12  # about those of a block, so that DDP still overlaps its exchange
 
 
 @dataclass(eq=False)
@@ -79,7 +81,8 @@ class SyncPoints:
             for device, stream in () if self._graph.is_on_own_streams() else self._graph.streams.items():
                 stack.callback(torch.cuda.current_stream(device).wait_stream, stream)
                 stack.enter_context(torch.cuda.stream(stream))
-            yield
+            with dispatch.below_autograd():
+                yield
 
     def real_tensors(self, tensors: Sequence[LazyTensor], written: Sequence[LazyTensor] = ()) -> list[Tensor]:
         """Their data. The caller may change and keep only that of the `written`, which are materialized."""
@@ -265,13 +268,22 @@ class SyncPoints:
     def compute(self, gradient: Gradient) -> None:
         """Runs the batch until this gradient has its data."""
         while gradient.data is None and self.batch is not None and self.batch.gradients:
-            self._next_gradient(self.batch)
+            self._next_gradients(self.batch)
+
+    def _next_gradients(self, batch: _Batch) -> None:
+        """Those that stay allocated and have no hooks are computed several at a time."""
+        plain = itertools.takewhile(
+            lambda each: each[1] is not None and not each[0].has_hooks, batch.gradients
+        )
+        count = sum(1 for _ in itertools.islice(plain, _GRADIENTS_AT_ONCE))
+        batch.unplanned = [each for each in batch.unplanned if each[0]() is not None]
+        with self._guarding():
+            for _ in range(count or 1):
+                self._next_gradient(batch)
 
     def _next_gradient(self, batch: _Batch) -> None:
         graph, (gradient, number, meta) = self._graph, batch.gradients.popleft()
-        batch.unplanned = [each for each in batch.unplanned if each[0]() is not None]
-        with self._guarding():
-            gradient.data = data = in_dim_order(batch.run.to_yield()[0], meta.order)
+        gradient.data = data = in_dim_order(batch.run.to_yield()[0], meta.order)
         if gradient.has_hooks:  # they may update weights, which only the run should then hold
             for storage, _, _ in batch.given:
                 storage.assign(None)
@@ -287,7 +299,7 @@ class SyncPoints:
         if (batch := self.batch) is None:
             return []
         while batch.gradients:
-            self._next_gradient(batch)
+            self._next_gradients(batch)
         memory, executor = self._graph.memory, self.executor
         with self._guarding():
             data = iter(batch.run.to_yield())

@@ -5,32 +5,49 @@ Like blocks share one trace. Dynamo never sees a lazy tensor, but a plain one of
 
 import functools
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from graphopt._core.reports import FitReport
 from graphopt.torch._compat import autograd, dispatch, dynamo, modules
 from graphopt.torch._compat.settings import current_settings
 from graphopt.torch._compat.tensors import tree_map_only
 from graphopt.torch._lazy.graph import CannotDefer
+from graphopt.torch._lazy.planner import Planner
 from graphopt.torch._lazy.segments import Argument, Segment
 from graphopt.torch._lazy.step import RecordingMode, Step
 from graphopt.torch._lazy.subgraphs import CannotRepeat
 from graphopt.torch._lazy.tensor import LazyTensor
 
 _MOST_SEGMENTS = 256  # of one trace, for other lengths
+_SECONDS_TO_RECORD = 4e-5  # one op
+_SECONDS_TO_TRACE = 2  # and to plan anew
+_GUARDS_ASSUMED = "a traced block would do the same as before for as long as Dynamo's guards hold"
 _PLAIN = (Tensor, nn.Parameter, LazyTensor)
 
 
 class Traces:
     """Of one model."""
 
-    def __init__(self) -> None:
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._seconds_lost = 0.0  # by recording, in steps whose kernels took less
         self._functions: dict[type, Any] = {}
         self.obstacles: dict[type, str] = {}  # why the blocks of a class are recorded op by op
         self.calls = Counter[type]()  # that a trace has stood for
         self._call: tuple[Step, str, dict[int, Tensor]] | None = None  # with its tensors, by their stand-ins
+
+    def note_step(self, op_count: int, kernel_seconds: float) -> None:
+        """Both times are modelled, so every run of a script starts tracing at the same step."""
+        if (seconds := op_count * _SECONDS_TO_RECORD) > kernel_seconds:
+            self._seconds_lost += seconds
+
+    def are_wanted(self) -> bool:
+        """A trace may sum an argument's gradients in another order."""
+        return self._planner.compiles or (self._planner.may_round and self._seconds_lost >= _SECONDS_TO_TRACE)
 
     def call(self, step: Step, module: nn.Module, scope: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Raises `CannotRepeat` before it has had any effect."""
@@ -75,14 +92,26 @@ class Traces:
             else tree_map_only(Tensor, lambda each: originals.get(id(each), each), returned)
         )
 
-    def notes(self) -> list[str]:
-        """Which route each kind of block has taken, and why."""
-        return [
+    def described(self, report: FitReport) -> FitReport:
+        """With the route that each kind of block takes now, and why."""
+        notes = [
             f"{kind.__name__} is recorded op by op: {self.obstacles[kind]}"
             if kind in self.obstacles
             else f"{kind.__name__} is traced by Dynamo, so its Python does not run while the guards hold"
             for kind in dict.fromkeys([*self.calls, *self.obstacles])
         ]
+        if not self._planner.may_round:
+            reason = "exact=True rules out tracing"
+        elif self.are_wanted():
+            reason = "the model has no repeated blocks without hooks"
+        else:
+            reason = "so far that has cost less than tracing would"
+        report = replace(
+            report, notes=[*report.notes, *(notes or [f"each step is recorded op by op: {reason}"])]
+        )
+        if not self.calls:
+            return report
+        return replace(report, verdict="rounding", assumes=[*report.assumes, _GUARDS_ASSUMED])
 
     def _backend(self, module: fx.GraphModule) -> Any:
         return functools.partial(self._append, module, {})

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from torch import fx
 
+from graphopt.torch._compat.bindings import FUNCTIONS
 from graphopt.torch._compat.tensors import generate_code
 from graphopt.torch._ir.arguments import Context
 from graphopt.torch._ir.writer import Json
@@ -124,6 +125,8 @@ class Lowering:
                 graph.call_function(operator.setitem, (values, name, nodes[name]))
             ops_by_node += [op] * (len(graph.nodes) - len(ops_by_node))
         graph.output([nodes[name] for name in operands_of(ops[-1])] if yields else [])
+        for node in graph.nodes:
+            node.target = FUNCTIONS.get(node.target, node.target)
         function, lines = generate_code(graph)
         return Region(
             function,

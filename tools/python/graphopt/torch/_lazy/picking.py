@@ -7,20 +7,23 @@ import torch
 from torch import Tensor
 
 from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.rows import LEAST_BYTES
 from graphopt.torch._lazy.tape import Value
 
 aten = torch.ops.aten
-_LEAST_BYTES = 2**20  # of `x`; looking at the indices makes the host wait for a GPU
 
 
 def record_pick(graph: Graph, op: Any, args: Any, read: Callable[[Tensor], list[int]]) -> Value | None:
-    """None unless the op takes one element from each row, or adds to one. `read` gives an index's numbers."""
+    """None unless the op takes one element from each row, or adds to one.
+
+    `read` gives an index's numbers, for which the host waits for a GPU.
+    """
     if op not in (aten.index.Tensor, aten.index_put.default) or args[0].dim() < 2:
         return None
     x, (*rows, labels), *rest = args
     if rest and (rest[1:] != [True] or rest[0].shape != x.shape[:-1] or rest[0].device != x.device):
         return None
-    if x.nbytes < _LEAST_BYTES or len(rows) != x.dim() - 1 or labels is None or labels.shape != x.shape[:-1]:
+    if x.nbytes < LEAST_BYTES or len(rows) != x.dim() - 1 or labels is None or labels.shape != x.shape[:-1]:
         return None
     if labels.dtype != torch.int64 or labels.device != x.device or not _count_rows(graph, rows, labels, read):
         return None

@@ -21,6 +21,8 @@ from graphopt.torch._lazy.calls import Call, Meta, OperandRef, fill, meta_of
 from graphopt.torch._lazy.graph import CannotDefer, Graph
 from graphopt.torch._lazy.memory import SMALL_BYTES
 from graphopt.torch._lazy.picking import record_pick
+from graphopt.torch._lazy.rerolling import Rerolling
+from graphopt.torch._lazy.rows import RowChoices
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
@@ -31,6 +33,14 @@ SEQUENCE_OFFSET = 2**48  # which a backward pass may add to a node's sequence nu
 _VALUES_AHEAD = 32
 _MOVES = (aten.to.dtype_layout, aten._to_copy.default)
 _UNINITIALIZED = (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default)
+_HAVE_EQUIVALENTS = {
+    aten.index.Tensor,
+    aten.index_put.default,
+    aten.mm.default,
+    aten.sum.dim_IntList,
+    aten.cat.default,
+    aten.stack.default,
+}
 # These kernels first copy so many of their operands, unless those are row-major. A recorded copy is planned.
 _DENSE_OPERANDS = {
     aten.native_layer_norm.default: 1,
@@ -48,7 +58,10 @@ class Recorder:
         self.scopes: list[str] = []  # of the modules whose calls are under way
         # By the sequence number of an autograd node: where its forward op was. None for a node from outside.
         self.locations: dict[int, Location | None] = {}
-        self.counts = Counter[str]()  # of `collectives`, and of `unplanned` allocations
+        self.counts = Counter[
+            str
+        ]()  # of `collectives`, `unplanned` allocations, and ops recorded as `equivalents`
+        self._rows, self._rerolling = RowChoices(graph), Rerolling(graph)
         self.checkpointed: dict[str, int] = {}  # modules that are recomputed whole, with their results' bytes
         self.observers: list[Callable[[Any, Any, dict[str, Any]], None]] = []
         self.line = ""  # that a traced graph gives for its op, in place of the caller's
@@ -123,10 +136,12 @@ class Recorder:
 
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any], has_lazy: bool) -> Any:
         graph = self._graph
-        if op is aten.index.Tensor:
-            args = (args[0], self._without_masks(args[1]))
-        if has_lazy and graph.computes and (picked := record_pick(graph, op, args, self._numbers_in)):
-            return graph.new_tensor(picked)
+        if op is aten.index.Tensor or (
+            op is aten.index_put.default and self._rows.may_have_gradient(args[0])
+        ):
+            args = (args[0], self._without_masks(args[1]), *args[2:])
+        if has_lazy and op in _HAVE_EQUIVALENTS and (value := self._equivalent(op, args, kwargs)):
+            return graph.new_tensor(value)
         if count := _DENSE_OPERANDS.get(op):
             args = (*map(self._row_major, args[:count]), *args[count:])
         call, operands = graph.find_call(op, args, kwargs)
@@ -154,6 +169,23 @@ class Recorder:
         if type(call.nesting) is OperandRef:
             return graph.new_tensor(values[0])
         return fill(call.nesting, list(map(graph.new_tensor, values)))
+
+    def _equivalent(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Value | None:
+        """Records the op in a form that can be tiled, if there is one."""
+        graph = self._graph
+        if graph.computes and (value := record_pick(graph, op, args, self._numbers_in)):
+            return value
+        if not graph.may_round:
+            return None
+        if op is aten.index.Tensor:
+            value = self._rows.choose(*args)
+        else:
+            value = self._rows.read_gradient(op, args, kwargs) or self._rerolling.join(op, args)
+        own = value and graph.find_call(op, args, kwargs)[0]
+        if not (value and own and value.meta.is_like(own.results[0]) and own.settings == graph.tape.settings):
+            return None
+        self.counts["equivalents"] += 1
+        return graph.record(aten.clone.default, value) if value.base else value
 
     def _numbers_in(self, tensor: Tensor) -> list[int]:
         (data,) = self._syncs.real_tensors([tensor]) if type(tensor) is LazyTensor else (tensor,)

@@ -56,6 +56,9 @@ def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) 
             f"{len(recorder.checkpointed)} layers are recomputed whole, beside that modelled time: {names}"
         )
         assumes.append("a layer that is recomputed whole gives the same results at its second call")
+    if recorder.counts["equivalents"]:
+        verdicts.add("rounding")
+        assumes.append("a choice of rows commutes with a product, and a loop over rows equals its ops on all")
     if planner.compiles:
         counts = [count for plan in plans if plan.compiles for count in fused_ops(plan.regions)]
         notes.append(f"Inductor fused {sum(counts):,} ops, in {len(counts):,} calls of compiled code")

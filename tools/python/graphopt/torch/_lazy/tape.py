@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphopt.torch._compat.settings import Settings
-from graphopt.torch._lazy.calls import Call, Meta, Role, keeping_settings, tensor_call
+from graphopt.torch._compat.tensors import OpOverload
+from graphopt.torch._lazy.calls import Call, Meta, Role, fill, keeping_settings, tensor_call
 from graphopt.torch._lazy.inputs import Input
 
 _serials = itertools.count()
@@ -33,6 +34,15 @@ class Node:
     operands: Sequence["Value"]
     first: int  # the number of its first result
     location: Location
+
+    def function(self) -> Any:
+        """Its ATen op, if that is pure and runs as it is."""
+        function = self.call.template.function if self.call.template and self.call.role is Role.OP else None
+        return function if isinstance(function, OpOverload) and function.namespace == "aten" else None
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        assert self.call.template is not None
+        return fill(self.call.template.args, self.operands), fill(self.call.template.kwargs, self.operands)
 
 
 class Value:

@@ -1,12 +1,12 @@
 """Fine-tune a pretrained language model with Trainer: eager, with its own checkpointing, and after
 `fit(model)`.
 
-    scripts/bench/run pretrained [MODEL] [--steps N] [--runs N]
+    scripts/bench/run pretrained [MODEL] [--compile] [--steps N] [--runs N]
 
 It runs on the CPU, for real, and trains on this project's manual. MODEL is a folder, or a name on the Hugging
 Face Hub. The budget is a quarter of eager's measured peak. The three ways take turns in each run, and the
-table has the medians of the runs. The status is 1 if the peak is higher, the losses are not eager's,
-or the saved checkpoint needs graphopt.
+table has the medians of the runs. With --compile the last two have Trainer's `torch_compile=True`. The status
+is 1 if the peak is higher, the losses are not eager's, or the saved checkpoint needs graphopt.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def assert_loads_without_graphopt(job: MeasuredTrainer, folder: str) -> None:
         sys.exit("the saved checkpoint has other weights")
 
 
-def train(name: str, steps: int, prepare: Callable[[Any], object], folder: str) -> Run:
+def train(name: str, steps: int, prepare: Callable[[Any], object], compiles: bool, folder: str) -> Run:
+    torch.compiler.reset()
     text = "".join(path.read_text() for path in sorted(Path(__file__).parents[2].glob("docs/*.md")))
     ids = hf.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
     rows = torch.tensor(ids[: steps * ROWS * LENGTH]).view(-1, LENGTH)
@@ -77,7 +78,7 @@ def train(name: str, steps: int, prepare: Callable[[Any], object], folder: str) 
         "learning_rate": 1e-4,
         "logging_steps": 1,
     }
-    settings |= {"use_cpu": True, "disable_tqdm": True}
+    settings |= {"use_cpu": True, "disable_tqdm": True, "torch_compile": compiles}
     job = MeasuredTrainer(
         model,
         hf.TrainingArguments(folder, report_to="none", save_strategy="no", **settings),
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--compile", action="store_true")
     chosen = parser.parse_args()
     eager, checkpointed, fitted = list[Run](), list[Run](), list[Run]()
     ways: list[tuple[str, list[Run], Callable[[Any], object]]] = [
@@ -108,7 +110,9 @@ def main() -> None:
     ]
     for _, runs, prepare in ways * chosen.runs:
         with tempfile.TemporaryDirectory() as folder:
-            runs.append(train(chosen.model, chosen.steps, prepare, folder))
+            runs.append(
+                train(chosen.model, chosen.steps, prepare, chosen.compile and runs is not eager, folder)
+            )
 
     print("| Run | Peak, MiB | Step | Added | By run | First step |\n" + "|---" * 6 + "|")
     for way, runs, _ in ways:

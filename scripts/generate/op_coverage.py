@@ -15,7 +15,7 @@ import torch
 
 from aten_calls import Call, faults
 from graphopt._core.executable import runnable_ops
-from op_samples import core_ops, has_lowering, sampled_calls
+from op_samples import core_ops, has_lowering, rows_of_ops_without_rule, sampled_calls
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 
@@ -29,7 +29,7 @@ scatter scatter_nd_add shape sign sin slice split split_with_num squeeze subtrac
 top_p_sampling transpose tril uniform unsqueeze where while
 """
 
-TEMPLATE = """# The ops that the runtime executes
+TEMPLATE = """# Which ops run, and which are tiled
 
 `scripts/generate/op_coverage.py` writes this page. `graphopt --list-ops` gives the full names.
 
@@ -60,6 +60,14 @@ Of the {primitives} primitives that Paddle decomposes its ops into, all run but 
 lowerings, in place or not:
 
 {paddle}
+
+## Tiling
+
+These ATen ops have no [tiling rule](tiling.md#rules), so their operands and results exist whole.
+
+| Ops | With a rule | Without |
+|---|---|---|
+{tiling}
 """
 
 
@@ -116,6 +124,7 @@ def main() -> None:
         primitives=len(primitives),
         lacking=", ".join(f"`{name}`" for name in lacking),
         paddle=names_in("pd_op."),
+        tiling="\n".join(rows_of_ops_without_rule()),
     )
     PAGE.write_text(page)
 

@@ -4,6 +4,7 @@ Every check measures eager mode too, in its own process, and gives its figures a
 """
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -13,6 +14,7 @@ import transformers as hf
 from torch import Tensor
 
 import graphopt.torch
+from gpu_check.by_hand import compiled_chunked_loss
 from gpu_check.devices import (
     GIB,
     MIB,
@@ -71,6 +73,7 @@ class Job:
         with torch.device(device):
             self.model = hf.AutoModelForCausalLM.from_config(config, dtype=half_precision(device)).train()
             self.tokens = torch.randint(size.vocabulary, size.batch)
+        self.loss = lambda tokens: self.model(input_ids=tokens, labels=tokens).loss
         self._in_float32 = self._gradients_in_float32()
         self.step()
         self.eager_seconds, self.eager_peak = seconds_of(self.step, device), self.peak()
@@ -78,7 +81,7 @@ class Job:
 
     def step(self) -> None:
         self.model.zero_grad()
-        self.model(input_ids=self.tokens, labels=self.tokens).loss.backward()
+        self.loss(self.tokens).backward()
 
     def peak(self) -> int:
         """With the gradients."""
@@ -147,10 +150,31 @@ def llama_compiled_checkpointing(device: str) -> None:
     job.measure()
 
 
-def _measure_fitted(job: Job, budget: int | None) -> None:
-    graphopt.torch.fit(job.model, budget)
+def llama_compiled(device: str) -> None:
+    job = Job(device)
+    job.model.compile()
+    job.measure()
+
+
+def llama_compiled_chunked_loss(device: str) -> None:
+    job = Job(device)
+    job.model.gradient_checkpointing_enable()
+    job.loss = compiled_chunked_loss(job.model)
+    job.measure()
+
+
+def _measure_fitted(job: Job, budget: int | None, *, compile: bool = False) -> None:
+    graphopt.torch.fit(job.model, budget, compile=compile)
     job.measure(budget)
     figure(f"planned {graphopt.torch.report(job.model).line()}")
+    if compile:
+        figure(
+            "; ".join(
+                note
+                for note in graphopt.torch.report(job.model).notes
+                if re.search("Inductor|op by op", note)
+            )
+        )
 
 
 def llama_fit_out_of_memory(device: str) -> None:
@@ -166,6 +190,11 @@ def llama_fit_out_of_memory(device: str) -> None:
 def llama_fit_in_a_quarter(device: str) -> None:
     job = Job(device)
     _measure_fitted(job, job.eager_peak // 4)
+
+
+def llama_fit_compiled(device: str, percent: str) -> None:
+    job = Job(device)
+    _measure_fitted(job, job.eager_peak * int(percent) // 100, compile=True)
 
 
 def llama_fit_at_checkpointings_peak(device: str) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aten_calls import TOLERANCE, Call, snapshot
 from graphopt._core.executable import runnable_ops
+from manual import tileable_ops
 
 aten = torch.ops.aten
 DTYPES = (torch.float32, torch.int64, torch.bool)
@@ -39,6 +40,20 @@ def all_ops() -> list[Any]:
 
 def core_ops() -> list[Any]:
     return [op for op in all_ops() if torch.Tag.core in op.tags]
+
+
+def rows_of_ops_without_rule() -> Iterator[str]:
+    """For docs/coverage.md. No tape has an op that works in place, or one that PyTorch always decomposes."""
+    elementwise = [
+        op
+        for op in all_ops()
+        if torch.Tag.pointwise in op.tags and not op.has_kernel_for_dispatch_key(COMPOSITE)
+    ]
+    for title, ops in (("Core ATen", core_ops()), ("Elementwise", elementwise)):
+        names = {op.overloadpacket.__name__ for op in ops}
+        names = {name for name in names if not name.endswith("_") and not name.startswith("sym_")}
+        lacking = sorted(names - set(tileable_ops("PyTorch")))
+        yield f"| {title} | {len(names) - len(lacking)} of {len(names)} | {', '.join(lacking)} |"
 
 
 def has_lowering(op: Any) -> bool:

@@ -29,16 +29,16 @@ def measure(function, prepare):
     return losses, peak, time.perf_counter() - start
 
 
-def fitted(model, budget, passes):
+def fitted(model, budget, passes, compile):
     if passes:
         model.compile(backend="graphopt", options={"passes": passes.replace("<bytes>", str(budget))})
         return model
     import graphopt.torch
 
-    return graphopt.torch.fit(model, budget=budget)
+    return graphopt.torch.fit(model, budget=budget, compile=compile)
 
 
-def judge(name, function, passes):
+def judge(name, function, passes, compile=False):
     """Prints one line, and returns whether the stack passes."""
     weights = []
 
@@ -51,7 +51,7 @@ def judge(name, function, passes):
     line, faults = f"{name:22} eager {reference / 2**20:6.1f} MiB {seconds:5.1f} s", []
     try:
         losses, peak, seconds = measure(
-            function, lambda model: fitted(model, int(BUDGET * reference), passes)
+            function, lambda model: fitted(model, int(BUDGET * reference), passes, compile)
         )
         difference = max(abs(a - b) / abs(a) for a, b in zip(expected, losses, strict=True))
         line += f"   graphopt {peak / reference:.2f} of it ({allowed:.2f} allowed) {seconds:5.1f} s"
@@ -73,10 +73,13 @@ def main(stacks=STACKS):
     parser.add_argument(
         "--passes", help="use torch.compile's backend with this pipeline; <bytes> is the budget"
     )
+    parser.add_argument("--compile", action="store_true", help="give fit compile=True")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(stacks):
         parser.error(f"no such stack: {', '.join(sorted(unknown))}")
-    passed = [judge(name, stacks[name], arguments.passes) for name in arguments.names or stacks]
+    passed = [
+        judge(name, stacks[name], arguments.passes, arguments.compile) for name in arguments.names or stacks
+    ]
     print(f"{sum(passed)} of {len(passed)} stacks pass")
     return int(not all(passed))
 

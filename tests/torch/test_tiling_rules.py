@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from graphopt.torch._ir.devices import HOST, Devices
 from graphopt.torch._ir.writer import ProgramWriter
 from graphopt.torch._run.reader import ProgramReader
-from manual import tileable_ops
+from manual import DOCS, tileable_ops
+from op_samples import rows_of_ops_without_rule
 
 aten = torch.ops.aten
 GENERATOR = torch.Generator().manual_seed(0)
@@ -314,6 +315,10 @@ def test_a_scalar_moves_through_an_op_only_where_that_is_linear(tool, name, argu
             assert_equal(late(*tensors), early(*tensors))
         else:
             assert name not in ("mm", "neg") or len(chosen) == 2
+
+
+def test_the_manual_says_which_ops_lack_a_rule():
+    assert "\n".join(rows_of_ops_without_rule()) in (DOCS / "coverage.md").read_text()
 
 
 def test_every_op_with_a_rule_has_a_case():

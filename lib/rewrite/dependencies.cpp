@@ -119,22 +119,28 @@ void order_boundary(const Program& program, std::vector<Dependencies>& all) {
   }
 }
 
-// A caller that runs the forward pass alone must find its inputs written, so a plan may not put such a write
-// off in order to recompute from the old contents. An op with statistics is needed for the results anyway.
-void order_forward_writes(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
+// A caller that runs the forward pass alone must find its inputs written, and needs its results in order to
+// give their gradients. So a plan may put neither off. An op with statistics is needed for the results
+// anyway.
+void order_forward_effects(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
   const Storages storages(program);
-  OpId last_writer = kNone;
+  const bool takes_gradients = std::ranges::any_of(
+      program.inputs, [&](ValueId input) { return program.values[input].origin == Origin::Gradient; });
+  std::vector<bool> is_awaited(program.values.size());
+  for (const Output& output : program.outputs) is_awaited[output.value] = takes_gradients;
+  OpId last = kNone;
   for (OpId id = 0; id < backward_begin; ++id) {
-    const Facts& facts = program.ops[id].facts;
-    bool writes_input = false;
-    storages.for_each_use(program.ops[id], [&](Slot slot, StorageId storage) {
-      writes_input |= std::ranges::count(facts.writes, slot) > 0 && !facts.is_statistic(slot) &&
-                      storages.all[storage].defined_at == kNone;
+    const Op& op = program.ops[id];
+    bool is_seen =
+        computes(op) && std::ranges::any_of(op.results, [&](ValueId each) { return is_awaited[each]; });
+    storages.for_each_use(op, [&](Slot slot, StorageId storage) {
+      is_seen |= std::ranges::count(op.facts.writes, slot) > 0 && !op.facts.is_statistic(slot) &&
+                 storages.all[storage].defined_at == kNone;
     });
-    if (writes_input) follow(all[id], std::exchange(last_writer, id));
+    if (is_seen) follow(all[id], std::exchange(last, id));
   }
   for (OpId id = backward_begin; id < program.op_count(); ++id) {
-    if (computes(program.ops[id])) follow(all[id], last_writer);
+    if (computes(program.ops[id])) follow(all[id], last);
   }
 }
 
@@ -164,7 +170,7 @@ void add_dependencies(const Program& program, plan::Problem& problem) {
   order_replayed_draws(program, all);
   order_unknown_ops(program, all);
   order_boundary(program, all);
-  order_forward_writes(program, problem.backward_begin, all);
+  order_forward_effects(program, problem.backward_begin, all);
   order_earlier_rewrites(program, problem.backward_begin, all);
 }
 

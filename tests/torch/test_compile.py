@@ -1,6 +1,7 @@
 """`fit(model, compile=True)` and `torch.compile`: fused kernels, eager mode's results, and the budget."""
 
 import copy
+import dataclasses
 import random
 import warnings
 
@@ -41,7 +42,7 @@ def gradients(model, loss):
 
 def assert_as_eager(fitted, plain, loss):
     for found, expected in zip(gradients(fitted, loss), gradients(plain, loss), strict=True):
-        assert (found - expected).norm() <= 1e-5 * expected.norm()
+        assert found is expected is None or (found - expected).norm() <= 1e-5 * expected.norm()
 
 
 def fused_ops(model):
@@ -303,24 +304,88 @@ def test_a_traced_block_has_gradients_of_gradients(function):
     assert any("Changing is traced" in note for note in report(model).notes)
 
 
-class Heads(nn.Module):
-    def __init__(self, count):
-        super().__init__()
-        self.heads = nn.ModuleList(nn.Linear(16, 16) for _ in range(count))
-
-    def forward(self, x, y):
-        return [F.linear(x * y, head.weight, head.bias).tanh() for head in self.heads]
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
 
 
-class Choosing(nn.ModuleList):
+class Stack(nn.ModuleList):
+    """`block(linear, x)` is a block's forward, and `go_on(x, result)` gives the next one's argument."""
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            return self.function(lambda h: F.linear(h, self.weight, self.bias), x)
+
+    def __init__(self, block, go_on):
+        super().__init__(self.Block(16, 16) for _ in range(3))
+        self.go_on = go_on
+        for each in self:
+            each.function = block
+
     def forward(self, x):
-        x = self[0](x, x)[0]
-        return self[1](x, x.sin())[1]
+        x = x + self[0].bias
+        for each in self:
+            x = self.go_on(x, each(x))
+        return x
 
 
-@pytest.mark.parametrize("count", [2, 5])
-def test_what_only_an_unused_result_of_a_traced_block_depends_on_has_no_gradient(count):
-    plain = Choosing([Heads(count), Heads(count)])
-    model = fit(copy.deepcopy(plain), "1GiB", compile=True)
-    torch.testing.assert_close(gradients(model, small), gradients(plain, small), rtol=1e-4, atol=1e-4)
-    assert any("Heads is traced" in note for note in report(model).notes)
+def reversing(linear, x):
+    x.register_hook(torch.neg)
+    return linear(x)
+
+
+def hooking(_, results):
+    results[1].register_hook(torch.neg)
+    return results[0]
+
+
+def marking(_, y):
+    y.scale = 3.0
+    return y
+
+
+def result(_, y):
+    return y
+
+
+@pytest.mark.parametrize(
+    ("block", "go_on"),
+    [
+        (lambda linear, x: Pair(F.dropout(linear(x)), x), lambda _, pair: pair.first + pair.second),
+        (lambda linear, x: (linear(x), x, None), lambda _, results: results[0] * results[1]),
+        (lambda linear, x: (linear(h := x.tanh()), h), hooking),
+        (reversing, result),
+        (lambda linear, x: linear(x) * getattr(x, "scale", 1.0), marking),
+        (lambda linear, x: linear(x) * (1 if x.is_leaf else 2), result),
+        (lambda linear, x: linear(x.tanh()), lambda x, y: x.add_(y)),
+    ],
+)
+def test_tracing_is_not_seen_from_a_block_or_its_caller(block, go_on):
+    plain = Stack(block, go_on)
+    assert_as_eager(fit(copy.deepcopy(plain), "1GiB", compile=True), plain, small)
+
+
+def test_a_traced_block_has_no_edge_to_an_argument_that_it_detaches():
+    def twice(net):
+        (state := net(X[:96])).sum().backward()
+        return net(state).square().sum()
+
+    plain = nn.Sequential(*Stack(lambda linear, x: linear(x.detach()), result).children())
+    assert_as_eager(model := fit(copy.deepcopy(plain), "1GiB", compile=True), plain, twice)
+    assert "is traced" in report(model).notes[-1]
+
+
+def test_a_traced_block_notices_a_change_to_what_it_has_saved():
+    loss = small(model := twins()[0])
+    with torch.no_grad():
+        model[1].linear.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("change", [lambda x, y: x.add_(y), lambda x, y: (x.data.mul_(2), y)[1]])
+def test_gradients_of_gradients_are_refused_if_a_traced_blocks_argument_has_changed(change):
+    model = fit(Stack(lambda linear, x: linear(x.tanh()), change), "1GiB", compile=True)
+    with pytest.raises(graphopt.GraphoptError, match="has been changed in place"):
+        torch.autograd.grad(small(model), model[0].weight, create_graph=True)

@@ -319,7 +319,7 @@ def test_the_budget_holds_inside_torch_compile(wrap):
 def test_one_whole_graph_of_a_fitted_model_is_refused_but_exports_work(tmp_path):
     torch.compiler.reset()
     model = fit(Net(depth=2))
-    with pytest.raises(Exception, match="runs a fitted model uncompiled"):
+    with pytest.raises(Exception, match="compiles a fitted model by itself"):
         torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(X)
     for strict in (False, True):
         assert torch.export.export(model, (X,), strict=strict).module()(X) == Net(depth=2)(X)

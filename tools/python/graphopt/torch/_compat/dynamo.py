@@ -93,7 +93,10 @@ def guarded_call(backend: Callable[[fx.GraphModule], Callable[..., Any]]) -> Cal
             raise CannotTrace(f"it changes {changed.source}")
         if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in module.graph.nodes):
             raise CannotTrace("it has a custom autograd function, a checkpoint or other control flow")
-        if InstructionTranslator.current_tx().output.random_calls:
+        output = InstructionTranslator.current_tx().output
+        if output.side_effects.tensor_hooks:
+            raise CannotTrace("it registers a hook on a tensor")
+        if output.random_calls:
             raise CannotTrace("it draws from Python's own generator")
         if not any(node.op.startswith("call_") for node in module.graph.nodes):
             raise CannotTrace("it computes nothing")

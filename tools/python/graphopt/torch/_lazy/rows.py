@@ -87,7 +87,7 @@ class RowChoices:
         return None
 
     def _sparse(self, matrix: Tensor | Value) -> tuple[Value, Value] | None:
-        if not self._has_chosen:
+        if not self._has_chosen or not self._graph.location.is_gradient:
             return None
         value = matrix if isinstance(matrix, Value) else self._graph.value_of(matrix)
         if len(value.meta.shape) == 2 and value.meta.nbytes >= LEAST_BYTES:
@@ -167,7 +167,8 @@ class RowChoices:
         if op is aten.slice_backward.default:
             numbers, rows = self._nonzero_rows(args[0])
             return self._in_whole(value, numbers, *args[2:]), rows
-        if op in _LINEAR and type(args[0]) is Value and args[0].meta.shape == shape:
+        is_linear = op in _LINEAR and value.meta.dtype.is_floating_point
+        if is_linear and type(args[0]) is Value and args[0].meta.shape == shape:
             numbers, rows = self._nonzero_rows(args[0])
             return numbers, self._on_rows(
                 value, [rows, *(self._operand(each, shape, numbers) for each in args[1:])]

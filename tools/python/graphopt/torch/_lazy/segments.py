@@ -5,32 +5,33 @@ appends them is one node of autograd's graph.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from graphopt._core.budgets import Budget
+from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.settings import current_settings, under_settings
-from graphopt.torch._compat.tensors import is_plain
+from graphopt.torch._compat.tensors import is_plain, version_of
 from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.calls import Meta, Role, make_meta
 from graphopt.torch._lazy.draws import States
 from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.inputs import Input
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
 from graphopt.torch._lazy.step import Step, apart_from_other_steps
-from graphopt.torch._lazy.subgraphs import CannotRepeat, Part, Recording
+from graphopt.torch._lazy.subgraphs import CannotRepeat, Recording
 from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Views, is_lazy
 from graphopt.torch._run.rng import generator_of, in_states
 
 aten = torch.ops.aten
-_MOST_CHOICES = 3  # up to so many outputs, each subset of them gets a backward pass
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,6 @@ class _Result:
     def tensor(self, graph: Graph, values: dict[int, Value]) -> Tensor:
         value = values[self.number]
         return graph.new_storage(value, graph.memory.size_of(value.meta)).tensor(self.meta, self.views)
-
-
-@dataclass
-class _Backward:
-    """For gradients of some of the outputs."""
-
-    seeds: list[Value]
-    gradients: list[_Result | None]  # by argument
-    calls: tuple[int, int]  # its place on the tape
-    passing_bytes: int  # the most that eager mode would hold meanwhile
-    part: Part = field(init=False)
 
 
 class Segment:
@@ -115,62 +105,56 @@ class Segment:
         tensors = [*inputs, *outputs]
         if not all(map(is_lazy, outputs)) or len({each.lazy_storage for each in tensors}) < len(tensors):
             raise CannotRepeat("a result of it is small, or shares memory with another tensor")
+        # One node could not tell apart the gradients of two, nor give one that of the other.
+        if len(ends := [each for each in outputs if each.requires_grad]) > 1:
+            raise CannotRepeat("more than one of its results has a gradient")
         self.returned = [None if isinstance(each, Tensor) else [each] for each in returned]
-        self.outputs = [_result(graph, each) for each in outputs]
+        results = [_result(graph, each) for each in outputs]
         self.forward_bytes, length = eager.peak, len(graph.tape.calls)
         self.saved_bytes = eager.bytes - sum(each.lazy_storage.nbytes for each in outputs)
 
-        # By whether each output has a gradient. The last choice has them all, and frees the graph.
-        choices = [(False, True) if each.requires_grad else (False,) for each in outputs]
-        is_few = sum(each.requires_grad for each in outputs) <= _MOST_CHOICES
-        cases = list(itertools.product(*choices))[1:] if is_few else [tuple(each[-1] for each in choices)]
-        self.backwards = {
-            case: _record_backward(graph, inputs, [*itertools.compress(outputs, case)], case != cases[-1])
-            for case in cases
-        }
+        seeds = [_placeholder(graph, Argument(_dense(each), False)) for each in ends]
+        self.seeds = [each.lazy_storage.value for each in seeds]
+        eager.peak = held = eager.bytes
+        with torch.autocast(graph.budget.device.type, enabled=False):
+            gradients = _gradients(ends, inputs, seeds)
+        if not all(each is None or is_lazy(each) for each in gradients):
+            raise CannotRepeat("a gradient of it cannot be deferred")
+        self.backward_bytes, self.is_trained = eager.peak - held, [each is not None for each in gradients]
+        found = [_result(graph, each) for each in gradients if each is not None]
+
         recording = Recording(graph)
-
-        def renumbered(results: Iterable[Any]) -> list[Any]:
-            return [each and replace(each, number=recording.same(each.number)) for each in results]
-
-        self.outputs, saved = renumbered(self.outputs), set()
-        for backward in self.backwards.values():
-            backward.gradients = renumbered(backward.gradients)
-            backward.part = recording.part(
-                *backward.calls, [each.number for each in backward.gradients if each]
-            )
-            saved |= set(backward.part.reads) - {seed.number for seed in backward.seeds}
-        self.saved = sorted(saved)
-        self.forward = recording.part(0, length, [*saved, *(each.number for each in self.outputs)])
+        self.outputs = [replace(each, number=recording.same(each.number)) for each in results]
+        self.gradients = [replace(each, number=recording.same(each.number)) for each in found]
+        self.backward = recording.part(
+            length, len(graph.tape.calls), [each.number for each in self.gradients]
+        )
+        self.saved = sorted(set(self.backward.reads) - {seed.number for seed in self.seeds})
+        self.forward = recording.part(0, length, [*self.saved, *(each.number for each in self.outputs)])
         self.draws = self.forward.draws()
 
-    def call(self, step: Step, scope: str, tensors: Sequence[Tensor], values: Sequence[Value]) -> list[Any]:
-        """`values` are those of `tensors`, which are its arguments."""
-        outputs = _Appending.apply((self, step, scope, values), *tensors)
+    def call(
+        self, step: Step, scope: str, tensors: Sequence[Tensor], values: Sequence[Value], states: States
+    ) -> list[Any]:
+        """`values` are those of `tensors`, which are its arguments. `states` are the generators' now."""
+        call = _Call(self, step, scope, tensors, values, states)
+        outputs = _Appending.apply(call, *itertools.compress(tensors, self.is_trained))
         for node in {each.grad_fn for each in outputs} - {None}:
             step.recorder.locations[autograd.sequence_number(node)] = Location(scope)
         rest = iter(outputs)
         return [next(rest) if each is None else each[0] for each in self.returned]
 
-    def differentiate_again(
-        self, tensors: Sequence[Tensor], given: Sequence[Tensor | None], states: States
-    ) -> list[Tensor | None]:
+    def differentiate_again(self, tensors: Sequence[Tensor], seed: Tensor, states: States) -> list[Any]:
         """Calls the module op by op, for a backward pass that was not recorded, as with `create_graph`."""
         with torch.enable_grad(), in_states(states), under_settings(self._settings):
             aliases = [each.view_as(each) for each in tensors]  # one argument may be computed from another
             rest = iter(aliases)
+            arguments = [next(rest) if type(each) is Argument else each for each in self._arguments]
             with torch.autocast(*self._autocast, cache_enabled=False):
-                returned = self._module(
-                    *(next(rest) if type(each) is Argument else each for each in self._arguments)
-                )
-        outputs = (each for each in returned if isinstance(each, Tensor))
-        pairs = [(output, seed) for output, seed in zip(outputs, given, strict=True) if seed is not None]
-        return _gradients(
-            [pair[0] for pair in pairs],
-            aliases,
-            [pair[1] for pair in pairs],
-            create_graph=torch.is_grad_enabled(),
-        )
+                returned = self._module(*arguments)
+        ends = [each for each in returned if isinstance(each, Tensor) and each.requires_grad]
+        trained = list(itertools.compress(aliases, self.is_trained))
+        return _gradients(ends, trained, [seed], create_graph=torch.is_grad_enabled())
 
 
 def _gradients(
@@ -183,86 +167,100 @@ def _gradients(
     return [next(found, None) if each.requires_grad else None for each in inputs]
 
 
-def _record_backward(graph: Graph, inputs: list[Tensor], outputs: list[Tensor], retains: bool) -> _Backward:
-    seeds, eager = (
-        [_placeholder(graph, Argument(_dense(each), False)) for each in outputs],
-        graph.budget.eager,
-    )
-    values, start, held = [each.lazy_storage.value for each in seeds], len(graph.tape.calls), eager.bytes
-    eager.peak = held
-    with torch.autocast(graph.budget.device.type, enabled=False):
-        gradients = _gradients(outputs, inputs, seeds, retain_graph=retains)
-    if not all(each is None or is_lazy(each) for each in gradients):
-        raise CannotRepeat("a gradient of it cannot be deferred")
-    results = [None if each is None else _result(graph, each) for each in gradients]
-    return _Backward(values, results, (start, len(graph.tape.calls)), eager.peak - held)
+class _Call:
+    """Of a segment, from its forward pass to its last backward pass."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        step: Step,
+        scope: str,
+        tensors: Sequence[Tensor],
+        values: Sequence[Value],
+        states: States,
+    ) -> None:
+        self.segment, self._scope, self._tensors, self._inputs = segment, scope, tensors, values
+        self._versions, self._states = list(map(version_of, tensors)), states
+        self._saved: dict[int, Value] = {}
+        step.graph.budget.eager.pass_through(segment.forward_bytes)
+        # It counts what eager mode would have saved, and keeps the step alive.
+        self._storage = step.graph.new_storage(None, segment.saved_bytes)
+
+    def forward(self) -> tuple[Tensor, ...]:
+        step: Any = self._storage.owner
+        segment, graph, values = self.segment, step.graph, dict(enumerate(self._inputs))
+        segment.forward.append(graph, values, Location(self._scope, is_backward=graph.budget.has_backward))
+        self._saved = {number: values[number] for number in segment.saved}
+        for value in self._saved.values():
+            value.owner().is_read = True
+        outputs = tuple(each.tensor(graph, values) for each in segment.outputs)
+        for position, each in enumerate(self._tensors):  # eager mode may free one that it has not saved
+            if type(each) is LazyTensor and position not in self._saved:
+                each.lazy_storage.take_eager_bytes()
+        return outputs
+
+    def backward(self, seed: Tensor) -> list[Any]:
+        owner: Any = self._storage.owner
+        step = owner.successor()
+        is_ordinary = is_plain(seed) and (type(seed) is LazyTensor or dispatch.has_own_memory(seed))
+        if torch.is_grad_enabled() or dispatch.is_being_transformed() or not is_ordinary:
+            self._require_unchanged(step)
+            return self.segment.differentiate_again(self._tensors, seed, self._states)
+        segment, graph, saved = self.segment, step.graph, self._saved
+        for position, tensor in enumerate(self._tensors):
+            if position in saved and version_of(tensor) != self._versions[position]:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace "
+                    f"operation: a {list(tensor.shape)} tensor that {self._scope} reads"
+                )
+        with graph.lock, step.suspended():
+            graph.location = location = Location(self._scope, is_backward=True, is_gradient=True)
+            is_own = all(each.tape == graph.tape.serial for each in saved.values())
+            values = dict(
+                saved if is_own else zip(saved, graph.tape.adopt(list(saved.values())), strict=True)
+            )
+            values[segment.seeds[0].number] = _laid_out(graph, graph.value_of(seed), segment.seeds[0].meta)
+            segment.backward.append(graph, values, location)
+            graph.budget.eager.pass_through(segment.backward_bytes)
+            gradients = [each.tensor(graph, values) for each in segment.gradients]
+        step.recorder.run_ahead()
+        return gradients
+
+    def _require_unchanged(self, step: Step) -> None:
+        """A write through `data` leaves the version as it was."""
+        for tensor, version, value in zip(self._tensors, self._versions, self._inputs, strict=True):
+            with step.suspended():
+                if isinstance(value.data, Input):
+                    is_same = value.data.stands_for(tensor)
+                else:
+                    is_same = value.tape != step.graph.tape.serial or step.graph.value_of(tensor) is value
+            if not is_same or version_of(tensor) != version:
+                raise GraphoptError(
+                    f"a tensor that the traced block {self._scope} reads has been changed in place, so its "
+                    "gradient has no gradient; write to a copy, or give exact=True in place of compile"
+                )
 
 
 class _Appending(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, call: tuple[Segment, Step, str, Sequence[Value]], *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        segment, step, scope, inputs = call
-        graph, values = step.graph, dict(enumerate(inputs))
-        context.states = segment.generator_states() if segment.draws else {}
-        segment.forward.append(graph, values, Location(scope, is_backward=graph.budget.has_backward))
-        graph.budget.eager.pass_through(segment.forward_bytes)
-        context.segment, context.scope = segment, scope
-        context.saved = {number: values[number] for number in segment.saved}
-        for value in context.saved.values():
-            value.owner().is_read = True
-        # It counts what eager mode would have saved, and keeps the step alive.
-        context.storage = graph.new_storage(None, segment.saved_bytes)
-        context.save_for_backward(*tensors)
-        outputs = tuple(each.tensor(graph, values) for each in segment.outputs)
-        for position, each in enumerate(tensors):  # eager mode may free an argument that it has not saved
-            if type(each) is LazyTensor and position not in context.saved:
-                each.lazy_storage.take_eager_bytes()
-        context.mark_non_differentiable(
-            *(each for each, kind in zip(outputs, segment.outputs, strict=True) if not kind.requires_grad)
-        )
+    def forward(context: Any, call: _Call, *_trained: Tensor) -> tuple[Tensor, ...]:
+        context.call, outputs = call, call.forward()
+        kinds = zip(outputs, call.segment.outputs, strict=True)
+        context.mark_non_differentiable(*(each for each, kind in kinds if not kind.requires_grad))
         context.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        if context.storage is None:
+        if (call := context.call) is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time; specify retain_graph=True"
             )
-        segment, step, saved = context.segment, context.storage.owner.successor(), context.saved
-        seeds = [each for each in given if each is not None]
-        backward = segment.backwards.get(tuple(each is not None for each in given))
-        is_plain_pass = not torch.is_grad_enabled() and not dispatch.is_being_transformed()
-        if backward is not None and is_plain_pass and all(map(_is_ordinary, seeds)):
-            results = _append_backward(step, backward, saved, seeds, context.scope)
-        else:
-            results = segment.differentiate_again(context.saved_tensors, given, context.states)
+        seed = next((each for each in given if each is not None), None)
+        gradients = [None] * len(call.segment.gradients) if seed is None else call.backward(seed)
         if not autograd.keeps_graph():
-            context.saved, context.storage = {}, None
-        return None, *results
-
-
-def _is_ordinary(gradient: Tensor) -> bool:
-    return is_plain(gradient) and (type(gradient) is LazyTensor or dispatch.has_own_memory(gradient))
-
-
-def _append_backward(
-    step: Step, backward: _Backward, saved: dict[int, Value], seeds: list[Tensor], scope: str
-) -> list[Tensor | None]:
-    graph = step.graph
-    with graph.lock, step.suspended():
-        graph.location = location = Location(scope, is_backward=True, is_gradient=True)
-        is_own = all(each.tape == graph.tape.serial for each in saved.values())
-        values = dict(saved if is_own else zip(saved, graph.tape.adopt(list(saved.values())), strict=True))
-        for seed, gradient in zip(backward.seeds, seeds, strict=True):
-            values[seed.number] = _laid_out(graph, graph.value_of(gradient), seed.meta)
-        backward.part.append(graph, values, location)
-        graph.budget.eager.pass_through(backward.passing_bytes)
-        results = [each and each.tensor(graph, values) for each in backward.gradients]
-    step.recorder.run_ahead()
-    return results
+            context.call = None
+        return None, *gradients
 
 
 def _placeholder(graph: Graph, argument: Argument) -> Any:

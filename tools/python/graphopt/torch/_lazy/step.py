@@ -280,6 +280,9 @@ class Step:
         ends = is_outermost and is_plain_pass and (accumulates or not creates_graph)
         if ends and not budget.has_backward:  # many loops clear them between the two passes
             budget.earlier_gradients = sum(member.gradient_bytes() for member in budget.members)
+        for member in budget.members if creates_graph else ():
+            if member.traces is not None:
+                member.traces.note_gradients_of_gradients()
         had_backward, budget.has_backward = budget.has_backward, True
         self.syncs.executor.may_run_ahead = True
         backward = BackwardPass(

@@ -38,6 +38,18 @@ def assert_within(share, model, run):
 X = rows(4096)
 
 
+def test_a_penalty_on_an_inputs_gradient_is_planned_with_its_step():
+    def run(model, _):
+        x = X.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        slope.square().mean().backward()
+
+    width = X.shape[-1]
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(6)))
+    assert_within(0.4, model, run)
+    assert not graphopt.torch.report(model).is_frugal
+
+
 def test_unread_logits_take_no_memory_though_they_are_cast_and_looked_over():
     def run(model, step):
         output = model(**tokens(seed=step))

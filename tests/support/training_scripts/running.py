@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import nn
 
 import graphopt
@@ -56,6 +57,7 @@ def _fresh_settings(run: Run) -> Iterator[None]:
     hook, was_collecting = sys.unraisablehook, gc.isenabled()
     sys.unraisablehook = lambda each: run.ignored.append(repr(each.exc_value))
     gc.disable()
+    torch._dynamo.config.run_gc_after_compile = False  # which would make the run's objects old
     torch.default_generator.manual_seed(0)
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -54,14 +54,15 @@ class BackwardPass:
 
     @contextmanager
     def over(
-        self, nodes: Sequence[Node], is_recorded: Callable[[Node], bool], *, postpones: bool
+        self, nodes: Sequence[Node], is_recorded: Callable[[Node], bool], *, postpones: bool, is_midway: bool
     ) -> Iterator[None]:
+        """With `is_midway` the caller takes the gradients and goes on with the step, so they stay lazy."""
         if _passes.stack:
             _passes.stack[-1].deliver_now()
         with self._undo:
             _passes.stack.append(self)
             self._undo.callback(self._leave)
-            self._prepare(nodes, is_recorded, postpones)
+            self._prepare(nodes, is_recorded, postpones, is_midway)
             try:
                 yield
             except Exception as error:
@@ -75,7 +76,9 @@ class BackwardPass:
         for gradient in self._gradients.values():
             self._syncs.gradients.pop(gradient, None)
 
-    def _prepare(self, nodes: Sequence[Node], is_recorded: Callable[[Node], bool], postpones: bool) -> None:
+    def _prepare(
+        self, nodes: Sequence[Node], is_recorded: Callable[[Node], bool], postpones: bool, is_midway: bool
+    ) -> None:
         leaves: dict[Node, Gradient] = {}
         for node in nodes:
             leaf = autograd.accumulated_leaf(node)
@@ -83,7 +86,8 @@ class BackwardPass:
                 continue
             has_hooks = autograd.has_gradient_hooks(leaf) or any(autograd.node_hooks(node))
             gradient = Gradient(leaf, has_hooks, _grad.__get__(leaf) is None)
-            self._hook_first(leaf, functools.partial(self._arrive, gradient))
+            if has_hooks or not is_midway:
+                self._hook_first(leaf, functools.partial(self._arrive, gradient))
             if postpones and is_plain(leaf) and not dispatch.is_wrapper_class(type(leaf)):
                 leaves[node] = self._gradients[id(leaf)] = gradient
                 self._nodes[gradient] = node

@@ -4,7 +4,6 @@ They are recorded as any others are, on lazy tensors, but in a step of their own
 appends them is one node of autograd's graph.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -116,12 +115,17 @@ class Segment:
         seeds = [_placeholder(graph, Argument(_dense(each), False)) for each in ends]
         self.seeds = [each.lazy_storage.value for each in seeds]
         eager.peak = held = eager.bytes
+        self.trained: list[int] = []  # the arguments that get a gradient, in the order of eager mode
+        for position, each in enumerate(inputs):
+            if each.requires_grad:
+                each.register_hook(lambda _, position=position: self.trained.append(position))
         with torch.autocast(graph.budget.device.type, enabled=False):
             gradients = _gradients(ends, inputs, seeds)
         if not all(each is None or is_lazy(each) for each in gradients):
             raise CannotRepeat("a gradient of it cannot be deferred")
-        self.backward_bytes, self.is_trained = eager.peak - held, [each is not None for each in gradients]
-        found = [_result(graph, each) for each in gradients if each is not None]
+        self.backward_bytes = eager.peak - held
+        self.trained = [position for position in self.trained if gradients[position] is not None]
+        found = [_result(graph, gradients[position]) for position in self.trained]
 
         recording = Recording(graph)
         self.outputs = [replace(each, number=recording.same(each.number)) for each in results]
@@ -131,6 +135,8 @@ class Segment:
         )
         self.saved = sorted(set(self.backward.reads) - {seed.number for seed in self.seeds})
         self.forward = recording.part(0, length, [*self.saved, *(each.number for each in self.outputs)])
+        self.saved_arguments = [number for number in self.saved if number < len(inputs)]
+        self.saved_outputs = [at for at, each in enumerate(self.outputs) if each.number in self.saved]
         self.draws = self.forward.draws()
 
     def call(
@@ -138,7 +144,7 @@ class Segment:
     ) -> list[Any]:
         """`values` are those of `tensors`, which are its arguments. `states` are the generators' now."""
         call = _Call(self, step, scope, tensors, values, states)
-        outputs = _Appending.apply(call, *itertools.compress(tensors, self.is_trained))
+        outputs = _Appending.apply(call, *(tensors[position] for position in self.trained))
         for node in {each.grad_fn for each in outputs} - {None}:
             step.recorder.locations[autograd.sequence_number(node)] = Location(scope)
         rest = iter(outputs)
@@ -153,7 +159,7 @@ class Segment:
             with torch.autocast(*self._autocast, cache_enabled=False):
                 returned = self._module(*arguments)
         ends = [each for each in returned if isinstance(each, Tensor) and each.requires_grad]
-        trained = list(itertools.compress(aliases, self.is_trained))
+        trained = [aliases[position] for position in self.trained]
         return _gradients(ends, trained, [seed], create_graph=torch.is_grad_enabled())
 
 
@@ -179,7 +185,7 @@ class _Call:
         values: Sequence[Value],
         states: States,
     ) -> None:
-        self.segment, self._scope, self._tensors, self._inputs = segment, scope, tensors, values
+        self.segment, self._scope, self.tensors, self._inputs = segment, scope, tensors, values
         self._versions, self._states = list(map(version_of, tensors)), states
         self._saved: dict[int, Value] = {}
         step.graph.budget.eager.pass_through(segment.forward_bytes)
@@ -194,31 +200,27 @@ class _Call:
         for value in self._saved.values():
             value.owner().is_read = True
         outputs = tuple(each.tensor(graph, values) for each in segment.outputs)
-        for position, each in enumerate(self._tensors):  # eager mode may free one that it has not saved
+        for position, each in enumerate(self.tensors):  # eager mode may free one that it has not saved
             if type(each) is LazyTensor and position not in self._saved:
                 each.lazy_storage.take_eager_bytes()
         return outputs
 
-    def backward(self, seed: Tensor) -> list[Any]:
+    def backward(self, seed: Tensor, context: Any) -> list[Any]:
         owner: Any = self._storage.owner
         step = owner.successor()
         is_ordinary = is_plain(seed) and (type(seed) is LazyTensor or dispatch.has_own_memory(seed))
         if torch.is_grad_enabled() or dispatch.is_being_transformed() or not is_ordinary:
             self._require_unchanged(step)
-            return self.segment.differentiate_again(self._tensors, seed, self._states)
+            return self.segment.differentiate_again(self.tensors, seed, self._states)
         segment, graph, saved = self.segment, step.graph, self._saved
-        for position, tensor in enumerate(self._tensors):
-            if position in saved and version_of(tensor) != self._versions[position]:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace "
-                    f"operation: a {list(tensor.shape)} tensor that {self._scope} reads"
-                )
+        tensors = context.saved_tensors
         with graph.lock, step.suspended():
             graph.location = location = Location(self._scope, is_backward=True, is_gradient=True)
             is_own = all(each.tape == graph.tape.serial for each in saved.values())
             values = dict(
                 saved if is_own else zip(saved, graph.tape.adopt(list(saved.values())), strict=True)
             )
+            self._follow_writes(graph, values, tensors)
             values[segment.seeds[0].number] = _laid_out(graph, graph.value_of(seed), segment.seeds[0].meta)
             segment.backward.append(graph, values, location)
             graph.budget.eager.pass_through(segment.backward_bytes)
@@ -226,9 +228,21 @@ class _Call:
         step.recorder.run_ahead()
         return gradients
 
+    def _follow_writes(self, graph: Graph, values: dict[int, Value], tensors: Sequence[Any]) -> None:
+        """In eager mode the backward pass sees what has been written to a saved tensor, as through `data`."""
+        arguments = self.segment.saved_arguments
+        for number, tensor in zip(arguments, tensors, strict=False):
+            data = values[number].data
+            if not isinstance(data, Input) or data.is_copy:
+                _replace_if_alike(values, number, graph.value_of(tensor))
+        for position, tensor in zip(self.segment.saved_outputs, tensors[len(arguments) :], strict=True):
+            storage = tensor.lazy_storage
+            whole = graph.own(storage.value) if storage.real is None else graph.value_of(storage.real)
+            _replace_if_alike(values, self.segment.outputs[position].number, whole)
+
     def _require_unchanged(self, step: Step) -> None:
         """A write through `data` leaves the version as it was."""
-        for tensor, version, value in zip(self._tensors, self._versions, self._inputs, strict=True):
+        for tensor, version, value in zip(self.tensors, self._versions, self._inputs, strict=True):
             with step.suspended():
                 if isinstance(value.data, Input):
                     is_same = value.data.stands_for(tensor)
@@ -241,10 +255,19 @@ class _Call:
                 )
 
 
+def _replace_if_alike(values: dict[int, Value], number: int, value: Value) -> None:
+    if value.meta.is_like(values[number].meta):
+        values[number] = value
+
+
 class _Appending(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, call: _Call, *_trained: Tensor) -> tuple[Tensor, ...]:
         context.call, outputs = call, call.forward()
+        context.save_for_backward(
+            *(call.tensors[number] for number in call.segment.saved_arguments),
+            *(outputs[position] for position in call.segment.saved_outputs),
+        )
         kinds = zip(outputs, call.segment.outputs, strict=True)
         context.mark_non_differentiable(*(each for each, kind in kinds if not kind.requires_grad))
         context.set_materialize_grads(False)
@@ -257,7 +280,7 @@ class _Appending(torch.autograd.Function):
                 "Trying to backward through the graph a second time; specify retain_graph=True"
             )
         seed = next((each for each in given if each is not None), None)
-        gradients = [None] * len(call.segment.gradients) if seed is None else call.backward(seed)
+        gradients = [None] * len(call.segment.gradients) if seed is None else call.backward(seed, context)
         if not autograd.keeps_graph():
             context.call = None
         return None, *gradients

@@ -294,7 +294,10 @@ class Step:
                 without_collecting(),
                 torch.autograd.set_multithreading_enabled(False),
                 backward.over(
-                    nodes, self.has_recorded, postpones=accumulates and not creates_graph and is_plain_pass
+                    nodes,
+                    self.has_recorded,
+                    postpones=accumulates and not creates_graph and is_plain_pass,
+                    is_midway=is_outermost and is_plain_pass and not ends,
                 ),
                 self.recording(None),
             ):

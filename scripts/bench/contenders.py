@@ -34,7 +34,7 @@ class Job:
     labels: Tensor | None = None  # a language model's are its tokens
 
     def loss(self, model: Any = None) -> Tensor:
-        model = model or self.model
+        model = self.model if model is None else model
         if self.labels is None:
             return model(input_ids=self.inputs, labels=self.inputs).loss
         return F.cross_entropy(model(self.inputs), self.labels)
@@ -64,7 +64,7 @@ def _llama_with_lora() -> Job:
 def _vit() -> Job:
     import timm
 
-    size = {"img_size": 64, "patch_size": 8, "embed_dim": 96, "depth": 6, "num_classes": 100}
+    size: dict[str, Any] = {"img_size": 64, "patch_size": 8, "embed_dim": 96, "depth": 6, "num_classes": 100}
     return Job(
         timm.create_model("vit_tiny_patch16_224", **size),
         torch.randn(64, 3, 64, 64),

@@ -5,6 +5,7 @@ Every check measures eager mode too, in its own process, and gives its figures a
 
 import copy
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -73,7 +74,7 @@ class Job:
         with torch.device(device):
             self.model = hf.AutoModelForCausalLM.from_config(config, dtype=half_precision(device)).train()
             self.tokens = torch.randint(size.vocabulary, size.batch)
-        self.loss = lambda tokens: self.model(input_ids=tokens, labels=tokens).loss
+        self.loss: Callable[[Tensor], Any] = lambda tokens: self.model(input_ids=tokens, labels=tokens).loss
         self._in_float32 = self._gradients_in_float32()
         self.step()
         self.eager_seconds, self.eager_peak = seconds_of(self.step, device), self.peak()

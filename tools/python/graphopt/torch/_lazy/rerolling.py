@@ -102,7 +102,7 @@ class Rerolling:
         calls = [arguments_by_name(op, *node.arguments()) for node in nodes]
         given: dict[str, Any] = {}
         for name, first in calls[0].items():
-            items = tuple(call.get(name) for call in calls)
+            items: tuple[Any, ...] = tuple(call.get(name) for call in calls)
             if type(first) is Value and not (is_elementwise(op) and _is_broadcast(join, items, pieces[0])):
                 _require_same_rows(join, op, items, pieces)
                 given[name] = self._whole(join, items, depth - 1)

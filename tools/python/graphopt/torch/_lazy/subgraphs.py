@@ -88,8 +88,8 @@ class Recording:
                 end_run()
                 views = self._views_for(op.operands)
                 ops += [op, *views[::-1]]
-                needed |= (reads := self._reads(views, op.operands))
-                inner |= reads
+                needed |= self._reads(views, op.operands)
+                inner |= needed
             elif not op.is_view() and not inner.isdisjoint(op.results):
                 run.append(op)
                 inner |= self._reads(self._views_for(op.operands), op.operands)

@@ -283,7 +283,8 @@ class SyncPoints:
 
     def _next_gradient(self, batch: _Batch) -> None:
         graph, (gradient, number, meta) = self._graph, batch.gradients.popleft()
-        gradient.data = data = in_dim_order(batch.run.to_yield()[0], meta.order)
+        (data,) = batch.run.to_yield()
+        gradient.data = data = data if data.stride() == meta.stride else in_dim_order(data, meta.order)
         if gradient.has_hooks:  # they may update weights, which only the run should then hold
             for storage, _, _ in batch.given:
                 storage.assign(None)

@@ -7,27 +7,25 @@
 namespace graphopt::aten {
 namespace {
 
-using tiling::Call;
-
 constexpr std::int64_t kMean = 1;
 constexpr std::int64_t kSum = 2;
 
-std::int64_t reduction_of(Call call) { return call.op.get<std::int64_t>("reduction", kMean); }
+std::int64_t reduction_of(tiling::Call call) { return call.op.get<std::int64_t>("reduction", kMean); }
 
 /// Its terms are element by element, and are summed unless its result has their shape.
-void elementwise_loss(Call call, TilingRule& rule) {
+void elementwise_loss(tiling::Call call, TilingRule& rule) {
   rule.is_void |= reduction_of(call) == kMean;
   label_pointwise(rule);
 }
 
-void elementwise_loss_backward(Call call, TilingRule& rule) {
+void elementwise_loss_backward(tiling::Call call, TilingRule& rule) {
   elementwise_loss(call, rule);
   rule.linear = {{0}};
 }
 
 /// The type of a loss's terms, if they can be counted. In float16 their sum could overflow, and a gradient's
 /// share underflow.
-const Type* terms_of(Call call, Slot scores) {
+const Type* terms_of(tiling::Call call, Slot scores) {
   const std::vector<ValueId>& operands = call.op.operands;
   if (operands.size() < scores + 2 || call.op.results.size() != 1 ||
       std::count(operands.begin(), operands.begin() + scores + 2, kNone) > 0)
@@ -39,7 +37,7 @@ const Type* terms_of(Call call, Slot scores) {
 }
 
 // The kernel makes all terms before it adds them up, which a plan should see.
-bool loss_as_sum(Builder& builder, Call call) {
+bool loss_as_sum(Builder& builder, tiling::Call call) {
   const Type* type = terms_of(call, 0);
   if (type == nullptr || (reduction_of(call) != kMean && reduction_of(call) != kSum)) return false;
   Op terms{call.op.name, call.op.operands, builder.add_values({*type}), call.op.attributes};
@@ -55,7 +53,7 @@ bool loss_as_sum(Builder& builder, Call call) {
   return true;
 }
 
-bool gradient_of_mean_as_of_sum(Builder& builder, Call call) {
+bool gradient_of_mean_as_of_sum(Builder& builder, tiling::Call call) {
   const Type* type = terms_of(call, 1);
   if (type == nullptr || reduction_of(call) != kMean) return false;
   Op sum{call.op.name, call.op.operands, call.op.results, call.op.attributes};
@@ -67,13 +65,13 @@ bool gradient_of_mean_as_of_sum(Builder& builder, Call call) {
   return true;
 }
 
-void nll_loss_2d(Call call, TilingRule& rule) {
+void nll_loss_2d(tiling::Call call, TilingRule& rule) {
   rule.is_void |= reduction_of(call) == kMean;
   rule.label(reduction_of(call) == kSum ? "n.hw nhw" : "n.hw nhw - nhw");
   if (reduction_of(call) != kSum) rule.idle = {rule.result(1)};
 }
 
-void nll_loss_2d_backward(Call call, TilingRule& rule) {
+void nll_loss_2d_backward(tiling::Call call, TilingRule& rule) {
   const bool is_reduced = reduction_of(call) == kMean || reduction_of(call) == kSum;
   tiling::spelt(is_reduced ? "- n.hw nhw - - n.hw" : "nhw n.hw nhw - - n.hw", {{0}})(call, rule);
   rule.idle = {1};
@@ -82,7 +80,7 @@ void nll_loss_2d_backward(Call call, TilingRule& rule) {
 
 /// Its tensors have one rank, and it mixes elements along the axes of that attribute, or else the last.
 TilingRuleMaker along(const char* attribute) {
-  return [=](Call call, TilingRule& rule) {
+  return [=](tiling::Call call, TilingRule& rule) {
     std::vector<TensorIndex> places{0};
     for (TensorIndex place = rule.result(); place < rule.places(); ++place) places.push_back(place);
     label_alike(rule, places);

@@ -376,6 +376,21 @@ def test_a_traced_block_has_no_edge_to_an_argument_that_it_detaches():
     assert "is traced" in report(model).notes[-1]
 
 
+@pytest.mark.parametrize("name", ["1.0.weight", "1.1.weight"])
+@pytest.mark.parametrize(
+    "write", [lambda weight: weight.data.mul_(2), lambda weight: setattr(weight, "data", 2 * weight.data)]
+)
+def test_a_traced_block_sees_a_write_between_the_passes_as_eager_mode_does(name, write):
+    def loss(net):
+        result = net(X[:96])
+        write(net.get_parameter(name))
+        result.data.neg_()
+        return result.square().sum()
+
+    plain = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Tanh()) for _ in range(2)))
+    assert_as_eager(fit(copy.deepcopy(plain), "1GiB", compile=True), plain, loss)
+
+
 def test_a_traced_block_notices_a_change_to_what_it_has_saved():
     loss = small(model := twins()[0])
     with torch.no_grad():

@@ -15,6 +15,7 @@ import torch
 import graphopt
 from bench_scripts import run_script
 from forking import Crash, in_children
+from graphopt.torch._lazy import traces
 from training_scripts import phrases
 from training_scripts.generator import generate
 from training_scripts.judge import judge
@@ -34,6 +35,14 @@ def test_scripts_are_right():
         int, re.search(r"\((\d+) in less memory.*, (\d+) refused, 0 wrong", output).groups()
     )
     assert forced >= 0.4 * COUNT and refused <= 0.1 * COUNT, output
+
+
+def test_scripts_are_right_with_traced_blocks(monkeypatch):
+    monkeypatch.setattr(traces, "_SECONDS_TO_TRACE", 0)
+    outcomes = {
+        seed: judge(generate(seed, False), {"effort": 0.02}) for seed in range(FIRST, FIRST + 240, 40)
+    }
+    assert {seed: each.text for seed, each in outcomes.items() if each.verdict == "wrong"} == {}
 
 
 def unfitted(model, **_):

@@ -168,15 +168,12 @@ class _FittedCall:
 
 def _is_compiled(parts: list[nn.Module]) -> bool:
     """Whether the script has put `torch.compile` around the model, or on any part of it."""
-    calls = {
-        id(call): call
+    calls = (
+        call
         for module in parts
-        for call in (
-            vars(module).get("forward") or type(module).forward,
-            getattr(modules.replacement_call(module), "compiled", None),
-        )
-    }
-    return inductor.is_inside_torch_compile() or any(map(inductor.is_made_by_torch_compile, calls.values()))
+        for call in (module.forward, getattr(modules.replacement_call(module), "compiled", None))
+    )
+    return inductor.is_inside_torch_compile() or any(map(inductor.is_made_by_torch_compile, calls))
 
 
 def _is_fitted(module: nn.Module) -> bool:

@@ -94,6 +94,10 @@ class Input:
         base = self._base()  # after an assignment to its `data`, its version is of other memory
         return base is None or storage_id(base) == storage_id(self._data)
 
+    def is_left_by(self, tensor: Tensor) -> bool:
+        """Whether the tensor that it was made for has been given other memory, as by assigning `data`."""
+        return not self.is_copy and storage_id(self._data) != storage_id(tensor)
+
     def stands_for(self, tensor: Tensor) -> bool:
         """Whether it has the present contents of a tensor with the same place in memory as its own."""
         if not self.is_copy:

@@ -136,6 +136,7 @@ class Segment:
         self.saved = sorted(set(self.backward.reads) - {seed.number for seed in self.seeds})
         self.forward = recording.part(0, length, [*self.saved, *(each.number for each in self.outputs)])
         self.saved_arguments = [number for number in self.saved if number < len(inputs)]
+        self.read_directly = {number for key in graph.tape.keys[length:] for number in key[1:]}
         self.saved_outputs = [at for at, each in enumerate(self.outputs) if each.number in self.saved]
         self.draws = self.forward.draws()
 
@@ -233,7 +234,8 @@ class _Call:
         arguments = self.segment.saved_arguments
         for number, tensor in zip(arguments, tensors, strict=False):
             data = values[number].data
-            if not isinstance(data, Input) or data.is_copy:
+            is_itself = number in self.segment.read_directly  # a saved view stays with the old memory
+            if not isinstance(data, Input) or data.is_copy or (is_itself and data.is_left_by(tensor)):
                 _replace_if_alike(values, number, graph.value_of(tensor))
         for position, tensor in zip(self.segment.saved_outputs, tensors[len(arguments) :], strict=True):
             storage = tensor.lazy_storage
@@ -245,7 +247,7 @@ class _Call:
         for tensor, version, value in zip(self.tensors, self._versions, self._inputs, strict=True):
             with step.suspended():
                 if isinstance(value.data, Input):
-                    is_same = value.data.stands_for(tensor)
+                    is_same = value.data.stands_for(tensor) and not value.data.is_left_by(tensor)
                 else:
                     is_same = value.tape != step.graph.tape.serial or step.graph.value_of(tensor) is value
             if not is_same or version_of(tensor) != version:

@@ -20,7 +20,7 @@ from graphopt.torch._run.kernels import can_fuse, kernel_for
 from graphopt.torch._run.reader import ProgramReader
 from graphopt.torch._run.regions import BINDINGS, Lowering, Part, operands_of, results_of
 
-LEAST_BYTES = 2**16  # ops that make less are not worth the seconds that compiling takes
+LEAST_BYTES = 2**16  # ops that pass on less are not worth the seconds that compiling takes
 _MOST_OPS = 64
 _FLOATS = ("f16", "bf16", "f32", "f64")
 
@@ -86,9 +86,11 @@ class Fuser:
         yield from self.lowering.regions(plain, len(ops))
 
     def is_worth_fusing(self, start: int, end: int) -> bool:
+        """Fusion saves the traffic of what one op passes to another."""
         ops = [op for op in self.lowering.ops[start:end] if is_fusible(op)]
-        made = sum(bytes_of(self.types[name], self._bindings) for op in ops for name in results_of(op))
-        return len(ops) > 1 and made >= LEAST_BYTES
+        read = {self.lowering.owner(name) for op in ops for name in operands_of(op)}
+        passed = read.intersection(name for op in ops for name in results_of(op))
+        return sum(bytes_of(self.types[name], self._bindings) for name in passed) >= LEAST_BYTES
 
 
 class FusedRegion:

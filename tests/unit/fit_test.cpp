@@ -101,6 +101,15 @@ TEST_CASE("an in-place chain is replayed from its head, or offloaded at its end"
   CHECK(added_seconds(program, "fit{budget=4002 host_memory=5000}") == 0);
 }
 
+TEST_CASE("a result whose gradient the caller gives is not put off until the backward pass") {
+  const auto lowest_peak = [](std::string_view kind) {
+    const std::string text = "in x:10; {} s:10; y:1000 = f x; backward; a:2000 = d s; g:10 = e a; out y g";
+    return peak_of(rewritten(parse(fmt::format(fmt::runtime(text), kind)), "fit{budget=min}"));
+  };
+  CHECK(lowest_peak("in") == 2010);
+  CHECK(lowest_peak("gradient") == 3010);
+}
+
 TEST_CASE("the graph of long in-place chains grows linearly") {
   const auto edges = [](int length) {
     std::string text = "in x; state s; t0 = f x; u0 = view s&;";

@@ -78,7 +78,7 @@ Program read(const std::string& json) {
 
 Program parse(const std::string& text) {
   const std::map<std::string_view, std::string> kinds{
-      {"in", "data"}, {"param", "parameter"}, {"state", "state"}};
+      {"in", "data"}, {"param", "parameter"}, {"state", "state"}, {"gradient", "gradient"}};
   std::string statements = text;
   std::ranges::replace(statements, '\n', ';');
   std::vector<std::string> inputs;

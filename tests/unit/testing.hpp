@@ -25,7 +25,7 @@ constexpr unsigned scaled(unsigned count) {
 
 /// A prepared program from a short notation, with statements separated by `;` or lines:
 ///
-///     in x:100            an input of 100 bytes; also `param`, `state`
+///     in x:100            an input of 100 bytes; also `param`, `state`, `gradient`
 ///     h:50 = relu x       a pure op; a result is 100 bytes unless it says otherwise
 ///     = step_ w! g        `!` written, `+` a statistic, `~` shape only, `&` viewed by result 0
 ///     y = draw h @random  also @collective, @unknown, @selects, @fusible, @heavy, @scope=PATH, @seconds=X

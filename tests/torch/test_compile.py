@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import gc
 import random
 import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -364,6 +367,39 @@ def result(_, y):
 def test_tracing_is_not_seen_from_a_block_or_its_caller(block, go_on):
     plain = Stack(block, go_on)
     assert_as_eager(fit(copy.deepcopy(plain), "1GiB", compile=True), plain, small)
+
+
+def test_a_call_with_no_backward_pass_is_freed_if_a_block_is_added_to_its_argument():
+    model = fit(Stack(lambda linear, x: linear(x.tanh()), lambda x, y: x.add_(y)), "1GiB", compile=True)
+    batch = weakref.ref((x := X[:96].clone()).untyped_storage())
+    model(x)
+    del x
+    gc.collect()
+    assert batch() is None
+
+
+def test_the_hooks_of_a_traced_blocks_weights_run_in_eager_modes_order():
+    def order(net):
+        names = []
+        for name, each in net.named_parameters():
+            each.register_hook(lambda _, name=name: names.append(name))
+        torch.autograd.grad(small(net), list(net.parameters()))
+        return names
+
+    plain = nn.Sequential(*(nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))) for _ in range(2)))
+    assert order(fit(copy.deepcopy(plain), "1GiB", compile=True)) == order(plain)
+
+
+@pytest.mark.parametrize("is_on_another_thread", [False, True])
+def test_a_later_pass_into_traced_blocks_gives_ordinary_gradients(is_on_another_thread):
+    model, plain = fit(blocks(2), "1GiB", compile=True), blocks(2)
+    for net in (model, plain):
+        cut = (y := net(X[:96])).detach().requires_grad_()
+        cut.square().mean().backward()
+        with ThreadPoolExecutor() as pool:
+            pool.submit(y.backward, cut.grad).result() if is_on_another_thread else y.backward(cut.grad)
+    assert {type(each.grad) for each in model.parameters()} == {torch.Tensor}
+    torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (model, plain)))
 
 
 def test_a_traced_block_has_no_edge_to_an_argument_that_it_detaches():

@@ -208,6 +208,7 @@ def test_other_code_between_the_passes_is_not_disturbed():
             x.clone().remainder_(3),
             half.mul_(1e5 / 3).div_(1e4),
             1 - x,
+            torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.float(),)),
         )
 
     expected, loss = work(), fit(Net())(rows())

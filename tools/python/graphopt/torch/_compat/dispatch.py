@@ -30,6 +30,10 @@ _WRITE_KEY = torch._C._parse_dispatch_key(_WRITE_KEY_NAME)
 _WRITE_KEYS = torch._C.DispatchKeySet(_WRITE_KEY)
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 _library("_").fallback(torch.library.fallthrough_kernel, _WRITE_KEY_NAME)
+# Higher-order ops, such as `cond`, are dispatched in Python and ignore that fallback.
+torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_WRITE_KEY)
+for _op in torch._ops._higher_order_ops.values():
+    _op.fallthrough(_WRITE_KEY)
 
 without_torch_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 without_modes: Callable[[], AbstractContextManager[None]] = _disable_current_modes

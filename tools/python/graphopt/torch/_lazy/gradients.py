@@ -29,6 +29,7 @@ from graphopt.torch._lazy.tensor import LazyTensor, before_hooks, is_lazy
 
 Gradients = tuple[Tensor | None, ...]
 _grad = Tensor.grad
+_HIGHEST_SEQUENCE_NUMBER = 2**64 - 1
 
 
 class _Passes(threading.local):
@@ -107,6 +108,8 @@ class BackwardPass:
                 self._undo.enter_context(
                     node.register_prehook(functools.partial(self._before_python, is_recorded(node)))
                 )
+            if not postpones and getattr(node, "has_edges_in_order", False):
+                self._visit_leaves_in_order(node)
         others = {
             node: number
             for node in nodes
@@ -116,6 +119,13 @@ class BackwardPass:
             autograd.set_sequence_number(node, number + SEQUENCE_OFFSET)
             self._undo.callback(autograd.set_sequence_number, node, number)
         self._undo.enter_context(_watching_grad())
+
+    def _visit_leaves_in_order(self, node: Node) -> None:
+        """A traced block's leaves are ready at once, and all have the highest sequence number."""
+        for slot, (edge, _) in enumerate(node.next_functions):
+            if edge is not None and autograd.accumulated_leaf(edge) is not None:
+                self._undo.callback(autograd.set_sequence_number, edge, autograd.sequence_number(edge))
+                autograd.set_sequence_number(edge, _HIGHEST_SEQUENCE_NUMBER - slot)
 
     def _hook_first(self, leaf: Tensor, hook: Callable[[Tensor], Any]) -> None:
         self._undo.enter_context(leaf.register_hook(hook))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from graphopt._core.budgets import Budget
 from graphopt._core.executable import GraphoptError
@@ -19,6 +19,7 @@ from graphopt.torch._compat.tensors import is_plain, version_of
 from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.calls import Meta, Role, make_meta
 from graphopt.torch._lazy.draws import States
+from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.inputs import Input
 from graphopt.torch._lazy.limits import ModelState
@@ -145,7 +146,7 @@ class Segment:
     ) -> list[Any]:
         """`values` are those of `tensors`, which are its arguments. `states` are the generators' now."""
         call = _Call(self, step, scope, tensors, values, states)
-        outputs = _Appending.apply(call, *(tensors[position] for position in self.trained))
+        outputs = _Appending.apply(call, tensors, *(tensors[position] for position in self.trained))
         for node in {each.grad_fn for each in outputs} - {None}:
             step.recorder.locations[autograd.sequence_number(node)] = Location(scope)
         rest = iter(outputs)
@@ -186,9 +187,12 @@ class _Call:
         values: Sequence[Value],
         states: States,
     ) -> None:
-        self.segment, self._scope, self.tensors, self._inputs = segment, scope, tensors, values
+        self.segment, self._scope, self._inputs = segment, scope, values
+        with step.suspended(), torch.enable_grad():
+            self._tensors = [each if type(each) is nn.Parameter else _Alias.apply(each) for each in tensors]
         self._versions, self._states = list(map(version_of, tensors)), states
         self._saved: dict[int, Value] = {}
+        step.block_calls.add(self)
         step.graph.budget.eager.pass_through(segment.forward_bytes)
         # It counts what eager mode would have saved, and keeps the step alive.
         self._storage = step.graph.new_storage(None, segment.saved_bytes)
@@ -201,7 +205,7 @@ class _Call:
         for value in self._saved.values():
             value.owner().is_read = True
         outputs = tuple(each.tensor(graph, values) for each in segment.outputs)
-        for position, each in enumerate(self.tensors):  # eager mode may free one that it has not saved
+        for position, each in enumerate(self._tensors):  # eager mode may free one that it has not saved
             if type(each) is LazyTensor and position not in self._saved:
                 each.lazy_storage.take_eager_bytes()
         return outputs
@@ -210,9 +214,10 @@ class _Call:
         owner: Any = self._storage.owner
         step = owner.successor()
         is_ordinary = is_plain(seed) and (type(seed) is LazyTensor or dispatch.has_own_memory(seed))
-        if torch.is_grad_enabled() or dispatch.is_being_transformed() or not is_ordinary:
+        is_recorded = is_in_recorded_pass() and not dispatch.is_being_transformed()
+        if torch.is_grad_enabled() or not is_recorded or not is_ordinary:
             self._require_unchanged(step)
-            return self.segment.differentiate_again(self.tensors, seed, self._states)
+            return self.segment.differentiate_again(self._tensors, seed, self._states)
         segment, graph, saved = self.segment, step.graph, self._saved
         tensors = context.saved_tensors
         with graph.lock, step.suspended():
@@ -244,7 +249,7 @@ class _Call:
 
     def _require_unchanged(self, step: Step) -> None:
         """A write through `data` leaves the version as it was."""
-        for tensor, version, value in zip(self.tensors, self._versions, self._inputs, strict=True):
+        for tensor, version, value in zip(self._tensors, self._versions, self._inputs, strict=True):
             with step.suspended():
                 if isinstance(value.data, Input):
                     is_same = value.data.stands_for(tensor) and not value.data.is_left_by(tensor)
@@ -262,12 +267,29 @@ def _replace_if_alike(values: dict[int, Value], number: int, value: Value) -> No
         values[number] = value
 
 
+class _Alias(torch.autograd.Function):
+    """Has a tensor's memory, version and present place in the graph, and unlike a view does not hold it.
+
+    After `x += block(x)`, x holds the block's node, and no collector frees a cycle through autograd's graph.
+    """
+
+    @staticmethod
+    def forward(_: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class _Appending(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, call: _Call, *_trained: Tensor) -> tuple[Tensor, ...]:
-        context.call, outputs = call, call.forward()
+    def forward(
+        context: Any, call: _Call, tensors: Sequence[Tensor], *_trained: Tensor
+    ) -> tuple[Tensor, ...]:
+        context.call, context.has_edges_in_order, outputs = call, True, call.forward()
         context.save_for_backward(
-            *(call.tensors[number] for number in call.segment.saved_arguments),
+            *(tensors[number] for number in call.segment.saved_arguments),
             *(outputs[position] for position in call.segment.saved_outputs),
         )
         kinds = zip(outputs, call.segment.outputs, strict=True)
@@ -285,7 +307,7 @@ class _Appending(torch.autograd.Function):
         gradients = [None] * len(call.segment.gradients) if seed is None else call.backward(seed, context)
         if not autograd.keeps_graph():
             context.call = None
-        return None, *gradients
+        return None, None, *gradients
 
 
 def _placeholder(graph: Graph, argument: Argument) -> Any:

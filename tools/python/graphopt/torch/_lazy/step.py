@@ -40,7 +40,11 @@ _thread = _Thread()
 
 def live_steps() -> list["Step"]:
     steps = filter(None, (ref() for ref in _thread.steps))
-    return [step for step in steps if step.is_open or step.unvisited or step.graph.lazy_storages()]
+    return [
+        step
+        for step in steps
+        if step.is_open or step.unvisited or step.block_calls or step.graph.lazy_storages()
+    ]
 
 
 def open_step() -> "Step | None":
@@ -86,6 +90,7 @@ class Step:
         self._first_call: list[weakref.ref[Storage]] | None = None  # the storages that it has left
         self._calls_without_graph = 0
         self.unvisited = 0  # nodes of its calls' results that no backward pass has reached
+        self.block_calls = weakref.WeakSet[Any]()  # of traced blocks, while a backward pass may come for them
         self._size = 0  # of the budget, when the last sync point was planned
         _thread.steps = [*map(weakref.ref, live_steps()), weakref.ref(self)]
 

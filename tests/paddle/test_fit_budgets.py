@@ -42,6 +42,7 @@ def assert_same_step(layer, plain, loss):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5 * theirs.abs().max().item())
 
 
+@pytest.mark.idle_cores
 def test_calls_that_await_one_backward_pass_keep_to_the_budget_from_the_first_step():
     budget, batches = 56 * MIB, paddle.randn([3, 4096, 64]).unbind()  # one call fits, and two do not
     plain, layer = Stack(), fit(Stack(), budget, **QUICK)
@@ -67,6 +68,7 @@ def test_an_earlier_call_is_planned_anew_to_leave_room_for_a_later_ones_gradient
     assert report(layer).peak_after + 3 * MIB <= 20 * MIB < alone + 3 * MIB  # which the gradients take
 
 
+@pytest.mark.idle_cores
 def test_a_step_that_grows_on_the_same_batch_is_planned():
     budget, x = 24 * MIB, paddle.randn([4096, 64])
     layer = fit(Stack(), budget, **QUICK)
@@ -87,6 +89,7 @@ def test_a_loss_beyond_the_budget_is_refused_unless_it_is_another_layers():
     nn.Sequential(layer, wide)(x).square().mean().backward()
 
 
+@pytest.mark.idle_cores
 def test_one_plan_serves_other_lengths_within_the_budget():
     def llama():
         paddle.seed(0)

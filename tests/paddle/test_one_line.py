@@ -51,6 +51,7 @@ def step_peak(layer, loss, enough=float("inf")):
     return lowest_peak(lambda: loss().backward(), enough, lambda: layer.clear_gradients(set_to_zero=False))
 
 
+@pytest.mark.idle_cores
 @pytest.mark.parametrize("name", JOBS)
 def test_a_model_keeps_its_gradients_and_buffers_within_the_budget(name):
     plain, fitted = make_job(name, is_small=True), make_job(name, is_small=True)
@@ -91,6 +92,7 @@ def test_training_follows_eager_mode_through_other_shapes_and_an_overflow(capsys
     assert capsys.readouterr().err.count("graphopt: peak") == 1
 
 
+@pytest.mark.idle_cores
 def test_tiles_go_below_what_recomputing_reaches(tmp_path):
     class Head(nn.Layer):
         def __init__(self):

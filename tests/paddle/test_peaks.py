@@ -25,6 +25,7 @@ def save(prefix, layer, shape):
     return graphopt.paddle.save(prefix, layer, loss, optimizer, [InputSpec(shape, name="x")])
 
 
+@pytest.mark.idle_cores
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
@@ -48,6 +49,7 @@ def test_the_known_large_cases_are_modelled_and_warned_of(tmp_path, make, shape)
     assert "scratch is estimated" in report["passes"][0]["warnings"][0]
 
 
+@pytest.mark.idle_cores
 @pytest.mark.parametrize("name", OPEN_MODELS)
 def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
     model = OPEN_MODELS[name]
@@ -60,6 +62,7 @@ def test_a_peak_is_predicted_with_an_open_batch_and_length(tmp_path, name):
     assert predicted / 2 <= lowest_peak(step, late / 0.9, step) <= late / 0.9
 
 
+@pytest.mark.idle_cores
 def test_a_profile_changes_nothing_and_makes_a_budget_hold(tool):
     """The gradient of a layer norm takes twice its operand, which only a profile knows."""
     layer = nn.Sequential(

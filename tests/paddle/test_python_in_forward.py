@@ -119,6 +119,7 @@ def test_training_follows_eager_mode(function, most_plans):
             np.testing.assert_allclose(each[name], wanted[name], rtol=1e-4, atol=1e-6, err_msg=name)
 
 
+@pytest.mark.idle_cores
 def test_the_budget_holds_when_the_data_takes_the_longer_way():
     class Deep(nn.Layer):
         def __init__(self):

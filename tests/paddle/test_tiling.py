@@ -12,6 +12,7 @@ from paddle_memory import lowest_peak, working_peaks
 from stock_paddle import train
 
 
+@pytest.mark.idle_cores
 def test_a_language_model_trains_in_a_quarter_of_its_peak(tool):
     model = paddle_models.build(lambda: paddle_models.transformer(4, 128, 32, 2, words=16_000))
     prefix = tool.folder / "model"
@@ -73,6 +74,7 @@ def save_open(prefix, layer, loss, x, y):
     return graphopt.paddle.save(prefix, layer, loss, optimizer, [x], [y])
 
 
+@pytest.mark.idle_cores
 @pytest.mark.parametrize("shape", [[None, None], [8, None], [None, 32]])
 def test_a_model_with_open_dimensions_is_tiled_for_any_batch(tool, shape):
     prefix, tiled = tool.folder / "model", tool.folder / "out.json"

@@ -65,6 +65,7 @@ def test_training_moves_every_parameter_and_buffer(subjects):
         assert not np.array_equal(tensor.numpy(), subject.expected[tensor.name]), tensor.name
 
 
+@pytest.mark.idle_cores
 def test_recompute_halves_the_transformers_measured_peak_as_predicted(subjects, tmp_path):
     subject = subjects("transformer")
     graphopt.rewrite(subject.path, tmp_path / "out.json", "recompute")
@@ -76,6 +77,7 @@ def test_recompute_halves_the_transformers_measured_peak_as_predicted(subjects, 
     assert measured[1] <= measured[0] / 2
 
 
+@pytest.mark.idle_cores
 def test_the_transformer_fitted_to_35_percent_measures_within_a_tenth_of_that(subjects, tmp_path):
     subject = subjects("transformer")
     report = graphopt.rewrite(subject.path, tmp_path / "out.json", "fit{budget=35%}")
@@ -85,6 +87,7 @@ def test_the_transformer_fitted_to_35_percent_measures_within_a_tenth_of_that(su
     assert_same_bits(train(tmp_path / "out.json", subject.state, subject.batches), subject.expected)
 
 
+@pytest.mark.idle_cores
 def test_fences_alone_hold_clones_back(subjects, tmp_path):
     """With no flag set, Paddle runs any op whose operands are ready."""
     subject = subjects("transformer")

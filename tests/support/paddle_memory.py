@@ -1,5 +1,6 @@
 """Measures memory by Paddle's own allocator statistics."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping
 
@@ -13,6 +14,7 @@ MIB = 2**20
 
 def peak_of(work: Callable[[], object]) -> int:
     """The most bytes allocated above what was resident when `work` began."""
+    gc.collect()
     time.sleep(0.05)  # Paddle frees on another thread; let it finish with the last step
     core.host_memory_stat_reset_peak_value("Allocated", 0)
     resident: int = core.host_memory_stat_current_value("Allocated", 0)

@@ -392,13 +392,16 @@ def test_the_hooks_of_a_traced_blocks_weights_run_in_eager_modes_order():
 
 @pytest.mark.parametrize("is_on_another_thread", [False, True])
 def test_a_later_pass_into_traced_blocks_gives_ordinary_gradients(is_on_another_thread):
-    model, plain = fit(blocks(2), "1GiB", compile=True), blocks(2)
+    plain = nn.Sequential(*Stack(lambda linear, x: linear(x.tanh()), result).children())
+    model, kinds = fit(copy.deepcopy(plain), "1GiB", compile=True), set()
+    for each in model.parameters():
+        each.register_hook(lambda gradient: kinds.add(type(gradient)))
     for net in (model, plain):
         cut = (y := net(X[:96])).detach().requires_grad_()
         cut.square().mean().backward()
         with ThreadPoolExecutor() as pool:
             pool.submit(y.backward, cut.grad).result() if is_on_another_thread else y.backward(cut.grad)
-    assert {type(each.grad) for each in model.parameters()} == {torch.Tensor}
+    assert kinds == {torch.Tensor}
     torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (model, plain)))
 
 

@@ -99,6 +99,7 @@ def _collect(generation: int) -> None:
 
 def run_script(script: Script, fit: Callable[[nn.Module], nn.Module]) -> Run:
     run = Run()
+    _collect(1)  # or the garbage of earlier code would be freed during the run, and lower its figures
     # Once PyTorch's OpInfo samples are imported, it forbids assigning a backend's flag.
     with torch.backends.__allow_nonbracketed_mutation(), _fresh_settings(run), metering() as run.usage:
         names = toolkit.names(run.witness, fit)

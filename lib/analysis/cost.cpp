@@ -32,7 +32,7 @@ Precision precision_of(const Program& program, const Op& op) {
   return op.facts.uses_tf32 ? Precision::TF32 : Precision::F32;
 }
 
-// Simulates two queues: one for kernels, and one for transfers.
+// Simulates three queues: one for kernels, and one for each direction of the link.
 double seconds_with_overlap(const Program& program, const Device& device) {
   const Storages storages(program);
 
@@ -45,15 +45,19 @@ double seconds_with_overlap(const Program& program, const Device& device) {
   std::vector<double> ready_at(storages.all.size());
   std::vector<double> copied_at(storages.all.size());
   double now = 0;
-  double link_free_at = 0;
+  double to_host_free_at = 0;
+  double to_device_free_at = 0;
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     const double seconds = cost_of(program, op, device).seconds;
     if (op.facts.is_transfer()) {
-      link_free_at = std::max(now, link_free_at) + seconds;
-      for (const StorageId storage : storages.of_value[op.results[0]]) ready_at[storage] = link_free_at;
-      if (op.facts.kind == OpKind::ToHost)
-        for_each_read(op, [&](StorageId storage) { copied_at[storage] = link_free_at; });
+      double& free_at = op.facts.leaves_device() ? to_host_free_at : to_device_free_at;
+      for_each_read(op, [&](StorageId storage) { free_at = std::max(free_at, ready_at[storage]); });
+      free_at = std::max(now, free_at) + seconds;
+      const ValueId target = op.facts.kind == OpKind::Store ? op.operands[1] : op.results[0];
+      for (const StorageId storage : storages.of_value[target]) ready_at[storage] = free_at;
+      for (const StorageId storage : storages.of_value[op.operands[0]])
+        copied_at[storage] = op.facts.leaves_device() ? free_at : 0;
     } else {
       for_each_read(op, [&](StorageId storage) { now = std::max(now, ready_at[storage]); });
       now += seconds;
@@ -62,7 +66,7 @@ double seconds_with_overlap(const Program& program, const Device& device) {
       if (storages.last_read[storage] == id) now = std::max(now, copied_at[storage]);
     });
   }
-  return std::max(now, link_free_at);
+  return std::max({now, to_host_free_at, to_device_free_at});
 }
 
 }  // namespace
@@ -104,7 +108,9 @@ static Cost modelled_cost(const Program& program, const Op& op, const Device& de
   }
   Cost cost{.flops = op.facts.flops * op.facts.flops_growth};
   if (op.facts.is_transfer()) {
-    cost.link_bytes = written;
+    cost.link_bytes = op.facts.kind == OpKind::Store
+                          ? static_cast<double>(program.device_bytes_of(op.operands[0]))
+                          : written;
   } else {
     cost.memory_bytes = op.facts.bytes ? *op.facts.bytes * op.facts.bytes_growth : read + written;
   }

@@ -181,6 +181,9 @@ class Numberer {
       define(op.results[0], read_operand(op.results[0]));
     } else if (op.facts.kind == OpKind::SaveGenerator) {
       for (const ValueId result : op.results) define(result, numbering_.generator);
+    } else if (op.facts.kind == OpKind::Store) {
+      const TermId stored = read_operand(op.operands[0]);
+      write(op.operands[1], 1, make(Kind::Call, terms_.label_of("a store"), std::array{stored}));
     } else if (copy == CopyKind::Known || (copy == CopyKind::Declared && options_.assumes_copies)) {
       define(op.results[0], read(op.operands[0]));
     } else {

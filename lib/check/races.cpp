@@ -23,7 +23,7 @@ std::string find_race(const Program& program) {
       }
     });
     if (!op.facts.needs_wait) continue;
-    const ValueId on_device = op.facts.kind == OpKind::ToHost ? op.operands[0] : op.results[0];
+    const ValueId on_device = op.facts.leaves_device() ? op.operands[0] : op.results[0];
     for (const StorageId storage : storages.of_value[on_device]) transfer_of[storage] = id;
   }
   const OpId pending = transfer_of.empty() ? kNone : std::ranges::min(transfer_of);

@@ -62,7 +62,7 @@ void report_plan(const Program& source, const Program& program, const FitDriver:
   } else {
     if (tiles != nullptr)
       result.log.notes.emplace_back("nothing is tiled, as no tiling that was tried would save time");
-    bound = cost_of(program, settings.device).seconds - seconds + plan.least_seconds;
+    if (!program.streams()) bound = cost_of(program, settings.device).seconds - seconds + plan.least_seconds;
   }
   const double added = plan.best.seconds - seconds;  // in another order, a sum rounds differently
   summarize_plan(source, plan.best.program, seconds, added > 1e-12 * seconds ? added : 0, bound, result.log);
@@ -94,7 +94,9 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   std::optional<Program> in_place = write_in_place(input);
   const Program& unplanned = in_place ? *in_place : input;
 
-  Fitter fitter(program, pinned.program ? nullptr : &unplanned, pinned, settings, options);
+  // Even if it fits as it is, only a plan makes its transfers overlap.
+  Fitter fitter(program, pinned.program || program.streams() ? nullptr : &unplanned, pinned, settings,
+                options);
   const bool is_lowest = options.budget.kind == BudgetKind::Lowest;
   FitOutcome outcome =
       is_lowest ? fitter.lowest()

@@ -40,6 +40,7 @@ FitDriver::FitDriver(const Program& program, const Pinned& pinned, const PassSet
       has_margins_(options.margins),
       host_bytes_(host_bytes),
       overlaps_transfers_(framework_of(program).overlaps_transfers()),
+      streams_(program.streams()),
       problem_(build_pinned_problem(program, pinned, settings.device)),
       graph_(plan::build_graph(problem_, host_bytes > 0)),
       first_(plan::hoist_frees(graph_)) {}
@@ -62,6 +63,12 @@ std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget)
   const std::int64_t room = budget - graph_.reserved;
   const plan::Plan start = plan::cut_peaks(graph_, first_, room);
   std::vector<Strategy> strategies{{{room}, 0, start}};
+  if (streams_) {
+    plan::TransferModel link = transfers(0.9);
+    link.host_bytes = 0;
+    strategies[0].goal.transfers = link;
+    strategies.push_back({{room - room / 8, link}, room / 8, start});
+  }
   if (host_bytes_ == 0) return strategies;
   if (!overlaps_transfers_) {
     strategies.push_back({{room, transfers(0)}, 0, start});
@@ -71,13 +78,15 @@ std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget)
   // that.
   for (const auto& [share, headroom] : {std::pair(0.9, std::int64_t{0}), {0.6, room / 64}, {0.9, room / 16}})
     strategies.push_back({{room - headroom, transfers(share)}, headroom, start});
-  strategies[1].goal.transfers.only_long_waits = true;  // it has no headroom in which to fetch early
+  strategies[strategies.size() - 3].goal.transfers.only_long_waits =
+      true;  // it has no headroom in which to fetch early
   return strategies;
 }
 
 AppliedPlan FitDriver::apply_plan(const plan::Plan& plan, std::int64_t budget, std::int64_t headroom) const {
-  const plan::Order order = plan::tidy(graph_, plan.order, std::max(budget, plan.peak));
-  const bool overlaps = host_bytes_ > 0 && overlaps_transfers_;
+  const plan::Order order =
+      plan::tidy(graph_, plan.order, streams_ ? first_ : graph_.program_order(), std::max(budget, plan.peak));
+  const bool overlaps = (host_bytes_ > 0 || streams_) && overlaps_transfers_;
   AppliedPlan applied{.schedule = overlaps
                                       ? plan::overlap_transfers(problem_, graph_, order, budget + headroom,
                                                                 1 / settings_.device.link_bytes_per_second)
@@ -182,7 +191,7 @@ const FitDriver::Result& FitDriver::lowest() {
   // The graph is only a model of the program, and must not make it worse than it is.
   const Program as_it_is = write_in_place(program_).value_or(program_);
   const Memory memory = measure_memory(as_it_is);
-  if (memory.peak <= lowest_->best.memory.peak) {
+  if (memory.peak <= lowest_->best.memory.peak && !streams_) {
     lowest_ = Result{{as_it_is, {}, memory, cost_of(as_it_is, settings_.device).seconds}};
     for (OpId id = 0; id < program_.op_count(); ++id)
       lowest_->best.schedule.push_back({plan::Step::Kind::Run, id});

@@ -69,6 +69,7 @@ class FitDriver {
   bool has_margins_;
   std::int64_t host_bytes_;
   bool overlaps_transfers_;
+  bool streams_;
   plan::Problem problem_;
   plan::Graph graph_;
   plan::Order first_;  ///< The runs alone.

@@ -46,7 +46,7 @@ bool is_built_in(const Op& op) {
 }
 
 bool copies(const Op& op) {
-  return is_op(op, "graphopt.", {"copy", "to_host", "to_device"}) ||
+  return is_op(op, "graphopt.", {"copy", "to_host", "to_device", "fetch"}) ||
          is_op(op, "aten.", {"clone", "_to_copy", "alias", "detach", "contiguous", "lift_fresh_copy"}) ||
          is_op(op, "pd_op.", {"assign", "memcpy", "memcpy_d2h", "memcpy_h2d", "unsqueeze_"});
 }

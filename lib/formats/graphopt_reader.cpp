@@ -95,6 +95,8 @@ Facts read_facts(Node node) {
   if (facts.kind == OpKind::Copy && !facts.writes.empty()) facts.kind = OpKind::Other;
   for (const Node view : node.items("views"))
     facts.views.push_back({read_slot(view["result"]), read_slot(view["operand"])});
+  for (const Node reuse : node.items("reuses"))
+    facts.reuses.push_back({read_slot(reuse["result"]), read_slot(reuse["operand"])});
   for (const Node order : node.items("dim_orders")) facts.dim_orders.push_back(order.integers());
   return facts;
 }

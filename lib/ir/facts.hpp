@@ -37,6 +37,7 @@ enum class OpKind : std::uint8_t {
   Copy,           ///< Result 0 is operand 0 in new storage.
   ToHost,         ///< A copy into host memory.
   ToDevice,       ///< A copy back from it.
+  Store,          ///< Copies operand 0 over operand 1, which is an input that is not on the device.
   Wait,           ///< Holds operand 0, and later ops, until any transfer from or into it has ended.
   Fence,          ///< Does nothing, but later readers of operand 0 wait for it.
   Assert,         ///< Ends the step if a condition fails, and otherwise does nothing.
@@ -89,6 +90,7 @@ struct Facts {
   bool is_in_test_mode = false;
   bool uses_tf32 = false;   ///< It multiplies float32 operands on tensor cores.
   bool needs_wait = false;  ///< Of a transfer: only a `Wait` op orders later ops after it.
+  bool streams = false;     ///< Of a transfer: its other end is an input that is kept off the device.
   Slot first_member = 0;
   Slot mask = kNone;  ///< Of a random op: the result from which result 0 can be rebuilt without drawing.
   bool replayable = false;           ///< Of a random op: the same generator state gives the same results.
@@ -114,8 +116,11 @@ struct Facts {
     return has(next_statistics, result) || is_statistic(viewed_by(result));
   }
   [[nodiscard]] bool reads_contents(Slot operand) const { return !has(shape_only, operand); }
-  [[nodiscard]] bool is_transfer() const { return kind == OpKind::ToHost || kind == OpKind::ToDevice; }
-  [[nodiscard]] bool is_copy() const { return kind == OpKind::Copy || is_transfer(); }
+  [[nodiscard]] bool leaves_device() const { return kind == OpKind::ToHost || kind == OpKind::Store; }
+  [[nodiscard]] bool is_transfer() const { return leaves_device() || kind == OpKind::ToDevice; }
+  [[nodiscard]] bool is_copy() const {
+    return kind == OpKind::Copy || kind == OpKind::ToHost || kind == OpKind::ToDevice;
+  }
 
   /// The operand whose storage `result` shares, or kNone.
   [[nodiscard]] Slot viewed_by(Slot result) const {

@@ -184,6 +184,9 @@ struct Program {
   }
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(ops.size()); }
 
+  /// Whether it fetches or stores inputs that are kept off the device.
+  [[nodiscard]] bool streams() const { return std::ranges::any_of(ops, &Facts::streams, &Op::facts); }
+
   /// One more than the highest GPU of any value.
   [[nodiscard]] std::size_t gpu_count() const;
 

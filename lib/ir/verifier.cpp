@@ -16,6 +16,10 @@ void verify_slots(const Op& op) {
     if (slot >= op.results.size()) fail("its '{}' fact names result {}, which it does not have", fact, slot);
   };
   const Facts& facts = op.facts;
+  for (const Alias reuse : facts.reuses) {
+    result(reuse.result, "reuses");
+    operand(reuse.operand, "reuses");
+  }
   for (const Alias view : facts.views) {
     result(view.result, "views");
     operand(view.operand, "views");
@@ -61,6 +65,9 @@ void verify_kind(const Program& program, const Op& op) {
     }
     return;
   }
+  if (facts.kind == OpKind::Store && (op.operands.size() != 2 || std::ranges::count(op.operands, kNone) > 0 ||
+                                      !op.results.empty() || !program.values[op.operands[1]].is_input()))
+    fail("it takes a value and an input, and has no result");
   const bool needs_first = facts.is_copy() || facts.kind == OpKind::Unpack || facts.kind == OpKind::Fence ||
                            facts.kind == OpKind::OnesLike || facts.kind == OpKind::Reshape;
   if (!needs_first) return;

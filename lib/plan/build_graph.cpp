@@ -150,6 +150,7 @@ class GraphBuilder {
 
   ActionId add_action(Action action, Ids reads, Ids makes, Ids after, Ids clones = {}) {
     action.allocates = action.scratch;
+    if (!action.is_fetch()) action.link = problem_.nodes[action.step.id].link;
     for (const BufferId buffer : makes) action.allocates += graph_.buffers[buffer].bytes;
     GRAPHOPT_ASSERT(action.allocates >= 0);
     graph_.actions.push_back(action);

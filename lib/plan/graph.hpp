@@ -23,9 +23,11 @@ struct Action {
   double seconds = 0;
   std::int64_t allocates = 0;  ///< Its buffers and its scratch.
   std::int64_t scratch = 0;    ///< Less the operand's bytes that an in-place run takes over.
+  LinkBytes link;
 
   [[nodiscard]] bool is_run() const { return step.kind == Step::Kind::Run; }
   [[nodiscard]] bool is_fetch() const { return step.kind == Step::Kind::Fetch; }
+  [[nodiscard]] bool copies_to_device() const { return is_fetch() || link.fetched > 0; }
 };
 
 struct Buffer {

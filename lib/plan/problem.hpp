@@ -37,12 +37,19 @@ struct Read {
   OpId intact_until = kNone;  ///< The first op, from the reader on, that overwrites it.
 };
 
+/// What is streamed from or to an input that is kept off the device. It runs beside the kernels.
+struct LinkBytes {
+  std::int64_t fetched = 0;
+  std::int64_t stored = 0;
+};
+
 struct Node {
   enum class Role : std::uint8_t { Computes, DeclaresInput, Packs } role = Role::Computes;
   std::vector<Read> reads;  ///< Operands whose contents it needs, with tuples opened.
   std::vector<ValueId> results;
   double seconds = 0;
   std::int64_t scratch_bytes = 0;  ///< What its kernel holds while it runs.
+  LinkBytes link;
   Fusion fusion = Fusion::Other;
   bool is_random = false;
 

@@ -71,7 +71,7 @@ class Rewriter {
       case Step::Kind::Run: return run(step.id);
       case Step::Kind::Replay: return replay(step.id);
       case Step::Kind::Offload: on_host_[step.id] = transfer(latest_[step.id], Copy::ToHost); return;
-      case Step::Kind::Wait: return wait(step.id);
+      case Step::Kind::Wait: return wait(latest_[step.id]);
       case Step::Kind::Fetch: latest_[step.id] = transfer(on_host_[step.id], Copy::ToDevice); return;
     }
   }
@@ -104,6 +104,12 @@ class Rewriter {
       state->second = save_generator(op);
     new_position_[id] = builder_.program().op_count();
     builder_.append(op, operands);
+    overlap_if_streaming();
+  }
+
+  void overlap_if_streaming() {
+    Op& op = builder_.op(builder_.program().op_count() - 1);
+    if (op.facts.streams) op.set({"overlap", true});
   }
 
   void replay(OpId id) {
@@ -131,6 +137,7 @@ class Rewriter {
         if (problem_.tensors[original].replayable) latest_[original] = result;
       }
       builder_.append(std::move(op));
+      overlap_if_streaming();
     }
     for (OpId added = first; added < builder_.program().op_count(); ++added)
       mark_clone(id, builder_.op(added));

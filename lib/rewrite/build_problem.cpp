@@ -1,5 +1,7 @@
 #include "rewrite/build_problem.hpp"
 
+#include <utility>
+
 #include "frameworks/prepare.hpp"
 #include "ir/storages.hpp"
 
@@ -150,11 +152,20 @@ class ProblemBuilder {
       });
     });
     for (Slot slot = 0; slot < op.results.size(); ++slot) add_result(id, slot);
+    if (op.facts.streams) put_on_link(op, node);
     if (!node.replay.possible) return;
     if (op.facts.mask != kNone) return replay_from_mask(op, id);
     if (op.facts.generator == kNone) node.replay.state_bytes = op.facts.generator_bytes;
     for (const Slot slot : op.facts.statistics)
       node.replay.scratch_bytes += op.facts.may_write(slot) ? program_.bytes_of(op.operands[slot]) : 0;
+  }
+
+  // The search adds the time for which the link is too busy. A minimum cut sees only the replay's own.
+  void put_on_link(const Op& op, plan::Node& node) {
+    constexpr double kExposedShare = 1.0 / 16;
+    (op.facts.leaves_device() ? node.link.stored : node.link.fetched) = program_.bytes_of(op.operands[0]);
+    node.replay.seconds = kExposedShare * std::exchange(node.seconds, 0);
+    for (const ValueId result : op.results) problem_.tensors[result].copyable = false;
   }
 
   void add_result(OpId id, Slot slot) {
@@ -223,7 +234,7 @@ std::string_view obstacle_to_replay(const Program& program, const Op& op) {
     case Effect::Pure: break;
   }
   if (op.facts.kind == OpKind::Select) return "it selects by comparing values";
-  if (op.facts.is_transfer()) return "it is a transfer";
+  if (op.facts.leaves_device() || (op.facts.is_transfer() && !op.facts.streams)) return "it is a transfer";
   if (op.metadata.keep) return "it is marked to be kept";
   for (const ValueId result : op.results) {
     if (program.values[result].persistent) return "its result is persistent";

@@ -137,7 +137,7 @@ void order_forward_effects(const Program& program, OpId backward_begin, std::vec
       is_seen |= std::ranges::count(op.facts.writes, slot) > 0 && !op.facts.is_statistic(slot) &&
                  storages.all[storage].defined_at == kNone;
     });
-    if (is_seen) follow(all[id], std::exchange(last, id));
+    if (is_seen && !op.facts.streams) follow(all[id], std::exchange(last, id));
   }
   for (OpId id = backward_begin; id < program.op_count(); ++id) {
     if (computes(program.ops[id])) follow(all[id], last);
@@ -147,7 +147,7 @@ void order_forward_effects(const Program& program, OpId backward_begin, std::vec
 // Clones and fetches that are in the program already were put in the backward pass on purpose.
 void order_earlier_rewrites(const Program& program, OpId backward_begin, std::vector<Dependencies>& all) {
   const auto is_added = [](const Op& op) {
-    return op.metadata.recomputed || op.facts.kind == OpKind::ToDevice;
+    return op.metadata.recomputed || (op.facts.kind == OpKind::ToDevice && !op.facts.streams);
   };
   OpId first_own = kNone;
   for (OpId id = backward_begin; id < program.op_count(); ++id) {

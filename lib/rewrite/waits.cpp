@@ -62,7 +62,7 @@ class WaitPlacer {
       if (facts.may_write(slot)) wait(offloads_, storage);
     });
     builder_.append(op);
-    if (facts.kind == OpKind::ToHost) offloads_[storage_of(op.operands[0])] = op.operands[0];
+    if (facts.leaves_device()) offloads_[storage_of(op.operands[0])] = op.operands[0];
     if (facts.kind == OpKind::ToDevice) {
       const StorageId target = storage_of(op.results[0]);
       fetches_[target] = op.results[0];

@@ -55,7 +55,7 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
     }
     plan::Order order = plan::Timeline::order_of(timeline.steps());
     REQUIRE(timeline.peak() == plan::peak_of(graph, order));
-    if (seed % 3 == 0) order = plan::tidy(graph, order, timeline.peak());
+    if (seed % 3 == 0) order = plan::tidy(graph, order, graph.program_order(), timeline.peak());
     added += order.size() - graph.runs;
 
     const Program result = apply_schedule(

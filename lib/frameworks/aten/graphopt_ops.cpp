@@ -13,6 +13,13 @@ OpRecord built_in(OpKind kind, Effect effect = Effect::Pure) {
           }};
 }
 
+OpRecord streaming(OpKind kind) {
+  OpRecord record = built_in(kind);
+  record.facts.streams = true;
+  if (kind == OpKind::Store) record.facts.writes = {1};
+  return record;
+}
+
 void refine_collective(const OpContext& call, Facts& facts) {
   const auto reduction = call.op.get<std::string>("reduce_op", "sum");
   if (facts.effect != Effect::Collective || (reduction != "sum" && reduction != "avg")) return;
@@ -81,6 +88,8 @@ void add_graphopt_ops(OpTable& ops) {
   ops.add("graphopt::copy", built_in(OpKind::Copy));
   ops.add("graphopt::to_host", built_in(OpKind::ToHost));
   ops.add("graphopt::to_device", built_in(OpKind::ToDevice));
+  ops.add("graphopt::fetch", streaming(OpKind::ToDevice));
+  ops.add("graphopt::store", streaming(OpKind::Store));
   ops.add("graphopt::wait", built_in(OpKind::Wait));
   ops.add("graphopt::save_generator", built_in(OpKind::SaveGenerator, Effect::Ordered));
   ops.add("graphopt::boundary",

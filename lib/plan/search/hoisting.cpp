@@ -1,4 +1,4 @@
-// List scheduling: the program's order, except that a ready run which frees memory goes first.
+// List scheduling: the program's order, except that a ready run which frees memory, or stores, goes first.
 
 #include <algorithm>
 #include <numeric>
@@ -20,13 +20,15 @@ class Hoister {
     }
   }
 
-  Order run() && {
-    for (ActionId next = 0; next < graph_.runs; ++next) {
+  Order run(const Order& order) && {
+    for (const ActionId next : order) {
       if (!is_placed_[next]) place(next);
       while (!candidates_.empty()) {
         const ActionId run = candidates_.back();
         candidates_.pop_back();
-        if (!is_placed_[run] && unmet_[run] == 0 && frees_memory(run)) place(run);
+        if (!is_placed_[run] && unmet_[run] == 0 &&
+            (frees_memory(run) || graph_.actions[run].link.stored > 0))
+          place(run);
       }
     }
     return std::move(order_);
@@ -71,11 +73,43 @@ double mean_memory(const Graph& graph, const Order& order) {
   return std::accumulate(memory.begin(), memory.end(), 0.0) / static_cast<double>(memory.size() + 1);
 }
 
+// An optimizer's foreach ops do one thing to every tensor, and then the next. This finishes a tensor at a
+// time: the store of the latest result comes first, with all that it needs.
+Order store_by_store(const Graph& graph) {
+  std::vector<std::pair<ActionId, ActionId>> stores;
+  for (ActionId run = 0; run < graph.runs; ++run) {
+    if (graph.actions[run].link.stored > 0 && !graph.reads[run].empty())
+      stores.emplace_back(graph.buffers[graph.reads[run].back()].run, run);
+  }
+  std::ranges::sort(stores, std::greater());
+  Order order;
+  std::vector<bool> is_placed(graph.runs);
+  const auto add = [&](ActionId run) {
+    if (run >= graph.runs || is_placed[run]) return;
+    is_placed[run] = true;
+    order.push_back(run);
+  };
+  for (const auto& [source, store] : stores) {
+    const auto first = std::ssize(order);
+    add(store);
+    for (auto at = static_cast<std::size_t>(first); at < order.size(); ++at) {
+      const ActionId run = order[at];
+      for (const BufferId operand : graph.reads[run]) add(graph.buffers[operand].run);
+      std::ranges::for_each(graph.after[run], add);
+    }
+    std::sort(order.begin() + first, order.end());
+  }
+  std::ranges::for_each(graph.program_order(), add);
+  return order;
+}
+
 }  // namespace
 
 Order hoist_frees(const Graph& graph) {
-  const Order own = graph.program_order();
-  const Order hoisted = Hoister(graph).run();
+  const bool stores =
+      std::ranges::any_of(graph.actions, [](const Action& action) { return action.link.stored > 0; });
+  const Order own = stores ? Hoister(graph).run(graph.program_order()) : graph.program_order();
+  const Order hoisted = Hoister(graph).run(store_by_store(graph));
   const auto cost = [&](const Order& order) {
     return std::pair(peak_of(graph, order), mean_memory(graph, order));
   };

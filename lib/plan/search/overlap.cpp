@@ -19,14 +19,16 @@ class Overlapper {
         held_until_(graph.buffers.size()),
         first_remade_(graph.buffers.size(), order.size()),
         previous_event_(order.size()),
+        position_(graph.runs),
         is_fetched_(graph.buffers.size()) {
     std::vector<std::size_t> last_event(graph.buffers.size());
     for (std::size_t at = 0; at < order.size(); ++at) {
       const Action& action = graph.actions[order[at]];
-      starts_[at + 1] = starts_[at] + action.seconds;
+      starts_[at + 1] = starts_[at] + (action.copies_to_device() ? 0 : action.seconds);
+      if (action.is_run()) position_[order[at]] = at;
       for (const BufferId buffer : graph.makes[order[at]]) {
         if (!action.is_run()) first_remade_[buffer] = std::min(first_remade_[buffer], at);
-        if (action.is_fetch()) previous_event_[at] = last_event[buffer];
+        if (action.copies_to_device()) previous_event_[at] = last_event[buffer];
         is_fetched_[buffer] = is_fetched_[buffer] || action.is_fetch();
       }
       for (const FlatLists* list : {&graph.reads, &graph.makes}) {
@@ -45,7 +47,7 @@ class Overlapper {
     std::vector<std::size_t> sorted(order_.size());
     std::iota(sorted.begin(), sorted.end(), 0);
     const auto key = [&](std::size_t at) {
-      return std::pair(goes_before[at], !graph_.actions[order_[at]].is_fetch());
+      return std::pair(goes_before[at], !graph_.actions[order_[at]].copies_to_device());
     };
     std::ranges::stable_sort(sorted, {}, key);
     Order order;
@@ -73,6 +75,7 @@ class Overlapper {
     double link_is_free = 0;
     for (std::size_t at = 0; at < order_.size(); ++at) {
       if (order_[at] >= graph_.runs) continue;
+      if (graph_.actions[order_[at]].link.stored > 0) hold_while_storing(at, link_is_free, waits);
       for (const BufferId buffer : graph_.makes[order_[at]]) {
         if (!is_fetched_[buffer]) continue;
         link_is_free = std::max(link_is_free, starts_[at + 1]) + seconds_to_move(buffer);
@@ -87,16 +90,42 @@ class Overlapper {
     return waits;
   }
 
+  void hold_while_storing(std::size_t at, double& link_is_free,
+                          std::vector<std::pair<std::size_t, ValueId>>& waits) {
+    const ActionId store = order_[at];
+    link_is_free = std::max(link_is_free, starts_[at]) +
+                   seconds_per_byte_ * static_cast<double>(graph_.actions[store].link.stored);
+    std::size_t limit = order_.size() - 1;
+    for (const ActionId later : graph_.before[store]) {
+      if (later < graph_.runs) limit = std::min(limit, position_[later]);
+    }
+    for (const BufferId buffer : graph_.reads[store]) {
+      if (graph_.buffers[buffer].bytes == 0 || graph_.buffers[buffer].is_output ||
+          at >= first_remade_[buffer])
+        continue;
+      std::size_t& until = held_until_[buffer];
+      const std::size_t unheld = until;
+      while (until < std::min(limit, first_remade_[buffer]) && starts_[until] < link_is_free &&
+             make_room(until, buffer))
+        ++until;
+      if (until > unheld) waits.emplace_back(until, graph_.buffers[buffer].tensor);
+      link_is_free = std::min(link_is_free, starts_[until]);
+    }
+  }
+
   /// For each step, the position before which it is to go.
   std::vector<std::size_t> start_fetches_early() {
     std::vector<std::size_t> goes_before(order_.size());
     std::iota(goes_before.begin(), goes_before.end(), 0);
     double link_is_taken = std::numeric_limits<double>::infinity();
     for (std::size_t at = order_.size(); at-- > 0;) {
-      if (!graph_.actions[order_[at]].is_fetch()) continue;
+      if (!graph_.actions[order_[at]].copies_to_device()) continue;
       const BufferId buffer = graph_.makes[order_[at]][0];
       link_is_taken = std::min(link_is_taken, starts_[at]) - seconds_to_move(buffer);
-      const std::size_t earliest = std::max(previous_event_[at] + 1, held_until_[buffer]);
+      std::size_t earliest =
+          order_[at] < graph_.runs ? 0 : std::max(previous_event_[at] + 1, held_until_[buffer]);
+      for (const ActionId earlier : graph_.after[order_[at]])
+        earliest = std::max(earliest, earlier < graph_.runs ? position_[earlier] + 1 : at);
       std::size_t& position = goes_before[at];
       while (position > earliest && starts_[position] > link_is_taken && make_room(position - 1, buffer))
         --position;
@@ -114,6 +143,7 @@ class Overlapper {
   std::vector<std::size_t> held_until_;      ///< By buffer: the step before which its first copy is freed,
   std::vector<std::size_t> first_remade_;    ///< and that at which its second is made.
   std::vector<std::size_t> previous_event_;  ///< By fetch step: the last step before it that had its buffer.
+  std::vector<std::size_t> position_;        ///< By run.
   std::vector<bool> is_fetched_;
 };
 

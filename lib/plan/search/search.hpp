@@ -42,7 +42,7 @@ struct Plan {
 };
 
 /// The program's order; or, if that lowers the peak, with each run that frees memory moved up as far as it
-/// can go. That is what puts a parameter's update right after its gradient.
+/// can go. That is what puts a parameter's update right after its gradient. A store always moves up.
 Order hoist_frees(const Graph& graph);
 
 /// A plan to improve on, which may be over the budget. It lowers one peak of `order` after another by a
@@ -58,11 +58,11 @@ Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, std::uint64
 std::vector<Plan> descend(const Graph& graph, const Order& first, const TransferModel& transfers,
                           double share, const std::function<void(std::int64_t)>& report_peak);
 
-/// Drops needless replays, and moves steps back towards the program's order as far as the budget allows.
-Order tidy(const Graph& graph, const Order& order, std::int64_t budget);
+/// Drops needless replays, and moves the runs back towards `wanted` as far as the budget allows.
+Order tidy(const Graph& graph, const Order& order, const Order& wanted, std::int64_t budget);
 
 /// Expands `order`, using spare memory to hide its transfers: a tensor is held until its copy to the host
-/// should have ended, and a fetch starts early enough to end when it is needed. Transfers queue on one link.
+/// should have ended, and a fetch starts early enough to end when it is needed. Each direction has a queue.
 Schedule overlap_transfers(const Problem& problem, const Graph& graph, const Order& order,
                            std::int64_t budget, double seconds_per_byte);
 

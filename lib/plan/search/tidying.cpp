@@ -6,14 +6,21 @@ namespace {
 
 class Tidier {
  public:
-  Tidier(const Graph& graph, const Order& order, std::int64_t budget)
-      : graph_(graph), budget_(budget), timeline_(graph, order, 1), moves_(graph, timeline_, random_) {}
+  Tidier(const Graph& graph, const Order& order, const Order& wanted, std::int64_t budget)
+      : graph_(graph),
+        wanted_(wanted),
+        rank_(graph.runs),
+        budget_(budget),
+        timeline_(graph, order, 1),
+        moves_(graph, timeline_, random_) {
+    for (ActionId at = 0; at < graph.runs; ++at) rank_[wanted[at]] = at;
+  }
 
   Order run() && {
     remove_needless_steps();
     for (int sweep = 0; sweep < 8; ++sweep) {
       timeline_.reset(Timeline::order_of(timeline_.steps()));
-      if (!restore_program_order(sweep % 2 == 0) && sweep > 0) break;
+      if (!restore_order(sweep % 2 == 0) && sweep > 0) break;
     }
     timeline_.reset(Timeline::order_of(timeline_.steps()));
     delay_added_steps();
@@ -42,10 +49,10 @@ class Tidier {
   }
 
   // Half a sweep of an insertion sort: each run passes those on one side of it that belong on the other.
-  bool restore_program_order(bool later) {
+  bool restore_order(bool later) {
     bool has_moved = false;
     for (ActionId i = 0; i < graph_.runs; ++i) {
-      const ActionId run = later ? graph_.runs - 1 - i : i;
+      const ActionId run = wanted_[later ? graph_.runs - 1 - i : i];
       const ProgramPoint point = timeline_.points_of(run)[0];
       const ProgramPoint limit = later ? moves_.later_limit(point) : moves_.earlier_limit(point);
       const auto beyond = [&](ProgramPoint from) {
@@ -54,7 +61,7 @@ class Tidier {
       ProgramPoint passed = point;
       for (ProgramPoint next = beyond(point); next != limit; next = beyond(next)) {
         if (is_added(next)) continue;
-        if ((timeline_.action_at(next) > run) == later) break;
+        if ((rank_[timeline_.action_at(next)] > rank_[run]) == later) break;
         passed = next;
       }
       if (passed == point) continue;
@@ -74,6 +81,8 @@ class Tidier {
   }
 
   const Graph& graph_;
+  const Order& wanted_;
+  std::vector<ActionId> rank_;  ///< By run: its position in that order.
   std::int64_t budget_;
   Random random_{0};
   Timeline timeline_;
@@ -82,8 +91,8 @@ class Tidier {
 
 }  // namespace
 
-Order tidy(const Graph& graph, const Order& order, std::int64_t budget) {
-  return Tidier(graph, order, budget).run();
+Order tidy(const Graph& graph, const Order& order, const Order& wanted, std::int64_t budget) {
+  return Tidier(graph, order, wanted, budget).run();
 }
 
 }  // namespace graphopt::plan

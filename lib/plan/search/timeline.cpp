@@ -73,6 +73,7 @@ void Timeline::edit(Entry entry, bool inserts) {
     if (points.size() == (inserts ? 1U : 0U)) totals_.host_bytes += bytes;
   } else if (!action.is_run()) {
     totals_.replay_seconds += inserts ? action.seconds : -action.seconds;
+    totals_.fetched_bytes += inserts ? action.link.fetched : -action.link.fetched;
   }
 }
 

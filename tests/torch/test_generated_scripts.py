@@ -37,6 +37,17 @@ def test_scripts_are_right():
     assert forced >= 0.4 * COUNT and refused <= 0.1 * COUNT, output
 
 
+def test_scripts_are_right_with_streamed_weights():
+    output = run_script(
+        "generated_scripts",
+        f"--first={FIRST}",
+        "--count=32",
+        "--option=effort=0.02",
+        "--option=streamed=True",
+    )
+    assert int(re.search(r"(\d+) right .* 0 wrong", output)[1]) >= 28, output
+
+
 def test_scripts_are_right_with_traced_blocks(monkeypatch):
     monkeypatch.setattr(traces, "_SECONDS_TO_TRACE", 0)
     outcomes = {

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from graphopt.torch._lazy.streamed import StreamedTensor
 from training_scripts import layers
 from training_scripts.meter import own_work
 from training_scripts.outcomes import Copy
@@ -91,7 +92,7 @@ class Witness:
             self.seen[-1].setdefault(label, []).append(_frozen(value))
 
     def see_gradient(self, label: str, gradient: Tensor | None) -> None:
-        self.see(f"{label} {IS_ORDINARY}", gradient is None or type(gradient) is Tensor)
+        self.see(f"{label} {IS_ORDINARY}", gradient is None or type(gradient) in (Tensor, StreamedTensor))
         self.see(label, gradient)
 
     def see_state(self, model: nn.Module) -> None:

@@ -37,6 +37,11 @@ def parse_bytes(option: str, size: object) -> int:
     return int(_parse_option(option, "device_memory", size))
 
 
+def parse_host_bytes(size: object) -> int:
+    """It may be 0."""
+    return 0 if size in (0, "0") else parse_bytes("host_memory", size)
+
+
 @dataclass(frozen=True)
 class Budget:
     """With neither size it is what the device has free. A share of 0 asks for the lowest peak."""
@@ -81,5 +86,5 @@ def free_host_memory(device: str) -> int:
 
 
 def fit_options(exact: bool, host_memory: object) -> str:
-    offloads = [] if host_memory is None else [f"host_memory={parse_bytes('host_memory', host_memory)}"]
-    return " ".join([*offloads, *["tile"] * (not exact)])
+    size = 0 if host_memory is None else parse_host_bytes(host_memory)
+    return " ".join([*[f"host_memory={size}"] * (size > 0), *["tile"] * (not exact)])

@@ -5,12 +5,13 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from graphopt._core.budgets import Budget, fit_options
+from graphopt._core.budgets import Budget, fit_options, parse_bytes, parse_host_bytes
 from graphopt._core.executable import GraphoptError
 from graphopt._core.reports import FitReport
 from graphopt.torch._compat import dispatch, dynamo, inductor, modules
@@ -20,8 +21,10 @@ from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
 from graphopt.torch._lazy.step import Step, open_step
+from graphopt.torch._lazy.streamed import StreamedTensor
 from graphopt.torch._lazy.subgraphs import CannotRepeat
 from graphopt.torch._lazy.traces import Traces
+from graphopt.torch._placement import Placement, describe_streaming
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -32,7 +35,10 @@ def fit(
     *,
     exact: bool = False,
     compile: bool = False,
+    device: torch.device | str | int | None = None,
+    device_memory: int | float | str | None = None,
     host_memory: int | float | str | None = None,
+    disk: str | os.PathLike[str] | None = None,
     effort: float = 1,
     flags: Sequence[str] = (),
     quiet: bool = False,
@@ -41,20 +47,33 @@ def fit(
 
     The budget is in bytes, or a text such as "20GiB", "50%" or "min". Without one it is what the device has
     free. `exact` forbids tiling, so that every bit is kept. `compile` fuses kernels with Inductor.
-    `host_memory` allows that much to be offloaded. `effort` is about the seconds of search for each plan.
+    `device` moves the model there, and `device_memory` is a smaller total than that device has. With either,
+    or with `disk`, the weights, gradients and optimizer state that do not fit are streamed from the host, and
+    then from that folder. `host_memory` is how much may be offloaded to the host.
+    `effort` is about the seconds of search for each plan.
     `flags` are for the graphopt executable, such as `--hardware=a100`. `quiet` leaves out the line at the
     first step.
     """
     if not isinstance(model, nn.Module):
         raise GraphoptError(f"fit takes a torch.nn.Module, not a {type(model).__name__}")
     if os.environ.get("GRAPHOPT_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        model.to(device)
         return model
     root = modules.unwrapped(model)
     _require_supported(modules.parts_of(root))
-    planner = Planner(f"effort={effort} {fit_options(exact, host_memory)}", flags, quiet)
+    host_bytes = None if host_memory is None else parse_host_bytes(host_memory)
+    placement = None
+    if any(each is not None for each in (device, device_memory, disk)):
+        total = None if device_memory is None else parse_bytes("device_memory", device_memory)
+        placement = Placement.choose(root, device, total, host_bytes, disk)
+        host_bytes = host_bytes and max(0, host_bytes - placement.streamed_bytes())
+    planner = Planner(f"effort={effort} {fit_options(exact, host_bytes)}", flags, quiet)
     if compile:
         planner.start_compiling()
     state = ModelState(Budget.parse(budget), planner, root, quiet)
+    if placement is not None:
+        placement.apply(root, state)
+    state.is_streamed = any(type(each) is StreamedTensor for each in root.parameters())
     state.traces = Traces(planner)
     _wrap_calls(root, state, replaces=True)
     return model
@@ -80,7 +99,7 @@ def report(model: nn.Module) -> FitReport:
     if (state := next((each for each in states if each.report), None)) is None:
         raise GraphoptError("the model has not been through a backward pass since graphopt.torch.fit")
     found: FitReport = state.traces.described(state.report)
-    return found
+    return replace(found, notes=[*found.notes, *describe_streaming(model)])
 
 
 def _require_supported(parts: list[nn.Module]) -> None:
@@ -91,6 +110,14 @@ def _require_supported(parts: list[nn.Module]) -> None:
             raise _refusal("FSDP 1")
     if any(hasattr(parameter, "ds_id") for parameter in modules.parameters_of(parts)):
         raise _refusal("DeepSpeed ZeRO-3")
+
+
+def _require_resident_gradients(parameters: list[nn.Parameter]) -> None:
+    if any(type(each) is StreamedTensor and each.requires_grad for each in parameters):
+        raise GraphoptError(
+            "DistributedDataParallel keeps every gradient on its device, so trained weights cannot be "
+            "streamed under it; use FSDP2's fully_shard, or train adapters"
+        )
 
 
 def _refusal(name: str) -> GraphoptError:
@@ -144,6 +171,8 @@ class _FittedCall:
         if not step.graph.tape.calls and (root := self.state.model()) is not None:
             parts = modules.parts_of(root)  # it may have been wrapped, or given adapters, since `fit`
             _require_supported(parts)
+            if self.state.is_streamed and modules.is_inside_ddp():
+                _require_resident_gradients(modules.parameters_of(parts))
             if not all(_is_fitted(part) or modules.unwrapped(part) is not part for part in parts):
                 _wrap_calls(root, self.state, replaces=False)
             if not self.state.planner.compiles and _is_compiled(parts):
@@ -160,7 +189,7 @@ class _FittedCall:
             and inductor.is_inside_torch_compile()
         ):
             self.state.planner.start_compiling()
-        if self.state.traces.are_wanted():
+        if self.state.traces.are_wanted() and not self.state.is_streamed:
             with contextlib.suppress(CannotRepeat):
                 return self.state.traces.call(step, module, self._scope, args, kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)

@@ -48,6 +48,11 @@ def is_active(kind: type) -> bool:
     return any(type(mode) is kind for mode in _get_current_dispatch_mode_stack())
 
 
+def find_mode(kind: type) -> Any:
+    """The innermost active mode of this class, or None."""
+    return next((mode for mode in reversed(_get_current_dispatch_mode_stack()) if type(mode) is kind), None)
+
+
 def is_in_selective_checkpoint() -> bool:
     return any(
         type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
@@ -183,6 +188,11 @@ def restride(wrapper: Tensor, shape: Any, stride: Any, offset: int) -> None:
     )
     point_at(wrapper, nothing, shape, stride, offset)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
+def assign_data(wrapper: Tensor, other: Tensor) -> None:
+    """As `wrapper.data = other` would, if its class had no property of that name."""
+    torch._C.TensorBase.data.__set__(wrapper, other)
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:

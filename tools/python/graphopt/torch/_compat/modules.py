@@ -102,6 +102,10 @@ def called_module() -> nn.Module:
     return frame.f_locals["self"]
 
 
+def is_inside_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP's wrapper, or torch.compile's."""
     if isinstance(model, nn.parallel.DistributedDataParallel):

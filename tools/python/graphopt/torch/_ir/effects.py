@@ -66,6 +66,12 @@ def effect_of(op: Any) -> Effect:
     return Effect.VIEW if is_view else Effect.PURE
 
 
+def is_on_each_tensor(op: Any) -> bool:
+    """Whether it takes lists, and does the same to each of their tensors, as optimizers' ops do."""
+    kinds = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
+    return bool(op.__name__.startswith(kinds))
+
+
 def is_recurrent(op: Any) -> bool:
     return "_rnn" in op.__name__
 
@@ -117,10 +123,12 @@ def may_write(op: OpOverload) -> bool:
 def written_names(op: OpOverload, given: dict[str, Any]) -> list[str]:
     """The arguments whose contents this call changes."""
     is_frozen = given.get("training") is False
+    # A fused optimizer writes the gradients only to unscale them.
+    kept = "grads" if "grad_scale" in _defaults(op) and given.get("grad_scale") is None else None
     return [
         name
         for name in _writable_names(op)
-        if given.get(name) is not None and not (is_frozen and name.startswith("running_"))
+        if given.get(name) is not None and name != kept and not (is_frozen and name.startswith("running_"))
     ]
 
 

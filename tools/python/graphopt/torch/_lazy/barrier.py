@@ -71,14 +71,15 @@ def is_watching() -> bool:
     return bool(_watchers)
 
 
-def announce(access: Access, tensor: Tensor) -> None:
+def announce(access: Access, tensor: Tensor, spared: object = None) -> None:
+    """Tells all watchers but the one that is `spared`."""
     if _watchers and dispatch.has_own_memory(tensor):
-        _tell(storage_id(tensor), access, tensor)
+        _tell(storage_id(tensor), access, tensor, spared)
 
 
-def _tell(storage: int, access: Access, tensor: Tensor | None) -> None:
+def _tell(storage: int, access: Access, tensor: Tensor | None, spared: object = None) -> None:
     for ref in list(_watchers.get(storage, {}).values()):
-        if (watcher := ref()) is not None:
+        if (watcher := ref()) is not None and watcher is not spared:
             watcher.before(access, tensor)
 
 

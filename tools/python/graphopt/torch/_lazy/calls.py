@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -60,6 +61,9 @@ class Meta:
     def elements(self) -> int:
         return int(torch.Size(self.shape).numel())
 
+    def to(self, device: torch.device) -> "Meta":
+        return make_meta(self.shape, self.stride, self.offset, self.dtype, device)
+
     def on(self, device: Any, make: Callable[..., Tensor] = torch.empty) -> Tensor:
         flat = make(self.offset + self.nbytes // self.dtype.itemsize, dtype=self.dtype, device=device)
         return flat.as_strided(self.shape, self.stride, self.offset)
@@ -113,6 +117,9 @@ class Wrapped:
     op: OpOverload
     settings: Settings | None = None
     on_copies: bool = False
+    reused: tuple[
+        int, ...
+    ] = ()  # among the tensors that it writes: those that need no copy, as they die here
 
     @property
     def __name__(self) -> str:
@@ -121,11 +128,14 @@ class Wrapped:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = arguments_by_name(self.op, args, kwargs)
         names = written_names(self.op, given) if self.on_copies else []
+        positions = itertools.count()
+
+        def own_copy(tensor: Tensor) -> Tensor:
+            return tensor if next(positions) in self.reused else copy_with_strides(tensor)
+
         for name in names:
             item = given[name]
-            given[name] = (
-                copy_with_strides(item) if isinstance(item, Tensor) else [*map(copy_with_strides, item)]
-            )
+            given[name] = own_copy(item) if isinstance(item, Tensor) else [*map(own_copy, item)]
         with under_settings(self.settings) if self.settings else nullcontext():
             returned = (fake_kernel(self.op) if active_fake_mode() is _fake_mode() else self.op)(**given)
         if not self.on_copies:
@@ -187,6 +197,7 @@ class Role(enum.Enum):
     ALLOCATION = "allocation"  # of memory that no plan makes, such as the result of an op that ran at once
     RELEASE = "release"  # its operands' memory has been freed
     GRADIENT = "gradient"  # hands its first operand to a leaf, whose hooks may write the others
+    STORE = "store"  # copies its first operand over the second, a streamed tensor's backing memory
     SYNC = "sync"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
@@ -16,6 +16,7 @@ from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.results import are_smaller_than_sources
 from graphopt.torch._lazy.step import RecordingMode, Step, live_steps, open_step
+from graphopt.torch._lazy.streamed import StreamedTensor, this_thread
 from graphopt.torch._lazy.tensor import is_lazy
 
 _RECENT_STEPS = 3  # a loop drops its variables within a step or two
@@ -74,6 +75,10 @@ def _run_in_step(run: Callable[[], Any], roots: Any, creates_graph: bool, accumu
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimizer's kernels may take addresses in C++, which the write barrier does not see."""
+    if not dispatch.is_being_traced():
+        this_thread.is_updating |= any(
+            type(each) is StreamedTensor for group in optimizer.param_groups for each in group["params"]
+        )
     if dispatch.is_being_traced() or not barrier.is_watching():
         return
     parameters = [
@@ -92,9 +97,20 @@ def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         barrier.announce(barrier.Access.WRITE, parameter)
 
 
+def _after_update(*_: Any) -> None:
+    if not dispatch.is_being_traced() and this_thread.is_updating:
+        this_thread.is_updating = False
+        if (step := open_step()) is not None and not is_in_recorded_pass():
+            # The allocator's cached segments suit either the two passes or the update, but not both.
+            torch.cuda.empty_cache()
+            step.store()
+            torch.cuda.empty_cache()
+
+
 @functools.cache
 def install() -> None:
     barrier.install()
     composites.install(RecordingMode)
     autograd.wrap_engine(_run_engine)
     register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_post_hook(_after_update)

@@ -35,9 +35,11 @@ class Request:
     read: list[Value] = field(default_factory=list)
     is_last: bool = False
     extras: list[Value] = field(default_factory=list)  # which the executor adds, to cache them
+    stores: list[tuple[Value, Value]] = field(default_factory=list)  # each with the input that takes it
 
     def values(self) -> list[Value]:
         return [
+            *(value for pair in self.stores for value in pair),
             *(value for each in self.gradients for value in each),
             *self.given,
             *self.pinned,
@@ -48,6 +50,8 @@ class Request:
     def record(self, tape: Tape, values: Sequence[Value], location: Location) -> None:
         """`values` are that tape's for its own."""
         numbers = iter([value.number for value in values])
+        for pair in self.stores:
+            tape.append(event_call(Role.STORE), [next(numbers) for _ in pair], location)
         for operands, stays in zip(self.gradients, self.stays, strict=True):
             call = event_call(Role.GRADIENT, len(operands), stays)
             tape.append(call, [next(numbers) for _ in operands], location)

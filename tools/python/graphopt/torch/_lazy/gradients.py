@@ -50,8 +50,9 @@ class BackwardPass:
         self._placeholders: dict[Gradient, Tensor] = {}  # which the engine has in their stead
         self._nodes: dict[Gradient, Node] = {}
         self._turns = 0  # sequence numbers that are left for the leaves' nodes
-        self._is_delivering = False
+        self._is_delivering = self._has_run_forward = False
         self._undo = ExitStack()
+        self.after_failure: list[Callable[[], None]] = []
 
     @contextmanager
     def over(
@@ -84,6 +85,9 @@ class BackwardPass:
         for node in nodes:
             leaf = autograd.accumulated_leaf(node)
             if leaf is None or type(leaf) is LazyTensor or not leaf.requires_grad:
+                continue
+            if postpones and hasattr(leaf, "streamed_storage") and leaf.has_streamed_gradient():
+                self._stream_gradient(leaf)
                 continue
             has_hooks = autograd.has_gradient_hooks(leaf) or any(autograd.node_hooks(node))
             gradient = Gradient(leaf, has_hooks, _grad.__get__(leaf) is None)
@@ -119,6 +123,30 @@ class BackwardPass:
             autograd.set_sequence_number(node, number + SEQUENCE_OFFSET)
             self._undo.callback(autograd.set_sequence_number, node, number)
         self._undo.enter_context(_watching_grad())
+
+    def _stream_gradient(self, leaf: Any) -> None:
+        """The leaf's node runs while the pass is recorded, on a gradient that the last sync point stores."""
+
+        def stream(gradient: Tensor | None) -> Tensor | None:
+            if not _passes.stack or _passes.stack[-1] is not self:
+                return None
+            self.before_hook()
+            is_ordinary = type(gradient) in (LazyTensor, Tensor) and is_plain(gradient)
+            streamed: Tensor | None = leaf.as_gradient(self._graph.owner(), gradient) if is_ordinary else None
+            if has_hooks and not self._has_run_forward:  # no hook may run if a kernel of that pass fails
+                self._has_run_forward = True
+                self._graph.owner().store()
+            return streamed
+
+        def clear_if_lost() -> None:
+            storage = getattr(_grad.__get__(leaf), "streamed_storage", None)
+            if storage is not None and storage.is_lost():
+                _grad.__set__(leaf, None)
+
+        has_hooks = autograd.has_gradient_hooks(leaf)
+        self._hook_first(leaf, stream)
+        if _grad.__get__(leaf) is None:
+            self.after_failure.append(clear_if_lost)
 
     def _visit_leaves_in_order(self, node: Node) -> None:
         """A traced block's leaves are ready at once, and all have the highest sequence number."""

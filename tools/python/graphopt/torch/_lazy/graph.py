@@ -57,6 +57,8 @@ class Graph:
             WeakIdKeyDictionary()
         )  # for a real copy of a value: that value, and what tells of changes
         self._inputs: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()  # by place
+        self.fetches = weakref.WeakValueDictionary[int, Value]()  # by the number of the input copied
+        self.unstored = weakref.WeakKeyDictionary[Any, Value]()  # the new contents of streamed storages
         self._storages: list[weakref.ref[Storage]] = []
         self._note_device(budget.device)
 
@@ -109,10 +111,10 @@ class Graph:
 
     def value_of(self, tensor: Tensor) -> Value:
         if type(tensor) is not LazyTensor:
-            return self._input(tensor)
+            return self.input(tensor)
         storage, views = tensor.lazy_storage, tensor.lazy_views
         if storage.real is not None:
-            return self._input(tensor.view_of(storage.real), tensor.requires_grad)
+            return self.input(tensor.view_of(storage.real), tensor.requires_grad)
         if not views:
             return self.own(storage.value)
         if views not in storage.views:
@@ -122,7 +124,8 @@ class Graph:
             storage.views[views] = value
         return storage.views[views]
 
-    def _input(self, tensor: Tensor, is_trained: bool = False) -> Value:
+    def input(self, tensor: Tensor, is_trained: bool = False) -> Value:
+        """Of a real tensor."""
         if not is_plain(tensor) or tensor.is_meta:
             raise CannotDefer
         storage, meta = storage_id(tensor), meta_of(tensor)
@@ -217,6 +220,16 @@ class Graph:
 
     def record(self, op: OpOverload, *args: Any, **kwargs: Any) -> Value:
         return self.add(*self.find_call(op, args, kwargs))[0]
+
+
+def laid_out(graph: Graph, value: Value, meta: Meta) -> Value:
+    """The value, or a copy of it in that dense layout."""
+    if value.meta.is_like(meta) and value.meta.is_dense() and value.meta.offset == 0:
+        return value
+    like = graph.record(
+        torch.ops.aten.empty_permuted.default, meta.shape, meta.order, dtype=meta.dtype, device=meta.device
+    )
+    return graph.record(torch.ops.aten.copy.default, like, value)
 
 
 def last_part(whole: Value | None) -> tuple[tuple[Any, ...], Value, Value] | None:

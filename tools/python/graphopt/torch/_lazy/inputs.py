@@ -20,6 +20,8 @@ from graphopt.torch._compat.tensors import base_of, real_tensors, storage_id, ve
 from graphopt.torch._lazy import barrier
 from graphopt.torch._lazy.barrier import Access
 from graphopt.torch._lazy.calls import copy_with_strides, meta_of
+from graphopt.torch._run.host_buffers import is_pooled
+from graphopt.torch._run.offload import finish_copies
 
 
 class Unavailable(GraphoptError):
@@ -79,6 +81,7 @@ class Input:
     def _copy(self) -> None:
         barrier.unwatch(storage_id(self._data), id(self))
         data, stream = self._data, self._stream
+        finish_copies(data)
         with real_tensors(), plain_dispatch(), without_write_hooks(), torch.cuda.stream(stream):
             is_scattered = meta_of(data).nbytes > 2 * data.nbytes
             self._data = data.clone() if is_scattered else copy_with_strides(data)
@@ -139,7 +142,7 @@ _is_from_checkpoint = WeakIdKeyDictionary()  # by storage
 def may_change_unseen(tensor: Tensor) -> bool:
     """Whether NumPy or another process has its memory. A weight that is mapped from a checkpoint is safe."""
     storage = tensor.untyped_storage()
-    if storage.resizable() or tensor.device.type != "cpu":
+    if storage.resizable() or tensor.device.type != "cpu" or is_pooled(tensor):
         return False
     if isinstance(base_of(tensor), nn.Parameter) and storage not in _is_from_checkpoint:
         _is_from_checkpoint[storage] = _is_in_private_mapping_of_file(storage.data_ptr())

@@ -1,7 +1,7 @@
 """A fitted model's budget, and what that comes to in bytes at each moment of a step."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._lazy.memory import EagerMemory
 from graphopt.torch._lazy.planner import Limit, Planner
 
+_TENSORS_IN_UPDATE = (
+    10  # a weight, its gradient and Adam's two moments, their new values, and two on the link
+)
+
 
 class OutOfMemoryError(GraphoptError, torch.OutOfMemoryError):
     """A step cannot fit. Its message starts as PyTorch's own does, by which batch-size finders know it."""
@@ -27,6 +31,8 @@ class ModelState:
         self.budget, self.planner, self.is_quiet = budget, planner, is_quiet
         self.model = (lambda: None) if model is None else weakref.ref(model)
         self.traces: Any = None  # of its blocks
+        self.is_streamed = False  # some of its parameters are
+        self.room: Callable[[torch.device], int] | None = None  # what `device_memory` leaves free now
         self.largest_peak = 0  # of its steps with a backward pass, in eager mode
         self.report: FitReport | None = None  # of the step with that peak
         self.hooks_free_gradients = False  # as an optimizer's do; steps have fitted only on that assumption
@@ -45,11 +51,24 @@ def free_memory(device: torch.device) -> int:
     return int(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
 
 
+def _fragmented_bytes(device: torch.device, size: int) -> int:
+    """The free bytes, in segments that the allocator cannot give back, that hold no block of this size."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else ()
+    return sum(
+        block["size"] % size
+        for segment in segments
+        if segment["device"] == device.index and segment["active_size"] and not segment["is_expandable"]
+        for block in segment["blocks"]
+        if block["state"] == "inactive"
+    )
+
+
 class StepBudget:
     def __init__(self, state: ModelState, device: torch.device) -> None:
         self.members = [state]  # the models that the step has calls of; the largest of their budgets holds
         self.device, self.eager = device, EagerMemory()
         self.has_calls = self.has_backward = False
+        self.largest_store = 0  # bytes of the largest streamed tensor that it writes
         self.earlier_gradients = 0  # bytes of them, from batches that the step accumulates on
 
     def _budget(self) -> tuple[Budget, int]:
@@ -63,8 +82,13 @@ class StepBudget:
         """`held` is what the step has allocated already, on its own device."""
         budget, size = self._budget()
         is_a_read = not self.has_calls and not self.has_backward  # of an earlier step's result
+        room = self.members[0].room
+        if is_a_read and self.largest_store:
+            return self._limit_of_update(devices)
         if budget.is_free_memory():
-            sizes = tuple(free_memory(each) + held * (each == self.device) for each in devices)
+            if room and self.device.type == "cpu":
+                return Limit((room(self.device),), may_exceed=is_a_read)
+            sizes = tuple((room or free_memory)(each) + held * (each == self.device) for each in devices)
             return Limit(sizes, is_free_memory=True, may_exceed=is_a_read)
         if budget.share is None:
             return Limit((size,), spare=self.earlier_gradients * self.has_calls, may_exceed=is_a_read)
@@ -74,6 +98,13 @@ class StepBudget:
             reports = [member.report.peak_after for member in self.members if member.report]
             size = max(size, *reports) if reports else 2 * self.eager.peak
         return Limit((size,), spare=self.earlier_gradients, may_exceed=not is_known)
+
+    def _limit_of_update(self, devices: Sequence[torch.device]) -> Limit:
+        """An update waits for the link however much memory it has, and must not run out of it halfway."""
+        room = self.members[0].room or free_memory
+        sizes = tuple(room(each) - _fragmented_bytes(each, self.largest_store) for each in devices)
+        spare = max(0, sizes[0] - _TENSORS_IN_UPDATE * self.largest_store)
+        return Limit(sizes, is_free_memory=self.device.type == "cuda", spare=spare)
 
     def size(self, *, is_last: bool = False) -> int:
         return self.limit([self.device], is_last=is_last).sizes[0]

@@ -15,7 +15,7 @@ from graphopt.torch._compat.settings import current_settings, under_settings
 from graphopt.torch._compat.tensors import real_tensors
 from graphopt.torch._ir.arguments import encode
 from graphopt.torch._ir.devices import Devices
-from graphopt.torch._ir.effects import arguments_by_name, is_custom
+from graphopt.torch._ir.effects import arguments_by_name, is_custom, is_on_each_tensor, leaves, written_names
 from graphopt.torch._ir.facts import cpu_kernel
 from graphopt.torch._ir.names import WRAPPED
 from graphopt.torch._ir.types import element_name
@@ -26,6 +26,7 @@ from graphopt.torch._run.fusion import is_fusible
 from graphopt.torch._run.regions import ALLOCATE, BARRIER, RELEASE, YIELD
 
 _ORDERED = {"pure": False, "bytes": 0}
+_STORE = "graphopt.store.default"
 _FUSED_SHARE = 0.3  # of its traffic, that is left of an op in a fused kernel
 _OF_THE_TRACE = ("pure", "random", "replayable", "generator_bytes")  # recording knows better
 
@@ -40,6 +41,7 @@ class Program:
         # By name: each value's number on the tape. One inside a subgraph has that of the first result.
         self.numbers: dict[str, int] = {}
         self.inputs = set(pattern.example)
+        self.stored: set[str] = set()  # the inputs that it overwrites
         self.custom_calls: list[Call] = []
         self._names: list[str] = []  # by number
         self._lengths: dict[Term, str] = {}
@@ -84,6 +86,9 @@ class Program:
             elif call.role in (Role.PARAMETER, Role.DATA):
                 (value,) = self._name_results(call.role.value, self._types(column))
                 self.inputs.add(self.writer.add_input(value, call.role.value))
+            elif call.role is Role.STORE:
+                self.writer.add_op(Spelling(_STORE, [], {}, {"pure": True}), [*operands], [], marks)
+                self.stored.add(operands[1])
             elif call.role in (Role.ALLOCATION, Role.RELEASE):
                 self._add_memory_event(column, operands, callers_turn)
                 callers_turn += 1
@@ -218,6 +223,8 @@ class Program:
         orders = [list(meta.order) if type(meta) is Meta else [] for meta in call.results]
         if isinstance(bare, Wrapped) and any(order != sorted(order) for order in orders):
             facts["dim_orders"] = orders
+        if isinstance(bare, Wrapped) and is_on_each_tensor(bare.op) and not self._is_fused:
+            facts["reuses"] = _reuses(call, slots)
         if call.role is Role.DRAW:
             facts |= {"random": True, "replayable": True, "generator": len(slots)}
             slots.append(len(tensors))
@@ -229,6 +236,15 @@ class Program:
             facts["bytes"] = int(_FUSED_SHARE * sum(meta.nbytes for meta in metas))
         self.custom_calls += [call] * is_custom(template.op)
         return spelling._replace(facts=facts), slots
+
+
+def _reuses(call: Call, slots: list[Any]) -> list[Json]:
+    """Of an op on copies, whose last results are the tensors that it writes."""
+    assert call.template is not None
+    given = arguments_by_name(call.template.op, call.template.args, call.template.kwargs)
+    written = list(leaves([given[name] for name in written_names(call.template.op, given)]))
+    first = len(call.results) - len(written)
+    return [{"result": first + at, "operand": slots.index(each.slot)} for at, each in enumerate(written)]
 
 
 def _paths(nesting: Any) -> list[list[int]]:

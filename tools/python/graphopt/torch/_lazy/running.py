@@ -44,6 +44,8 @@ class Run:
             is_bound = all(name in numbers or name in self.bindings for name in region.inputs)
             if not is_bound or not all(map(is_recorded, (*region.inputs, *region.origins))):
                 return
+            if not self.plan.program.stored.isdisjoint(region.inputs):  # the step may yet leave the plan
+                return
             self._next += 1
             self._run(region, {name: self._input(name) for name in region.inputs})
 

@@ -20,7 +20,7 @@ from graphopt.torch._ir.writer import line_of, scope_of
 from graphopt.torch._lazy.calls import Meta, Role, make_meta
 from graphopt.torch._lazy.draws import States
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
-from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.graph import Graph, laid_out
 from graphopt.torch._lazy.inputs import Input
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
@@ -30,8 +30,6 @@ from graphopt.torch._lazy.sync import SyncPoints
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Views, is_lazy
 from graphopt.torch._run.rng import generator_of, in_states
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -227,7 +225,7 @@ class _Call:
                 saved if is_own else zip(saved, graph.tape.adopt(list(saved.values())), strict=True)
             )
             self._follow_writes(graph, values, tensors)
-            values[segment.seeds[0].number] = _laid_out(graph, graph.value_of(seed), segment.seeds[0].meta)
+            values[segment.seeds[0].number] = laid_out(graph, graph.value_of(seed), segment.seeds[0].meta)
             segment.backward.append(graph, values, location)
             graph.budget.eager.pass_through(segment.backward_bytes)
             gradients = [each.tensor(graph, values) for each in segment.gradients]
@@ -323,13 +321,3 @@ def _result(graph: Graph, tensor: Any) -> _Result:
 def _dense(tensor: Tensor) -> Meta:
     strides = torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()
     return make_meta(tensor.shape, strides, 0, tensor.dtype, tensor.device)
-
-
-def _laid_out(graph: Graph, value: Value, meta: Meta) -> Value:
-    """As the backward ops were recorded for."""
-    if value.meta.is_like(meta) and value.meta.is_dense():
-        return value
-    like = graph.record(
-        aten.empty_permuted.default, meta.shape, meta.order, dtype=meta.dtype, device=meta.device
-    )
-    return graph.record(aten.copy.default, like, value)

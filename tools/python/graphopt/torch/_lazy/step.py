@@ -68,10 +68,10 @@ class RecordingMode(dispatch.TorchDispatchMode):
 
     def __init__(self, step: "Step") -> None:
         super().__init__()
-        self._step, self._fake_mode = step, dispatch.active_fake_mode()
+        self.step, self._fake_mode = step, dispatch.active_fake_mode()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step, kwargs = self._step, kwargs or {}
+        step, kwargs = self.step, kwargs or {}
         if types and any(kind is not LazyTensor and dispatch.is_wrapper_class(kind) for kind in types):
             return NotImplemented  # that class comes back with ops on plain tensors
         with step.graph.lock:
@@ -313,6 +313,8 @@ class Step:
         except BaseException as error:
             if is_outermost:
                 self._abort(error)
+                for clear in backward.after_failure:
+                    clear()
             raise
         budget.has_backward = had_backward or ends
         return returned
@@ -341,10 +343,24 @@ class Step:
         """With `only`, no other tensor becomes ordinary, as an op that is under way may have it."""
         with self.graph.lock:
             self.drain()
-            if self.is_open:
-                self._begin_last_sync()
+            try:
+                if self.is_open:
+                    self._begin_last_sync()
+            except GraphoptError:
+                if self.graph.unstored:  # it is tried again when they are read, and holds up no other step
+                    _thread.steps = [ref for ref in _thread.steps if ref() is not self]
+                raise
             self.drain()
             self._make_ordinary(only)
+
+    def store(self) -> None:
+        """Brings the streamed tensors that it has written up to date."""
+        with self.graph.lock:
+            self.drain()
+            if self.graph.unstored and (self.graph.budget.has_calls or self.graph.budget.has_backward):
+                self.syncs.sync()
+            elif self.graph.unstored:
+                self.finish()
 
     def _abort(self, error: BaseException) -> None:
         """After the caller's own error, its results are still computed. After any other they stay lazy."""
@@ -376,6 +392,8 @@ class Step:
             update_reports(self.graph, executor, self.recorder, self._size)
         executor.close()
         self.graph.copies.clear()
+        while self.graph.unstored:  # after an error
+            self.graph.unstored.popitem()[0].drop_new_contents()
 
     def _make_ordinary(self, only: list[Storage] | None) -> None:
         if not dispatch.is_being_transformed():

@@ -17,6 +17,7 @@ from graphopt.torch._lazy.executor import Executor, Request
 from graphopt.torch._lazy.graph import Graph
 from graphopt.torch._lazy.limits import OutOfMemoryError
 from graphopt.torch._lazy.running import Run
+from graphopt.torch._lazy.stores import StreamedStorage, prepare_stores
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
 from graphopt.torch._run.layouts import in_dim_order
@@ -52,6 +53,7 @@ class _Batch:
     extras: list[Value]
     is_last: bool
     unplanned: list[tuple[weakref.ref[torch.UntypedStorage], int]]  # gradients that should have been freed
+    stored: list[StreamedStorage]
 
 
 class SyncPoints:
@@ -169,6 +171,7 @@ class SyncPoints:
                 (each for each in self.gradients if each.value), key=lambda each: each.missing > 0
             )
             taken: set[Value] = {value.owner() for value in pinned}
+            stores = prepare_stores(graph, given) if graph.unstored else {}
             request = Request(
                 [
                     [self._as_gradient(each, taken), *written]
@@ -184,6 +187,7 @@ class SyncPoints:
                 ],
                 list(read),
                 is_last,
+                stores=list(stores.values()),
             )
             run = self._start(request, gradients, in_turn)
             self.batch = _Batch(
@@ -198,7 +202,11 @@ class SyncPoints:
                 request.extras,
                 is_last,
                 [],
+                list(stores),
             )
+            for storage in stores:
+                storage.is_valid = False
+                del graph.unstored[storage]
             for gradient in gradients:
                 gradient.value, gradient.is_planned = None, True
             self.has_computed_gradients |= any(each.missing == 0 for each in gradients) and not in_turn
@@ -305,6 +313,8 @@ class SyncPoints:
         with self._guarding():
             data = iter(batch.run.to_yield())
             self.batch, self.has_ended = None, batch.is_last
+            for stored in batch.stored:
+                stored.note_stored()
             for storage, number, meta in batch.given:
                 self._give(storage, in_dim_order(next(data), meta.order), number)
             for value, number in batch.pinned:

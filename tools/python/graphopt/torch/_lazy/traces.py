@@ -92,7 +92,7 @@ class Traces:
         if not self._planner.may_round:
             reason = "exact=True rules out tracing"
         elif self.are_wanted():
-            reason = "the model has no repeated blocks without hooks"
+            reason = "the model has streamed weights, or no repeated blocks without hooks"
         elif self._seconds_lost < 0:
             reason = "the script takes gradients of gradients"
         else:

@@ -1,6 +1,6 @@
-"""The ops that offload: copies between a GPU and pinned memory, on a stream beside the kernels.
+"""The ops that offload: copies between a GPU and the host, on streams beside the kernels.
 
-The program's own `wait` ops order the two streams. So the allocator may reuse a block as soon as it is
+The program's own `wait` ops order the streams. So the allocator may reuse a block as soon as it is
 freed, however far the host runs ahead. With `record_stream` it would have to wait for the GPU.
 """
 
@@ -14,27 +14,34 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphopt.torch._compat.autograd import saved_tensor_hooks
 from graphopt.torch._compat.tensors import is_fake
 from graphopt.torch._ir.operators import operator
-from graphopt.torch._run.pinning import PinnedPool
+from graphopt.torch._run.host_buffers import PinnedPool, drop_pages
 
 _waits = WeakIdKeyDictionary()  # for each storage on a GPU that is being copied: a function that waits
 _homes = WeakIdKeyDictionary()  # for an offloaded storage: the device that it came from
 
+_last_copies: dict[int, torch.cuda.Event] = {}  # by the address of a buffer on the host
+
 
 class _Link:
-    """One stream for both directions, so a fetch cannot overtake the copy that it reads."""
+    """A stream for each direction. Copies from and to one buffer on the host keep their order."""
 
     def __init__(self, gpu: torch.device) -> None:
-        self.stream = torch.cuda.Stream(gpu)
-        self.pool = PinnedPool(self.stream)
+        self._to_host, self._to_device = torch.cuda.Stream(gpu), torch.cuda.Stream(gpu)
+        self.pool = PinnedPool(gpu)
 
     def copy(self, target: Tensor, source: Tensor, overlap: bool) -> None:
-        kernels = torch.cuda.current_stream(self.stream.device)
-        self.stream.wait_stream(kernels)
-        with torch.cuda.stream(self.stream):
+        on_gpu, on_host, stream = (
+            (source, target, self._to_host) if source.is_cuda else (target, source, self._to_device)
+        )
+        kernels, address = torch.cuda.current_stream(on_gpu.device), on_host.untyped_storage().data_ptr()
+        stream.wait_stream(kernels)
+        if address in _last_copies:
+            stream.wait_event(_last_copies[address])
+        with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-        on_gpu = source if source.is_cuda else target
+        end = _last_copies[address] = stream.record_event()
         # As a finalizer, it also waits if an exception frees the storage before the program's wait.
-        finish = weakref.finalize(on_gpu.untyped_storage(), kernels.wait_event, self.stream.record_event())
+        finish = weakref.finalize(on_gpu.untyped_storage(), kernels.wait_event, end)
         finish.atexit = False
         _waits[on_gpu.untyped_storage()] = finish
         if not overlap:
@@ -42,6 +49,12 @@ class _Link:
 
 
 _link = functools.cache(_Link)
+
+
+def finish_copies(on_host: Tensor) -> None:
+    """Call it before the host reads or writes a buffer."""
+    if (end := _last_copies.pop(on_host.untyped_storage().data_ptr(), None)) is not None:
+        end.synchronize()
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
@@ -66,7 +79,7 @@ def to_host(tensor: Tensor, *, overlap: bool = False) -> Tensor:
         target = link.pool.take(source.nbytes).view(source.dtype)
         link.copy(target, source, overlap)
         if saved_tensor_hooks():  # which may read the buffer on the host
-            link.stream.synchronize()
+            finish_copies(target)
     else:
         target = source.to("cpu", copy=True)
     _homes[target.untyped_storage()] = tensor.device
@@ -84,6 +97,28 @@ def to_device(tensor: Tensor, *, device: torch.device, overlap: bool = False) ->
     return _laid_out_like(target, tensor)
 
 
+@operator("(Tensor backing, *, Device device, bool overlap=False) -> Tensor")
+def fetch(backing: Tensor, *, device: torch.device, overlap: bool = False) -> Tensor:
+    """A copy of a streamed tensor's backing memory."""
+    tensor = torch.empty_like(backing, device=device)
+    _transfer(tensor, backing, overlap)
+    drop_pages(backing)
+    return tensor
+
+
+@operator("(Tensor tensor, Tensor(a!) backing, *, bool overlap=False) -> ()")
+def store(tensor: Tensor, backing: Tensor, *, overlap: bool = False) -> None:
+    _transfer(backing, tensor, overlap)
+    drop_pages(backing)
+
+
+def _transfer(target: Tensor, source: Tensor, overlap: bool) -> None:
+    if target.device == source.device or is_fake(source):
+        target.copy_(source)
+    else:
+        _link((source if source.is_cuda else target).device).copy(target, source, overlap)
+
+
 @operator("(Tensor tensor) -> ()")
 def wait(tensor: Tensor) -> None:
     if (finish := _waits.pop(tensor.untyped_storage(), None)) is not None:
@@ -91,3 +126,8 @@ def wait(tensor: Tensor) -> None:
 
 
 torch.fx.node.has_side_effect(torch.ops.graphopt.wait.default)
+# A plan calls these past the dispatcher, so that PyTorch's stream sanitizer sees the copies inside them.
+TRANSFERS = {
+    getattr(torch.ops.graphopt, each.__name__).default: each
+    for each in (to_host, to_device, fetch, store, wait)
+}

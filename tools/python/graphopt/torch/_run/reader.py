@@ -2,6 +2,7 @@
 
 import operator
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -144,7 +145,11 @@ class ProgramReader:
         if op["op"].startswith(op_names.PYTHON) and self.context.objects:
             node = decode(attributes["call"], rest, self.context)()
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(rest))
-            return node.target, args, kwargs
+            return (
+                (replace(node.target, reused=op["reused"]) if "reused" in op else node.target),
+                args,
+                kwargs,
+            )
         if op["op"].startswith(op_names.WRAPPED) and self.context.objects:
             wrapper = decode((attributes := dict(attributes)).pop("wrapper"), rest, self.context)
             return wrapper, *decode_call(wrapper.op, operands, attributes, self.context)

@@ -1,8 +1,9 @@
 """Lowers a plan to Python code that runs region by region, so that the caller can have control in between."""
 
+import math
 import operator
 import traceback
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from graphopt.torch._compat.bindings import FUNCTIONS
 from graphopt.torch._compat.tensors import generate_code
 from graphopt.torch._ir.arguments import Context
 from graphopt.torch._ir.writer import Json
+from graphopt.torch._run.offload import TRANSFERS
 from graphopt.torch._run.reader import ProgramReader, origin_of
 
 YIELD = "graphopt.yield"  # returns its first `count` operands to the caller; the others only stay allocated
@@ -88,13 +90,32 @@ def results_of(op: Json) -> list[str]:
 class Lowering:
     """Of one plan. The last op that runs must be a yield."""
 
-    def __init__(self, ops: list[Json], inputs: Container[str], context: Context) -> None:
+    def __init__(self, ops: list[Json], inputs: Collection[str], context: Context) -> None:
         self.ops = [op for op in ops if op["op"] not in (BARRIER, ALLOCATE, RELEASE)]
         self.inputs, self.context = inputs, context
         self._last_uses = {name: position for position, op in enumerate(self.ops) for name in operands_of(op)}
         self._reader = ProgramReader(fx.Graph(), {}, context)
         self._reader.analyze_aliases(self.ops)
         self.owner, self.needs_traced_layout = self._reader.owner, self._reader.needs_traced_layout
+        if any("reuses" in op.get("facts", ()) for op in self.ops):
+            self._mark_reused_operands()
+
+    def _mark_reused_operands(self) -> None:
+        """An op may overwrite a storage of the plan's own that dies there, and that the caller never gets."""
+        ends = dict.fromkeys(self.inputs, math.inf)
+        for position, op in enumerate(self.ops):
+            for name in map(self.owner, filter(None, op.get("in", []))):
+                ends[name] = max(ends.get(name, 0), math.inf if op["op"] == YIELD else position)
+        for position, op in enumerate(self.ops):
+            if reuses := op.get("facts", {}).get("reuses"):
+                owners = [name and self.owner(name) for name in op["in"]]
+                written = [owners[each["operand"]] for each in reuses]
+                dying = {
+                    name: at  # one that is given twice is copied once
+                    for at, name in enumerate(written)
+                    if ends[name] == position and owners.count(name) == written.count(name)
+                }
+                self.ops[position] = op | {"reused": tuple(dying.values())}
 
     def is_used_from(self, name: str, position: int) -> bool:
         return self._last_uses.get(name, -1) >= position
@@ -126,7 +147,7 @@ class Lowering:
             ops_by_node += [op] * (len(graph.nodes) - len(ops_by_node))
         graph.output([nodes[name] for name in operands_of(ops[-1])] if yields else [])
         for node in graph.nodes:
-            node.target = FUNCTIONS.get(node.target, node.target)
+            node.target = FUNCTIONS.get(node.target) or TRANSFERS.get(node.target, node.target)
         function, lines = generate_code(graph)
         return Region(
             function,

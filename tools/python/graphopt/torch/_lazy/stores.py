@@ -1,0 +1,137 @@
+"""The contents of streamed tensors, and the stores by which a sync point brings them up to date."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphopt._core.executable import GraphoptError
+from graphopt.torch._compat import dispatch
+from graphopt.torch._lazy import barrier
+from graphopt.torch._lazy.backing import Tiers
+from graphopt.torch._lazy.calls import Meta
+from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.tape import Value, sources
+from graphopt.torch._lazy.tensor import Storage
+from graphopt.torch._run import offload
+from graphopt.torch._run.host_buffers import drop_pages
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    with dispatch.without_modes(), dispatch.plain_dispatch(), dispatch.without_write_hooks():
+        yield
+
+
+class StreamedStorage:
+    """Its contents are in its backing memory, unless a step has newer ones that it has yet to store."""
+
+    def __init__(self, tiers: Tiers, meta: Meta) -> None:
+        self.tiers, self.meta = tiers, meta
+        self.backing: Tensor | None = None
+        self.resident: Tensor | None = None  # in place of that: a tensor that was assigned to `data`
+        self.step: Any = None  # that has the newer contents
+        self.is_valid = False  # its backing memory has been written whole
+        self._is_of_backward = False  # those newer contents are
+        self.arrays: list[weakref.ref[Any]] = []  # of NumPy, that share its backing memory
+
+    def allocate(self) -> Tensor:
+        if self.backing is None:
+            with _unseen():
+                self.backing = self.tiers.allocate(self.meta)
+        return self.backing
+
+    def is_shared_with_numpy(self) -> bool:
+        self.arrays = [ref for ref in self.arrays if ref() is not None]
+        return bool(self.arrays)
+
+    def is_lost(self) -> bool:
+        return not self.is_valid and self.resident is None and not (self.step and self.step.is_open)
+
+    def current_backing(self) -> Tensor:
+        if self.step is not None:
+            self.step.store()
+        if self.backing is None or not self.is_valid:
+            raise GraphoptError(
+                f"a streamed {list(self.meta.shape)} tensor was lost to the error that interrupted its step, "
+                "and the model may be half updated; clear the gradients, or load a checkpoint"
+            )
+        return self.backing
+
+    def on_host(self) -> Tensor:
+        """For the host to read or write now."""
+        if self.resident is not None:
+            return self.resident
+        offload.finish_copies(backing := self.current_backing())
+        return backing
+
+    def fetch(self) -> Tensor:
+        if self.resident is not None:
+            return self.resident
+        backing = self.current_backing()
+        with _unseen():
+            return offload.fetch(backing, device=self.meta.device)
+
+    def store(self, tensor: Tensor) -> None:
+        if self.step is not None:
+            self.step.store()
+        barrier.announce(barrier.Access.WRITE, backing := self.allocate())
+        self.is_valid = False
+        with _unseen():
+            offload.store(tensor, backing, overlap=True)  # freeing the tensor waits for the copy
+        self.note_stored()
+
+    def write_on_host(self, tensor: Tensor) -> None:
+        """Of a new storage."""
+        offload.finish_copies(backing := self.allocate())
+        backing.copy_(tensor.detach())
+        drop_pages(backing)
+        self.note_stored()
+
+    def note_stored(self) -> None:
+        torch.autograd.graph.increment_version(self.allocate())  # an input that was made before is stale
+        self.step, self.is_valid = None, True
+
+    def value_in(self, graph: Graph) -> Value:
+        if self in graph.unstored:
+            return graph.unstored[self]
+        backing = self.current_backing()
+        with _unseen():
+            source = graph.input(backing.clone() if self.is_shared_with_numpy() else backing, is_trained=True)
+            if (value := graph.fetches.get(source.number)) is None:
+                value = graph.record(torch.ops.graphopt.fetch.default, source, device=self.meta.device)
+                graph.fetches[source.number] = value
+        return value
+
+    def assign(self, graph: Graph, value: Value) -> None:
+        """The step's next sync point stores it."""
+        if self.step not in (None, graph.owner()):
+            self.step.store()
+        value.owner().is_read, self._is_of_backward = True, graph.budget.has_backward
+        graph.budget.largest_store = max(graph.budget.largest_store, self.meta.nbytes)
+        graph.unstored[self], self.step = value, graph.owner()
+
+    def drop_new_contents(self) -> None:
+        """A backward pass that fails accumulates nothing. Any other write must not vanish in silence."""
+        self.step, self.is_valid = None, self.is_valid and self._is_of_backward
+
+
+def prepare_stores(graph: Graph, given: Sequence[Storage]) -> dict[StreamedStorage, tuple[Value, Value]]:
+    """For each storage, its new contents and the input that takes them.
+
+    The plan reads that input before it overwrites it. Any other reader, such as a lazy tensor that is not
+    `given` its data now, gets a copy of the old contents.
+    """
+    unstored, found = dict(graph.unstored), {}
+    staying = [each.value for each in graph.lazy_storages() if each.value and each not in given]
+    read_later = {id(value.data) for value in sources(staying)}
+    backings = [storage.allocate() for storage in unstored]
+    for (storage, value), backing in zip(unstored.items(), backings, strict=True):
+        target = graph.input(backing, is_trained=True)
+        spared = None if id(target.data) in read_later else target.data
+        barrier.announce(barrier.Access.WRITE, backing, spared)
+        found[storage] = value, graph.input(backing, is_trained=True)
+    return found

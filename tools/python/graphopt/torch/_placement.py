@@ -1,0 +1,208 @@
+"""Puts a model on its device, and streams the parameters for which the device has no room."""
+
+import functools
+import itertools
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphopt._core.budgets import free_host_memory, size_text
+from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError
+from graphopt.torch._compat import optimizers
+from graphopt.torch._compat.tensors import is_plain
+from graphopt.torch._ir.devices import with_index
+from graphopt.torch._lazy.backing import Tiers
+from graphopt.torch._lazy.calls import meta_of
+from graphopt.torch._lazy.entry import install
+from graphopt.torch._lazy.limits import ModelState, OutOfMemoryError, free_memory
+from graphopt.torch._lazy.streamed import StreamedTensor, streamed_copy
+
+_STATE_COPIES = 2  # of a trained parameter, as Adam has
+_MOST_WITHOUT_STREAMING = 0.75  # of the device's memory, for weights, gradients and optimizer state
+_RESIDENT_SHARE = 0.25  # of it, for those that stay when others are streamed
+_SMALL_SHARE = 2**-14  # of it, for a trained weight that is not worth a transfer
+_HOST_SHARE = 0.75  # of the host's free memory
+
+
+def _footprint(parameter: Tensor) -> int:
+    """With its gradient and its optimizer state."""
+    return int(parameter.nbytes * (1 + (1 + _STATE_COPIES) * parameter.requires_grad))
+
+
+@dataclass
+class Placement:
+    """It is chosen before anything is moved or allocated."""
+
+    device: torch.device
+    device_memory: int | None
+    host_bytes: int
+    disk: Path | None
+    streamed: list[nn.Parameter]
+
+    @staticmethod
+    def choose(
+        model: nn.Module, device: Any, device_memory: int | None, host_memory: int | None, disk: Any
+    ) -> "Placement":
+        parameters = list(model.parameters())
+        if any(each.is_meta or nn.parameter.is_lazy(each) for each in parameters):
+            raise GraphoptError(
+                "device=, device_memory= and disk= need a model whose weights exist; load them"
+            )
+        devices = (each.device for each in parameters if not each.is_cpu)
+        device = _checked_device(next(devices, "cpu") if device is None else device)
+        folder = None if disk is None else _checked_folder(disk)
+        if host_memory is None:
+            host_memory = int(_HOST_SHARE * free_host_memory("cpu"))
+        host_bytes = host_memory if device.type == "cuda" else 0
+        placement = Placement(device, device_memory, host_bytes, folder, [])
+        if host_bytes or folder:
+            placement._choose_streamed(model)
+        return placement
+
+    def _choose_streamed(self, model: nn.Module) -> None:
+        there = sum(
+            each.nbytes
+            for each in model.parameters()
+            if each.device == self.device and type(each) is not StreamedTensor
+        )
+        total = self._free_memory(self.device) + there
+        if self.device.type == "cpu" and self.device_memory is not None:
+            total = self.device_memory
+        resident = sum(_footprint(each) for each in model.parameters() if type(each) is not StreamedTensor)
+        resident += sum(each.nbytes for each in model.buffers())
+        if resident <= _MOST_WITHOUT_STREAMING * total:
+            return
+        frozen, trained = list[nn.Parameter](), list[nn.Parameter]()
+        for each in sorted(_streamable(model), key=lambda each: -each.nbytes):
+            (trained if each.requires_grad else frozen).append(each)
+        # Trained weights go together. A large gradient that stayed would pin a segment of the caching
+        # allocator, and the update might then find no room.
+        if resident - sum(map(_footprint, frozen)) > _RESIDENT_SHARE * total:
+            self.streamed = [each for each in trained if each.nbytes > _SMALL_SHARE * total]
+            resident -= self.streamed_bytes()
+        for each in frozen:
+            if resident > _RESIDENT_SHARE * total:
+                self.streamed.append(each)
+                resident -= each.nbytes
+        self._require_room()
+
+    def _require_room(self) -> None:
+        weights = sum(each.nbytes for each in self.streamed)
+        gradients = sum(each.nbytes for each in self.streamed if each.requires_grad)
+        on_disk = shutil.disk_usage(self.disk).free if self.disk else 0
+        if weights + gradients > self.host_bytes + on_disk:
+            raise OutOfMemoryError(
+                f"The host is out of memory. Streamed weights take {size_text(weights)} and their gradients "
+                f"{size_text(gradients)}, and Adam's state would take "
+                f"{size_text(_STATE_COPIES * gradients)}. The host has {size_text(self.host_bytes)} for "
+                f"them, and the disk {size_text(on_disk)}. Try a larger host_memory=, or disk= with "
+                "more room",
+                BUDGET_NOT_MET,
+            )
+
+    def _free_memory(self, device: torch.device) -> int:
+        if device.type != "cuda" or self.device_memory is None:
+            return free_memory(device)
+        free, total = torch.cuda.mem_get_info(device)
+        used = total - free - torch.cuda.memory_reserved(device) + torch.cuda.memory_allocated(device)
+        return min(free_memory(device), int(self.device_memory - used))
+
+    def streamed_bytes(self) -> int:
+        return sum(map(_footprint, self.streamed))
+
+    def apply(self, model: nn.Module, state: ModelState) -> None:
+        install()
+        _install()
+        tiers = Tiers(state, self.device, self.host_bytes, self.disk)
+        while self.streamed:
+            parameter = self.streamed.pop()
+            meta, gradient = meta_of(parameter).to(self.device), parameter.grad
+            try:
+                optimizers.take_place_of(parameter, streamed_copy(tiers, parameter.detach(), meta))
+            except optimizers.IsShared:
+                continue
+            parameter.grad = None if gradient is None else streamed_copy(tiers, gradient, meta)
+        model.to(self.device)
+        if self.device_memory is not None and self.device.type == "cuda":
+            state.room = self._free_memory
+        elif self.device_memory is not None:
+            room = self.device_memory - _resident_bytes(model)
+            state.room = lambda _: room
+
+
+def describe_streaming(model: nn.Module) -> list[str]:
+    streamed: list[Any] = [each for each in model.parameters() if type(each) is StreamedTensor]
+    if not streamed:
+        return []
+    weights, whole = (sum(each.nbytes for each in group) for group in (streamed, model.parameters()))
+    on_host, on_disk = streamed[0].streamed_storage.tiers.taken_bytes()
+    return [
+        f"{size_text(weights)} of {size_text(whole)} of weights are streamed. With their gradients and "
+        f"optimizer state they now take {size_text(on_host)} of the host's memory and {size_text(on_disk)} "
+        "of the disk"
+    ]
+
+
+def _resident_bytes(model: nn.Module) -> int:
+    """On a CPU no allocator tells."""
+    parameters = (each for each in model.parameters() if type(each) is not StreamedTensor)
+    return sum(map(_footprint, parameters)) + sum(each.nbytes for each in model.buffers())
+
+
+def _streamable(model: nn.Module) -> list[nn.Parameter]:
+    """Not a parameter of another class, one of a recurrent layer, or one that shares its memory."""
+    fixed = {
+        id(each) for part in model.modules() if isinstance(part, nn.RNNBase) for each in part.parameters()
+    }
+    tensors = [
+        each
+        for each in (*model.parameters(), *model.buffers())
+        if type(each) in (nn.Parameter, Tensor) and is_plain(each) and each.numel() > 1
+    ]
+    tensors.sort(key=_address)
+    ends = itertools.accumulate((_address(each) + meta_of(each).nbytes for each in tensors), max)
+    for earlier, later, end in zip(tensors, tensors[1:], ends, strict=False):
+        if _address(later) < end:
+            fixed |= {id(earlier), id(later)}
+    own = {id(each) for each in tensors if meta_of(each).is_dense() and each.is_floating_point()} - fixed
+    return [each for each in model.parameters() if id(each) in own and type(each) is nn.Parameter]
+
+
+def _address(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize)
+
+
+def _checked_device(given: Any) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError) as error:
+        raise GraphoptError(f"device: {error}") from None
+    if device.type not in ("cpu", "cuda"):
+        raise GraphoptError(f'device: {device} is neither "cuda" nor "cpu"')
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise GraphoptError(f"device: there is no GPU {device} here")
+    return with_index(device)
+
+
+def _checked_folder(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike) or not (folder := Path(given).expanduser()).is_dir():
+        raise GraphoptError(f"disk: {given!r} is not a folder")
+    return folder.absolute()
+
+
+def _loaded_state(parameter: Any, state: Any) -> Tensor | None:
+    if type(parameter) is not StreamedTensor or state.shape != parameter.shape or state.numel() <= 1:
+        return None
+    data = state.on_host() if type(state) is StreamedTensor else state
+    return streamed_copy(parameter.streamed_storage.tiers, data, meta_of(parameter))
+
+
+@functools.cache
+def _install() -> None:
+    optimizers.allow_foreach_ops(StreamedTensor)
+    optimizers.before_loading_state(_loaded_state)

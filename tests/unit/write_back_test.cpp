@@ -33,21 +33,21 @@ Program written_and_read(const Program& program) { return read_prepared(write_pr
 // These spell out each field without the writers' code. Their bindings stop compiling if a field is added.
 std::string dump(const Facts& facts) {
   const auto& [effect, kind, fusion, kernel, views, reuses, writes, statistics, next_statistics, shape_only,
-               unreliable, dim_orders, commutes, is_in_test_mode, uses_tf32, needs_wait, first_member, mask,
-               replayable, generator_bytes, generator, update, exchange, ranks, group, lengths, flops, bytes,
-               seconds, scratch_bytes, flops_growth, bytes_growth] = facts;
+               unreliable, dim_orders, commutes, is_in_test_mode, uses_tf32, needs_wait, streams,
+               first_member, mask, replayable, generator_bytes, generator, update, exchange, ranks, group,
+               lengths, flops, bytes, seconds, scratch_bytes, flops_growth, bytes_growth] = facts;
   std::string text = fmt::format("effect {} kind {} fusion {} kernel {} exchange {}",
                                  static_cast<int>(effect), static_cast<int>(kind), static_cast<int>(fusion),
                                  static_cast<int>(kernel), static_cast<int>(exchange));
   for (const Alias view : views) text += fmt::format(" view {}={}", view.result, view.operand);
   for (const Alias reuse : reuses) text += fmt::format(" reuse {}={}", reuse.result, reuse.operand);
   if (update) text += fmt::format(" update {} {}", update->parameter, update->gradient);
-  return text + fmt::format(
-                    " {}", std::tuple(writes.all(), statistics.all(), next_statistics.all(), shape_only.all(),
-                                      unreliable.all(), dim_orders.all(), commutes, is_in_test_mode,
-                                      uses_tf32, needs_wait, first_member, mask, replayable, generator_bytes,
-                                      generator, ranks, group, lengths.all(), flops, bytes.value_or(-1),
-                                      seconds.value_or(-1), scratch_bytes, flops_growth, bytes_growth));
+  return text + fmt::format(" {}", std::tuple(writes.all(), statistics.all(), next_statistics.all(),
+                                              shape_only.all(), unreliable.all(), dim_orders.all(), commutes,
+                                              is_in_test_mode, uses_tf32, needs_wait, streams, first_member,
+                                              mask, replayable, generator_bytes, generator, ranks, group,
+                                              lengths.all(), flops, bytes.value_or(-1), seconds.value_or(-1),
+                                              scratch_bytes, flops_growth, bytes_growth));
 }
 
 std::string dump(const Metadata& metadata, bool with_phase) {

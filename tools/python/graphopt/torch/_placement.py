@@ -61,10 +61,10 @@ class Placement:
         host_bytes = host_memory if device.type == "cuda" else 0
         placement = Placement(device, device_memory, host_bytes, folder, [])
         if host_bytes or folder:
-            placement._choose_streamed(model)
+            placement.choose_streamed(model)
         return placement
 
-    def _choose_streamed(self, model: nn.Module) -> None:
+    def choose_streamed(self, model: nn.Module) -> None:
         there = sum(
             each.nbytes
             for each in model.parameters()

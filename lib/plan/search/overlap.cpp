@@ -7,6 +7,8 @@
 namespace graphopt::plan {
 namespace {
 
+using Waits = std::vector<std::pair<std::size_t, ValueId>>;
+
 class Overlapper {
  public:
   Overlapper(const Graph& graph, const Order& order, std::int64_t budget, double seconds_per_byte)
@@ -41,7 +43,7 @@ class Overlapper {
   }
 
   Schedule run(const Problem& problem) && {
-    std::vector<std::pair<std::size_t, ValueId>> waits = hold_while_copying();
+    Waits waits = hold_while_copying();
     const std::vector<std::size_t> goes_before = start_fetches_early();
 
     std::vector<std::size_t> sorted(order_.size());
@@ -70,8 +72,18 @@ class Overlapper {
     return fits;
   }
 
-  std::vector<std::pair<std::size_t, ValueId>> hold_while_copying() {
-    std::vector<std::pair<std::size_t, ValueId>> waits;
+  /// Holds a buffer's first copy until the link is free, as far as memory and `limit` allow.
+  void hold(BufferId buffer, std::size_t limit, double& link_is_free, Waits& waits) {
+    std::size_t& until = held_until_[buffer];
+    const std::size_t unheld = until;
+    limit = std::min(limit, first_remade_[buffer]);
+    while (until < limit && starts_[until] < link_is_free && make_room(until, buffer)) ++until;
+    if (until > unheld) waits.emplace_back(until, graph_.buffers[buffer].tensor);
+    link_is_free = std::min(link_is_free, starts_[until]);  // after a stall the link has caught up
+  }
+
+  Waits hold_while_copying() {
+    Waits waits;
     double link_is_free = 0;
     for (std::size_t at = 0; at < order_.size(); ++at) {
       if (order_[at] >= graph_.runs) continue;
@@ -79,19 +91,13 @@ class Overlapper {
       for (const BufferId buffer : graph_.makes[order_[at]]) {
         if (!is_fetched_[buffer]) continue;
         link_is_free = std::max(link_is_free, starts_[at + 1]) + seconds_to_move(buffer);
-        std::size_t& until = held_until_[buffer];
-        const std::size_t unheld = until;
-        while (until < first_remade_[buffer] && starts_[until] < link_is_free && make_room(until, buffer))
-          ++until;
-        if (until > unheld) waits.emplace_back(until, graph_.actions[graph_.buffers[buffer].fetch].step.id);
-        link_is_free = std::min(link_is_free, starts_[until]);  // after a stall the link has caught up
+        hold(buffer, order_.size(), link_is_free, waits);
       }
     }
     return waits;
   }
 
-  void hold_while_storing(std::size_t at, double& link_is_free,
-                          std::vector<std::pair<std::size_t, ValueId>>& waits) {
+  void hold_while_storing(std::size_t at, double& link_is_free, Waits& waits) {
     const ActionId store = order_[at];
     link_is_free = std::max(link_is_free, starts_[at]) +
                    seconds_per_byte_ * static_cast<double>(graph_.actions[store].link.stored);
@@ -99,17 +105,10 @@ class Overlapper {
     for (const ActionId later : graph_.before[store]) {
       if (later < graph_.runs) limit = std::min(limit, position_[later]);
     }
-    for (const BufferId buffer : graph_.reads[store]) {
-      if (graph_.buffers[buffer].bytes == 0 || graph_.buffers[buffer].is_output ||
-          at >= first_remade_[buffer])
-        continue;
-      std::size_t& until = held_until_[buffer];
-      const std::size_t unheld = until;
-      while (until < std::min(limit, first_remade_[buffer]) && starts_[until] < link_is_free &&
-             make_room(until, buffer))
-        ++until;
-      if (until > unheld) waits.emplace_back(until, graph_.buffers[buffer].tensor);
-      link_is_free = std::min(link_is_free, starts_[until]);
+    for (const BufferId id : graph_.reads[store]) {
+      const Buffer& buffer = graph_.buffers[id];
+      if (buffer.bytes > 0 && !buffer.is_output && at < first_remade_[id])
+        hold(id, limit, link_is_free, waits);
     }
   }
 

@@ -288,7 +288,7 @@ class _Call:
     def _returned(self, returned: Any, stream: Callable[[StreamedStorage, Any], None] | None) -> Any:
         """An op that works in place returns what it was given. A result as large as a streamed operand, such
         as an optimizer's state, is streamed too."""
-        sizes = {(each.numel(), each.device) for each in self._streamed}
+        sizes = {(each.numel(), each.device) for each in self._streamed if each.numel() > 1}
 
         def result(tensor: Any) -> Any:
             if id(tensor) in self._originals and self._targets:
@@ -296,10 +296,9 @@ class _Call:
                 if view.shape != original.shape:
                     raise GraphoptError(f"{self._op} cannot resize a streamed tensor")
                 return original
-            is_new = stream is not None and not any(tensor is each for each in self._tensors)
-            if not is_new or not is_plain(tensor) or (tensor.numel(), tensor.device) not in sizes:
+            if stream is None or any(tensor is each for each in self._tensors) or not is_plain(tensor):
                 return tensor
-            if stream is None or tensor.numel() <= 1 or not (meta := meta_of(tensor)).is_dense():
+            if (tensor.numel(), tensor.device) not in sizes or not (meta := meta_of(tensor)).is_dense():
                 return tensor
             stream(storage := StreamedStorage(self._streamed[0].streamed_storage.tiers, meta), tensor)
             return StreamedTensor.of(storage)

@@ -1,5 +1,6 @@
 """Models that are larger than their GPU. No number is computed here, and nothing is timed."""
 
+import io
 import subprocess
 import sys
 
@@ -50,6 +51,17 @@ def test_device_memory_is_a_smaller_total():
     model[:-1].requires_grad_(False)
     train(fitted(model, device_memory=before + 1024 * MIB))
     assert torch.cuda.max_memory_reserved() <= before + 1024 * MIB
+
+
+def test_a_checkpoint_waits_for_a_kernel_that_has_a_weights_address(card):
+    card.capacity = 512 * MIB
+    weight, syncs = fitted(layers(8))[0][0].weight, []
+    for _ in range(2):
+        before = card.syncs
+        torch.save(weight, io.BytesIO())
+        syncs.append(card.syncs - before)
+        weight.data_ptr()
+    assert syncs[0] == 0 < syncs[1]
 
 
 def test_a_model_that_fits_is_only_moved(card):

@@ -35,6 +35,7 @@ class StreamedStorage:
         self.resident: Tensor | None = None  # in place of that: a tensor that was assigned to `data`
         self.step: Any = None  # that has the newer contents
         self.is_valid = False  # its backing memory has been written whole
+        self.is_known_to_kernels = False  # a kernel on the GPU may have its backing memory's address
         self._is_of_backward = False  # those newer contents are
         self.arrays: list[weakref.ref[Any]] = []  # of NumPy, that share its backing memory
 
@@ -66,6 +67,8 @@ class StreamedStorage:
         if self.resident is not None:
             return self.resident
         offload.finish_copies(backing := self.current_backing())
+        if self.is_known_to_kernels:
+            torch.cuda.synchronize(self.meta.device)
         return backing
 
     def fetch(self) -> Tensor:

@@ -139,13 +139,17 @@ class StreamedTensor(Tensor):
         vars(twin).update(copy.deepcopy(own, memo))
         return twin
 
+    def data_ptr(self) -> int:
+        address = int(self.on_host().data_ptr())
+        self.streamed_storage.is_known_to_kernels = self.is_cuda
+        return address
+
     def __hash__(self) -> int:
         return id(self)
 
     tolist = _on_copy("tolist")
     __repr__ = _on_copy("__repr__")
     __format__ = _on_copy("__format__")
-    data_ptr = _on_host("data_ptr")
     untyped_storage = _on_host("untyped_storage")
     storage = _on_host("storage")
 

@@ -65,6 +65,22 @@ MemoryUse use_of(const Program& program, const Phases& phases, OpId defined_at, 
                                                                           : MemoryUse::Temporary;
 }
 
+void add_streamed_inputs(const Program& program, const Phases& phases, Memory& memory) {
+  std::vector<bool> is_gradient(program.values.size());
+  for (OpId id = 0; id < program.op_count(); ++id) {
+    const Op& op = program.ops[id];
+    if (op.facts.kind == OpKind::Store && phases.of_op[id] == Phase::Backward)
+      is_gradient[op.operands[1]] = true;
+  }
+  for (const ValueId input : program.inputs) {
+    const Value& value = program.values[input];
+    if (value.placement != Placement::Host || value.origin == Origin::Data) continue;
+    (is_gradient[input]              ? memory.streamed_gradients
+     : value.origin == Origin::State ? memory.streamed_state
+                                     : memory.streamed_parameters) += program.bytes_of(input);
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(MemoryUse use) {
@@ -142,6 +158,7 @@ Memory measure_memory(const Program& program, const Phases& phases) {
       *by_use.at(static_cast<std::size_t>(use_of(program, phases, defined_at, last))) += bytes;
     }
   }
+  if (program.streams()) add_streamed_inputs(program, phases, memory);
   return memory;
 }
 

@@ -26,6 +26,14 @@ struct Memory {
   std::int64_t parameters = 0;
   std::int64_t state = 0;
 
+  // Streamed from the host, and not part of `host_peak`.
+  std::int64_t streamed_parameters = 0;
+  std::int64_t streamed_gradients = 0;  ///< Inputs that the backward pass stores.
+  std::int64_t streamed_state = 0;
+
+  [[nodiscard]] std::int64_t streamed() const {
+    return streamed_parameters + streamed_gradients + streamed_state;
+  }
   [[nodiscard]] std::int64_t resident() const { return data + parameters + state; }
   [[nodiscard]] std::int64_t total() const { return peak + resident(); }
 };

@@ -74,6 +74,7 @@ class Numberer {
       const std::string& name = program_.values[input].name;
       define(input, terms_.atom(fmt::format("input '{}' of type {}", name, type_text(program_, input))));
     }
+    const std::vector<TermId> at_start = numbering_.of_value;  // a store defines its input anew
     for (now_ = 0; now_ < program_.op_count(); ++now_) execute(program_.ops[now_]);
     now_ = kNone;
     if (numbering_.outputs.empty()) {  // no op declared them, so they are read at the end
@@ -81,7 +82,7 @@ class Numberer {
         numbering_.outputs.push_back(read_on_device(output.value));
     }
     for (const ValueId value : program_.inputs) {
-      Numbering::Input input{value, numbering_.of_value[value], read(value)};
+      Numbering::Input input{value, at_start[value], read(value)};
       for (const StorageId storage : storages_.of_value[value])
         std::ranges::copy(writers_[storage], std::back_inserter(input.writers));
       numbering_.inputs[program_.values[value].name] = std::move(input);
@@ -184,6 +185,8 @@ class Numberer {
     } else if (op.facts.kind == OpKind::Store) {
       const TermId stored = read_operand(op.operands[0]);
       write(op.operands[1], 1, make(Kind::Call, terms_.label_of("a store"), std::array{stored}));
+      if (type_text(program_, op.operands[0]) == type_text(program_, op.operands[1]))
+        define(op.operands[1], stored);
     } else if (copy == CopyKind::Known || (copy == CopyKind::Declared && options_.assumes_copies)) {
       define(op.results[0], read(op.operands[0]));
     } else {

@@ -1,7 +1,9 @@
 #include "fit/fit.hpp"
 
+#include "analysis/cost.hpp"
 #include "analysis/stats.hpp"
 #include "fit/messages.hpp"
+#include "fit/streaming.hpp"
 #include "frameworks/framework.hpp"
 #include "remat/context.hpp"
 #include "rewrite/in_place.hpp"
@@ -73,11 +75,8 @@ void report_plan(const Program& source, const Program& program, const FitDriver:
   if (result.baseline) result.log.warnings.emplace_back(kSeededDropoutWarning);
 }
 
-}  // namespace
-
-PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings) {
-  require_sizes(input);
-  check_options(input, options, settings);
+/// Leaves each input where it is.
+PassResult fit_as_placed(const Program& input, const FitOptions& options, const PassSettings& settings) {
   const bool is_limit =
       options.budget.kind != BudgetKind::Default && options.budget.kind != BudgetKind::Lowest;
   if (is_limit && !input.unbounded.empty())
@@ -118,6 +117,8 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   }
 
   log.counts["budget_bytes"] = outcome.budget;
+  if (input.streams())
+    log.figures["seconds_without_streaming"] = seconds_without_streaming(input, settings.device);
   if (is_limit && outcome.is_met) result.budget = {outcome.budget, options.budget.is_of_gpus()};
   if (!outcome.plan)
     log.notes.push_back(fmt::format("the program is within {} as it is", format_bytes(outcome.budget)));
@@ -126,9 +127,13 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   if (outcome.plan) {
     AppliedPlan& best = outcome.plan->best;
     if (is_lowest && options.margins) report_least_memory(best.program, log);
-    report_plan(source, program, *outcome.plan, *outcome.planner, before.cost.seconds, settings, result);
+    report_plan(source, program, *outcome.plan, *outcome.planner,
+                seconds_without_streaming(input, settings.device), settings, result);
     log.explanations = explain_fit(program, *outcome.planner, best.schedule, pinned, settings);
     curve.push_back({best.memory.peak, best.seconds});
+    if (options.reports_residency && program.streams() && outcome.is_met)
+      log.counts["residency_bytes"] =
+          bytes_worth_keeping(*outcome.planner, program, outcome.budget, settings.device);
     result.program = std::move(best.program);
   } else {
     result.program = std::move(in_place);
@@ -140,6 +145,65 @@ PassResult fit(const Program& input, const FitOptions& options, const PassSettin
   }
   if (!outcome.plan) result.baseline.reset();
   return result;
+}
+
+/// Nothing if the budget is not met.
+std::optional<PassResult> try_to_fit(const Program& input, FitOptions options, PassSettings settings) {
+  options.or_lowest = false;
+  settings.before_missing_budget = [](const Program& /*lowest*/, std::int64_t /*budget*/) {};
+  try {
+    return fit_as_placed(input, options, settings);
+  } catch (const Error& error) {
+    if (error.cause() != Error::Cause::BudgetNotMet) throw;
+    return std::nullopt;
+  }
+}
+
+/// Streams all that the host can hold, and then only what the plan's memory is worth more than.
+PassResult fit_with_streaming(const Program& input, const std::vector<ValueId>& streamable,
+                              const FitOptions& options, const PassSettings& settings) {
+  FitOptions own = options;
+  const auto stream_up_to = [&](std::int64_t bytes) {
+    std::vector<ValueId> inputs;
+    own.host_bytes = options.host_bytes;
+    for (const ValueId each : streamable) {
+      if (input.bytes_of(each) > bytes) continue;
+      inputs.push_back(each);
+      bytes -= input.bytes_of(each);
+      own.host_bytes = own.host_bytes.value_or(0) - input.bytes_of(each);
+    }
+    return stream_inputs(input, inputs);
+  };
+  own.reports_residency = true;
+  const Program most = stream_up_to(options.host_bytes.value_or(0));
+  PassResult best = fit_as_placed(most, own, settings);
+  own.reports_residency = false;
+  const std::int64_t spare = best.log.counts["residency_bytes"];
+  best.log.counts.erase("residency_bytes");
+  const std::int64_t streamed = measure_memory(most).streamed();
+  for (const std::int64_t kept : {spare, spare / 2}) {
+    if (kept == 0 || kept >= streamed) continue;
+    const Program fewer = stream_up_to(streamed - kept);
+    std::optional<PassResult> other = try_to_fit(fewer, own, settings);
+    if (other && other->log.figures["added_seconds"] <= best.log.figures["added_seconds"])
+      return std::move(*other);
+  }
+  return best;
+}
+
+}  // namespace
+
+PassResult fit(const Program& input, const FitOptions& options, const PassSettings& settings) {
+  require_sizes(input);
+  check_options(input, options, settings);
+  const bool may_stream = options.budget.kind == BudgetKind::DeviceMemory &&
+                          options.host_bytes.value_or(0) > 0 && !input.streams();
+  const std::vector<ValueId> streamable = may_stream ? find_streamable_inputs(input) : std::vector<ValueId>();
+  if (streamable.empty()) return fit_as_placed(input, options, settings);
+  if (measure_memory(input).resident() < options.budget.sizes[0]) {
+    if (std::optional<PassResult> result = try_to_fit(input, options, settings)) return std::move(*result);
+  }
+  return fit_with_streaming(input, streamable, options, settings);
 }
 
 }  // namespace graphopt

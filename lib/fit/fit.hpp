@@ -31,6 +31,7 @@ struct FitOptions {
   bool is_outgrown = false;  ///< Batches have outgrown an earlier plan, so this one leaves them more room.
   bool frees_late = false;
   bool or_lowest = false;
+  bool reports_residency = false;
   std::optional<std::int64_t> host_bytes;
   std::vector<std::string> keep;  ///< Selectors, as are the next two.
   std::vector<std::string> recompute;

@@ -61,7 +61,10 @@ plan::TransferModel FitDriver::transfers(double hidden_share) const {
 
 std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget) const {
   const std::int64_t room = budget - graph_.reserved;
-  const plan::Plan start = plan::cut_peaks(graph_, first_, room);
+  const std::vector<plan::Plan> starts = plan::initial_plans(graph_, first_, {room, transfers(0.9)});
+  const plan::Plan& start = starts[0];
+  const auto is_fetch = [&](plan::ActionId id) { return graph_.actions[id].is_fetch(); };
+  if (std::ranges::any_of(start.order, is_fetch)) return {{{room, transfers(0.9)}, 0, start}};
   std::vector<Strategy> strategies{{{room}, 0, start}};
   if (streams_) {
     plan::TransferModel link = transfers(0.9);
@@ -70,6 +73,7 @@ std::vector<FitDriver::Strategy> FitDriver::make_strategies(std::int64_t budget)
     strategies.push_back({{room - room / 8, link}, room / 8, start});
   }
   if (host_bytes_ == 0) return strategies;
+  if (starts.size() > 1) strategies.push_back({{room, transfers(0.9)}, 0, starts[1]});
   if (!overlaps_transfers_) {
     strategies.push_back({{room, transfers(0)}, 0, start});
     return strategies;
@@ -154,7 +158,7 @@ CurvePoint FitDriver::estimate(std::int64_t budget) const {
   const double runs = plan::seconds_of_runs(graph_);
   if (least_peak() / 2 > budget) return {plan::peak_of(graph_, first_), runs};
   const plan::Goal goal{std::max(least_peak(), budget - graph_.reserved), transfers(0.9)};
-  plan::Plan plan = plan::cut_peaks(graph_, first_, goal.budget);
+  plan::Plan plan = plan::initial_plans(graph_, first_, goal).back();
   if (plan.seconds > 0 || plan.peak > goal.budget)
     plan = plan::anneal(graph_, goal, plan, 0, work_ * kShareOfWork);
   return {plan.peak + graph_.reserved, runs + plan.seconds};

@@ -53,11 +53,11 @@ std::int64_t least_free_memory(const GpuLoad& load) {
 }
 
 // The context is there before the free memory is measured, and a quarter as much again is allowed within
-// that.
+// that. What the allocator would strand is left out, as the bridge makes it give large blocks back.
 std::int64_t least_device_memory(const GpuLoad& load) {
   return least_size([&](std::int64_t size) {
     const Allowance estimate = load.estimate.capped_for(size);
-    const std::int64_t spare = std::max(estimate.allocator + estimate.scratch, least_allowance(load.peak));
+    const std::int64_t spare = estimate.scratch + least_allowance(load.peak);
     return load.peak + load.resident + spare + estimate.context * 5 / 4 <= size;
   });
 }

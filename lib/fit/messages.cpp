@@ -1,5 +1,6 @@
 #include "fit/messages.hpp"
 
+#include "frameworks/framework.hpp"
 #include "ir/profile.hpp"
 #include "remat/context.hpp"
 #include "support/assert.hpp"
@@ -108,6 +109,10 @@ void report_allowances(const Program& input, const FitOutcome& outcome, const Fi
     allowances.push_back(gpu.allowance);
   }
   if (options.margins || !gpus.empty()) count_by_gpu("allowance_bytes", allowances, log);
+  for (const GpuRoom& gpu : gpus) {
+    if (const std::int64_t lack = gpu.estimate.total() - gpu.allowance; lack > 0 && !options.budget.allowance)
+      log.counts["missing_allowance_bytes"] += lack;
+  }
   if (options.budget.kind == FitOptions::Budget::Kind::DeviceMemory && infer_phases(input).has_backward() &&
       std::ranges::none_of(input.ops, [](const Op& op) { return op.facts.update.has_value(); }))
     log.warnings.emplace_back(
@@ -189,11 +194,13 @@ std::vector<Remark> explain_fit(const Program& program, const Planner& planner,
 // An estimate that is small beside the budget does no harm if it is wrong.
 void warn_of_estimated_scratch(const Program& program, std::int64_t budget, PassLog& log) {
   if (program.profile && program.profile->extrapolates) return;  // it is from the framework
+  const OpTable& records = framework_of(program).ops;
   OpId largest = kNone;
   std::int64_t bytes = budget / 10;
   for (OpId id = 0; id < program.op_count(); ++id) {
     const Op& op = program.ops[id];
     if (op.facts.scratch_bytes <= bytes || op.facts.kernel != KernelKind::Unknown) continue;
+    if (const OpRecord* record = records.match(op); record != nullptr && record->queries != kNone) continue;
     if (const Measurement* measured = measurement_of(program, op);
         measured == nullptr || !measured->scratch_bytes)
       std::tie(largest, bytes) = std::pair(id, op.facts.scratch_bytes);

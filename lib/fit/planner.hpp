@@ -17,6 +17,11 @@ class Planner {
   FitDriver::Result lowest() { return tiles_ ? tiles_->lowest() : plain_.lowest(); }
   std::vector<CurvePoint> curve() { return tiles_ ? tiles_->curve() : plain_.curve(settings_.device); }
 
+  /// Of a plan that is found with little work, and with a guess at the tiles.
+  CurvePoint estimate(std::int64_t budget) {
+    return tiles_ ? tiles_->estimate(budget) : plain_.estimate(budget);
+  }
+
   /// Of a search without tiles: as `TileSearch::estimate_peak`.
   std::optional<std::int64_t> estimate_peak_with_tiles(std::int64_t budget);
 

@@ -28,6 +28,9 @@ constexpr std::int64_t kWorkPerRound = 80'000;
 /// The most ops, views aside, that the tiles of one region may have, unless that leaves fewer than 4 tiles.
 constexpr std::int64_t kMostTileOps = 16'000;
 
+/// Four times as many are allowed if an op of one tile still holds this much.
+constexpr double kHugeTileBytes = 0x1p32;
+
 PassSettings with_launches(PassSettings settings) {
   settings.device.launch_seconds = std::max(settings.device.launch_seconds, kLeastLaunchSeconds);
   return settings;
@@ -38,7 +41,9 @@ bool is_better(CurvePoint a, CurvePoint b, std::int64_t budget) {
 }
 
 std::int64_t most_count(const Region& region) {
-  return std::min(region.most_tiles, std::max<std::int64_t>(4, kMostTileOps / region.members));
+  const std::int64_t usual = std::max<std::int64_t>(4, kMostTileOps / region.members);
+  const auto while_huge = static_cast<std::int64_t>(region.widest_bytes / kHugeTileBytes);
+  return std::min(region.most_tiles, std::clamp(while_huge, usual, 4 * usual));
 }
 
 /// The fewest tiles, as powers of two, with which no op holds more than a third of the budget.
@@ -46,9 +51,10 @@ Counts guess_counts(const Tileable& tileable, std::int64_t budget) {
   const double bytes = static_cast<double>(budget) / 3;
   Counts counts;
   for (const Region& region : tileable.regions) {
+    const std::int64_t most = most_count(region);
     std::int64_t count = 1;
-    while (count < most_count(region) && region.widest_bytes > bytes * static_cast<double>(count)) count *= 2;
-    counts.push_back(std::min(count, most_count(region)));
+    while (count < most && region.widest_bytes > bytes * static_cast<double>(count)) count *= 2;
+    counts.push_back(std::min(count, most));
   }
   return counts;
 }
@@ -171,11 +177,21 @@ std::optional<std::int64_t> TileSearch::estimate_peak(std::int64_t budget) {
   return search(budget).estimate.peak;
 }
 
+CurvePoint TileSearch::estimate(std::int64_t budget) {
+  return score({{regions_, guess_counts(*regions_, budget)}}, budget).estimate;
+}
+
 TileSearch::Scored TileSearch::search(std::int64_t budget) {
   work_left_ = kWorkPerRound * std::llround(std::max(options_.effort, 1.0));
   Scored best = score({{regions_, Counts(regions_->regions.size(), 1)}}, budget);
   Scored tiled = climb({{regions_}}, budget);
   if (is_better(tiled.estimate, best.estimate, budget)) best = std::move(tiled);
+  // With checkpoints on the host, one layer's tiles are what must fit, and all regions have to shrink at
+  // once.
+  for (std::int64_t parts = 2; parts <= 4 && host_bytes_ > 0 && best.estimate.peak > budget; parts *= 2) {
+    Scored finer = score({{regions_, guess_counts(*regions_, budget / parts)}}, budget);
+    if (is_better(finer.estimate, best.estimate, budget)) best = std::move(finer);
+  }
   work_left_ = std::max(work_left_, kWorkPerRound / 2);
   try_micro_batches(budget, best);
   return best;

@@ -17,6 +17,7 @@ class TileSearch {
   FitDriver::Result fit(std::int64_t budget);
   FitDriver::Result lowest();
   std::vector<CurvePoint> curve();
+  CurvePoint estimate(std::int64_t budget);
 
   /// The peak of the tiling that a short search finds best for the budget. Nothing if there is no region to
   /// cut.

@@ -28,6 +28,15 @@ std::map<std::string, InputKeys> read_input_keys(const Program& program) {
       if (key != "name" && key != "type" && key != "kind") keys.emplace(key, value.compact());
     }
   }
+  // Where an input rests makes no difference if it is only fetched and stored.
+  std::vector<bool> is_used_in_place(program.values.size());
+  for (const Op& op : program.ops)
+    op.for_each_use([&](Slot /*slot*/, ValueId value) {
+      is_used_in_place[value] = is_used_in_place[value] || !op.facts.streams;
+    });
+  for (const ValueId input : program.inputs) {
+    if (!is_used_in_place[input]) by_input[program.values[input].name].erase("on_host");
+  }
   return by_input;
 }
 

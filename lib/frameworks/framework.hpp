@@ -27,6 +27,8 @@ struct RematOps {
   ValueId (*copy)(Builder&, ValueId value, Copy kind);
   std::string wait;            ///< The op that awaits a transfer; empty if transfers block.
   std::string save_generator;  ///< The op that saves the generator's state; empty if no op is replayable.
+  std::string fetch;           ///< The ops that stream an input; empty if none can be.
+  std::string store;
 
   /// Records in the framework's own attributes that `clone` repeats `original` for `reader`.
   void (*mark_clone)(Op& original, Op& clone, const Op& reader) = nullptr;

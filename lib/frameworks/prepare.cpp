@@ -123,10 +123,10 @@ Polynomial scratch_formula(const Program& program, const std::vector<OpId>& prod
     bare.name = op.name.substr(kWrapped.size());
     return scratch_formula(program, producers, bare);
   }
-  // An ATen op's rule is for the kernel that the file names.
+  // The rule of an ATen op with several kernels is for the one that the file names.
   const bool is_known = program.dialect != Dialect::Aten || op.facts.kernel != KernelKind::Unknown;
   if (const OpRecord* record = record_of(program, op);
-      record != nullptr && record->scratch != nullptr && is_known)
+      record != nullptr && record->scratch != nullptr && (is_known || record->queries != kNone))
     return record->scratch({program, producers, op, *record});
   return program.profile ? program.profile->guess_scratch(program, op) : 0;
 }

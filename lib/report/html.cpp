@@ -52,6 +52,13 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
           {"peak", stats.memory.peak},
           {"resident", stats.memory.resident()},
           {"total", stats.memory.total()},
+          {"on_gpu",
+           {stats.memory.parameters, stats.memory.gradients, stats.memory.state,
+            stats.memory.peak - stats.memory.gradients + stats.memory.data}},
+          {"on_host",
+           {stats.memory.streamed_parameters, stats.memory.streamed_gradients, stats.memory.streamed_state,
+            stats.memory.host_peak}},
+          {"link", stats.cost.link_bytes},
           {"seconds", stats.cost.seconds}};
 }
 

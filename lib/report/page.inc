@@ -26,6 +26,7 @@ R"page(<!doctype html>
 <div id="warnings"></div>
 <p id="proof"></p>
 <div id="figures"></div>
+<section id="placement"><h2>GPU and host</h2><div class="scrolls"><table id="tiers"></table></div><p id="link"></p></section>
 <h2>Memory over the step</h2>
 <p id="legend"></p>
 <canvas id="before"></canvas>
@@ -229,6 +230,11 @@ for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time
 }
 if (data.budget !== null) add(add(byId("figures"), "div", "Budget for the peak"), "b", bytes(data.budget));
 USES.forEach((name, use) => add(byId("legend"), "span", name).style.borderColor = COLOURS[use]);
+byId("placement").hidden = !after.link;
+fill("tiers", ["", "GPU before, at the peak", "GPU after, at the peak", "Host after"],
+    ["Weights", "Gradients", "Optimizer state", "Activations and the rest"].map((name, row) =>
+        [name, ...[before.on_gpu, after.on_gpu, after.on_host].map(sizes => bytes(sizes[row]))]));
+byId("link").textContent = `A step moves ${bytes(after.link)} over the link to the host.`;
 byId("trade").hidden = data.curve.length < 2;
 byId("dgc").hidden = !exchange?.selected_bytes;
 if (exchange?.selected_bytes) {

@@ -27,6 +27,21 @@ std::string size_lines(const Stats& stats) {
                         join_some(stats.unbound), stats.unbound[0]);
 }
 
+std::string resident_line(const Memory& memory) {
+  return fmt::format("resident       {}: {} parameters, {} state, {} data\n", format_bytes(memory.resident()),
+                     format_bytes(memory.parameters), format_bytes(memory.state), format_bytes(memory.data));
+}
+
+std::string host_lines(const Memory& memory) {
+  if (memory.host_peak + memory.streamed() == 0) return "";
+  const std::string line =
+      fmt::format("host memory    {}\n", format_bytes(memory.host_peak + memory.streamed()));
+  if (memory.streamed() == 0) return line;
+  return line + fmt::format("  streamed     {} parameters, {} gradients, {} state\n",
+                            format_bytes(memory.streamed_parameters), format_bytes(memory.streamed_gradients),
+                            format_bytes(memory.streamed_state));
+}
+
 std::string exchange_lines(const Traffic& traffic) {
   std::vector<std::string> stages;
   for (const std::int64_t bytes : traffic.stage_bytes) stages.push_back(format_bytes(bytes));
@@ -229,11 +244,9 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
     text += fmt::format("    scratch    {} of those, inside the kernel\n", format_bytes(memory.scratch));
   if (stats.late_peak.value_or(0) > memory.peak)
     text += fmt::format("  on a CPU     up to {}, as Paddle frees late\n", format_bytes(*stats.late_peak));
-  text +=
-      fmt::format("resident       {}: {} parameters, {} state, {} data\n", format_bytes(memory.resident()),
-                  format_bytes(memory.parameters), format_bytes(memory.state), format_bytes(memory.data));
+  text += resident_line(memory);
   text += fmt::format("total          {}\n", format_bytes(memory.total()));
-  if (memory.host_peak > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host_peak));
+  text += host_lines(memory);
   text +=
       fmt::format("modelled time  {} ({:.3g} FLOPs)\n", format_seconds(stats.cost.seconds), stats.cost.flops);
   text += fmt::format("traffic        {} device memory, {} host link, {} collectives\n",
@@ -272,8 +285,11 @@ std::string rewrite_text(const RewriteReport& report, bool lists_values) {
   }
   text += fmt::format("peak memory    {}\nmodelled time  {}\n", peak_change(*before, report.after),
                       time_change(*before, report.after));
-  if (report.after.memory.host_peak > 0)
-    text += fmt::format("host memory    {}\n", format_bytes(report.after.memory.host_peak));
+  const Memory& memory = report.after.memory;
+  if (memory.streamed() > 0) text += resident_line(memory);
+  text += host_lines(memory);
+  if (memory.streamed() > 0)
+    text += fmt::format("host link      {} a step\n", traffic(report.after.cost.link_bytes));
   if (!report.order_advice.empty()) text += fmt::format("order          {}\n", report.order_advice);
   return text + size_lines(report.after);
 }

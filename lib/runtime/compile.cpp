@@ -25,7 +25,14 @@ struct Refusal {
 class Compiler {
  public:
   Compiler(const Program& program, std::int64_t ranks)
-      : program_(program), ranks_(ranks), step_(frame_for(program, Region::Arena)) {}
+      : program_(program),
+        ranks_(ranks),
+        step_(frame_for(program, Region::Arena)),
+        is_streamed_(program.values.size()) {
+    for (const Op& op : program.ops) {
+      if (op.facts.streams) is_streamed_[op.operands[op.facts.leaves_device() ? 1 : 0]] = true;
+    }
+  }
 
   Executable compile() && {
     const std::vector<InputDetails> details = read_input_details(program_);
@@ -97,6 +104,10 @@ class Compiler {
     const View view = emitter_.allocate(Region::Resident, type.element, type.dims,
                                         details.contents ? kernels::Dims{} : details.dim_order);
     Buffer& buffer = emitter_.buffers[view.buffer];
+    if (is_streamed_[id]) {
+      buffer.region = Region::Host;
+      for (const OpId op : {OpId{0}, program_.op_count()}) hold(op, view);
+    }
     buffer.suggestion.sources = {view.buffer};
     if (details.contents && std::ssize(*details.contents) != buffer.bytes)
       fail("its constant has {} bytes, not {}", details.contents->size(), buffer.bytes);
@@ -181,10 +192,24 @@ class Compiler {
         emitter_.buffers[copy.buffer].known = emitter_.buffers[call.in(0).buffer].known;
         return work_.push_back({Command::Kind::Copy, Queue::Copy, id, copy.buffer, call.in(0).buffer});
       }
+      case OpKind::Store: return store(call);
       case OpKind::Wait: return hold(id, call.in(0));
       case OpKind::SaveGenerator: return save_generator(call);
       default: return decompose(call);
     }
+  }
+
+  void store(Lowering& call) {
+    const View from = call.in(0);
+    const View to = call.in(1);
+    kernels::require(&call.frame == &step_, "a transfer inside another op");
+    bool is_alike = from.element == to.element && from.shape() == to.shape() && from.offset == 0;
+    for (int axis = 0; is_alike && axis < to.rank; ++axis)
+      is_alike = to.dim(axis) == 1 || from.strides[axis] == to.strides[axis];
+    kernels::require(is_alike, "a store into another type or layout");
+    emitter_.buffers[to.buffer].known.reset();
+    work_.push_back(
+        {Command::Kind::Copy, Queue::Copy, static_cast<OpId>(emitter_.op), to.buffer, from.buffer});
   }
 
   /// By the decomposition that the file has for this very call, if it has one.
@@ -234,6 +259,7 @@ class Compiler {
   std::int64_t ranks_;
   kernels::Emitter emitter_;
   Frame step_;
+  std::vector<bool> is_streamed_;  ///< By value.
   int depth_ = 0;
   std::set<BufferId> constants_;
   std::vector<Command> work_;

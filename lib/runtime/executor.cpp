@@ -52,6 +52,8 @@ Executor::Executor(const Program& program, Executable executable, std::unique_pt
   }
   backend_->fill(regions_.at(static_cast<std::size_t>(Region::Resident)), std::byte{0},
                  static_cast<std::size_t>(footprint_.resident));
+  std::memset(regions_.at(static_cast<std::size_t>(Region::Host)), 0,
+              static_cast<std::size_t>(footprint_.host));
   backend_->finish();
   for (BufferId id = 0; id < executable_.buffers.size(); ++id) {
     const std::string& contents = executable_.buffers[id].contents;

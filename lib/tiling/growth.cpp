@@ -43,6 +43,14 @@ class Grower {
     return flow_.program.sized_type_of(value).elements() >= region_.seed.least_elements;
   }
 
+  /// Attention's scratch shrinks with its tiles, as an inner value does.
+  [[nodiscard]] bool has_large_scratch(OpId id) const {
+    const Op& op = flow_.program.ops[id];
+    const OpRecord* record = framework_of(flow_.program).ops.match(op);
+    return op.facts.scratch_bytes >= region_.seed.least_elements && record != nullptr &&
+           record->queries != kNone;
+  }
+
   [[nodiscard]] std::int64_t offset_of(const Position& position) const {
     return std::max(std::abs(position.shift),
                     std::abs(position.cut.size.number - position.shift - region_.seed.cut.size.number));
@@ -131,7 +139,7 @@ class Grower {
     for (OpId id = 0; id < taken_.size(); ++id) {
       if (!region_.is_member[id]) continue;
       const TilingRule& rule = *flow_.rule(id);
-      bool has_inner_result = false;
+      bool has_inner_result = has_large_scratch(id);
       bool is_wrong = false;
       for (TensorIndex place = rule.result(); place < rule.places(); ++place) {
         const ValueId result = rule.values[place];
@@ -169,7 +177,8 @@ class Grower {
 
   void measure_member(OpId id, const Loops& loops) {
     const TilingRule& rule = *flow_.rule(id);
-    double width = 0;
+    double width = has_large_scratch(id) ? static_cast<double>(flow_.program.ops[id].facts.scratch_bytes) : 0;
+    region_.inner_bytes += width;
     for (TensorIndex place = 0; place < rule.places(); ++place) {
       const std::optional<Position>& position = region_.positions[id][place];
       if (!rule.shapes[place] || rule.is_idle(place)) continue;

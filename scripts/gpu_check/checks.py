@@ -26,6 +26,11 @@ def all_checks(device: str, unpacked: Path) -> list[Check]:
         *(check("one_line", "attention_with_dropout", kernel) for kernel in attention_kernels),
         check("llama", "llama_eager", alone=True),
         check("llama", "llama_fit_out_of_memory", alone=True),
+        check("streaming", "bits_of_streaming", alone=True),
+        *(
+            check("streaming", "larger_than_the_gpu", way, seconds=300, alone=True)
+            for way in ("fit", "fsdp2")
+        ),
         check("llama", "llama_checkpointing", alone=True),
         check("llama", "llama_fit_in_a_quarter", alone=True),
         check("llama", "llama_fit_compiled", "25", seconds=420, alone=True),
@@ -38,6 +43,7 @@ def all_checks(device: str, unpacked: Path) -> list[Check]:
         check("files", "bits_with_dropout"),
         check("files", "bits_of_updates"),
         *(check("files", "micro_batches", kernel) for kernel in attention_kernels),
+        check("files", "attention_by_heads"),
         check("files", "dgc_without_waiting"),
         *(runtime("beside_cpu", name) for name in (*models, "loop")),
         *(runtime("bits_after_passes", name) for name in models),

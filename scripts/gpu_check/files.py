@@ -109,6 +109,32 @@ def micro_batches(device: str, kernel: str) -> None:
     expect_close("the untiled gradients", gradients[1], gradients[0], 4 * torch.finfo(torch.half).eps)
 
 
+def attention_by_heads(device: str) -> None:
+    """Flash attention's backward pass on 8 heads that share 4 of keys, and on 2 parts of them."""
+
+    class Attention(nn.Linear):
+        def forward(self, x: Tensor) -> Tensor:
+            heads = super().forward(x).unflatten(2, (16, 64)).transpose(1, 2).split([8, 4, 4], 1)
+            mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+            return mixed.float().square().sum()
+
+    with attention_kernel(device, "flash"):
+        torch.manual_seed(0)
+        with torch.device(device):
+            model, x = Attention(64, 1024).half(), torch.randn(1, 100, 64).half()
+        _export(model, x)
+    ops = json.loads(Path("step.json").read_text())["ops"]
+    keys = next(op["out"][1]["name"] for op in ops if "attention_backward" in op["op"])
+    gradients = []
+    for passes in ("", f"tile{{values={keys} axis=1 count=2}}"):
+        model.zero_grad()
+        _load(model, passes)[0](x)
+        gradients.append(flat_gradients(model))
+    ops = json.loads(Path("small.json").read_text())["ops"]
+    expect("attention to be tiled", sum("attention_backward" in op["op"] for op in ops) == 2)
+    expect_close("the untiled gradients", gradients[1], gradients[0], 4 * torch.finfo(torch.half).eps)
+
+
 def dgc_without_waiting(device: str) -> None:
     need_gpu(device)
     model, x = small_step(device)

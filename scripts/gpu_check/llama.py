@@ -52,28 +52,33 @@ def _size_for(device: str) -> Size:
     return LARGE if torch.cuda.mem_get_info()[1] >= 75 * GIB else SMALL
 
 
+def stock_llama(size: Size, device: str) -> tuple[Any, Tensor]:
+    """With random weights, and a batch."""
+    if IS_STANDIN:  # it cannot compute that the sequences are not packed, and would build a mask
+        mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None).start()
+    config = hf.LlamaConfig(
+        num_hidden_layers=size.layers,
+        hidden_size=size.width,
+        intermediate_size=size.mlp,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.key_heads,
+        vocab_size=size.vocabulary,
+        max_position_embeddings=size.batch[1],
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=half_precision(device)).train()
+        return model, torch.randint(size.vocabulary, size.batch)
+
+
 class Job:
     """A model with random weights, a batch, and eager mode's figures and gradients."""
 
     def __init__(self, device: str) -> None:
-        if IS_STANDIN:  # it cannot compute that the sequences are not packed, and would build a mask
-            mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None).start()
-        self.device, self.size = device, (size := _size_for(device))
-        config = hf.LlamaConfig(
-            num_hidden_layers=size.layers,
-            hidden_size=size.width,
-            intermediate_size=size.mlp,
-            num_attention_heads=size.heads,
-            num_key_value_heads=size.key_heads,
-            vocab_size=size.vocabulary,
-            max_position_embeddings=size.batch[1],
-            tie_word_embeddings=True,
-            use_cache=False,
-        )
-        torch.manual_seed(0)
-        with torch.device(device):
-            self.model = hf.AutoModelForCausalLM.from_config(config, dtype=half_precision(device)).train()
-            self.tokens = torch.randint(size.vocabulary, size.batch)
+        self.device, self.size = device, _size_for(device)
+        self.model, self.tokens = stock_llama(self.size, device)
         self.loss: Callable[[Tensor], Any] = lambda tokens: self.model(input_ids=tokens, labels=tokens).loss
         self._in_float32 = self._gradients_in_float32()
         self.step()

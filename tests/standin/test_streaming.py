@@ -41,7 +41,21 @@ def test_a_full_fine_tune_fits_a_gpu_and_pins_no_second_copy(card, options):
     train(model, **options)
     assert {each.device.type for each in model.parameters()} == {"cuda"}
     assert 1024 * MIB < card.pinned_bytes <= 2048 * MIB
-    assert "512.0 MiB of 512.2 MiB of weights are streamed" in graphopt.torch.report(model).notes[-1]
+    report = graphopt.torch.report(model)
+    assert "on the host: 512.0 MiB of weights, 512.0 MiB of gradients, 1.0 GiB of optimizer" in str(report)
+    assert report.placement["device"]["gradients"] > 256 * MIB
+
+
+@pytest.mark.parametrize(("kind", "is_streamed"), [(torch.optim.AdamW, True), (torch.optim.SGD, False)])
+def test_a_model_on_its_gpu_is_streamed_unasked_only_if_nothing_else_fits(card, kind, is_streamed):
+    card.capacity = 1024 * MIB
+    model = graphopt.torch.fit(layers(16).cuda(), effort=0.05, quiet=True)
+    optimizer = kind(model.parameters())
+    for _ in range(2):
+        model(torch.zeros(512, 2048, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (card.pinned_bytes > 0) == is_streamed
 
 
 def test_device_memory_is_a_smaller_total():
@@ -80,7 +94,7 @@ def test_the_disk_takes_what_the_host_cannot(card, tmp_path):
     card.capacity = 512 * MIB
     optimizer = train(model := fitted(layers(8), host_memory=200 * MIB, disk=tmp_path))
     assert optimizer.state and 0 < card.pinned_bytes <= 200 * MIB
-    assert " 0 B of the disk" not in graphopt.torch.report(model).notes[-1]
+    assert graphopt.torch.report(model).placement["disk"]["optimizer state"] > 0
 
 
 @pytest.mark.parametrize("keeps_waits", [True, False])
@@ -96,7 +110,9 @@ if not {keeps_waits}:
 _sanitizer.enable_cuda_sanitizer()
 model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3)))
 optimizer = torch.optim.AdamW(graphopt.torch.fit(model, device="cuda", effort=0.05).parameters())
-for _ in range(2):
+for step in range(3):
+    if step == 1:
+        model[0][0].weight.streamed_storage.tiers.resident_limit = 40_000
     for _ in range(2):
         model(torch.zeros(512, 64, device="cuda")).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1)

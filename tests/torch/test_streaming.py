@@ -5,6 +5,8 @@ import errno
 import io
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
@@ -122,6 +124,44 @@ def test_an_update_works_in_place_on_what_it_has_fetched(tmp_path, options):
     assert measured_peak(lambda: steps(model)) <= room
     steps(plain)
     assert type(model.weight) is StreamedTensor and torch.equal(model.weight, plain.weight)
+
+
+def test_spare_memory_holds_resident_copies_until_a_larger_batch_needs_it(streamed):
+    plain, model, resident = Language(), streamed(), []
+    for each in (plain, model):
+        optimizer = torch.optim.AdamW(each.parameters(), 0.01)
+        for step, count in enumerate((8, 8, 8, 256, 8)):
+            torch.manual_seed(step)
+            each(words(step, count)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            resident += [each.head.weight.streamed_storage.tiers.resident_bytes()] if each is model else []
+    assert resident[0] == resident[3] == 0 < resident[4] < resident[2] < MEMORY
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipping_fetches_no_gradient_for_its_norm_unless_that_has_changed(streamed, monkeypatch, foreach):
+    plain, model, own, fetched = Language(), streamed(), offload.fetch, []
+    monkeypatch.setattr(offload, "fetch", lambda *args, **kwargs: fetched.append(0) or own(*args, **kwargs))
+    for step in range(3):
+        norms = []
+        for each in (plain, model):
+            torch.manual_seed(step)
+            each.zero_grad()
+            each(words(step)).backward()
+            if step == 2:
+                each.head.weight.grad[0].mul_(100)
+            fetched.clear()
+            gradients = [parameter.grad for parameter in each.parameters()]
+            norms.append(nn.utils.get_total_norm(gradients, foreach=foreach).item())
+        assert norms[0] == norms[1] and (len(fetched) > 10 if step == 0 else len(fetched) == step - 1)
+
+
+def test_a_weight_that_an_earlier_state_dict_shares_stays(tmp_path):
+    state = (model := Language()).state_dict()
+    fit(model, device_memory=MEMORY, disk=tmp_path).head.weight.data.zero_()
+    assert not state["head.weight"].any()
 
 
 def test_a_weight_that_has_a_view_stays(tmp_path):
@@ -327,3 +367,43 @@ def test_a_refused_step_leaves_no_gradient(streamed):
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(graphopt.GraphoptError, match=message):
         fit(Language(1), **options)
+
+
+def run_rank(folder, rank):
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2
+    )
+    results = []
+    for is_streamed in (False, True):
+        model = Language()
+        model.head.weight.data.add_(rank)  # DDP gives every rank the weights of the first
+        if is_streamed:
+            fit(model, device_memory=2 * MEMORY, disk=folder, exact=True, effort=0.02, quiet=True)
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+        losses = train(
+            model, torch.optim.AdamW(model.parameters(), 0.01), [rank, 2 + rank], batches=2, clips=True
+        )
+        results.append((model.module, losses))
+    assert type(model.module.head.weight) is StreamedTensor and results[0][1] == results[1][1]
+    assert_same(results[1][0], results[0][0])
+    torch.distributed.broadcast(model.module.head.weight.detach().fill_(rank)[1:], 1)
+    assert model.module.head.weight[:, 0].tolist() == [rank] + [1] * (WORDS - 1)
+    torch.distributed.destroy_process_group()
+
+
+def test_two_ranks_under_ddp(tmp_path):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": ":".join(sys.path),
+    }
+    ranks = [subprocess.Popen([sys.executable, __file__, tmp_path, rank], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1], int(sys.argv[2]))

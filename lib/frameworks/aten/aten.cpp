@@ -123,13 +123,16 @@ const Framework& framework() {
       "aten.", {add_elementwise_ops, add_activation_ops, add_filling_ops, add_view_ops, add_indexing_ops,
                 add_reduction_ops, add_layer_ops, add_norm_ops, add_image_ops, add_attention_ops,
                 add_graphopt_ops, add_tiling_families});
-  static const Framework kAten{
-      .ops = kOps,
-      .describe = describe,
-      .emit = emit_primitive,
-      .counts_on_host = true,
-      .remat = {.copy = emit_copy, .wait = "graphopt.wait", .save_generator = "graphopt.save_generator"},
-      .tiles = tiling::tile_ops()};
+  static const Framework kAten{.ops = kOps,
+                               .describe = describe,
+                               .emit = emit_primitive,
+                               .counts_on_host = true,
+                               .remat = {.copy = emit_copy,
+                                         .wait = "graphopt.wait",
+                                         .save_generator = "graphopt.save_generator",
+                                         .fetch = "graphopt.fetch",
+                                         .store = "graphopt.store"},
+                               .tiles = tiling::tile_ops()};
   return kAten;
 }
 

@@ -2,6 +2,7 @@
 
 #include "frameworks/aten/aten.hpp"
 #include "frameworks/aten/tiling.hpp"
+#include "ir/polynomial.hpp"
 
 namespace graphopt::aten {
 namespace {
@@ -57,6 +58,17 @@ LoweringRule backward(Slots slots, bool has_seed_last = false) {
   };
 }
 
+// The queries' gradient is summed in float32. Shared keys and values first get a gradient for each head.
+Polynomial flash_backward_scratch(const OpContext& call) {
+  if (call.op.operands.size() < 3) return 0;
+  const Type& queries = call.type(call.op.operands[1]);
+  const Type& keys = call.type(call.op.operands[2]);
+  if (queries.dims.size() != 4 || keys.dims.size() != 4 || keys.dims[1] < 1) return 0;
+  const std::int64_t group = queries.dims[1] / keys.dims[1];
+  return elements_formula(queries) * 4 +
+         elements_formula(keys) * static_cast<double>(group > 1 ? 4 * group : 0);
+}
+
 }  // namespace
 
 void add_attention_ops(OpTable& ops) {
@@ -64,14 +76,16 @@ void add_attention_ops(OpTable& ops) {
           {.queries = 0, .lower = forward({.mask = 3}), .tiling = tiling::attention});
   ops.add("_scaled_dot_product_flash_attention_for_cpu_backward",
           {.queries = 1, .lower = backward({.mask = 6, .output = 4}), .tiling = tiling::attention_backward});
-  const auto add_for_cards = [&](const std::string& name, const LoweringRule& there,
-                                 const LoweringRule& back) {
+  const auto add_for_gpus = [&](const std::string& name, const LoweringRule& there, const LoweringRule& back,
+                                decltype(OpRecord::scratch) scratch = nullptr) {
     ops.add(name, {.queries = 0, .lower = there, .tiling = tiling::card_attention});
-    ops.add(name + "_backward", {.queries = 1, .lower = back, .tiling = tiling::card_attention_backward});
+    ops.add(name + "_backward",
+            {.scratch = scratch, .queries = 1, .lower = back, .tiling = tiling::card_attention_backward});
   };
-  add_for_cards("_scaled_dot_product_flash_attention", forward({.seed = 6}), backward({.output = 4}, true));
-  add_for_cards("_scaled_dot_product_efficient_attention", forward({3, 2}), backward({4, 7, 5}));
-  add_for_cards("_scaled_dot_product_cudnn_attention", forward({3, 6}), backward({8, 6, 4}));
+  add_for_gpus("_scaled_dot_product_flash_attention", forward({.seed = 6}), backward({.output = 4}, true),
+               flash_backward_scratch);
+  add_for_gpus("_scaled_dot_product_efficient_attention", forward({3, 2}), backward({4, 7, 5}));
+  add_for_gpus("_scaled_dot_product_cudnn_attention", forward({3, 6}), backward({8, 6, 4}));
 }
 
 }  // namespace graphopt::aten

@@ -68,6 +68,7 @@ void add_layer_ops(OpTable& ops) {
           {.lower = addmm_out,
            .decompose = {tiling::fused_sum_as_product, "addmm into its own addend is mm and then add_"}});
   ops.add("baddbmm", {.lower = [](C c) { addmm_into(c, c.out()); }});
+  ops.add("bitsandbytes::gemm_4bit", {.tiling = tiling::packed_product});
   ops.add("_grouped_mm graphopt::grouped_mm", {.lower = grouped_mm});
 
   ops.add("nll_loss_forward",

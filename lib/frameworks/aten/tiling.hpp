@@ -58,6 +58,7 @@ void layer_norm(Call call, TilingRule& rule);
 void layer_norm_backward(Call call, TilingRule& rule);
 void convolution(Call call, TilingRule& rule);
 void convolution_backward(Call call, TilingRule& rule);
+void packed_product(Call call, TilingRule& rule);
 void attention(Call call, TilingRule& rule);
 void attention_backward(Call call, TilingRule& rule);
 

@@ -418,6 +418,12 @@ void convolution_backward(Call /*call*/, TilingRule& rule) {
   rule.linear = {{0}};
 }
 
+// Only the rows can be cut, as the weight is packed.
+void packed_product(Call /*call*/, TilingRule& rule) {
+  rule.label(0, "*.");
+  rule.label(rule.result(), "*.");
+}
+
 void attention(Call call, TilingRule& rule) {
   rule.is_void |= real_number(call, "dropout_p").value_or(0) != 0;
   rule.label("bh.. bh.. bh..");
@@ -437,7 +443,9 @@ void attention_backward(Call call, TilingRule& rule) {
 
 // These kernels pass seeds and lengths from the forward op to the backward op. With no dropout, and sequences
 // of one length, neither reads them.
+// Only flash attention is known to take any stride between tokens, as a slice of the heads has.
 void card_attention(Call call, TilingRule& rule) {
+  const bool is_flash = call.op.name.find("flash") != std::string::npos;
   rule.is_void |= real_number(call, "dropout_p").value_or(0) != 0 || call.op.get("return_debug_mask", false);
   for (TensorIndex place = 0; place < rule.places(); ++place) {
     const std::optional<Shape>& shape = rule.shapes[place];
@@ -449,6 +457,9 @@ void card_attention(Call call, TilingRule& rule) {
         (shape && shape->size() == 2);  // the offsets of ragged sequences, or a mask with no batch
     if (!is_data && rule.values[place] != kNone) rule.idle.push_back(place);
     if (is_data && (place >= rule.operands || !(*shape)[0].is_one())) rule.factors[place][0] = 'n';
+    if (!is_flash || !is_data) continue;
+    rule.factors[place][1] = rule.grouped = 'h';
+    if (shape->size() == 3 && place < rule.operands) rule.dense.push_back(place);  // the log-sum-exp
   }
 }
 

@@ -10,7 +10,7 @@ std::vector<Plan> descend(const Graph& graph, const Order& first, const Transfer
   for (std::uint64_t misses = 0; misses < 2 && plans.back().peak > floor;) {
     if (graph.runs > 100) report_peak(plans.back().peak);  // smaller searches end at once
     const Goal goal{std::max(floor, plans.back().peak - plans.back().peak / 5 - 1), transfers};
-    const Plan cut = cut_peaks(graph, first, goal.budget);
+    const Plan cut = initial_plans(graph, first, goal).back();
     Plan plan = anneal(graph, goal, cut.is_better(plans.back(), goal.budget) ? cut : plans.back(),
                        plans.size() + misses, share * kShareOfWork);
     misses += plan.peak > goal.budget ? 1 : 0;

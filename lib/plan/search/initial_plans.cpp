@@ -170,4 +170,16 @@ Plan cut_peaks(const Graph& graph, const Order& order, std::int64_t budget) {
                                    [&](const Plan& a, const Plan& b) { return a.is_better(b, budget); });
 }
 
+std::vector<Plan> initial_plans(const Graph& graph, const Order& order, const Goal& goal) {
+  constexpr ActionId kMostRunsForCuts = 20'000;  // in a larger graph they lower only a few of the peaks
+  const bool may_offload = goal.transfers.host_bytes > 0;
+  std::vector<Plan> plans;
+  if (!may_offload || graph.runs <= kMostRunsForCuts) plans.push_back(cut_peaks(graph, order, goal.budget));
+  if (plans.empty() || (may_offload && plans[0].peak > goal.budget)) {
+    Plan evicted = evict_in_one_pass(graph, order, goal);
+    if (plans.empty() || evicted.peak < plans[0].peak) plans.push_back(std::move(evicted));
+  }
+  return plans;
+}
+
 }  // namespace graphopt::plan

@@ -49,6 +49,13 @@ Order hoist_frees(const Graph& graph);
 /// minimum cut across it, at the lowest price for memory that is enough.
 Plan cut_peaks(const Graph& graph, const Order& order, std::int64_t budget);
 
+/// Another plan to improve on, for graphs with more peaks than cuts can lower. It offloads checkpoints, and
+/// evicts whatever is needed last.
+Plan evict_in_one_pass(const Graph& graph, const Order& order, const Goal& goal);
+
+/// One of those two plans, or both with the lower peak last. Eviction is tried only with room on the host.
+std::vector<Plan> initial_plans(const Graph& graph, const Order& order, const Goal& goal);
+
 /// One round of simulated annealing, whose result is never worse than `start`. Each `round` draws other
 /// random numbers, and `share` scales its work.
 Plan anneal(const Graph& graph, const Goal& goal, const Plan& start, std::uint64_t round, double share);

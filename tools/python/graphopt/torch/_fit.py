@@ -1,6 +1,7 @@
 """`fit`, `unfit` and `report`: one line that keeps every step of a model within a budget."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections import Counter
@@ -20,11 +21,11 @@ from graphopt.torch._lazy.checkpoints import Checkpoint
 from graphopt.torch._lazy.entry import step_for_call
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.planner import Planner
+from graphopt.torch._lazy.reports import with_update
 from graphopt.torch._lazy.step import Step, open_step
-from graphopt.torch._lazy.streamed import StreamedTensor
 from graphopt.torch._lazy.subgraphs import CannotRepeat
 from graphopt.torch._lazy.traces import Traces
-from graphopt.torch._placement import Placement, describe_streaming
+from graphopt.torch._placement import Placement, adopt_tiers, memory_by_place, stream_if_nothing_else_fits
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -73,7 +74,10 @@ def fit(
     state = ModelState(Budget.parse(budget), planner, root, quiet)
     if placement is not None:
         placement.apply(root, state)
-    state.is_streamed = any(type(each) is StreamedTensor for each in root.parameters())
+    elif state.budget.is_free_memory() and host_bytes != 0:
+        state.at_first_step = functools.partial(stream_if_nothing_else_fits, host_memory=host_bytes)
+    state.may_use_host = state.budget.is_free_memory() and host_memory is None
+    adopt_tiers(root, state)
     state.traces = Traces(planner)
     _wrap_calls(root, state, replaces=True)
     return model
@@ -99,7 +103,10 @@ def report(model: nn.Module) -> FitReport:
     if (state := next((each for each in states if each.report), None)) is None:
         raise GraphoptError("the model has not been through a backward pass since graphopt.torch.fit")
     found: FitReport = state.traces.described(state.report)
-    return replace(found, notes=[*found.notes, *describe_streaming(model)])
+    if state.tiers is None:
+        return found
+    found = with_update(found, state.update_plans, state.tiers.resident_share())
+    return replace(found, placement=memory_by_place(model, state.tiers))
 
 
 def _require_supported(parts: list[nn.Module]) -> None:
@@ -110,14 +117,6 @@ def _require_supported(parts: list[nn.Module]) -> None:
             raise _refusal("FSDP 1")
     if any(hasattr(parameter, "ds_id") for parameter in modules.parameters_of(parts)):
         raise _refusal("DeepSpeed ZeRO-3")
-
-
-def _require_resident_gradients(parameters: list[nn.Parameter]) -> None:
-    if any(type(each) is StreamedTensor and each.requires_grad for each in parameters):
-        raise GraphoptError(
-            "DistributedDataParallel keeps every gradient on its device, so trained weights cannot be "
-            "streamed under it; use FSDP2's fully_shard, or train adapters"
-        )
 
 
 def _refusal(name: str) -> GraphoptError:
@@ -167,12 +166,16 @@ class _FittedCall:
         device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
         if device.type == "meta" or any(map(nn.parameter.is_lazy, parameters)):
             return (self.compiled or modules.own_call(module))(*args, **kwargs)
+        if self.state.at_first_step and torch.is_grad_enabled() and (root := self.state.model()) is not None:
+            prepare, self.state.at_first_step = self.state.at_first_step, None
+            if not (modules.is_inside_ddp() or self.state.tiers or dispatch.active_fake_mode()):
+                prepare(root, self.state)
         step = step_for_call(self.state, device)
         if not step.graph.tape.calls and (root := self.state.model()) is not None:
             parts = modules.parts_of(root)  # it may have been wrapped, or given adapters, since `fit`
             _require_supported(parts)
-            if self.state.is_streamed and modules.is_inside_ddp():
-                _require_resident_gradients(modules.parameters_of(parts))
+            if self.state.tiers and modules.is_inside_ddp():  # its buckets hold every gradient anyway
+                self.state.tiers.streams_gradients = False
             if not all(_is_fitted(part) or modules.unwrapped(part) is not part for part in parts):
                 _wrap_calls(root, self.state, replaces=False)
             if not self.state.planner.compiles and _is_compiled(parts):
@@ -189,7 +192,7 @@ class _FittedCall:
             and inductor.is_inside_torch_compile()
         ):
             self.state.planner.start_compiling()
-        if self.state.traces.are_wanted() and not self.state.is_streamed:
+        if self.state.traces.are_wanted() and not self.state.tiers:
             with contextlib.suppress(CannotRepeat):
                 return self.state.traces.call(step, module, self._scope, args, kwargs)
         return Checkpoint(step, module, self._scope, call).run(args, kwargs, self._siblings)

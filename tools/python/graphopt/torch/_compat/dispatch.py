@@ -105,6 +105,13 @@ def plain_dispatch() -> Iterator[None]:
 
 
 @contextmanager
+def unseen() -> Iterator[None]:
+    """No mode and no write hook sees the ops."""
+    with without_modes(), plain_dispatch(), without_write_hooks():
+        yield
+
+
+@contextmanager
 def with_subclasses() -> Iterator[None]:
     """Undoes what `torch.tensor` turns off while it reads the items of a list."""
     with (
@@ -229,6 +236,12 @@ def before_composite(op: Any, hook: Callable[..., Any]) -> None:
 
 
 # Hooks before writes
+
+
+def wait_for_work(work: torch.ScriptObject) -> None:
+    """As a collective returns it to a tensor subclass. A synchronous one of NCCL's has none inside."""
+    if (unboxed := torch._C._distributed_c10d.Work.unbox(work)) is not None:
+        unboxed.wait()
 
 
 def all_ops() -> Iterator[Any]:

@@ -41,6 +41,11 @@ class TrainingStep:
             raise GraphoptError("it was not written by graphopt.torch.export")
         if "half" in program:
             raise GraphoptError("it is one half of a split step; load the step as it was before `split`")
+        if any(op["op"].startswith("graphopt.fetch") for op in program["ops"]):
+            raise GraphoptError(
+                "it streams weights from the host, which only `graphopt run` executes; in PyTorch, use "
+                "graphopt.torch.fit(model, device=...)"
+            )
         if (optimizer is not None) != any("rate" in entry for entry in program["inputs"]):
             raise GraphoptError(
                 "it has no update, so call the optimizer's step() yourself"

@@ -29,7 +29,7 @@ def _product_with_packed_weight(left: Tensor, *_: Any, out_val: Tensor, **__: An
 
 
 _GROUPED = ("grouped_mm", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
-_PACKED = ("_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu")
+_PACKED = ("_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "gemm_4bit")
 _OWN_FORMULAS: dict[str, Callable[..., int]] = {
     **dict.fromkeys([*_GROUPED, "_scaled_mm_v2", "_int_mm"], _product),
     **dict.fromkeys(["addbmm", "_addmm_activation"], _product_after_bias),
@@ -60,7 +60,11 @@ def _formula(op: Any) -> Any:
         return lambda *args, **kwargs: _attention(
             packet.__name__, dict(zip(names, args, strict=False)) | kwargs
         )
-    own = _OWN_FORMULAS.get(packet.__name__) if str(packet).startswith(("aten.", "graphopt.")) else None
+    own = (
+        _OWN_FORMULAS.get(packet.__name__)
+        if str(packet).startswith(("aten.", "graphopt.", "bitsandbytes."))
+        else None
+    )
     return own or flop_registry.get(packet)
 
 

@@ -1,6 +1,6 @@
 """Records a step without computing it, as if on a GPU. The model and the batch may be on the meta device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graphopt._core.budgets import Budget
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, modules
+from graphopt.torch._compat.quantized import is_4_bit, map_tensors, quantized
 from graphopt.torch._compat.tensors import is_fake, tree_map_only
 from graphopt.torch._ir.devices import HOST
 from graphopt.torch._lazy.calls import Role, make_meta
@@ -46,9 +47,13 @@ class _DrySyncPoints(SyncPoints):
 
 
 def record_step(
-    model: nn.Module, batch: Any, loss: Callable[..., Any], autocast: torch.dtype | None
+    model: nn.Module,
+    batch: Any,
+    loss: Callable[..., Any],
+    autocast: torch.dtype | None,
+    streamed: Collection[int] = (),
 ) -> tuple[Program, int]:
-    """The step as a program, and its peak in eager mode."""
+    """The step as a program, and its peak in eager mode. `streamed` has the ids of those parameters."""
     install()
     step = Step(ModelState(Budget(bytes=0), Planner(""), None, is_quiet=True), HOST, _DrySyncPoints)
     step.graph.budget.has_calls = True
@@ -58,10 +63,8 @@ def record_step(
         else (batch if isinstance(batch, tuple | list) else (batch,), {})
     )
     args, kwargs = tree_map_only(Tensor, lambda tensor: _stand_in(step, tensor, Role.DATA), (args, kwargs))
-    weights = {
-        name: _stand_in(step, tensor, Role.PARAMETER)
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    }
+    originals = dict((*model.named_parameters(), *model.named_buffers()))
+    weights = {name: _weight(step, each, id(each) in streamed) for name, each in originals.items()}
     try:
         with (
             modules.lend_parameters(model, weights, tie_weights=True),
@@ -76,23 +79,43 @@ def record_step(
                     "the loss must be one number that depends on a trained parameter; pass loss="
                 )
             autograd.run_backward(result)
-        results = [each for each in (result, *(weight.grad for weight in weights.values())) if is_lazy(each)]
-        values = list(dict.fromkeys(each.lazy_storage.value for each in results))
-        Request(pinned=values).record(step.graph.tape, values, Location(is_backward=True))
+        tape, request = step.graph.tape, Request(pinned=[result.lazy_storage.value] * is_lazy(result))
+        for name, weight in weights.items():
+            if is_lazy(weight.grad) and id(originals[name]) in streamed:
+                value = weight.grad.lazy_storage.value
+                request.stores.append((value, tape.add_input(value.meta, Role.PARAMETER, None, False)))
+            elif is_lazy(weight.grad):
+                request.pinned.append(weight.grad.lazy_storage.value)
+        request.pinned = list(dict.fromkeys(request.pinned))
+        request.record(tape, request.values(), Location(is_backward=True))
     finally:
         step.is_open = False
     return Program(Pattern(step.graph.tape), HOST, will_run=False), step.graph.budget.eager.peak
 
 
-def _stand_in(step: Step, tensor: Tensor, role: Role) -> Tensor:
+def _weight(step: Step, tensor: Tensor, is_streamed: bool) -> Tensor:
+    if is_4_bit(tensor):
+        data, state = quantized(tensor)
+        weight: Any = _stand_in(step, data, Role.PARAMETER, is_parameter=True)
+        weight.quant_state = map_tensors(
+            state, lambda each: _stand_in(step, each, Role.PARAMETER, is_parameter=True)
+        )
+        return weight  # type: ignore[no-any-return]
+    return _stand_in(step, tensor, Role.PARAMETER, isinstance(tensor, nn.Parameter), is_streamed)
+
+
+def _stand_in(
+    step: Step, tensor: Tensor, role: Role, is_parameter: bool = False, is_streamed: bool = False
+) -> Tensor:
     """A model may look at its batch and buffers, as at a mask. One on the meta device counts as ones."""
-    is_parameter = isinstance(tensor, nn.Parameter)
     meta = make_meta(tensor.shape, tensor.stride(), 0, tensor.dtype, HOST)
     if is_parameter or tensor.is_meta or is_fake(tensor):
         data = torch.ones((), dtype=tensor.dtype, device=HOST).expand(tensor.shape)
     else:
         data = tensor.detach().cpu()
     value = step.graph.tape.add_input(meta, role, data, not is_parameter)
+    if is_streamed:
+        value = step.graph.record(torch.ops.graphopt.fetch.default, value, device=HOST)
     return step.graph.new_storage(value).tensor(meta).requires_grad_(tensor.requires_grad)
 
 

@@ -37,6 +37,8 @@ def step_for_call(state: ModelState, device: torch.device) -> Step:
         for earlier in live_steps()[-_RECENT_STEPS:]:  # the script may have kept only some of their results
             if not earlier.syncs.has_failed and are_smaller_than_sources(earlier.graph.lazy_storages()):
                 earlier.successor().finish()
+        if state.tiers is not None:
+            state.tiers.make_resident()
         step = Step(state, device)
     budget = step.graph.budget
     if state not in budget.members or not budget.has_calls:

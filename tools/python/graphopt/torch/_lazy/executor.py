@@ -9,11 +9,14 @@ import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError
+from graphopt.torch._compat.allocator import allocator_settings, reserving_at_most
+from graphopt.torch._compat.dispatch import active_fake_mode
 from graphopt.torch._lazy.calls import Meta, Role, event_call
 from graphopt.torch._lazy.inputs import Unavailable
 from graphopt.torch._lazy.limits import StepBudget
@@ -22,6 +25,9 @@ from graphopt.torch._lazy.patterns import Bindings, Pattern
 from graphopt.torch._lazy.planner import Limit, Plan
 from graphopt.torch._lazy.running import Run
 from graphopt.torch._lazy.tape import Location, Node, Tape, Value, ancestors, sources
+
+_SHARE_FOR_CONTEXT = 64  # one part in so many of a GPU is left for what is allocated past PyTorch
+_LARGE_BLOCKS = 256  # a block is large if fewer than so many fill a GPU
 
 
 @dataclass
@@ -118,7 +124,7 @@ class Executor:
         if request.is_last and self._has_run:
             limit = self._budget.limit([self._device], is_last=True)
             self.require_room(self.peak, limit, "before the share was known in bytes")
-        length = len(self._tape.calls)
+        length, was_piecewise = len(self._tape.calls), self.is_piecewise
         request.record(self._tape, request.values(), location)
         try:
             run = self._whole(request) or self._piecewise(request, location, wanted_later)
@@ -127,6 +133,9 @@ class Executor:
             request.extras = []
             if error.status != BUDGET_NOT_MET:
                 raise
+            if self._budget.members[0].make_room(self._device):
+                self.is_piecewise = was_piecewise
+                return self.start(request, location, wanted_later)
             beside = self._memory.bytes * self.is_piecewise
             raise self._budget.refusal(
                 error.details["lowest_peak_bytes"] + beside, error.details["cause"]
@@ -154,6 +163,20 @@ class Executor:
         self.peak = max(self.peak, peak)
         if peak > sum(limit.sizes) and not limit.may_exceed and not limit.is_free_memory:
             raise self._budget.refusal(peak, cause)
+
+    def _run(self, plan: Plan, tape: Tape, bindings: Bindings) -> Run:
+        """Where the allocator's cache would outgrow the GPU, it has to give large blocks back in time."""
+        if (
+            not plan.counts().get("missing_allowance_bytes")
+            or self._device.type != "cuda"
+            or active_fake_mode()
+        ):
+            return Run(plan, tape, bindings)
+        usable = self._budget.usable_bytes()
+        most, large = usable - usable // _SHARE_FOR_CONTEXT, usable // _LARGE_BLOCKS
+        return Run(
+            plan, tape, bindings, partial(reserving_at_most, self._device, most, large, allocator_settings())
+        )
 
     # One plan for the whole step
 
@@ -195,7 +218,7 @@ class Executor:
         if (plan := find(pattern, pattern.latest | bindings, limits, self._device)) is not None:
             limit = limits(plan.program.writer.context.devices.accelerators())
             self._following = _Following(
-                pattern, Run(plan, self._tape, dict(bindings)), limit, len(self._tape.calls)
+                pattern, self._run(plan, self._tape, dict(bindings)), limit, len(self._tape.calls)
             )
 
     def _check_following(self) -> bool:
@@ -288,7 +311,7 @@ class Executor:
                 self._planner.plan(self._planner.learn(piece, is_fixed=True)[0], {}, limits, self._device),
                 {},
             )
-        run = Run(plan, piece, bindings)
+        run = self._run(plan, piece, bindings)
         run.queue(len(request.gradients) + 1)
         self.plans.append(plan)
         self.peak = max(self.peak, beside + plan.peak(bindings))

@@ -93,7 +93,8 @@ class BackwardPass:
             gradient = Gradient(leaf, has_hooks, _grad.__get__(leaf) is None)
             if has_hooks or not is_midway:
                 self._hook_first(leaf, functools.partial(self._arrive, gradient))
-            if postpones and is_plain(leaf) and not dispatch.is_wrapper_class(type(leaf)):
+            is_ordinary = hasattr(leaf, "streamed_storage") or not dispatch.is_wrapper_class(type(leaf))
+            if postpones and is_plain(leaf) and is_ordinary:
                 leaves[node] = self._gradients[id(leaf)] = gradient
                 self._nodes[gradient] = node
                 self._undo.callback(autograd.set_sequence_number, node, autograd.sequence_number(node))

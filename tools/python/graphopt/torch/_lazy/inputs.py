@@ -20,7 +20,7 @@ from graphopt.torch._compat.tensors import base_of, real_tensors, storage_id, ve
 from graphopt.torch._lazy import barrier
 from graphopt.torch._lazy.barrier import Access
 from graphopt.torch._lazy.calls import copy_with_strides, meta_of
-from graphopt.torch._run.host_buffers import is_pooled
+from graphopt.torch._run.host_buffers import pool_of
 from graphopt.torch._run.offload import finish_copies
 
 
@@ -142,7 +142,7 @@ _is_from_checkpoint = WeakIdKeyDictionary()  # by storage
 def may_change_unseen(tensor: Tensor) -> bool:
     """Whether NumPy or another process has its memory. A weight that is mapped from a checkpoint is safe."""
     storage = tensor.untyped_storage()
-    if storage.resizable() or tensor.device.type != "cpu" or is_pooled(tensor):
+    if storage.resizable() or tensor.device.type != "cpu" or pool_of(tensor):
         return False
     if isinstance(base_of(tensor), nn.Parameter) and storage not in _is_from_checkpoint:
         _is_from_checkpoint[storage] = _is_in_private_mapping_of_file(storage.data_ptr())

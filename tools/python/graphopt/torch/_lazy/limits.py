@@ -13,11 +13,12 @@ from graphopt._core.reports import FitReport
 from graphopt.torch._compat.modules import parameters_of, parts_of
 from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._lazy.memory import EagerMemory
-from graphopt.torch._lazy.planner import Limit, Planner
+from graphopt.torch._lazy.planner import Limit, Plan, Planner
 
 _TENSORS_IN_UPDATE = (
     10  # a weight, its gradient and Adam's two moments, their new values, and two on the link
 )
+_HOST_SHARE = 0.75  # of the host's free memory
 
 
 class OutOfMemoryError(GraphoptError, torch.OutOfMemoryError):
@@ -31,16 +32,33 @@ class ModelState:
         self.budget, self.planner, self.is_quiet = budget, planner, is_quiet
         self.model = (lambda: None) if model is None else weakref.ref(model)
         self.traces: Any = None  # of its blocks
-        self.is_streamed = False  # some of its parameters are
+        self.tiers: Any = None  # in which its streamed tensors rest, if it has any
+        self.at_first_step: Callable[[nn.Module, ModelState], None] | None = None
+        self.update_plans: list[Plan] = []  # of the last update on streamed tensors
+        self.may_use_host = False  # if nothing else fits
         self.room: Callable[[torch.device], int] | None = None  # what `device_memory` leaves free now
         self.largest_peak = 0  # of its steps with a backward pass, in eager mode
         self.report: FitReport | None = None  # of the step with that peak
         self.hooks_free_gradients = False  # as an optimizer's do; steps have fitted only on that assumption
 
+    def make_room(self, device: torch.device) -> bool:
+        """After a refusal. Returns whether a plan may now be found."""
+        if self.tiers is not None and self.tiers.evict():
+            return True
+        if not self.may_use_host or device.type != "cuda":
+            return False
+        self.may_use_host = False
+        self.planner.allow_offloading(default_host_bytes())
+        return True
+
     def gradient_bytes(self) -> int:
         model = self.model()
         gradients = () if model is None else (parameter.grad for parameter in parameters_of(parts_of(model)))
         return sum(each.nbytes for each in gradients if type(each) is Tensor and is_plain(each))
+
+
+def default_host_bytes() -> int:
+    return int(_HOST_SHARE * free_host_memory("cpu"))
 
 
 def free_memory(device: torch.device) -> int:
@@ -108,6 +126,12 @@ class StepBudget:
 
     def size(self, *, is_last: bool = False) -> int:
         return self.limit([self.device], is_last=is_last).sizes[0]
+
+    def usable_bytes(self) -> int:
+        """Of its GPU, with what is allocated already."""
+        return int(
+            (self.members[0].room or free_memory)(self.device) + torch.cuda.memory_allocated(self.device)
+        )
 
     def negligible_size(self) -> int:
         """It fits in what a plan leaves for kernels' scratch. A share may not be known yet."""

@@ -101,7 +101,7 @@ class Plan:
         """Whether it leaves as much unused as the executable was asked to, or was able to."""
         if min(self.left) < 0 and limit.may_exceed:  # it has the lowest peak
             return self.load_of(limit, bindings) < self.load / _TOO_SMALL
-        counts = self.report["passes"][-1]["counts"]
+        counts = self.counts()
         return all(
             now
             >= max(
@@ -117,6 +117,15 @@ class Plan:
 
     def seconds(self, stage: str = "after") -> float:
         return float(self.report[stage]["seconds"])
+
+    def plain_seconds(self) -> float:
+        """Of its ops as they were recorded, if nothing had to be streamed."""
+        return float(
+            self.report["passes"][-1]["figures"].get("seconds_without_streaming", self.seconds("before"))
+        )
+
+    def counts(self) -> dict[str, int]:
+        return dict(self.report["passes"][-1]["counts"]) if self.report else {}
 
     def proof(self) -> Report:
         return self.report["passes"][-1].get("proof") or {}
@@ -147,7 +156,7 @@ class Planner:
         self._streak: tuple[Pattern | None, int] = (None, 0)  # the last step's, and how often in a row
         self._successors: dict[tuple[Pattern | None, int], Pattern] = {}
         self.plans_made, self.may_round = 0, "tile" in options.split()
-        self.compiles = False
+        self.compiles = self.asks_for_residency = False
         self.on_plan: Callable[[str, str, Report], None] = lambda *_: None  # gets both programs
 
     def start_compiling(self) -> None:
@@ -157,6 +166,9 @@ class Planner:
             )
         if not self.compiles:
             self.compiles, self._plans = True, {}
+
+    def allow_offloading(self, host_bytes: int) -> None:
+        self._options += f" host_memory={host_bytes}"
 
     def learn(self, tape: Tape, *, is_fixed: bool = False) -> tuple[Pattern, Bindings]:
         """With `is_fixed` the pattern is for this tape's lengths alone."""
@@ -214,7 +226,8 @@ class Planner:
         program = plans.program
         limit = limits(program.writer.context.devices.accelerators())
         is_outgrown = bool(plans.made) and not any(plan.fits(limit, bindings) for plan in plans.made)
-        passes = f"simplify,fit{{{limit.options()}{' outgrown' * is_outgrown} {self._options}}}"
+        wishes = " outgrown" * is_outgrown + " residency" * self.asks_for_residency
+        passes = f"simplify,fit{{{limit.options()}{wishes} {self._options}}}"
         flags = [*self.flags_for(program, bindings, device), "--peak-formulas"]
         if (refusal := plans.refusals.get((passes, *flags))) is not None:
             raise GraphoptError(str(refusal), refusal.status, refusal.details)

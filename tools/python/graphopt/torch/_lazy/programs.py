@@ -26,7 +26,7 @@ from graphopt.torch._run.fusion import is_fusible
 from graphopt.torch._run.regions import ALLOCATE, BARRIER, RELEASE, YIELD
 
 _ORDERED = {"pure": False, "bytes": 0}
-_STORE = "graphopt.store.default"
+_FETCH, _STORE = "graphopt.fetch.default", "graphopt.store.default"
 _FUSED_SHARE = 0.3  # of its traffic, that is left of an op in a fused kernel
 _OF_THE_TRACE = ("pure", "random", "replayable", "generator_bytes")  # recording knows better
 
@@ -53,6 +53,9 @@ class Program:
             kind = f"u8[{name}]" if name in writer.spell.sizes else "opaque"
             writer.add_input({"name": name, "type": kind, "on_host": True}, "parameter")
         self._add_calls(pattern)
+        streamed = self.stored | {op["in"][0] for op in writer.ops if op["op"] == _FETCH}
+        for entry in writer.inputs:  # also where the device is the CPU
+            entry |= {"on_host": True} if entry["name"] in streamed else {}
 
     def text(self) -> str:
         return self.writer.text(list(self._held))

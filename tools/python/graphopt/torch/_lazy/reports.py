@@ -1,9 +1,12 @@
 """The report of a step."""
 
+from dataclasses import replace
+
 from graphopt._core.cache import rewrite_cached, say
 from graphopt._core.reports import FitReport
 from graphopt.torch._lazy.executor import Executor
 from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.planner import Plan
 from graphopt.torch._lazy.recorder import Recorder
 from graphopt.torch._run.fusion import fused_ops
 
@@ -24,10 +27,23 @@ def update_reports(graph: Graph, executor: Executor, recorder: Recorder, size: i
         not executor.is_piecewise and peak >= state.largest_peak * (0.9 if report.is_frugal else 1)
     ):
         report = _summarize(graph, executor, recorder, size)
+    spare = [
+        plan.counts()["residency_bytes"] for plan in executor.plans if "residency_bytes" in plan.counts()
+    ]
+    if state.planner.asks_for_residency and spare:
+        state.tiers.resident_limit, state.planner.asks_for_residency = min(spare), False
     for member in graph.budget.members:
         if member.traces is not None:
             member.traces.note_step(len(graph.tape.calls), sum(plan.seconds() for plan in executor.plans))
         member.report, member.largest_peak = report, max(state.largest_peak, peak)
+
+
+def with_update(report: FitReport, plans: list[Plan], resident_share: float) -> FitReport:
+    """Adds the time of an update on streamed tensors, of which that share does not cross the link."""
+    plain, planned = sum(plan.plain_seconds() for plan in plans), sum(plan.seconds() for plan in plans)
+    seconds = report.seconds + max(plain, planned * (1 - resident_share))
+    before = report.seconds / (1 + report.added_time) + plain
+    return replace(report, seconds=seconds, added_time=seconds / before - 1 if before else 0.0)
 
 
 def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> FitReport:
@@ -48,7 +64,7 @@ def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) 
         verdicts |= {"proved"} if seconds > once else set()
         assumes.append("each piece was proved alone; a value that two pieces compute is the same in both")
     else:
-        once = sum(plan.seconds("before") for plan in plans)
+        once = sum(plan.plain_seconds() for plan in plans)
     if recorder.checkpointed:
         names = ", ".join(sorted(recorder.checkpointed)[:3]) + ", ..." * (len(recorder.checkpointed) > 3)
         verdicts.add("proved")
@@ -76,4 +92,5 @@ def _summarize(graph: Graph, executor: Executor, recorder: Recorder, size: int) 
         main.report if main else None,
         main,
         assumes,
+        seconds=seconds,
     )

@@ -70,14 +70,13 @@ class RowChoices:
             return None
         left, right = map(graph.value_of, args)
         if found := self._sparse(right):
-            return graph.record(op, graph.record(aten.index_select.default, left, 1, found[0]), found[1])
+            return graph.record(op, self._met_by(found[0], left, 1), found[1])
         if (
             left.node
             and left.node.function() is aten.t.default
             and (found := self._sparse(left.node.operands[0]))
         ):
-            chosen = graph.record(aten.index_select.default, right, 0, found[0])
-            return graph.record(op, graph.record(aten.t.default, found[1]), chosen)
+            return graph.record(op, graph.record(aten.t.default, found[1]), self._met_by(found[0], right, 0))
         if found := self._sparse(left):
             shape, like = [left.meta.shape[0], right.meta.shape[1]], right.meta
             zeros = graph.record(aten.zeros.default, shape, dtype=like.dtype, device=like.device)
@@ -86,13 +85,23 @@ class RowChoices:
             )
         return None
 
+    def _met_by(self, numbers: Value, operand: Value, axis: int) -> Value:
+        """The part of a product's operand that the chosen rows meet. Zero times a NaN or an infinity in
+        the rest is NaN, so that part gets a NaN in the same place."""
+        graph = self._graph
+        zero_or_nan = graph.record(aten.sub.Tensor, operand, operand)
+        total = graph.record(aten.sum.dim_IntList, zero_or_nan, [axis], True)
+        chosen = graph.record(aten.index_select.default, operand, axis, numbers)
+        return graph.record(aten.add.Tensor, chosen, total)
+
     def _sparse(self, matrix: Tensor | Value) -> tuple[Value, Value] | None:
         if not self._has_chosen or not self._graph.location.is_gradient:
             return None
         value = matrix if isinstance(matrix, Value) else self._graph.value_of(matrix)
         if len(value.meta.shape) == 2 and value.meta.nbytes >= LEAST_BYTES:
             with contextlib.suppress(_Stuck):
-                return self._nonzero_rows(value)
+                found = self._nonzero_rows(value)
+                return found if found[0].meta.elements() else None
         return None
 
     def _numbered(self, shape: Any, device: torch.device) -> Value:

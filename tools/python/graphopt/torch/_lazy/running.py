@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,14 +16,19 @@ from graphopt.torch._lazy.planner import Plan
 from graphopt.torch._lazy.tape import Tape
 from graphopt.torch._run.regions import BINDINGS, Part
 
+Allocating = Callable[[], AbstractContextManager[None]]  # under which a plan's regions run
+
 
 class Run:
-    def __init__(self, plan: Plan, tape: Tape, bindings: Bindings) -> None:
+    def __init__(
+        self, plan: Plan, tape: Tape, bindings: Bindings, allocating: Allocating = nullcontext
+    ) -> None:
         self.plan, self.bindings, self._tape = plan, bindings, tape
         self._next = 0  # the first region that is not queued
         self._queue: deque[tuple[Part, dict[str, Any]]] = deque()  # each with its inputs
         self._values: dict[str, Any] = {}
         self._bound = -1  # how many lengths those have
+        self._allocating = allocating
 
     def queue(self, yields: int) -> None:
         """Takes hold of the inputs up to so many yields. Raises `Unavailable` before anything has run."""
@@ -74,7 +80,8 @@ class Run:
                 tuple((self.plan.bindings | self.bindings).items()),
             )
         states = draws.generator_states(custom) if custom else {}
-        results = region(values)
+        with self._allocating():
+            results = region(values)
         if custom and draws.have_drawn(custom, states):
             names = sorted({str(call.template.op) for call in custom if call.template})
             raise GraphoptError(

@@ -390,6 +390,8 @@ class Step:
         executor = self.syncs.executor
         if self.graph.budget.has_backward and executor.has_finished:
             update_reports(self.graph, executor, self.recorder, self._size)
+        elif self.graph.budget.largest_store and executor.has_finished and not self.graph.budget.has_calls:
+            self.graph.budget.members[0].update_plans = executor.plans
         executor.close()
         self.graph.copies.clear()
         while self.graph.unstored:  # after an error

@@ -1,8 +1,8 @@
 """The contents of streamed tensors, and the stores by which a sync point brings them up to date."""
 
+import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,38 +11,34 @@ from torch import Tensor
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import dispatch
 from graphopt.torch._lazy import barrier
-from graphopt.torch._lazy.backing import Tiers
+from graphopt.torch._lazy.backing import Kind, Tiers
 from graphopt.torch._lazy.calls import Meta
-from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.graph import CannotDefer, Graph
 from graphopt.torch._lazy.tape import Value, sources
 from graphopt.torch._lazy.tensor import Storage
 from graphopt.torch._run import offload
 from graphopt.torch._run.host_buffers import drop_pages
 
 
-@contextmanager
-def _unseen() -> Iterator[None]:
-    with dispatch.without_modes(), dispatch.plain_dispatch(), dispatch.without_write_hooks():
-        yield
-
-
 class StreamedStorage:
     """Its contents are in its backing memory, unless a step has newer ones that it has yet to store."""
 
-    def __init__(self, tiers: Tiers, meta: Meta) -> None:
-        self.tiers, self.meta = tiers, meta
+    def __init__(self, tiers: Tiers, meta: Meta, kind: Kind = Kind.STATE) -> None:
+        self.tiers, self.meta, self._kind = tiers, meta, kind
         self.backing: Tensor | None = None
         self.resident: Tensor | None = None  # in place of that: a tensor that was assigned to `data`
         self.step: Any = None  # that has the newer contents
         self.is_valid = False  # its backing memory has been written whole
         self.is_known_to_kernels = False  # a kernel on the GPU may have its backing memory's address
         self._is_of_backward = False  # those newer contents are
+        self._norm: tuple[Any, Tensor] | None = None  # a call, and its result on the present contents
         self.arrays: list[weakref.ref[Any]] = []  # of NumPy, that share its backing memory
 
     def allocate(self) -> Tensor:
         if self.backing is None:
-            with _unseen():
-                self.backing = self.tiers.allocate(self.meta)
+            with dispatch.unseen():
+                self.backing = self.tiers.allocate(self.meta, self._kind)
+            self.tiers.storages.add(self)
         return self.backing
 
     def is_shared_with_numpy(self) -> bool:
@@ -67,6 +63,7 @@ class StreamedStorage:
         if self.resident is not None:
             return self.resident
         offload.finish_copies(backing := self.current_backing())
+        self._norm = None
         if self.is_known_to_kernels:
             torch.cuda.synchronize(self.meta.device)
         return backing
@@ -75,15 +72,15 @@ class StreamedStorage:
         if self.resident is not None:
             return self.resident
         backing = self.current_backing()
-        with _unseen():
+        with dispatch.unseen():
             return offload.fetch(backing, device=self.meta.device)
 
     def store(self, tensor: Tensor) -> None:
         if self.step is not None:
             self.step.store()
         barrier.announce(barrier.Access.WRITE, backing := self.allocate())
-        self.is_valid = False
-        with _unseen():
+        self.is_valid, self._norm = False, None
+        with dispatch.unseen():
             offload.store(tensor, backing, overlap=True)  # freeing the tensor waits for the copy
         self.note_stored()
 
@@ -102,7 +99,7 @@ class StreamedStorage:
         if self in graph.unstored:
             return graph.unstored[self]
         backing = self.current_backing()
-        with _unseen():
+        with dispatch.unseen():
             source = graph.input(backing.clone() if self.is_shared_with_numpy() else backing, is_trained=True)
             if (value := graph.fetches.get(source.number)) is None:
                 value = graph.record(torch.ops.graphopt.fetch.default, source, device=self.meta.device)
@@ -115,11 +112,28 @@ class StreamedStorage:
             self.step.store()
         value.owner().is_read, self._is_of_backward = True, graph.budget.has_backward
         graph.budget.largest_store = max(graph.budget.largest_store, self.meta.nbytes)
-        graph.unstored[self], self.step = value, graph.owner()
+        graph.unstored[self], self.step, self._norm = value, graph.owner(), None
+        if self._kind is Kind.GRADIENT and self._is_of_backward and (call := self.tiers.norm_call):
+            op, is_of_list, args, kwargs = call
+            with graph.owner().suspended(), contextlib.suppress(CannotDefer):
+                self._norm = (
+                    call,
+                    graph.new_tensor(graph.record(op, [value] if is_of_list else value, *args, **kwargs)),
+                )
+
+    def known_norm(self, call: Any) -> Tensor | None:
+        """Clipping takes the same norm at every step. The backward pass then computes it beside the gradient,
+        which need not be fetched for it.
+        """
+        if self._kind is not Kind.GRADIENT or self.resident is not None or self.is_shared_with_numpy():
+            return None
+        self.current_backing()
+        self.tiers.norm_call = call
+        return self._norm[1].clone() if self._norm and self._norm[0] == call else None
 
     def drop_new_contents(self) -> None:
         """A backward pass that fails accumulates nothing. Any other write must not vanish in silence."""
-        self.step, self.is_valid = None, self.is_valid and self._is_of_backward
+        self.step, self._norm, self.is_valid = None, None, self.is_valid and self._is_of_backward
 
 
 def prepare_stores(graph: Graph, given: Sequence[Storage]) -> dict[StreamedStorage, tuple[Value, Value]]:

@@ -21,7 +21,7 @@ from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier
-from graphopt.torch._lazy.backing import Tiers
+from graphopt.torch._lazy.backing import Kind, Tiers
 from graphopt.torch._lazy.calls import Meta, meta_of
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.graph import laid_out
@@ -32,6 +32,7 @@ from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
 aten = torch.ops.aten
 Views = tuple[Callable[[Tensor], Tensor], ...]  # that lead from a storage to a tensor
 _OVERWRITING = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar)
+_NORMS = (aten._foreach_norm.Scalar, aten.linalg_vector_norm.default)
 
 
 class _Thread(threading.local):
@@ -91,11 +92,12 @@ class StreamedTensor(Tensor):
             return self.view_of(backing.detach())
 
     def has_streamed_gradient(self) -> bool:
-        return self.streamed_storage.resident is None and meta_of(self).is_dense()
+        storage = self.streamed_storage
+        return storage.tiers.streams_gradients and storage.resident is None and meta_of(self).is_dense()
 
     def as_gradient(self, step: Step, gradient: Tensor) -> Tensor:
         """A streamed tensor in this one's layout, which autograd takes for its `grad` without a copy."""
-        storage = StreamedStorage(self.streamed_storage.tiers, meta_of(self))
+        storage = StreamedStorage(self.streamed_storage.tiers, meta_of(self), Kind.GRADIENT)
         with step.suspended():
             storage.assign(step.graph, laid_out(step.graph, step.graph.value_of(gradient), storage.meta))
             return StreamedTensor.of(storage)
@@ -154,8 +156,8 @@ class StreamedTensor(Tensor):
     storage = _on_host("storage")
 
 
-def streamed_copy(tiers: Tiers, data: Tensor, meta: Meta) -> StreamedTensor:
-    storage = StreamedStorage(tiers, meta)
+def streamed_copy(tiers: Tiers, data: Tensor, meta: Meta, kind: Kind) -> StreamedTensor:
+    storage = StreamedStorage(tiers, meta, kind)
     if data.is_cuda:
         storage.store(data.to(meta.device, meta.dtype))
     else:
@@ -180,6 +182,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _view(op, args, kwargs)
     if op is aten.detach_.default:
         return args[0]
+    if op.namespace == "c10d":
+        return _collective(op, args, kwargs)
     if effect in (Effect.VIEW, Effect.RESHAPES_IN_PLACE, Effect.COLLECTIVE):
         raise GraphoptError(f"{op} cannot take a streamed tensor; give it an ordinary copy of the tensor")
     if effects.is_on_each_tensor(op):
@@ -206,6 +210,26 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         whole = torch.empty(size // base.itemsize, dtype=base.dtype, device="meta")
         found = op(whole.as_strided(meta.shape, meta.stride, meta.offset), *rest, **kwargs)
         return tensor(found) if isinstance(found, Tensor) else list(map(tensor, found, range(len(found))))
+
+
+def _collective(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It runs on fetched copies, and is awaited. Its schema does not say which tensors it writes."""
+    copies: dict[StreamedStorage, Tensor] = {}
+
+    def copy_of(tensor: Any) -> Any:
+        if type(tensor) is not StreamedTensor:
+            return tensor
+        if (storage := tensor.streamed_storage) not in copies:
+            copies[storage] = storage.fetch()
+        return tensor.view_of(copies[storage])
+
+    returned = op(*_replaced(args, copy_of), **_replaced(kwargs, copy_of))
+    if isinstance(work := returned[-1] if isinstance(returned, tuple) else returned, torch.ScriptObject):
+        dispatch.wait_for_work(work)
+    for storage, data in copies.items():
+        if storage.resident is None:
+            storage.store(data)
+    return returned
 
 
 def _tensor_by_tensor(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -256,6 +280,8 @@ class _Call:
         if is_update and not (is_of_model or has_graph):
             step = step or Step(storages[0].tiers.state, storages[0].meta.device)
             return self._record_update(step)
+        if not (is_of_model or has_graph or node) and (norm := self._known_norm()) is not None:
+            return norm
         lazy: list[Any] = list(filter(is_lazy, self._tensors))
         step = step if is_of_model else lazy[0].lazy_storage.owner.successor() if lazy else None
         if step is None or self._targets:
@@ -263,6 +289,16 @@ class _Call:
         with step.graph.lock:
             args, kwargs = self._on_lazy_tensors(step)
             return self._op(*args, **kwargs)
+
+    def _known_norm(self) -> Any:
+        if self._op not in _NORMS or len(self._tensors) > 1 or self._streamed[0].streamed_views:
+            return None
+        (operand, *args), kwargs = self._arguments
+        if list in map(type, args):  # along some axes only
+            return None
+        is_of_list = isinstance(operand, list)
+        norm = self._streamed[0].streamed_storage.known_norm((self._op, is_of_list, args, kwargs))
+        return [norm] if is_of_list and norm is not None else norm
 
     def _can_wait(self) -> bool:
         """Gradients that are clipped then cross the link once, for that and for the update."""

@@ -15,12 +15,15 @@ from graphopt.torch._compat.settings import under_settings
 from graphopt.torch._lazy.calls import Meta, Role, meta_of
 from graphopt.torch._lazy.executor import Executor, Request
 from graphopt.torch._lazy.graph import Graph
+from graphopt.torch._lazy.inputs import Input
 from graphopt.torch._lazy.limits import OutOfMemoryError
 from graphopt.torch._lazy.running import Run
 from graphopt.torch._lazy.stores import StreamedStorage, prepare_stores
 from graphopt.torch._lazy.tape import Location, Value
 from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
+from graphopt.torch._run.host_buffers import pool_of
 from graphopt.torch._run.layouts import in_dim_order
+from graphopt.torch._run.offload import finish_copies
 
 aten = torch.ops.aten
 _GRADIENTS_AT_ONCE = 12  # about those of a block, so that DDP still overlaps its exchange
@@ -167,6 +170,9 @@ class SyncPoints:
                     *(each for each in others if each.is_gradient() and _is_worth_pinning(each)),
                 ]
             pinned = list(dict.fromkeys(pinned))
+            for value in pinned:  # the host itself copies a streamed tensor's backing memory
+                if isinstance(value.data, Input) and pool_of(data := value.data.data()):
+                    finish_copies(data)
             gradients = sorted(
                 (each for each in self.gradients if each.value), key=lambda each: each.missing > 0
             )

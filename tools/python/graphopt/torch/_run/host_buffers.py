@@ -32,6 +32,8 @@ class Pool(abc.ABC):
     def __init__(self) -> None:
         self._free: list[tuple[int, int]] = []  # sizes and addresses
         self.taken_bytes = 0
+        self.sizes: dict[int, int] = {}  # of all its buffers, by address
+        self.resident: dict[int, Tensor] = {}  # copies on the device, which are newer than their buffers
 
     def take(self, size: int) -> Tensor:
         """A uint8 tensor of this size. Its buffer returns to the pool when the last view of it is freed."""
@@ -39,12 +41,21 @@ class Pool(abc.ABC):
         if buffer is None:
             self.release(size)  # or growing batches would pile unused buffers up
             buffer = (size, self._allocate(size))
+            self.sizes[buffer[1]] = size
         else:
             self._free.remove(buffer)
         lease = (ctypes.c_char * size).from_address(buffer[1])
         self.taken_bytes += buffer[0]
         weakref.finalize(lease, self._take_back, buffer).atexit = False
         tensor = torch.frombuffer(lease, dtype=torch.uint8)
+        _pools[tensor.untyped_storage()] = self
+        return tensor
+
+    def whole_buffer(self, address: int) -> Tensor:
+        """Whether or not it is taken."""
+        tensor = torch.frombuffer(
+            (ctypes.c_char * self.sizes[address]).from_address(address), dtype=torch.uint8
+        )
         _pools[tensor.untyped_storage()] = self
         return tensor
 
@@ -58,6 +69,8 @@ class Pool(abc.ABC):
             size, address = buffer = max(self._free)
             self._free.remove(buffer)
             self._deallocate(size, address)
+            del self.sizes[address]
+            self.resident.pop(address, None)
             wanted -= size
 
     def __del__(self) -> None:
@@ -116,8 +129,9 @@ class DiskPool(Pool):
         _process.munmap(ctypes.c_void_p(address), ctypes.c_size_t(size))
 
 
-def is_pooled(tensor: Tensor) -> bool:
-    return tensor.untyped_storage() in _pools
+def pool_of(tensor: Tensor) -> Pool | None:
+    pool: Pool | None = _pools.get(tensor.untyped_storage())
+    return pool
 
 
 def drop_pages(tensor: Tensor) -> None:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphopt.torch._compat.autograd import saved_tensor_hooks
+from graphopt.torch._compat.dispatch import unseen
 from graphopt.torch._compat.tensors import is_fake
 from graphopt.torch._ir.operators import operator
-from graphopt.torch._run.host_buffers import PinnedPool, drop_pages
+from graphopt.torch._run.host_buffers import PinnedPool, Pool, drop_pages, pool_of
 
 _waits = WeakIdKeyDictionary()  # for each storage on a GPU that is being copied: a function that waits
 _homes = WeakIdKeyDictionary()  # for an offloaded storage: the device that it came from
@@ -53,8 +54,24 @@ _link = functools.cache(_Link)
 
 def finish_copies(on_host: Tensor) -> None:
     """Call it before the host reads or writes a buffer."""
-    if (end := _last_copies.pop(on_host.untyped_storage().data_ptr(), None)) is not None:
+    address = on_host.untyped_storage().data_ptr()
+    if (pool := pool_of(on_host)) is not None and address in pool.resident:
+        evict(pool, address)
+    if (end := _last_copies.pop(address, None)) is not None:
         end.synchronize()
+
+
+def make_resident(pool: Pool, address: int, device: torch.device) -> None:
+    """From now on, `fetch` and `store` use a copy of the buffer on the device."""
+    with unseen():
+        pool.resident[address] = _fetch_from_host(pool.whole_buffer(address), device, overlap=False)
+
+
+def evict(pool: Pool, address: int) -> None:
+    with unseen():
+        _transfer(buffer := pool.whole_buffer(address), pool.resident[address], overlap=False)
+    drop_pages(buffer)
+    del pool.resident[address]
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
@@ -100,16 +117,42 @@ def to_device(tensor: Tensor, *, device: torch.device, overlap: bool = False) ->
 @operator("(Tensor backing, *, Device device, bool overlap=False) -> Tensor")
 def fetch(backing: Tensor, *, device: torch.device, overlap: bool = False) -> Tensor:
     """A copy of a streamed tensor's backing memory."""
+    if (resident := _resident_copy(backing)) is None:
+        return _fetch_from_host(backing, device, overlap)
+    _copy_in_turn(tensor := torch.empty_like(resident), resident, backing)
+    return tensor
+
+
+@operator("(Tensor tensor, Tensor(a!) backing, *, bool overlap=False) -> ()")
+def store(tensor: Tensor, backing: Tensor, *, overlap: bool = False) -> None:
+    if (resident := _resident_copy(backing)) is not None:
+        return _copy_in_turn(resident, tensor, backing)
+    _transfer(backing, tensor, overlap)
+    return drop_pages(backing)
+
+
+def _fetch_from_host(backing: Tensor, device: torch.device, overlap: bool) -> Tensor:
     tensor = torch.empty_like(backing, device=device)
     _transfer(tensor, backing, overlap)
     drop_pages(backing)
     return tensor
 
 
-@operator("(Tensor tensor, Tensor(a!) backing, *, bool overlap=False) -> ()")
-def store(tensor: Tensor, backing: Tensor, *, overlap: bool = False) -> None:
-    _transfer(backing, tensor, overlap)
-    drop_pages(backing)
+def _resident_copy(backing: Tensor) -> Tensor | None:
+    pool = pool_of(backing)
+    if pool is None or (whole := pool.resident.get(backing.untyped_storage().data_ptr())) is None:
+        return None
+    return _laid_out_like(whole[: backing.untyped_storage().nbytes()].view(backing.dtype), backing)
+
+
+def _copy_in_turn(target: Tensor, source: Tensor, backing: Tensor) -> None:
+    """From or to a resident copy, after any other stream's copy of the same buffer."""
+    address = backing.untyped_storage().data_ptr()
+    if target.is_cuda and address in _last_copies:
+        torch.cuda.current_stream(target.device).wait_event(_last_copies[address])
+    target.copy_(source)
+    if target.is_cuda:
+        _last_copies[address] = torch.cuda.current_stream(target.device).record_event()
 
 
 def _transfer(target: Tensor, source: Tensor, overlap: bool) -> None:

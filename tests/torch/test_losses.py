@@ -123,6 +123,16 @@ def test_a_head_that_is_a_plain_matrix_is_masked_too():
     torch.testing.assert_close(step(model, loss), step(plain, loss))
 
 
+def test_a_nan_in_a_row_that_is_not_chosen_reaches_the_heads_gradient():
+    x, plain = X.clone(), nn.Linear(8, WORDS)
+    x[(*(~MASK).nonzero()[0], 3)] = torch.nan
+    model = fit(copy.deepcopy(plain), "50%", effort=0.05, quiet=True)
+    for each in (plain, model):
+        LOSSES["masked"](each(x)).backward()
+    assert plain.weight.grad.isnan().any()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad, equal_nan=True)
+
+
 def test_rows_in_another_order_are_not_taken_for_a_range():
     plain, rows = nn.Linear(8, WORDS), torch.arange(ROWS * LENGTH).flip(0)
     loss = lambda z: (z.flatten(0, 1)[rows, LABELS.flatten()] * X[..., 0].flatten()).sum()  # noqa: E731

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
+import graphopt.torch
 import stack_check
 import stacks
 
@@ -29,6 +30,17 @@ ROOT = Path(__file__).parents[2]
 )
 def test_a_stack_trains_in_a_quarter_of_its_peak(name, settings):
     assert stack_check.judge(name, partial(stacks.STACKS[name], **settings), None)
+
+
+def test_lightning_trains_a_streamed_model_as_eager_mode_does(tmp_path):
+    def streamed(model):
+        models.append(model)
+        total = 6 * sum(each.nbytes for each in model.parameters())
+        return graphopt.torch.fit(model, "1GiB", device_memory=total, disk=tmp_path, exact=True, effort=0.02)
+
+    models = []
+    assert stacks.lightning_fit(streamed, whole=True) == stacks.lightning_fit(lambda model: model, whole=True)
+    assert graphopt.torch.report(models[0]).placement["disk"]["optimizer state"] > 0
 
 
 def test_ddp_and_fsdp_on_two_ranks(tmp_path):

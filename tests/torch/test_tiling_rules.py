@@ -327,4 +327,6 @@ def test_every_op_with_a_rule_has_a_case():
         for kind in ("flash", "efficient", "cudnn")
         for half in ("", "_backward")
     }
-    assert set(tileable_ops("PyTorch")) == {name.partition(".")[0] for name, _ in CASES} | on_cards
+    assert set(tileable_ops("PyTorch")) == {name.partition(".")[0] for name, _ in CASES} | on_cards | {
+        "gemm_4bit"
+    }  # test_quantized.py

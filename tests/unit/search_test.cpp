@@ -68,4 +68,26 @@ TEST_CASE("any sequence of moves keeps results, and the peak that it predicts") 
   CHECK(added > scaled(3000));
 }
 
+TEST_CASE("eviction in one pass keeps results, and its offloading fits the host") {
+  std::size_t lowered = 0;
+  for (unsigned seed = 0; seed < scaled(1000); ++seed) {
+    const std::string text = Generator(seed).program();
+    INFO("seed " << seed << "\n" << text);
+    const Program program = parse(text);
+    plan::Problem problem = build_problem(program, {}, plan::Ordering::Free);
+    const plan::Graph graph = plan::build_graph(problem, true);
+    const plan::Order first = plan::hoist_frees(graph);
+    const std::int64_t peak = plan::peak_of(graph, first);
+    const plan::Goal goal{peak * (1 + seed % 3) / 4, {1e-11, 0, peak / 2}};
+    const plan::Plan evicted = plan::evict_in_one_pass(graph, first, goal);
+    lowered += evicted.peak < peak ? 1 : 0;
+    REQUIRE(plan::Timeline(graph, evicted.order, 1).host_bytes() <= goal.transfers.host_bytes);
+    const Program result = apply_schedule(program, problem, plan::expand(problem, graph, evicted.order), {});
+    const check::Proof proof = check::prove(program, result);
+    INFO(proof.divergence);
+    REQUIRE(proof.verdict == check::Verdict::Proved);
+  }
+  CHECK(lowered > scaled(1000) / 20);
+}
+
 }  // namespace graphopt::testing

@@ -55,6 +55,7 @@ def largest(
     autocast: torch.dtype | None = None,
     exact: bool = False,
     host_memory: int | float | str | None = None,
+    streamed: bool = False,
     limit: int = _MOST,
     flags: Sequence[str] = (),
 ) -> Largest:
@@ -63,7 +64,7 @@ def largest(
 
     A batch is a dict of keyword arguments, a tuple of arguments, or one tensor. The model and the batch may
     be on the meta device. The optimizer holds `optimizer_copies` of each trained parameter, as Adam holds 2.
-    With `host_memory`, activations are offloaded, and weights are streamed as by `fit(model, device=...)`.
+    With `streamed`, weights, gradients and state are streamed as by `fit(model, device=...)`.
     `limit` is the most to try. `flags` are for the graphopt executable, such as `--hardware=h100`.
     """
     if device_memory is None and not torch.cuda.is_available():
@@ -72,7 +73,8 @@ def largest(
         torch.cuda.mem_get_info()[1] if device_memory is None else parse_bytes("device_memory", device_memory)
     )
     model = modules.unwrapped(model)
-    state = _State(model, optimizer_copies, size, 0 if host_memory is None else parse_host_bytes(host_memory))
+    host_bytes = None if host_memory is None else parse_host_bytes(host_memory)
+    state = _State(model, optimizer_copies, size, host_bytes, streamed)
     options = fit_options(exact, state.host_left)
 
     def record(n: int, streamed: Sequence[nn.Parameter] = state.streamed) -> tuple[str, int]:
@@ -110,19 +112,22 @@ def largest(
 class _State:
     """Where the weights, the gradients and the optimizer's state rest."""
 
-    def __init__(self, model: nn.Module, copies: float, size: int, host_bytes: int) -> None:
+    def __init__(
+        self, model: nn.Module, copies: float, size: int, host_bytes: int | None, streams: bool
+    ) -> None:
         parameters = list(model.parameters())
         whole = sum(_sizes(parameters, copies).values())
         plain = [each for each in parameters if type(each) is nn.Parameter and each.is_floating_point()]
-        streams = host_bytes > 0 and is_worth_streaming(whole, size)
-        self.streamed = select_streamed(plain, whole, size) if streams else []
+        self.streamed = (
+            select_streamed(plain, whole, size) if streams and is_worth_streaming(whole, size) else []
+        )
         on_host, everything = _sizes(self.streamed, copies), _sizes(parameters, copies)
         self.places = {
             "device": {kind: everything[kind] - on_host[kind] for kind in on_host},
             "host": on_host,
         }
         self.gradients, self.on_device = everything["gradients"], sum(self.places["device"].values())
-        self.host_left = host_bytes - sum(on_host.values())
+        self.host_left = 0 if host_bytes is None else host_bytes - sum(on_host.values())
         self.update_bytes = 2 * on_host["gradients"] + on_host["optimizer state"]  # each way, with clipping
         widest = max((each.nbytes for each in self.streamed if each.requires_grad), default=0)
         if self.host_left < 0:
@@ -134,7 +139,7 @@ class _State:
         if (least := self.on_device + (_TENSORS_IN_UPDATE + copies) * widest) > size:
             raise GraphoptError(
                 f"parameters, their gradients and the optimizer's state alone take {size_text(least)}"
-                + ("" if streams else "; with host_memory= they are streamed"),
+                + ("" if streams else "; try streamed=True"),
                 BUDGET_NOT_MET,
             )
 

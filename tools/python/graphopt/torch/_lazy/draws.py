@@ -17,6 +17,10 @@ from graphopt.torch._lazy.calls import Call, Meta, meta_of
 from graphopt.torch._run.rng import generator_of
 
 States = dict[torch.Generator, Tensor]
+# QLoRA's first step would not fit if these had to run whole at their first call.
+_KNOWN_OPS = [
+    f"bitsandbytes.{name}.default" for name in ("gemm_4bit", "dequantize_4bit", "dequantize_blockwise")
+]
 # By a custom op's kind of call. It may draw without saying so, or give other types than its fake kernel.
 _must_run_now: dict[Any, bool] = {}
 
@@ -52,7 +56,8 @@ def _kind(call: Call) -> Any:
 
 def may_be_deferred(call: Call) -> bool:
     """Of a custom op, once such a call has run."""
-    return _must_run_now.get(_kind(call)) is False
+    is_known = call.template is not None and str(call.template.op) in _KNOWN_OPS
+    return _must_run_now.get(_kind(call), not is_known) is False
 
 
 def generator_states(calls: Iterable[Call]) -> States:

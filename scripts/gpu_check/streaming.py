@@ -21,13 +21,14 @@ from gpu_check.llama import LARGE, SMALL, stock_llama
 _CHUNK = 1024  # tokens in a chunk of the loss
 
 
-def _trainer(model: nn.Module, loss: Callable[[], Tensor], batches: int = 1) -> Callable[[], float]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+def trainer(model: nn.Module, loss: Callable[[], Tensor], batches: int = 1) -> Callable[[], float]:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
 
     def step() -> float:
         for _ in range(batches):
             (last := loss()).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return float(last.item())
@@ -45,7 +46,7 @@ def bits_of_streaming(device: str) -> None:
 
     def weights_after_training(model: nn.Module) -> list[Tensor]:
         torch.manual_seed(1)
-        step = _trainer(model, lambda: model(x), batches=2)
+        step = trainer(model, lambda: model(x), batches=2)
         for _ in range(3):
             step()
         return [each.detach().cpu() for each in model.parameters()]
@@ -61,7 +62,7 @@ def bits_of_streaming(device: str) -> None:
     expect("streamed weights", graphopt.torch.report(model).placement)
 
 
-def _under_fsdp2(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+def under_fsdp2(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
     """With gradient checkpointing and a chunked loss, without which it does not fit."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
@@ -78,6 +79,7 @@ def _under_fsdp2(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
     model.forward = forward
     for module in (*model.model.layers, model):
         fully_shard(module, offload_policy=CPUOffloadPolicy())
+    model.model.rotary_emb.cuda()
     return lambda: model(tokens)
 
 
@@ -89,7 +91,7 @@ def larger_than_the_gpu(device: str, way: str) -> None:
     size = LARGE if torch.cuda.mem_get_info()[1] >= 75 * GIB else SMALL
     model, tokens = stock_llama(size, device)
     on_host = copy.deepcopy(model).cpu()
-    step = _trainer(model, lambda: model(input_ids=tokens, labels=tokens).loss)
+    step = trainer(model, lambda: model(input_ids=tokens, labels=tokens).loss)
     expected = [step() for _ in range(3)]
     unlimited = seconds_of(step, runs=3)
 
@@ -99,9 +101,9 @@ def larger_than_the_gpu(device: str, way: str) -> None:
     _ballast = fill_gpu(leaving=free)
     if way == "fit":
         graphopt.torch.fit(model, device=device, host_memory=8 * free)
-        step = _trainer(model, lambda: model(input_ids=tokens, labels=tokens).loss)
+        step = trainer(model, lambda: model(input_ids=tokens, labels=tokens).loss)
     else:
-        step = _trainer(model, _under_fsdp2(model, tokens))
+        step = trainer(model, under_fsdp2(model, tokens))
     losses = [step() for _ in range(3)]
     seconds = seconds_of(step, runs=3)
     predicted = f", predicted {1 + graphopt.torch.report(model).added_time:.2f}" if way == "fit" else ""

@@ -3,7 +3,9 @@
 //  - the host cannot read or write a GPU's memory, and gets SIGSEGV if it tries;
 //  - a small asynchronous copy to or from pinned memory lands only when the host waits;
 //  - each GPU has a capacity of its own.
+// It also keeps a simulated clock, which stands still until a benchmark gives the link a rate.
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -34,12 +36,23 @@ struct Copy {
   size_t bytes;
 };
 
+struct Event {
+  long waits = 0;      ///< When it was recorded.
+  double seconds = 0;  ///< When its stream reaches it.
+};
+
 std::recursive_mutex mutex;
 Blocks device_blocks, pinned_blocks;
 std::array<size_t, 2> allocated_bytes;  // by GPU
 std::vector<Copy> pending_copies;
 thread_local int current_device;
-long waits = 1;  // counts the host's waits; an event stores the count at which it was recorded
+long waits = 1;  // counts the host's waits
+
+// When each stream, the kernels' engine and the two copy engines are next free.
+std::map<cudaStream_t, double> streams;
+double kernel_engine, to_gpu_engine, to_host_engine;
+
+double end_of_all_work() { return std::max({kernel_engine, to_gpu_engine, to_host_engine}); }
 
 char* map_lazily(size_t bytes, int protection = PROT_READ | PROT_WRITE) {
   void* start = mmap(nullptr, bytes + kPage, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -70,6 +83,31 @@ extern "C" {
 size_t standin_capacity = 80UL << 30, standin_pinned_bytes;
 long standin_launches, standin_syncs, standin_default_stream_copies;
 long standin_host_is_ahead;  // if set, an event is not complete until the host has waited
+double standin_link_rate;    // bytes a second, each way
+double standin_seconds;      // the host's time
+
+static double occupy(double& engine, cudaStream_t stream, double seconds) {
+  std::scoped_lock lock(mutex);
+  return engine = streams[stream] = std::max({engine, streams[stream], standin_seconds}) + seconds;
+}
+static cudaError_t wait_until(double seconds) {
+  std::scoped_lock lock(mutex);
+  finish_copies();
+  standin_seconds = std::max(standin_seconds, seconds);
+  return ++waits, ++standin_syncs, cudaSuccess;
+}
+// The driver stages a large copy of pageable memory: it is half as fast, and the host waits for it.
+static void time_copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+  const bool to_gpu = contents_at(device_blocks, to) != nullptr;
+  if (standin_link_rate == 0 || to_gpu == (contents_at(device_blocks, from) != nullptr)) return;
+  const bool is_staged = bytes > 65536 && contents_at(pinned_blocks, to_gpu ? from : to) == nullptr;
+  const double seconds = static_cast<double>(bytes) / standin_link_rate * (is_staged ? 2 : 1);
+  const double end = occupy(to_gpu ? to_gpu_engine : to_host_engine, stream, seconds);
+  if (is_staged) standin_seconds = end;
+}
+
+/// Only a benchmark's meter can tell how long a kernel takes.
+void standin_run_kernel(cudaStream_t stream, double seconds) { occupy(kernel_engine, stream, seconds); }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   std::scoped_lock lock(mutex);
@@ -85,6 +123,7 @@ cudaError_t cudaFree(void* pointer) {
     const Block& block = found.mapped();
     finish_copies();
     ++waits;
+    standin_seconds = std::max(standin_seconds, end_of_all_work());
     allocated_bytes[block.gpu] -= block.bytes;
     munmap(pointer, block.bytes);
     munmap(block.contents, block.bytes);
@@ -117,9 +156,10 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   if (contents_at(pinned_blocks, pointer) != nullptr) attributes->type = cudaMemoryTypeHost;
   return cudaSuccess;
 }
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  if (bytes > kLargestRealCopy) return cudaSuccess;
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
   std::scoped_lock lock(mutex);
+  time_copy(to, from, bytes, stream);
+  if (bytes > kLargestRealCopy) return cudaSuccess;
   char* to_device = contents_at(device_blocks, to);
   const char* from_device = contents_at(device_blocks, from);
   const bool is_pinned =
@@ -203,27 +243,36 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* stat
   return *status = cudaStreamCaptureStatusNone, cudaSuccess;
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return *event = reinterpret_cast<cudaEvent_t>(new long()), cudaSuccess;
+  return *event = reinterpret_cast<cudaEvent_t>(new Event()), cudaSuccess;
 }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-  return *reinterpret_cast<long*>(event) = waits, cudaSuccess;
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  std::scoped_lock lock(mutex);
+  return *reinterpret_cast<Event*>(event) = {waits, std::max(streams[stream], standin_seconds)}, cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return standin_host_is_ahead && *reinterpret_cast<long*>(event) == waits ? cudaErrorNotReady : cudaSuccess;
+  const Event& recorded = *reinterpret_cast<Event*>(event);
+  const bool is_pending =
+      recorded.seconds > standin_seconds || (standin_host_is_ahead && recorded.waits == waits);
+  return is_pending ? cudaErrorNotReady : cudaSuccess;
+}
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  std::scoped_lock lock(mutex);
+  return streams[stream] = std::max(streams[stream], reinterpret_cast<Event*>(event)->seconds), cudaSuccess;
 }
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
   return *milliseconds = 1, cudaSuccess;
 }
-cudaError_t cudaDeviceSynchronize() {
-  std::scoped_lock lock(mutex);
-  finish_copies();
-  return ++waits, ++standin_syncs, cudaSuccess;
+cudaError_t cudaDeviceSynchronize() { return wait_until(end_of_all_work()); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return wait_until(reinterpret_cast<Event*>(event)->seconds);
 }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaDeviceSynchronize(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaDeviceSynchronize(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  std::scoped_lock lock(mutex);
+  return wait_until(streams[stream]);
+}
 
 cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
   return ++standin_launches, cudaSuccess;

@@ -20,7 +20,7 @@ Pass auto_recompute_pass() {
           {{"policy",
             Kind::Choice,
             "memory",
-            "price bytes against time, or follow Paddle's rules for a fusing compiler",
+            "weigh memory against time, or follow Paddle's rules for a fusing compiler",
             {"memory", "fusion"}},
            {"max_overhead", Kind::Number, "",
             "memory policy: take the lowest peak within this much added time, such as 10%"},

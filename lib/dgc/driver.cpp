@@ -161,13 +161,12 @@ void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLo
         "on one rank nothing is exchanged: the updates are DGC's, but no traffic is saved; set nranks");
   } else if (settings.group.ranks == 0) {
     log.warnings.emplace_back(
-        "the result serves any number of ranks, and for that its entries travel by a dense all-reduce; set "
-        "nranks to save traffic");
+        "without nranks the result runs on any number of ranks, but uses a dense all-reduce; set nranks to "
+        "save traffic");
   } else if (!settings.stages.back().gathers) {
     log.warnings.push_back(
-        fmt::format("from {} ranks on, gathering the selected entries exceeds a dense all-reduce, so they "
-                    "travel by that and no "
-                    "traffic is saved",
+        fmt::format("from {} ranks on, gathering the selected entries exceeds a dense all-reduce, so an "
+                    "all-reduce is used and no traffic is saved; try a higher sparsity",
                     traffic.break_even_ranks));
   }
 }

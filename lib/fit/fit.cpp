@@ -70,7 +70,7 @@ void report_plan(const Program& source, const Program& program, const FitDriver:
   summarize_plan(source, plan.best.program, seconds, added > 1e-12 * seconds ? added : 0, bound, result.log);
   if (&program != &source && !settings.explain.empty())
     result.log.notes.emplace_back(
-        "the values that the options recompute and offload select count as freed below, since their pins "
+        "the values that the options recompute and offload select count as freed below, since those options "
         "are applied first");
   if (result.baseline) result.log.warnings.emplace_back(kSeededDropoutWarning);
 }
@@ -80,7 +80,8 @@ PassResult fit_as_placed(const Program& input, const FitOptions& options, const 
   const bool is_limit =
       options.budget.kind != BudgetKind::Default && options.budget.kind != BudgetKind::Lowest;
   if (is_limit && !input.unbounded.empty())
-    cannot_run("the budget cannot be kept, as {}", describe_unbounded(input.unbounded));
+    cannot_run("the budget cannot be kept, as {}; give those results a fixed shape",
+               describe_unbounded(input.unbounded));
   const Stats before = gather_stats(input, settings.device);
   PassResult result;
   PassLog& log = result.log;
@@ -110,7 +111,8 @@ PassResult fit_as_placed(const Program& input, const FitOptions& options, const 
       throw refusal_of(outcome, options, is_export ? ". Note that " + lack_of_backward(input) : "");
     }
     log.warnings.push_back(
-        fmt::format("no plan was found within the {}, so this one has the lowest peak found",
+        fmt::format("no plan was found within the {}, so the result has the lowest peak found; try the "
+                    "option tile or host_memory",
                     options.or_lowest ? "budget" : "default budget of 50%"));
     outcome.budget = outcome.plan->best.memory.peak;
     outcome.plan->least_seconds = 0;

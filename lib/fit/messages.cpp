@@ -25,9 +25,9 @@ std::string describe_peak(const AppliedPlan& plan) {
 /// Whether the option `tile` would meet a budget that plain `fit` does not.
 std::string advise_on_tiling(Planner& planner, std::int64_t budget, std::int64_t lowest) {
   const std::int64_t peak = planner.estimate_peak_with_tiles(budget).value_or(lowest);
-  if (peak <= budget) return ". With the option tile it fits, and sums then round differently";
+  if (peak <= budget) return ". Try the option tile, with which the step fits; sums then round differently";
   if (peak >= lowest) return ". The option tile finds nothing lower in a short search";
-  return fmt::format(". The option tile lowers it to {} in a short search, which is not enough",
+  return fmt::format(". The option tile lowers the peak to {} in a short search, which is not enough",
                      format_bytes(peak));
 }
 
@@ -79,12 +79,18 @@ Error refusal_of(const FitOutcome& outcome, const FitOptions& options, const std
   const TileSearch* tiles = outcome.planner->tiles();
   const std::string cause =
       describe_peak(lowest) + (tiles != nullptr ? what_stops_tiling(*tiles, lowest) : "");
+  const std::string advice = fmt::format(". Try a smaller batch, {} host_memory, or a larger {}",
+                                         options.host_bytes ? "a larger" : "the option",
+                                         options.budget.is_of_gpus() ? "GPU" : "budget");
   if (options.budget.is_of_gpus())
-    return {describe_overfull_gpu(outcome.gpus, cause), {peak, cause, largest_allowance(outcome.gpus)}};
+    return {describe_overfull_gpu(outcome.gpus, cause) + advice,
+            {peak, cause, largest_allowance(outcome.gpus)}};
+  const std::string of_tiles =
+      tiles != nullptr ? "" : advise_on_tiling(*outcome.planner, outcome.budget, peak);
   return {
       fmt::format("no plan was found within {} ({} bytes). The lowest peak found is {} ({} bytes), {}{}{}",
-                  format_bytes(outcome.budget), outcome.budget, format_bytes(peak), peak, cause,
-                  tiles != nullptr ? "" : advise_on_tiling(*outcome.planner, outcome.budget, peak), note),
+                  format_bytes(outcome.budget), outcome.budget, format_bytes(peak), peak, cause, note,
+                  of_tiles + (of_tiles.starts_with(". Try") ? "" : advice)),
       {peak, cause}};
 }
 
@@ -116,7 +122,8 @@ void report_allowances(const Program& input, const FitOutcome& outcome, const Fi
   if (options.budget.kind == FitOptions::Budget::Kind::DeviceMemory && infer_phases(input).has_backward() &&
       std::ranges::none_of(input.ops, [](const Op& op) { return op.facts.update.has_value(); }))
     log.warnings.emplace_back(
-        "the program has no update, so an optimizer's state is not counted; take that off device_memory");
+        "the program has no update, so an optimizer's state is not counted; subtract the state's size from "
+        "device_memory");
 }
 
 void report_least_memory(const Program& lowest, PassLog& log) {
@@ -145,20 +152,16 @@ void summarize_plan(const Program& before, const Program& after, double seconds,
   const double least = bound.value_or(0);
   const bool is_bounded = least <= added * (1 + 1e-9);
   log.figures["least_added_seconds"] = is_bounded ? std::min(least, added) : 0;
-  const auto percent = [&](double part) { return seconds > 0 ? 100 * part / seconds : 0; };
+  const auto percent = [&](double part) { return three_digits(seconds > 0 ? 100 * part / seconds : 0); };
   log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
                                   format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
                                   count_of(copies, "value")));
-  if (!bound) return log.notes.push_back(fmt::format("adds {:.2f}% time", percent(added)));
+  if (!bound) return log.notes.push_back(fmt::format("adds {}% time", percent(added)));
   log.notes.push_back(
       !is_bounded
-          ? fmt::format(
-                "adds {:.2f}% time, which is less than reordering and repeating these ops alone can reach",
-                percent(added))
-          : fmt::format(
-                "adds {:.2f}% time; the lower bound is {:.2f}%, for plans that obey the pins and only "
-                "reorder and repeat these ops, with no other offloading and nothing in place",
-                percent(added), percent(least)));
+          ? fmt::format("adds {}% time, which is less than recomputation alone can reach", percent(added))
+          : fmt::format("adds {}% time; the lower bound for reordering and recomputation is {}%",
+                        percent(added), percent(least)));
 }
 
 std::vector<Remark> explain_fit(const Program& program, const Planner& planner,
@@ -168,7 +171,7 @@ std::vector<Remark> explain_fit(const Program& program, const Planner& planner,
   const TileSearch* search = planner.tiles();
   const std::vector<ValueId> values = values_to_explain(program, settings);
   const auto pin_of = [&](ValueId value, plan::Decision /*decision*/) {
-    return std::ranges::count(pinned.kept, value) > 0 ? "the option keep pins it" : "";
+    return std::ranges::count(pinned.kept, value) > 0 ? "the option keep selects the value" : "";
   };
   std::vector<Remark> remarks =
       explain_plan(driver.program(), driver.problem(), schedule, settings.device, values, pin_of);

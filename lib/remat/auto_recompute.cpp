@@ -52,8 +52,9 @@ PassResult run_fusion_policy(RematContext& context, const std::vector<bool>& lis
         "the fusion rules ban recomputing what the backward pass reads; they suit decomposed gradients");
   }
   return finish(context, schedule, context.apply(schedule), [](ValueId /*value*/, plan::Decision decision) {
-    return decision == plan::Decision::Keep ? "the lightest cut that the fusion rules allow goes through it"
-                                            : "it is beyond the lightest cut that the fusion rules allow";
+    return decision == plan::Decision::Keep
+               ? "the minimum cut that the fusion rules allow saves the value"
+               : "the value comes after the minimum cut that the fusion rules allow";
   });
 }
 
@@ -94,7 +95,7 @@ PassResult run_memory_policy(RematContext& context, const std::vector<bool>& lis
                                            (obstacles.empty() ? "" : "; " + obstacles));
   }
   return context.unchanged(
-      fmt::format("the best cut saves about {} for {:.1f}% more time; a max_overhead above that takes it",
+      fmt::format("the best cut saves about {} for {:.1f}% more time; try a larger max_overhead",
                   format_bytes(now.peak - lowest.peak), 100 * (lowest.seconds / now.seconds - 1)));
 }
 

@@ -15,7 +15,7 @@ namespace graphopt {
 void require_sizes(const Program& program) {
   const std::vector<std::string>& unbound = program.unbound;
   if (unbound.empty()) return;
-  fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound),
+  fail("the pass needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32", join_some(unbound),
        unbound[0]);
 }
 

@@ -51,35 +51,39 @@ class Explainer {
     const plan::Tensor& tensor = problem_.tensors[value];
     const std::string subject = describe_value(program_, value, tensor.producer);
     if (tensor.resident || program_.values[value].is_input())
-      return {subject, "resident", "it is in memory before the step starts"};
-    if (tensor.producer == kNone) return {subject, "view", "it only refers to other values"};
+      return {subject, "resident", "the value is in memory before the step starts"};
+    if (tensor.producer == kNone) return {subject, "view", "the value only refers to other values"};
     if (tensor.is_view)
       return {subject, "view",
-              fmt::format("it shares the storage of {}, and goes where that goes",
+              fmt::format("the value is a view of {}, and is kept or recomputed with that tensor",
                           program_.label(problem_.owner(value)))};
     if (decisions_[value] == Decision::Offload) {
       const double seconds = static_cast<double>(tensor.bytes) / device_.link_bytes_per_second;
       return {subject, "offloaded",
               with_rule(value, Decision::Offload,
-                        fmt::format("it takes {} each way on the link", format_seconds(seconds)))};
+                        fmt::format("the copy takes {} each way on the link", format_seconds(seconds)))};
     }
     if (decisions_[value] == Decision::Recompute)
       return {subject, "recomputed",
-              with_rule(value, Decision::Recompute,
-                        fmt::format("its op runs {} more, {}", count_of(replays_[tensor.producer], "time"),
-                                    price_of(problem_.nodes[tensor.producer].replay.seconds, tensor.bytes)))};
-    if (tensor.is_output) return {subject, "kept", "it is an output"};
+              with_rule(
+                  value, Decision::Recompute,
+                  fmt::format("{} {}",
+                              replays_[tensor.producer] == 1
+                                  ? "recomputing takes"
+                                  : fmt::format("each of {} recomputations takes", replays_[tensor.producer]),
+                              time_and_rate(problem_.nodes[tensor.producer].replay.seconds, tensor.bytes)))};
+    if (tensor.is_output) return {subject, "kept", "the value is an output"};
     if (tensor.producer >= problem_.backward_begin)
-      return {subject, "kept", "it is made after the forward pass, and freed after its last reader"};
-    if (!is_held_[value]) return {subject, "freed", "nothing reads it after the forward pass"};
+      return {subject, "kept", "the value is made after the forward pass, and freed after its last use"};
+    if (!is_held_[value]) return {subject, "freed", "the backward pass does not need the value"};
     return {subject, "kept", why_kept(value)};
   }
 
  private:
-  static std::string price_of(double seconds, std::int64_t bytes) {
+  static std::string time_and_rate(double seconds, std::int64_t bytes) {
     constexpr double kGibibyte = 1 << 30;
     return fmt::format(
-        "at {}, or {} a GiB", format_seconds(seconds),
+        "{} ({} for each GiB saved)", format_seconds(seconds),
         format_seconds(seconds * kGibibyte / static_cast<double>(std::max<std::int64_t>(bytes, 1))));
   }
 
@@ -87,26 +91,26 @@ class Explainer {
     const std::string rule = rule_ ? rule_(value, decision) : "";
     if (!rule.empty()) return rule + "; " + cost;
     if (recomputed_bytes_ == 0) return cost;
-    return fmt::format("{}; all that the plan recomputes comes {}", cost,
-                       price_of(replay_seconds_, recomputed_bytes_));
+    return fmt::format("{}; all recomputation in the plan takes {}", cost,
+                       time_and_rate(replay_seconds_, recomputed_bytes_));
   }
 
   [[nodiscard]] std::string why_kept(ValueId value) const {
     const plan::Tensor& tensor = problem_.tensors[value];
     const Op& op = program_.ops[tensor.producer];
     if (const std::string_view obstacle = obstacle_to_replay(program_, op); !obstacle.empty())
-      return fmt::format("its op never runs twice, as {}", obstacle);
+      return fmt::format("the op cannot be recomputed, as {}", obstacle);
     std::string rule = rule_ ? rule_(value, Decision::Keep) : "";
     if (!rule.empty() && (tensor.pinned || (!tensor.replayable && !tensor.copyable))) return rule;
-    if (tensor.pinned) return "its storage is written in place or returned, so no copy can stand in for it";
+    if (tensor.pinned) return "the value is written in place or returned, so a copy cannot replace it";
     if (!problem_.nodes[tensor.producer].replay.possible)
-      return "an option excludes its op, or an operand of that is overwritten before a replay could read it";
-    if (!tensor.replayable) return "it is what its op's other results are rebuilt from";
-    if (problem_.is_small_constant(value)) return "it is a small constant";
+      return "an option excludes the op, or one of its operands is overwritten before the backward pass";
+    if (!tensor.replayable) return "the op's other results are rebuilt from this value";
+    if (problem_.is_small_constant(value)) return "the value is a small constant";
     const auto [ops, seconds] = cost_to_remake(value);
     return with_rule(value, Decision::Keep,
-                     fmt::format("recomputing it would take {}, {}", count_of(ops, "op"),
-                                 price_of(seconds, tensor.bytes)));
+                     fmt::format("recomputing would take {} and {}", count_of(ops, "op"),
+                                 time_and_rate(seconds, tensor.bytes)));
   }
 
   /// With those of its ancestors that the plan neither holds nor recomputes anyway.

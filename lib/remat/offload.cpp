@@ -43,13 +43,14 @@ plan::Decisions offload_selected_values(RematContext& context, const OffloadOpti
       const ValueId owner = problem.owner(value);
       const plan::Tensor& tensor = problem.tensors[owner];
       if (tensor.resident) {
-        reason = "it is resident, or on the host already";
+        reason = "the value is resident, or on the host already";
       } else if (!tensor.saved) {
-        reason = "the backward pass does not read it from the forward pass";
+        reason = "the backward pass does not need the value from the forward pass";
       } else if (tensor.pinned || !tensor.copyable) {
-        reason = "it is an output, is written later, is used inside a region, or is not a plain tensor";
+        reason =
+            "the value is an output, is written later, is used inside a region, or is not a plain tensor";
       } else if (tensor.bytes < options.min_bytes) {
-        reason = "it is smaller than min_size";
+        reason = "the value is smaller than min_size";
       } else {
         decisions[owner] = Decision::Offload;
         found = true;
@@ -102,13 +103,13 @@ PassResult offload(const Program& program, const OffloadOptions& options, const 
   const auto rule = [&](ValueId value, plan::Decision decision) -> std::string {
     if (is_selected)
       return decision == plan::Decision::Offload
-                 ? "the option values selects it"
-                 : "the option values does not select it, or it cannot travel";
+                 ? "the option values selects the value"
+                 : "the option values does not select the value, or the value cannot be offloaded";
     if (decision == plan::Decision::Offload)
-      return "the backward pass waits for it, and it is of min_size or more";
+      return "the backward pass needs the value, which has at least min_size";
     return problem.tensors[value].bytes < options.min_bytes
-               ? "it is smaller than min_size"
-               : "the backward pass needs it first, or it cannot travel";
+               ? "the value is smaller than min_size"
+               : "the backward pass needs the value first, or the value cannot be offloaded";
   };
   return context.finish(schedule, std::move(rewritten), rule);
 }

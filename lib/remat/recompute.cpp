@@ -113,9 +113,9 @@ PassResult recompute(const Program& program, const RecomputeOptions& options, co
     const OpId producer = context.problem().tensors[value].producer;
     const auto segment = std::ranges::find_if(
         segments, [&](plan::Segment each) { return each.begin <= producer && producer < each.end; });
-    if (segment == segments.end()) return "it is in no segment that is recomputed";
+    if (segment == segments.end()) return "the value is in no recomputed segment";
     return fmt::format(
-        "it {} the segment of ops {} to {}",
+        "the value {} the segment of ops {} to {}",
         decision == plan::Decision::Keep ? "is a checkpoint of, or is read beyond," : "is inside",
         segment->begin, segment->end - 1);
   };

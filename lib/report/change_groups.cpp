@@ -12,11 +12,7 @@ namespace {
 using diff::ChangeKind;
 using diff::OpChange;
 
-std::string scope_pattern(std::string_view scope, bool folds_numbers) {
-  return folds_numbers ? without_numbers(scope) : std::string(scope);
-}
-
-std::size_t deepest_within(const diff::Diff& diff, std::size_t most_groups, bool folds_numbers) {
+std::size_t deepest_within(const diff::Diff& diff, std::size_t most_groups) {
   std::set<std::pair<ChangeKind, std::string_view>> places;
   for (const OpChange& change : diff.ops) {
     if (change.kind != ChangeKind::Same) places.emplace(change.kind, change.scope);
@@ -26,7 +22,7 @@ std::size_t deepest_within(const diff::Diff& diff, std::size_t most_groups, bool
   for (; depth < kDeepest; ++depth) {
     std::set<std::pair<ChangeKind, std::string>> deeper;
     for (const auto& [kind, scope] : places)
-      deeper.emplace(kind, scope_pattern(scope_at_depth(scope, depth + 1), folds_numbers));
+      deeper.emplace(kind, without_numbers(scope_at_depth(scope, depth + 1)));
     if (deeper.size() > most_groups) break;
   }
   return depth;
@@ -59,10 +55,9 @@ struct GroupTally {
 
 }  // namespace
 
-std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t most_groups,
-                                       bool folds_numbers) {
+std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t most_groups) {
   const diff::Diff& diff = report.diff;
-  const std::size_t depth = deepest_within(diff, most_groups, folds_numbers);
+  const std::size_t depth = deepest_within(diff, most_groups);
   std::set<ChangeKind> has_main_op;  // helpers are shown only where there is nothing else
   for (const OpChange& change : diff.ops) {
     if (!change.is_helper) has_main_op.insert(change.kind);
@@ -72,7 +67,7 @@ std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t mos
   for (const OpChange& change : diff.ops) {
     const std::string_view scope = scope_at_depth(change.scope, depth);
     const std::size_t position =
-        first_use.try_emplace(scope_pattern(scope, folds_numbers), first_use.size()).first->second;
+        first_use.try_emplace(without_numbers(scope), first_use.size()).first->second;
     if (change.kind == ChangeKind::Same) continue;
     GroupTally& tally = tallies.try_emplace({position, change.kind}, GroupTally{{change.kind}}).first->second;
     tally.group.seconds += added_seconds(report, change);

@@ -37,8 +37,7 @@ struct ChangeGroup {
 
 /// In the order of the model's modules. Scopes are cut to the greatest depth at which there are at most
 /// `most_groups`.
-std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t most_groups,
-                                       bool folds_numbers = true);
+std::vector<ChangeGroup> group_changes(const DiffReport& report, std::size_t most_groups);
 
 std::string diff_text(const DiffReport& report, bool in_colour);
 std::string diff_unified(const DiffReport& report, bool in_colour);

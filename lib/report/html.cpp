@@ -30,16 +30,18 @@ struct Texts {
 
 Json step_json(const Program& program, const Stats& stats, Texts& texts) {
   const std::vector<std::string_view> scopes = inherit_scopes(program);
+  const Phases phases = infer_phases(program);
   std::vector<OpId> position;  // among the ops that are not declarations
   Json ops = Json::array();
   for (OpId id = 0; id < program.op_count(); ++id) {
     position.push_back(static_cast<OpId>(ops.size()));
     if (!program.ops[id].is_declaration())
-      ops.push_back({texts(program.ops[id].name), texts(scopes[id]), id});
+      ops.push_back({texts(program.ops[id].name), texts(scopes[id]), id, static_cast<int>(phases.of_op[id]),
+                     texts(without_numbers(scopes[id]))});
   }
   position.push_back(static_cast<OpId>(ops.size()));
   Json lives = Json::array();
-  for (const LiveRange& range : find_live_ranges(program, infer_phases(program))) {
+  for (const LiveRange& range : find_live_ranges(program, phases)) {
     const bool ends_on_declaration =
         range.last < program.op_count() && program.ops[range.last].is_declaration();
     if (range.bytes > 0)
@@ -66,7 +68,7 @@ Json step_json(const Program& program, const Stats& stats, Texts& texts) {
 
 std::string report_html(const DiffReport& report, const std::string& title,
                         const std::vector<CurvePoint>& curve) {
-  constexpr std::size_t kMostRows = 130;
+  constexpr std::size_t kMostRows = 40;
   Texts texts;
   Json data = {
       {"title", title},
@@ -74,13 +76,16 @@ std::string report_html(const DiffReport& report, const std::string& title,
       {"budget", report.budget ? Json(*report.budget) : Json()},
       {"failures", report.failures},
       {"warnings", report.caveats()},
+      {"gpu", report.after.hardware},
+      {"sizes", report.after.dims},
       {"curve", Json::array()},
       {"layers", Json::array()},
       {"proof", proof_text(report.diff.proof)}};
   for (const std::string& warning : report.warnings) data["warnings"].push_back(warning);
   for (const CurvePoint point : curve) data["curve"].push_back({point.peak, point.seconds});
-  for (const ChangeGroup& group : group_changes(report, kMostRows, false))
+  for (const ChangeGroup& group : group_changes(report, kMostRows))
     data["layers"].push_back({{"scope", group.scope},
+                              {"instances", group.instances},
                               {"change", name_of(group.kind)},
                               {"ops", group.ops},
                               {"bytes", group.bytes},

@@ -11,6 +11,8 @@ R"page(<!doctype html>
   p { margin: 4px 0; color: #556270; overflow-wrap: break-word }
   #warnings p { color: #6b4e00; background: #fff8e1; border-left: 4px solid #d9a400; padding: 8px 12px; margin: 10px 0 }
   #failures p { color: #8e2418; background: #fdecea; border-left: 4px solid #c0392b; padding: 8px 12px; margin: 10px 0 }
+  #proof { white-space: pre-wrap; max-height: 9em; overflow-y: auto }
+  #before, #after { cursor: crosshair; touch-action: pan-y }
   canvas { width: 100%; height: 190px; display: block }
   #curve, #scaling { height: 240px }
   #figures { display: flex; flex-wrap: wrap; gap: 6px 40px; margin: 14px 0 }
@@ -19,16 +21,18 @@ R"page(<!doctype html>
   table { border-collapse: collapse; width: 100% }
   td, th { text-align: left; padding: 2px 14px 2px 0; border-bottom: 1px solid #e6eaee; vertical-align: top }
   .scrolls { overflow-x: auto }
-  #alive td:nth-child(-n+3), #layers td:nth-child(n+2):nth-child(-n+5) { white-space: nowrap }
+  #alive td:nth-child(1), #alive td:nth-child(3), #layers td:nth-child(n+2):nth-child(-n+5) { white-space: nowrap }
 </style>
 <h1 id="title"></h1>
 <div id="failures"></div>
 <div id="warnings"></div>
 <p id="proof"></p>
 <div id="figures"></div>
+<p id="basis"></p>
 <section id="placement"><h2>GPU and host</h2><div class="scrolls"><table id="tiers"></table></div><p id="link"></p></section>
 <h2>Memory over the step</h2>
 <p id="legend"></p>
+<p>Drag across a chart to zoom in on those ops. Click a chart to give it its own scale, and again to reset it.</p>
 <canvas id="before"></canvas>
 <canvas id="after"></canvas>
 <h2 id="moment"></h2>
@@ -36,7 +40,7 @@ R"page(<!doctype html>
 <div class="scrolls"><table id="alive"></table></div>
 <section id="trade"><h2>Peak against time</h2><p>The plans that fit finds for the input, and this result.</p><canvas id="curve"></canvas></section>
 <section id="dgc"><h2>Exchange of gradients</h2><p id="sent"></p><canvas id="scaling"></canvas></section>
-<h2>Decisions by layer</h2>
+<h2>Decisions by module</h2>
 <div class="scrolls"><table id="layers"></table></div>
 <script id="data" type="application/json">@DATA@</script>
 <script>
@@ -45,16 +49,20 @@ const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const USES = ["activations", "recomputed", "gradients", "temporaries"];
 const COLOURS = ["#4c78a8", "#f2a23c", "#54a24b", "#b9c2cc"];
+const PHASES = ["forward", "backward", "update"], PHASE_COLOURS = ["#8fb4d9", "#d9a06b", "#9b8fd0"];
 const STACK = [2, 0, 1, 3], LEFT = 78, EDGE = 22;
 
 function scaled(value, base, units) {
   let unit = 0;
   for (; value >= base && unit + 1 < units.length; unit++) value /= base;
-  return `${+value.toPrecision(4)} ${units[unit]}`;
+  return `${+value.toPrecision(3)} ${units[unit]}`;
 }
-const bytes = count => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
+const bytes = size => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
 const seconds = time => scaled(time * 1e6, 1000, ["µs", "ms", "s"]);
 const change = (from, to) => from > 0 ? ` (${to >= from ? "+" : ""}${(100 * (to / from - 1)).toFixed(1)}%)` : "";
+
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const times = (scope, instances) => (scope || "(no module)") + (instances > 1 ? ` x${instances}` : "");
 
 function add(parent, tag, text = "") {
   const element = parent.appendChild(document.createElement(tag));
@@ -126,6 +134,11 @@ function addUp(step) {
   for (const sums of step.byUse) for (let at = 1; at < sums.length; at++) sums[at] += sums[at - 1];
   step.inUse = step.ops.map((_, at) => step.byUse.reduce((sum, sums) => sum + sums[at], 0));
   step.peakAt = highest(step, 0, step.ops.length);
+  zoom(step, 0, step.ops.length, false);
+}
+
+function zoom(step, begin, end, hasOwnScale) {
+  Object.assign(step, {begin, end, hasOwnScale});
 }
 
 function highest(step, begin, end) {
@@ -136,12 +149,29 @@ function highest(step, begin, end) {
 
 // A column of pixels stands for the highest of its ops, so no peak is lost.
 function opAt(step, column, width) {
-  const edge = x => Math.floor(x / width * step.ops.length);
+  const edge = x => step.begin + Math.floor(x / width * (step.end - step.begin));
   return highest(step, edge(column), edge(column + 1));
 }
 
+// A strip under the axis. A plan may interleave the phases, so each is named at its first op.
+function drawPhases(step, plot) {
+  const named = new Set();
+  let free = 0;
+  for (let column = 0; column < plot.width && step.ops.length; column++) {
+    const phase = step.ops[opAt(step, column, plot.width)][3];
+    plot.pen.fillStyle = PHASE_COLOURS[phase];
+    plot.pen.fillRect(LEFT + column, plot.y(0) + 2, 1, 4);
+    if (named.has(phase)) continue;
+    named.add(phase);
+    const x = Math.max(free, Math.min(LEFT + column, plot.x(1) - 40));
+    plot.text(PHASES[phase], x, plot.y(0) + 18, "left", "#1d2733");
+    free = x + 64;
+  }
+}
+
 function drawStep(step) {
-  const top = Math.max(1, ...data.steps.map(each => each.peak), showsBudget ? data.budget : 0);
+  const peakAt = highest(step, step.begin, step.end), peak = step.inUse[peakAt] ?? 0;
+  const top = Math.max(1, ...step.hasOwnScale ? [peak] : [...data.steps.map(each => each.peak), showsBudget ? data.budget : 0]);
   const plot = frame(step.name, share => bytes(share * top));
   for (let column = 0; column < plot.width && step.ops.length; column++) {
     const at = opAt(step, column, plot.width);
@@ -153,29 +183,57 @@ function drawStep(step) {
       below = above;
     }
   }
-  if (showsBudget) {
+  drawPhases(step, plot);
+  if (showsBudget && data.budget <= 1.02 * top) {
     dashes(plot, [0, data.budget / top], [1, data.budget / top]);
     plot.text(`budget ${bytes(data.budget)}`, plot.x(1), plot.y(data.budget / top) + (data.budget > 0.2 * top ? 14 : -5), "right", "#1d2733");
   }
-  const share = (step.peakAt + 0.5) / Math.max(1, step.ops.length);
-  line(plot, [[share, step.peak / top]], "#c0392b");
-  plot.text(`peak ${bytes(step.peak)}`, plot.x(share), plot.y(step.peak / top) - 7, share > 0.9 ? "right" : "center", "#c0392b");
-  plot.text(`${step.name}: ${step.ops.length} ops in order`, plot.x(1), plot.y(0) + 16, "right");
-  byId(step.name).onpointermove = event => {
-    const column = Math.floor(event.clientX - event.target.getBoundingClientRect().left - LEFT);
-    showAlive(step, opAt(step, Math.max(0, Math.min(plot.width - 1, column)), plot.width));
+  const share = (peakAt - step.begin + 0.5) / Math.max(1, step.end - step.begin);
+  line(plot, [[share, peak / top]], "#c0392b");
+  plot.text(`peak ${bytes(peak)}`, plot.x(share), plot.y(peak / top) - 7, share > 0.9 ? "right" : "center", "#c0392b");
+  const shown = step.end - step.begin < step.ops.length ? `${step.end - step.begin} of ` : "";
+  const isRight = share < 0.3;
+  plot.text(`${step.name}: ${shown}${count(step.ops.length, "op")} in order`, plot.x(isRight ? 1 : 0), 11, isRight ? "right" : "left", "#1d2733");
+  follow(step, plot);
+}
+
+function follow(step, plot) {
+  const canvas = byId(step.name);
+  const columnOf = event => Math.max(0, Math.min(plot.width - 1, Math.floor(event.clientX - canvas.getBoundingClientRect().left - LEFT)));
+  let start = null;
+  canvas.onpointermove = event => showAlive(step, opAt(step, columnOf(event), plot.width));
+  canvas.onpointerdown = event => start = columnOf(event);
+  canvas.onpointerup = event => {
+    if (start === null) return;
+    const [left, right] = [start, columnOf(event)].sort((a, b) => a - b);
+    if (right - left > 4) zoom(step, opAt(step, left, plot.width), opAt(step, right, plot.width) + 1, true);
+    else zoom(step, 0, step.ops.length, !step.hasOwnScale);
+    drawStep(step);
   };
 }
 
+// Modules that differ only in their numbers share a row.
 function showAlive(step, at) {
   if (!step.ops[at]) return;
   const alive = step.lives.filter(([defined_at, last]) => defined_at <= at && at <= last).sort((a, b) => b[2] - a[2]);
-  const [name, scope, number] = step.ops[at];
+  const groups = new Map();
+  for (const [defined_at, , size, use, label] of alive) {
+    const [op, scope, , , pattern] = step.ops[defined_at];
+    if (!groups.has(pattern)) groups.set(pattern, {pattern, size: 0, values: 0, scopes: new Set(), uses: new Set(), largest: [label, op, size]});
+    const group = groups.get(pattern);
+    group.size += size;
+    group.values++;
+    group.scopes.add(scope);
+    group.uses.add(USES[use]);
+  }
+  const [name, scope, number, phase] = step.ops[at];
   byId("moment").textContent = `Alive ${at === step.peakAt ? "at the peak" : "under the pointer"}, ${step.name}: ` +
-      `${bytes(step.inUse[at])} in ${alive.length} values`;
-  byId("place").textContent = `op ${number}, ${data.texts[name]} ${data.texts[scope]}`;
-  fill("alive", ["Size", "Value", "Kind", "Made by", "Scope"], alive.slice(0, 8).map(([defined_at, , size, use, label]) =>
-      [bytes(size), data.texts[label], USES[use], ...step.ops[defined_at].slice(0, 2).map(id => data.texts[id])]));
+      `${bytes(step.inUse[at])} in ${count(alive.length, "value")}`;
+  byId("place").textContent = `op ${number}, ${PHASES[phase]}: ${data.texts[name]} ${data.texts[scope]}`;
+  fill("alive", ["Size", "Module", "Values", "Kind", "The largest"], [...groups.values()].sort((a, b) => b.size - a.size).slice(0, 10).map(
+      ({pattern, size, values, scopes, uses, largest: [label, op, most]}) => [
+        bytes(size), times(data.texts[scopes.size > 1 ? pattern : [...scopes][0]], scopes.size), values, [...uses].join(", "),
+        `${data.texts[label]}, ${bytes(most)}, from ${data.texts[op]}`]));
 }
 
 function drawCurve([before, after]) {
@@ -219,10 +277,14 @@ const showsBudget = data.budget !== null && data.budget <= 2 * Math.max(before.p
 before.name = "before";
 after.name = "after";
 data.steps.forEach(addUp);
+after.hasOwnScale = 8 * after.peak < before.peak;  // or it would be a thin line
 byId("title").textContent = data.title;
 for (const failure of data.failures) addWrapping(byId("failures"), "p", failure);
 for (const warning of data.warnings) addWrapping(byId("warnings"), "p", warning);
-byId("proof").textContent = data.proof.split("\n")[0];
+byId("proof").textContent = data.proof.trim();
+const sizes = Object.entries(data.sizes).map(([name, size]) => `${name}=${size}`).join(", ");
+byId("basis").textContent = `Times are modelled for ${data.gpu ? `the GPU ${data.gpu}` : "no particular GPU; --hardware names one"}.` +
+    (sizes && ` Figures are for the sizes ${sizes}.`);
 for (const [name, key, show] of [["Peak memory", "peak", bytes], ["Modelled time", "seconds", seconds],
     ["Resident: parameters, state and data", "resident", bytes], ["Total memory", "total", bytes]]) {
   const [from, to] = [before[key], after[key]];
@@ -241,12 +303,12 @@ if (exchange?.selected_bytes) {
   byId("sent").textContent = `Dense, a rank would send ${bytes(exchange.dense_bytes)} a step. ` +
       (exchange.collectives ? `Along the ramp it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
       `The whole model's gradients are ${exchange.compression.toFixed(0)} times smaller. ` +
-      (exchange.break_even_bytes_per_second ? `That pays on a link slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(4)} Gbit/s. ` : "") +
+      (exchange.break_even_bytes_per_second ? `That pays on a link slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(3)} Gbit/s. ` : "") +
       `Gathering moves fewer bytes below ${exchange.break_even_ranks} ranks. The modelled time of the exchange:`;
 }
-fill("layers", ["Scope", "Change", "Ops", "Size", "Time", "Which"], data.layers.map(layer => [
-  layer.scope, layer.change, layer.ops, bytes(layer.bytes), (layer.seconds < 0 ? "-" : "+") + seconds(Math.abs(layer.seconds)),
-  layer.types.slice(0, 4).map(([name, count]) => `${name.split(".")[1] ?? name} ×${count}`).join(", ") +
+fill("layers", ["Module", "Change", "Ops", "Size", "Time", "Which"], data.layers.map(layer => [
+  times(layer.scope, layer.instances), layer.change, layer.ops, bytes(layer.bytes), (layer.seconds < 0 ? "-" : "+") + seconds(Math.abs(layer.seconds)),
+  layer.types.slice(0, 4).map(([name, calls]) => `${name.split(".")[1] ?? name} ×${calls}`).join(", ") +
     (layer.detail && `: ${layer.detail}`)]));
 draw();
 showAlive(after, after.peakAt);

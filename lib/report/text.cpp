@@ -9,7 +9,9 @@ namespace graphopt {
 namespace {
 
 std::string change(double before, double after) {
-  return before > 0 ? fmt::format("{:+.1f}%", 100 * (after / before - 1)) : "n/a";
+  if (before <= 0) return "n/a";
+  const double percent = 100 * (after / before - 1);
+  return fmt::format("{:+.{}f}%", percent, std::abs(percent) < 99.95 ? 1 : 0);
 }
 
 std::string traffic(double bytes) { return format_bytes(static_cast<std::int64_t>(std::min(bytes, 9e18))); }
@@ -18,7 +20,7 @@ std::string size_lines(const Stats& stats) {
   std::vector<std::string> sizes;
   for (const auto& [name, size] : stats.dims) sizes.push_back(fmt::format("{}={}", name, size));
   std::string text = sizes.empty() ? "" : line_of("for the sizes  {}", join(sizes));
-  if (!stats.hardware.empty()) text += line_of("for the card   {}", stats.hardware);
+  if (!stats.hardware.empty()) text += line_of("for the GPU    {}", stats.hardware);
   if (!stats.unbounded.empty())
     text +=
         line_of("unbounded      {}, so these figures are lower bounds", describe_unbounded(stats.unbounded));
@@ -62,7 +64,7 @@ std::string exchange_lines(const Traffic& traffic) {
       format_bytes(traffic.added_state_bytes), traffic.break_even_ranks);
   text += fmt::format("  whole model  {:.0f} times smaller\n", traffic.compression());
   if (traffic.break_even_bytes_per_second > 0)
-    text += fmt::format("  pays below   {:.4g} Gbit/s\n", traffic.break_even_bytes_per_second * 8e-9);
+    text += fmt::format("  pays below   {:.3g} Gbit/s\n", traffic.break_even_bytes_per_second * 8e-9);
   text += fmt::format("  {:>11}  {:>12} {:>12}\n", "ranks", "dense", "gathered");
   for (const auto [ranks, dense, gathered] : traffic.scaling)
     text += fmt::format("  {:>11}  {:>12} {:>12}\n", ranks, format_seconds(dense), format_seconds(gathered));

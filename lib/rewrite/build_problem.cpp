@@ -221,23 +221,24 @@ class ProblemBuilder {
 }  // namespace
 
 std::string_view obstacle_to_replay(const Program& program, const Op& op) {
-  if (!op.nested_ops.empty()) return "it has regions";
+  if (!op.nested_ops.empty()) return "the op has control flow";
   switch (op.facts.effect) {
-    case Effect::Unknown: return "nothing is known of it";
-    case Effect::Collective: return "it communicates";
-    case Effect::Ordered: return "it may have side effects";
+    case Effect::Unknown: return "the op's effects are unknown";
+    case Effect::Collective: return "the op is a collective";
+    case Effect::Ordered: return "the op may have side effects";
     case Effect::Input:
-    case Effect::Output: return "it only declares a value";
+    case Effect::Output: return "the op only declares a value";
     case Effect::Random:
-      if (op.facts.mask == kNone && !op.facts.replayable) return "it is random";
+      if (op.facts.mask == kNone && !op.facts.replayable) return "the op is random";
       break;
     case Effect::Pure: break;
   }
-  if (op.facts.kind == OpKind::Select) return "it selects by comparing values";
-  if (op.facts.leaves_device() || (op.facts.is_transfer() && !op.facts.streams)) return "it is a transfer";
-  if (op.metadata.keep) return "it is marked to be kept";
+  if (op.facts.kind == OpKind::Select) return "the op returns positions, which rounding could change";
+  if (op.facts.leaves_device() || (op.facts.is_transfer() && !op.facts.streams))
+    return "the op is a transfer";
+  if (op.metadata.keep) return "the op is marked to be kept";
   for (const ValueId result : op.results) {
-    if (program.values[result].persistent) return "its result is persistent";
+    if (program.values[result].persistent) return "the op's result is persistent";
   }
   return {};
 }

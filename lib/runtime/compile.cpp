@@ -123,7 +123,7 @@ class Compiler {
       follow_constants(call);
     } catch (const Error& error) {
       if (!program_.unbound.empty())
-        fail("it needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
+        fail("the runtime needs the sizes of dynamic dimensions ({}); bind them as in --dim {}=32",
              join_some(program_.unbound), program_.unbound[0]);
       if (error.cause() == Error::Cause::CannotRun) {
         Refusal& refusal = refusals_[call.op.name];

@@ -30,7 +30,8 @@ void* find_in_module(const char* file, const char* symbol, const char* tool) {
 std::unique_ptr<Backend> open_backend(const std::string& name, std::string& choice) {
   if (name == "cpu") return make_cpu_backend();
   try {
-    void* entry = find_in_module("libgraphopt_cuda.so", "graphopt_make_cuda_backend", "nvcc");
+    void* entry = find_in_module("libgraphopt_cuda.so", "graphopt_make_cuda_backend",
+                                 "nvcc and cuDNN; install both and build again, or give --device=cpu");
     return std::unique_ptr<Backend>(reinterpret_cast<decltype(&graphopt_make_cuda_backend)>(entry)());
   } catch (const std::runtime_error& error) {
     if (name == "cuda") cannot_run("CUDA cannot be used: {}", error.what());
@@ -43,7 +44,8 @@ std::unique_ptr<Ranks> join_ranks(double timeout_seconds) {
   const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
   if (!is_set("OMPI_COMM_WORLD_SIZE") && !is_set("PMI_SIZE") && !is_set("PMIX_RANK")) return nullptr;
   try {
-    void* entry = find_in_module("libgraphopt_mpi.so", "graphopt_join_mpi", "MPI");
+    void* entry = find_in_module("libgraphopt_mpi.so", "graphopt_join_mpi",
+                                 "MPI; install libopenmpi-dev and build again");
     return std::unique_ptr<Ranks>(reinterpret_cast<decltype(&graphopt_join_mpi)>(entry)(timeout_seconds));
   } catch (const std::runtime_error& error) {
     cannot_run("MPI cannot be used: {}", error.what());

@@ -76,19 +76,24 @@ bool glob_matches(const std::string& glob, const std::string& text) {
   return glob == text || fnmatch(glob.c_str(), text.c_str(), 0) == 0;
 }
 
+std::string three_digits(double number) {
+  const double size = std::abs(number);
+  return fmt::format("{:.{}f}", number, size < 9.995 ? 2 : (size < 99.95 ? 1 : 0));
+}
+
 std::string format_bytes(std::int64_t bytes) {
   if (std::abs(bytes) < 1024) return fmt::format("{} B", bytes);
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB"};
   double scaled = static_cast<double>(bytes) / 1024;
   std::size_t unit = 0;
   for (; std::abs(scaled) >= 1024 && unit + 1 < kUnits.size(); ++unit) scaled /= 1024;
-  return fmt::format("{:.2f} {}", scaled, kUnits.at(unit));
+  return fmt::format("{} {}", three_digits(scaled), kUnits.at(unit));
 }
 
 std::string format_seconds(double seconds) {
-  if (seconds >= 1) return fmt::format("{:.3f} s", seconds);
-  if (seconds >= 1e-3) return fmt::format("{:.3f} ms", seconds * 1e3);
-  return fmt::format("{:.3f} us", seconds * 1e6);
+  if (seconds >= 1) return three_digits(seconds) + " s";
+  if (seconds >= 1e-3) return three_digits(seconds * 1e3) + " ms";
+  return three_digits(seconds * 1e6) + " us";
 }
 
 std::string printable(std::string_view text) {

@@ -28,6 +28,9 @@ bool glob_matches(const std::string& glob, const std::string& text);
 std::string format_bytes(std::int64_t bytes);
 std::string format_seconds(double seconds);
 
+/// `1.23`, `12.3` or `123`. A larger number keeps all its whole digits.
+std::string three_digits(double number);
+
 /// With control characters spelt out, so that a name from a file cannot break a line or drive the terminal.
 /// So is a leading `::` or `##`, which CI runners take for a command.
 std::string printable(std::string_view text);

@@ -79,7 +79,7 @@ std::optional<std::string> describe_tiles(const Tiling& tiling, ValueId value) {
     const Region& region = tiling.tileable->regions[i];
     if (tiling.counts[i] == 1 || region.positions[producer].empty()) continue;
     if (const std::optional<Position>& position = region.positions[producer][flow.place_of(value)])
-      return fmt::format("it exists only in {} tiles, {}", tiling.counts[i],
+      return fmt::format("the value exists only in {} tiles, {}", tiling.counts[i],
                          describe_cut(flow.program, value, position->cut));
   }
   return std::nullopt;
@@ -89,16 +89,16 @@ std::string why_whole(const Tileable& tileable, ValueId value) {
   const Dataflow& flow = tileable.flow;
   const OpId producer = value < flow.producers.size() ? flow.producers[value] : kNone;
   if (producer == kNone) return "";
-  if (flow.is_returned[value]) return "the program returns it";
+  if (flow.is_returned[value]) return "the program returns the value";
   if (flow.rule(producer) == nullptr)
-    return fmt::format("its op cannot be cut, as {}", flow.obstacles[producer]);
+    return fmt::format("the op cannot be tiled, as {}", flow.obstacles[producer]);
   const auto region =
       std::ranges::find_if(tileable.regions, [&](const Region& each) { return each.is_member[producer]; });
   const bool is_member = region != tileable.regions.end();
   const OpId reader = find_whole_reader(flow, is_member ? &*region : nullptr, value);
-  if (reader == kNone) return is_member ? "" : "no region around it would save more than it joins";
+  if (reader == kNone) return is_member ? "" : "tiling the ops around the value would save no memory";
   const Op& op = flow.program.ops[reader];
-  return fmt::format("{}{} reads it whole{}", op.name,
+  return fmt::format("{}{} reads the value whole{}", op.name,
                      op.metadata.scope.empty() ? "" : " in " + op.metadata.scope,
                      flow.rule(reader) == nullptr ? ", as " + std::string(flow.obstacles[reader]) : "");
 }

@@ -26,7 +26,7 @@ def sample(testdata):
 def test_the_main_job(tool, mlp):
     done = tool("--passes=recompute,dgc", mlp, "out.json")
     for part in (
-        "peak memory    34.09 MiB -> ",
+        "peak memory    34.1 MiB -> ",
         "modelled time  ",
         "FLAGS_enable_pir_in_executor_trace_run=1",
         "skipped, as it has fewer",

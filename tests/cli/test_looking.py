@@ -52,12 +52,17 @@ def explanations(tool, source, passes, selector):
         ("recompute{exclude=gelu}", "op:gelu", "kept", "an option excludes"),
         ("offload", "op:softmax", "offloaded", "each way on the link"),
         ("offload{min_size=1MiB}", "op:layer_norm", "kept", "smaller than min_size"),
-        ("fit{budget=40%}", "op:layer_norm", "recomputed", "a GiB; all that the plan recomputes comes at"),
-        ("fit{budget=80%}", "op:softmax", "kept", "recomputing it would take"),
+        (
+            "fit{budget=40%}",
+            "op:layer_norm",
+            "recomputed",
+            "for each GiB saved); all recomputation in the plan takes",
+        ),
+        ("fit{budget=80%}", "op:softmax", "kept", "recomputing would take"),
         ("fit{budget=80% keep=op:softmax}", "op:softmax", "kept", "the option keep"),
-        ("auto-recompute", "op:scale", "recomputed", "its op runs 1 time more"),
+        ("auto-recompute", "op:scale", "recomputed", "recomputing takes"),
         ("auto-recompute", "x", "resident", "before the step"),
-        ("fit{budget=80%}", "op:gelu", "freed", "nothing reads it"),
+        ("fit{budget=80%}", "op:gelu", "freed", "does not need the value"),
     ],
 )
 def test_a_decision_is_explained(tool, transformer, passes, selector, action, reason):
@@ -80,7 +85,7 @@ def test_explanations_open_with_the_largest_decisions_by_module(tool, transforme
     assert brief == tool("--explain", *words[1:], words[0]).stdout
     assert len(brief.splitlines()) < 30 and f"{first['action']} {first['scope']} x12" in brief
     full = tool(*words, "--explain", "op:gelu").stdout
-    assert full.index("24.00 MiB recomputed") < full.index("is recomputed:")
+    assert full.index("24.0 MiB recomputed") < full.index("is recomputed:")
 
 
 def test_few_rows_still_name_the_largest_module(tool, testdata):
@@ -136,18 +141,29 @@ def test_the_page_shows_the_plan(tool, testdata):
     )
     assert not re.search(r"(src|href)=|url\(|https?:", (tool.folder / "report.html").read_text())
     page = page_after(tool.folder / "report.html", "")
-    assert f"Alive at the peak, after: {report['after']['peak_bytes'] / 2**20:.4g} MiB" in page
-    assert re.findall(r"<td>Sequential/Dense_(\d)</td><td>recomputed", page.replace("<wbr>", ""))[:3] == list(
-        "123"
-    )
+    assert f"Alive at the peak, after: {report['after']['peak_bytes'] / 2**20:.3g} MiB" in page
+    assert re.search(r"<td>Sequential/Dense x\d</td><td>recomputed", page.replace("<wbr>", ""))
     assert "Gathering moves fewer bytes below 1007 ranks" in page
-    assert 'hidden=""' not in page
+    assert re.findall(r'id="(\w+)" hidden=""', page) == ["placement"]
     point = """const canvas = byId("before"), box = canvas.getBoundingClientRect();
         canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.left + 78}));
         byId("title").textContent = "painted " + canvas.getContext("2d").getImageData(300, 160, 1, 1).data;"""
     page = page_after(tool.folder / "report.html", point)
-    assert "Alive under the pointer, before: 2 MiB in 1 values" in page
+    assert "Alive under the pointer, before: 2 MiB in 1 value<" in page
     assert "painted 76,120,168,255" in page
+
+
+def test_the_page_names_its_sizes_its_gpu_and_the_whole_verdict_and_can_be_zoomed(tool, testdata):
+    words = ["--passes=dgc{nranks=2}", "--hardware=a100", "--dim=batch=8", "--report=report.html"]
+    tool(*words, testdata / "demo" / "resnet50.json", "out.json")
+    zoom = """const canvas = byId("after"), box = canvas.getBoundingClientRect();
+        for (const [kind, x] of [["pointerdown", 200], ["pointerup", 400]])
+          canvas.dispatchEvent(new PointerEvent(kind, {clientX: box.left + x}));
+        byId("title").textContent = `shows ${(after.end - after.begin) / after.ops.length}`;"""
+    page = page_after(tool.folder / "report.html", zoom).replace("<wbr>", "")
+    assert "modelled for the GPU a100" in page and "different: the updates of" in page
+    assert 0.15 < float(re.findall(r"shows ([\d.]+)", page)[0]) < 0.25
+    assert re.search(r'id="alive">.*?<td>[^<]* x\d+</td>', page)  # like modules are folded
 
 
 def test_names_stay_text_on_the_page(tool):

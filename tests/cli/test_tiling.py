@@ -225,7 +225,7 @@ def test_nothing_is_tiled_unless_it_pays(tool, testdata):
 def test_returned_logits_are_named_as_the_floor(tool):
     source = write(tool, "in.json", WHOLE, ["loss", "logits"])
     message = tool("--passes=fit{budget=10% tile}", source, "out.json", status=3).stderr
-    assert "logits (140.62 KiB" in message
+    assert "logits (141 KiB" in message
     assert "is not tiled: the program returns it" in message
     report = tool.json("--passes=fit{budget=55% tile}", "--explain=logits", "--explain=p", source, "out.json")
     logits, p = report["passes"][0]["explanations"]

@@ -234,7 +234,7 @@ def test_the_executables_warnings_reach_the_caller_once(tmp_path, tool):
     (tmp_path / "card.json").write_text(
         '{"format": "graphopt", "version": 1, "card": "Acme 1", "inputs": [], "ops": [], "outputs": []}'
     )
-    with pytest.warns(graphopt.GraphoptWarning, match="no preset for the card 'Acme 1'"):
+    with pytest.warns(graphopt.GraphoptWarning, match="no preset for the GPU 'Acme 1'"):
         graphopt.stats(tmp_path / "card.json")
 
 

@@ -42,7 +42,7 @@ def test_a_full_fine_tune_fits_a_gpu_and_pins_no_second_copy(card, options):
     assert {each.device.type for each in model.parameters()} == {"cuda"}
     assert 1024 * MIB < card.pinned_bytes <= 2048 * MIB
     report = graphopt.torch.report(model)
-    assert "on the host: 512.0 MiB of weights, 512.0 MiB of gradients, 1.0 GiB of optimizer" in str(report)
+    assert "on the host: 512 MiB of weights, 512 MiB of gradients, 1.00 GiB of optimizer" in str(report)
     assert report.placement["device"]["gradients"] > 256 * MIB
 
 
@@ -85,7 +85,7 @@ def test_a_model_that_fits_is_only_moved(card):
 
 def test_a_host_that_is_too_small_is_refused_before_anything_is_moved(card):
     card.capacity = 1024 * MIB
-    with pytest.raises(torch.OutOfMemoryError, match=r"weights take 512.0 MiB and their gradients 512.0 MiB"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"weights take 512 MiB and their gradients 512 MiB"):
         fitted(model := layers(32), host_memory=600 * MIB)
     assert card.pinned_bytes == 0 and all(each.is_cpu for each in model.parameters())
 

@@ -377,12 +377,12 @@ def test_largest_counts_on_streaming_only_if_asked():
     with torch.device("meta"):
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(8)))
     arguments = model, lambda n: torch.empty(n, 1024, device="meta"), "96MiB"
-    with pytest.raises(graphopt.GraphoptError, match=r"alone take 128.0 MiB; try streamed=True"):
+    with pytest.raises(graphopt.GraphoptError, match=r"alone take 128 MiB; try streamed=True"):
         graphopt.torch.largest(*arguments)
-    with pytest.raises(graphopt.GraphoptError, match=r"take 128.0 MiB of the host"):
+    with pytest.raises(graphopt.GraphoptError, match=r"take 128 MiB of the host"):
         graphopt.torch.largest(*arguments, streamed=True, host_memory="100MiB")
     found = graphopt.torch.largest(*arguments, streamed=True, exact=True)
-    assert 1000 < found < 96 * MIB // (3 * 4096) and "the host needs 128.0 MiB" in found.explain()
+    assert 1000 < found < 96 * MIB // (3 * 4096) and "the host needs 128 MiB" in found.explain()
 
 
 def test_largest_soon_gives_up_on_a_card_that_is_too_small():

@@ -46,5 +46,5 @@ def test_largest_counts_a_weight_as_4_bits_before_it_is_quantized_too(device):
     with torch.device(device):
         model = mlps(1, 256).to(device)
     found = graphopt.torch.largest(model, lambda n: torch.empty(n, 256, device="meta"), "64MiB", limit=8)
-    assert found == 8 and "on the GPU: 1.1 MiB of weights" in found.explain()  # 8 MiB in float32
+    assert found == 8 and "on the GPU: 1.15 MiB of weights" in found.explain()  # 8 MiB in float32
     assert type(pickle.loads(pickle.dumps(found))) is int

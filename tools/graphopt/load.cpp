@@ -80,7 +80,7 @@ Device load_device(const Arguments& arguments, const Program& program) {
   const std::string& card = program.envelope.card;
   const std::optional<Device> preset = arguments.hardware ? arguments.hardware : find_device(card);
   if (!preset && !card.empty() && arguments.rates.empty())
-    spdlog::warn("there is no preset for the card '{}', so times are for the default rates; give --hardware",
+    spdlog::warn("there is no preset for the GPU '{}', so times are for the default rates; give --hardware",
                  card);
   Device device = preset.value_or(Device());
   for (const auto& set_rate : arguments.rates) set_rate(device);

@@ -15,19 +15,20 @@ std::vector<std::string> exceeded_limits(const Arguments& arguments, const Stats
          join_some(stats.unbound), stats.unbound[0]);
   if ((arguments.max_peak || arguments.max_overhead) && !stats.unbounded.empty() &&
       stats.memory.peak <= arguments.max_peak.value_or(kMostBytes))
-    cannot_run("the limit cannot be checked, as {}", describe_unbounded(stats.unbounded));
+    cannot_run("the limit cannot be checked, as {}; give those results a fixed shape",
+               describe_unbounded(stats.unbounded));
   const bool is_too_large = arguments.max_peak && stats.memory.peak > *arguments.max_peak;
   const bool is_too_slow =
       arguments.max_overhead && stats.cost.seconds > plain_seconds * (1 + *arguments.max_overhead + 1e-9);
   std::vector<std::string> failures;
   if (is_too_large)
-    failures.push_back(fmt::format("the peak of {} ({} bytes) exceeds --max-peak={}",
-                                   format_bytes(stats.memory.peak), stats.memory.peak,
-                                   format_bytes(*arguments.max_peak)));
+    failures.push_back(
+        fmt::format("the peak of {} ({} bytes) exceeds --max-peak={}; try the pass fit with that budget",
+                    format_bytes(stats.memory.peak), stats.memory.peak, format_bytes(*arguments.max_peak)));
   if (is_too_slow)
-    failures.push_back(fmt::format("the added time of {:.2f}% exceeds --max-overhead={:g}%",
-                                   100 * (stats.cost.seconds / plain_seconds - 1),
-                                   100 * *arguments.max_overhead));
+    failures.push_back(fmt::format(
+        "the added time of {:.3g}% exceeds --max-overhead={:g}%; try a larger budget, or fit{{tile}}",
+        100 * (stats.cost.seconds / plain_seconds - 1), 100 * *arguments.max_overhead));
   for (const std::string& failure : failures) spdlog::error("{}", failure);
   return failures;
 }

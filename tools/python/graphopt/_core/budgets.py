@@ -15,7 +15,8 @@ def size_text(size: float) -> str:
         if abs(size) < 1024 or unit == "GiB":
             break
         size /= 1024
-    return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+    places = 0 if unit == "B" or abs(size) >= 99.95 else 1 if abs(size) >= 9.995 else 2
+    return f"{size:.{places}f} {unit}"
 
 
 def _parse_option(name: str, like: str, given: object) -> Any:

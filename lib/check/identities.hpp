@@ -1,8 +1,8 @@
 #pragma once
 
-// Every identity between ops that the proof uses; docs/commands.md states them. They are written apart from
-// the code that rewrites programs, so that a bug there cannot prove itself. `arguments` are the terms of an
-// op's operands.
+// Every identity between ops that the proof uses; docs/architecture.md states them. They are written apart
+// from the code that rewrites programs, so that a bug there cannot prove itself. `arguments` are the terms of
+// an op's operands.
 
 #include "check/numbering.hpp"
 

@@ -177,8 +177,8 @@ void describe_gain(const Traffic& traffic, PassLog& log) {
   std::string note =
       fmt::format("the whole model's gradients are {:.0f} times smaller", traffic.compression());
   if (traffic.break_even_bytes_per_second > 0)
-    note += fmt::format(", which pays on a link slower than {:.4g} Gbit/s",
-                        traffic.break_even_bytes_per_second * 8e-9);
+    note += fmt::format(", which pays on a link slower than {} Gbit/s",
+                        three_digits(traffic.break_even_bytes_per_second * 8e-9));
   log.notes.push_back(std::move(note));
   const auto is_small = [](const Remark& decision) {
     return decision.detail.find("min_elements") != std::string::npos;

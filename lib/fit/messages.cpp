@@ -1,5 +1,6 @@
 #include "fit/messages.hpp"
 
+#include "fit/streaming.hpp"
 #include "frameworks/framework.hpp"
 #include "ir/profile.hpp"
 #include "remat/context.hpp"
@@ -79,9 +80,13 @@ Error refusal_of(const FitOutcome& outcome, const FitOptions& options, const std
   const TileSearch* tiles = outcome.planner->tiles();
   const std::string cause =
       describe_peak(lowest) + (tiles != nullptr ? what_stops_tiling(*tiles, lowest) : "");
-  const std::string advice = fmt::format(". Try a smaller batch, {} host_memory, or a larger {}",
-                                         options.host_bytes ? "a larger" : "the option",
-                                         options.budget.is_of_gpus() ? "GPU" : "budget");
+  const bool host_may_help =
+      lowest.program.streams() || !find_streamable_inputs(lowest.program).empty() ||
+      std::ranges::none_of(outcome.gpus, [](const GpuRoom& gpu) { return gpu.bytes < gpu.resident; });
+  const std::string_view of_host = options.host_bytes ? "a larger host_memory, " : "the option host_memory, ";
+  const std::string advice =
+      fmt::format(". Try a smaller batch, {}or a larger {}", host_may_help ? of_host : "",
+                  options.budget.is_of_gpus() ? "GPU" : "budget");
   if (options.budget.is_of_gpus())
     return {describe_overfull_gpu(outcome.gpus, cause) + advice,
             {peak, cause, largest_allowance(outcome.gpus)}};

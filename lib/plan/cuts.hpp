@@ -57,7 +57,7 @@ Candidate best_within(const Problem& problem, const Graph& graph, const std::vec
 /// tensors first, so recomputing them often costs time and saves nothing.
 Candidate keep_tail(const Problem& problem, const Graph& graph, Candidate candidate);
 
-/// Paddle's rules, made for decomposed gradients under a fusing compiler; docs/passes.md lists them.
+/// Paddle's rules, made for decomposed gradients under a fusing compiler; docs/planning.md lists them.
 Decisions fusion_cut(const Problem& problem, bool aggressive);
 
 }  // namespace graphopt::plan

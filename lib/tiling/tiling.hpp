@@ -1,6 +1,6 @@
 #pragma once
 
-// Finds the regions of a program that are worth cutting into tiles. docs/tiling.md describes the method.
+// Finds the regions of a program that are worth cutting into tiles. docs/planning.md describes the method.
 
 #include <memory>
 

@@ -1,40 +1,99 @@
-"""The shell examples of the manual run as they are printed."""
+"""The manual's commands run as they are printed, and its reference matches the program."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 
-from dgc_reference import launch
-from graphopt._core.executable import find_program
+from manual import DOCS, ROOT, follow_page, run_as_printed
 
-ROOT = Path(__file__).parents[2]
+TUTORIALS = ("tutorial-paddle.md", "tutorial-pytorch.md", "ci.md")  # tested beside their frameworks
 PAGES = [
-    path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")) if "```sh\n" in path.read_text()
+    path
+    for path in (ROOT / "README.md", *sorted(DOCS.glob("*.md")))
+    if "```sh\n" in path.read_text() and path.name not in TUTORIALS
 ]
-
-
-def run_as_printed(commands, folder):
-    if not (folder / "testdata").exists():
-        (folder / "testdata").symlink_to(ROOT / "testdata")
-    as_root = {f"OMPI_ALLOW_RUN_AS_ROOT{suffix}": "1" for suffix in ("", "_CONFIRM")}
-    path = f"{Path(find_program()).parent}:{os.environ['PATH']}"
-    words = ["bash", "-euo", "pipefail", "-c", commands]
-    return launch(words, folder, PATH=path, OMPI_MCA_rmaps_base_oversubscribe="1", **as_root).stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_a_pages_commands_run(tmp_path, page):
-    for commands, shown in re.findall(r"```sh\n(.*?)```(?:\n\n```text\n(.*?)```)?", page.read_text(), re.S):
-        printed = run_as_printed(commands, tmp_path)
-        assert [line for line in shown.splitlines() if line not in printed.splitlines()] == []
+    assert all(follow_page(page, tmp_path))
+
+
+def test_the_reference_gives_each_flag_with_its_commands(tool):
+    commands = ["rewrite", "stats", "print", "diff", "verify", "run"]
+    listed = set()
+    for flags, names in re.findall(r"^\| (`--.*?) \| (.*?) \|", section("Flags"), re.M):
+        for name in {"all": commands, "alone": ["rewrite"]}.get(names, names.split(", ")):
+            listed |= {(name, flag) for flag in re.findall(r"`(.*?)`", flags)}
+    helps = {name: tool(*[name] * (name != "rewrite"), "--help").stdout for name in commands}
+    assert listed == {
+        (name, flag) for name in commands for flag in re.findall(r"^  (?:-h,)?(--[\w-]+)", helps[name], re.M)
+    }
+
+
+def section(title):
+    return (DOCS / "reference.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def keys_of(value):
+    """Leaves out the keys that are names from the program or the pipeline."""
+    if isinstance(value, list):
+        return set().union(*map(keys_of, value))
+    if not isinstance(value, dict):
+        return set()
+    named = ("dims", "scalar_outputs", "peak_formulas", "text")
+    return set(value).union(*(keys_of(inner) for key, inner in value.items() if key not in named))
+
+
+def test_the_reference_gives_the_keys_of_every_report(tool, testdata):
+    mlp, quick = testdata / "paddle/mlp.json", "effort=0.05"
+    passes = [
+        "recompute,offload,simplify,dgc{nranks=2}",
+        f"fit{{budget=15% tile {quick}}}",
+        f"fit{{curve {quick}}}",
+        f"fit{{device_memory=48MiB margins {quick}}}",
+        f"fit{{budget=min margins {quick}}}",
+        "recompute,split",
+    ]
+    reports = [
+        tool.json(f"--passes={each}", mlp, "out.json", "--explain", "--peak-formulas") for each in passes
+    ]
+    tool("--passes=recompute", mlp, "out.json")
+    reports += [
+        tool.json("stats", mlp),
+        tool.json("print", mlp),
+        tool.json("diff", mlp, "out.json", status=1),
+        tool.json("verify", mlp, "out.json"),
+        tool.json("verify", mlp, "out.json", "--run"),
+        tool.json("--list-passes"),
+        tool.json("--passes=cse", "--parse"),
+        tool.json(f"--passes=fit{{budget=1% {quick}}}", mlp, "out.json", status=3),
+    ]
+    listed, printed = set(re.findall(r"`(\w+)`", section("JSON"))), keys_of(reports)
+    assert printed - listed == set()
+    # The rest are printed only in rarer cases, or are the names of commands and passes.
+    source = "".join(path.read_text() for folder in ("lib", "passes", "tools") for path in cpp_in(folder))
+    rest = listed - printed - {"allowance_bytes_1", "GraphoptError", "details"}
+    assert {key for key in rest if f'"{key}"' not in source} == set()
+
+
+def cpp_in(folder):
+    return (ROOT / folder).rglob("*.cpp")
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [*cpp_in("lib"), *cpp_in("tools"), *(ROOT / "tools/python").rglob("*.py")]
+    source = re.sub(r'"\s*\n\s*f?"', "", "".join(path.read_text() for path in files))
+    rows = re.findall(r"^\| (.*?) \|", (DOCS / "troubleshooting.md").read_text(), re.M)
+    quoted = re.findall(r'"(.*?)"', " ".join(rows))
+    assert len(quoted) > 15
+    assert [message for message in quoted if message not in source] == []
 
 
 def test_git_shows_a_program_as_a_listing(tmp_path):
     (recipe,) = [
         block
-        for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "ci.md").read_text(), re.S)
+        for block in re.findall(r"```sh\n(.*?)```", (DOCS / "ci.md").read_text(), re.S)
         if "textconv" in block
     ]
     steps = "cp testdata/paddle/mlp.json a.pir.json; git add a.pir.json\n"
@@ -47,7 +106,7 @@ def test_git_shows_a_program_as_a_listing(tmp_path):
 
 
 def test_the_page_of_coverage_is_up_to_date(tool):
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "coverage.md").read_text()))
+    listed = set(re.findall(r"`(\w+)`", (DOCS / "coverage.md").read_text()))
     names = {name.split(".")[1] for name in tool.json("--list-ops") if name.startswith(("aten.", "pd_op."))}
     stems = {name: re.sub("_(grad|backward)$", "", name.rstrip("_")) for name in names}
     assert [name for name, stem in stems.items() if not listed & {name.rstrip("_"), stem}] == []
@@ -58,7 +117,7 @@ def test_links_lead_somewhere():
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
         return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *DOCS.glob("*.md")):
         for name, anchor in re.findall(r"[^\[]\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)

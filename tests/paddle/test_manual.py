@@ -7,6 +7,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from finetuning import GLYPHS, follow_manual
+from manual import DOCS, follow_page
 
 
 def run_example(page, position, testdata, tmp_path, more=""):
@@ -47,11 +48,6 @@ def test_a_recogniser_is_fine_tuned_as_printed(tmp_path, monkeypatch):
     assert outcome.read_lines == 1
 
 
-def test_the_example_runs_as_printed(testdata, tmp_path):
-    assert [float(loss) > 0 for loss in run_example("paddle.md", 1, testdata, tmp_path)] == [True, True]
-    assert (tmp_path / "checkpoint.pdparams").exists()
-
-
 def test_the_eager_example_runs_as_printed(testdata, tmp_path):
     assert (
         float(
@@ -61,10 +57,13 @@ def test_the_eager_example_runs_as_printed(testdata, tmp_path):
     )
 
 
-def test_the_example_script_trains(testdata, tmp_path):
-    script = testdata.parent / "docs/examples/finetune_paddle.py"
-    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    losses = [float(loss) for loss in re.findall(r"^loss (.*)", done.stdout, re.M)]
-    assert losses[2] < losses[0]
-    assert (tmp_path / "trained.pdparams").exists()
+def test_the_tutorial_trains_two_ranks(tmp_path):
+    *_, training = follow_page(DOCS / "tutorial-paddle.md", tmp_path)
+    losses = [float(loss) for loss in re.findall(r"^loss (.*)", training, re.M)]
+    assert len(losses) == 100 and losses[-1] < losses[0] / 2
+    start, *ranks = (
+        paddle.load(str(tmp_path / f"{name}.pdparams"), return_numpy=True)
+        for name in ("model", "rank0", "rank1")
+    )
+    for name, weight in start.items():
+        assert (ranks[0][name] == ranks[1][name]).all() and (ranks[0][name] != weight).any()

@@ -89,17 +89,18 @@ def bart(layerdrop):
     return transformers.BartForConditionalGeneration(config).train(), {"input_ids": tokens, "labels": tokens}
 
 
-def test_the_readmes_example_runs_as_printed(testdata, tmp_path, monkeypatch, tool):
-    one_line, code = re.findall(r"```python\n(.*?)```", (testdata.parent / "README.md").read_text(), re.S)
+def test_bart_trains_from_a_file_and_under_the_readmes_one_line(testdata, tmp_path, monkeypatch, tool):
+    (one_line,) = re.findall(r"```python\n(.*?)```", (testdata.parent / "README.md").read_text(), re.S)
     model, batch = bart(layerdrop=0.0)
     want = model(**batch).loss
-    names = {"model": model, "batch": batch, "optimizer": torch.optim.AdamW(model.parameters())}
+    optimizer = torch.optim.AdamW(model.parameters())
     monkeypatch.chdir(tmp_path)
-    exec(code, names)
-    torch.testing.assert_close(names["loss"], want)
+    graphopt.torch.export("step.json", model, kwargs=batch, optimizer=optimizer)
+    graphopt.rewrite("step.json", "small.json", "fit{budget=50%}")
+    torch.testing.assert_close(graphopt.torch.load("small.json", model, optimizer)(**batch), want)
     assert model(**batch).loss < want
     tool("verify", "step.json", "small.json", "--run")
-    exec(one_line, names)
+    exec(one_line, {"model": model})
     model(**batch).loss.backward()
     assert graphopt.torch.report(model).verdict == "unchanged"
 

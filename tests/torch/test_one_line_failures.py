@@ -24,7 +24,8 @@ def test_a_kernels_error_names_the_layer_and_the_line():
 @pytest.mark.parametrize("budget", ["1%", "64KiB", 65536])
 def test_a_step_that_cannot_fit_is_out_of_memory_and_quotes_the_budget(budget):
     model = fit(Net(depth=2), budget, exact=True)
-    with pytest.raises(torch.OutOfMemoryError, match=f"the budget of {budget}.*Try .*smaller batch") as error:
+    advice = r"Try a budget of [\d.]+ \w+, or a smaller batch with gradient accumulation, or exact=False$"
+    with pytest.raises(torch.OutOfMemoryError, match=f"the budget of {budget}.*{advice}") as error:
         backward(model, 0)
     assert isinstance(error.value, graphopt.GraphoptError) and should_reduce_batch_size(error.value)
     assert all(each.grad is None for each in model.parameters())

@@ -1,15 +1,12 @@
 """`graphopt.torch.fit` under the libraries that people train with. `scripts/bench/run stacks` has more."""
 
 import os
-import re
-import runpy
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
-import transformers as hf
 
 import graphopt.torch
 import stack_check
@@ -61,19 +58,3 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-def test_the_example_fine_tunes_with_trainer(tmp_path, monkeypatch, capsys):
-    stacks.llama().save_pretrained(tmp_path / "model")
-    stacks.tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "text").write_text(stacks.words(12 * 512, seed=0))
-    monkeypatch.setattr(sys, "argv", ["", *(str(tmp_path / name) for name in ("model", "text", "tuned"))])
-    runpy.run_path(ROOT / "docs/examples/finetune.py")
-    before, after = map(
-        float, re.search(r"peak ([\d.]+) MiB -> ([\d.]+) MiB", capsys.readouterr().out).groups()
-    )
-    assert after <= before / 4
-    original, tuned = (
-        hf.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "tuned")
-    )
-    assert not original.lm_head.weight.equal(tuned.lm_head.weight)

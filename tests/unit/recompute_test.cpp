@@ -215,7 +215,7 @@ TEST_CASE("offload takes residual links, results of one op, any shapes, and view
   CHECK(contains(backward_of(rewritten(program, "offload{values=a,v,t}")),
                  "graphopt.wait view' graphopt.wait d1"));
   CHECK(log_of(program, "offload{values=r,a}").warnings.at(0) ==
-        "'r' is not offloaded: the backward pass does not read it from the forward pass");
+        "'r' is not offloaded: the backward pass does not need the value from the forward pass");
 }
 
 TEST_CASE("a time limit is spent layer by layer") {

@@ -92,6 +92,8 @@ void describe(Program& program, const std::vector<OpId>& producers) {
     complete_facts(op, record);
     if (record != nullptr && record->refine != nullptr)
       derive_facts(op, [&](Facts& facts) { record->refine({program, producers, op, *record}, facts); });
+    for (Attribute& attribute : op.attributes)
+      attribute.annotation |= op.facts.streams && attribute.name == "overlap";
   }
 }
 

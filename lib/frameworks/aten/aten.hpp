@@ -1,6 +1,6 @@
 #pragma once
 
-// The ATen dialect: PyTorch's ops, and graphopt's own. docs/torch.md says how arguments are spelt.
+// The ATen dialect: PyTorch's ops, and graphopt's own. docs/formats.md says how arguments are spelt.
 
 #include "frameworks/framework.hpp"
 #include "frameworks/lowering.hpp"

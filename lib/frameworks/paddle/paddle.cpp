@@ -102,9 +102,8 @@ const Framework& framework() {
       .remat = {.copy = emit_copy,
                 .mark_clone = mark_clone,
                 .fence = fence,
-                .order_advice = "Paddle keeps file order, and so reaches this peak, with "
-                                "FLAGS_enable_pir_in_executor_trace_run=1; graphopt.paddle sets it. Paddle's "
-                                "CSE pass, which Executor.run does not apply, would merge clones"},
+                .order_advice = "to reach this peak in Paddle, run with graphopt.paddle or set "
+                                "FLAGS_enable_pir_in_executor_trace_run=1"},
       .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
       .training = TrainingOps{emit_sum, emit_tuple, emit_members, append_update, append_loss, store_in_scope,

@@ -1,6 +1,6 @@
 #pragma once
 
-// The stages of the search for the fastest plan within a budget; docs/fit.md describes the method.
+// The stages of the search for the fastest plan within a budget; docs/planning.md describes the method.
 
 #include <functional>
 #include <limits>

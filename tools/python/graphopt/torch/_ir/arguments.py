@@ -1,4 +1,4 @@
-"""Converts an op's arguments between FX and graphopt JSON. docs/torch.md gives the encoding."""
+"""Converts an op's arguments between FX and graphopt JSON. docs/formats.md gives the encoding."""
 
 import functools
 import math

@@ -141,11 +141,17 @@ class StepBudget:
         budget = self._budget()[0]
         given = "the free memory" if budget.is_free_memory() else f"the budget of {budget.text}"
         given += "" if budget.text.endswith("B") else f" ({size_text(self.size())})"
-        options = "" if budget.is_free_memory() else f"a budget of {size_text(lowest * 1.1)}, "
+        planner = self.members[0].planner
+        remedies = {
+            f"a budget of {size_text(lowest * 1.1)}": not budget.is_free_memory(),
+            "a smaller batch with gradient accumulation": True,
+            "host_memory=": self.device.type == "cuda" and not planner.may_offload(),
+            "exact=False": not planner.may_round,
+        }
         return OutOfMemoryError(
             f"{self.device.type.upper()} out of memory. No plan was found within {given}. "
             f"The lowest peak found is {size_text(lowest)}, {cause}. "
-            f"Try {options}a smaller batch with gradient accumulation, host_memory=, or exact=False",
+            f"Try {', or '.join(remedy for remedy, applies in remedies.items() if applies)}",
             BUDGET_NOT_MET,
             {"status": BUDGET_NOT_MET, "lowest_peak_bytes": lowest, "cause": cause},
         )

@@ -167,6 +167,9 @@ class Planner:
         if not self.compiles:
             self.compiles, self._plans = True, {}
 
+    def may_offload(self) -> bool:
+        return "host_memory=" in self._options
+
     def allow_offloading(self, host_bytes: int) -> None:
         self._options += f" host_memory={host_bytes}"
 

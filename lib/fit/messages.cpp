@@ -187,12 +187,12 @@ std::vector<Remark> explain_fit(const Program& program, const Planner& planner,
     const ValueId value = values[i];
     if (before[value] != kNone && after[value] == kNone) {
       remarks[i] = {describe_value(program, value, before[value]), "tiled",
-                    "it is made tile by tile, or no longer needed"};
+                    "the value is made tile by tile, or no longer needed"};
       for (const tiling::Tiling& tiling : search->tilings())
         remarks[i].detail = describe_tiles(tiling, value).value_or(remarks[i].detail);
     } else if (before[value] != kNone && remarks[i].action != "view" && remarks[i].action != "resident") {
       const std::string reason = tiling::why_whole(search->tileable(), value);
-      remarks[i].detail += "; it exists whole: " + (reason.empty() ? "tiles would cost more time" : reason);
+      remarks[i].detail += "; the value is not tiled: " + (reason.empty() ? "tiles would cost more time" : reason);
     }
   }
   locate_remarks(program, values, remarks);

@@ -160,4 +160,4 @@ def test_causal_attention_counts_half_of_its_flops(tool, testdata):
 def test_flash_attention_is_recomputed_unless_it_drops(tool, testdata, dropout):
     report = tool.rewrite("recompute{checkpoints=op:tanh}", attention(tool, testdata, dropout=dropout))
     assert [op["op"] for op in tool.clones()] == ([] if dropout else ["pd_op.flash_attn"])
-    assert ("it is random" in " ".join(report["notes"])) == bool(dropout)
+    assert ("the op is random" in " ".join(report["notes"])) == bool(dropout)

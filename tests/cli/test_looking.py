@@ -102,7 +102,7 @@ def test_few_rows_still_name_the_largest_module(tool, testdata):
 def test_stats_give_the_total(tool, transformer):
     report = tool.json("stats", transformer)
     assert report["total_bytes"] == report["peak_bytes"] + sum(report["resident_bytes"].values())
-    assert f"total          {report['total_bytes'] / 2**20:.2f} MiB" in tool("stats", transformer).stdout
+    assert f"total          {report['total_bytes'] / 2**20:.3g} MiB" in tool("stats", transformer).stdout
 
 
 def test_a_diff_gives_time_and_size_by_module_and_markdown_leads_with_a_failure(tool, transformer):

@@ -200,9 +200,8 @@ def test_a_mean_of_means_is_different(tool):
 
 
 def test_plain_fit_keeps_every_bit_and_says_whether_tiles_would_help(tool, whole):
-    assert (
-        "With the option tile it fits" in tool("--passes=fit{budget=20%}", whole, "out.json", status=3).stderr
-    )
+    message = tool("--passes=fit{budget=20%}", whole, "out.json", status=3).stderr
+    assert "Try the option tile, with which the step fits" in message
     assert "which is not enough" in tool("--passes=fit{budget=8}", whole, "out.json", status=3).stderr
     report = tool.rewrite("fit{budget=20% tile}", whole)
     assert report["peak_bytes"] <= 0.2 * tool.json("stats", whole)["peak_bytes"]
@@ -226,10 +225,10 @@ def test_returned_logits_are_named_as_the_floor(tool):
     source = write(tool, "in.json", WHOLE, ["loss", "logits"])
     message = tool("--passes=fit{budget=10% tile}", source, "out.json", status=3).stderr
     assert "logits (141 KiB" in message
-    assert "is not tiled: the program returns it" in message
+    assert "is not tiled: the program returns the value" in message
     report = tool.json("--passes=fit{budget=55% tile}", "--explain=logits", "--explain=p", source, "out.json")
     logits, p = report["passes"][0]["explanations"]
-    assert logits["detail"].endswith("it exists whole: the program returns it")
+    assert logits["detail"].endswith("the value is not tiled: the program returns the value")
     assert p["action"] == "tiled"
     assert "along axis 0 of f32[60,600]" in p["detail"]
 

@@ -153,8 +153,16 @@ def test_the_page_shows_the_plan(tool, testdata):
     assert "painted 76,120,168,255" in page
 
 
-def test_the_page_names_its_sizes_its_gpu_and_the_whole_verdict_and_can_be_zoomed(tool, testdata):
-    words = ["--passes=dgc{nranks=2}", "--hardware=a100", "--dim=batch=8", "--report=report.html"]
+@pytest.mark.parametrize(
+    ("flags", "shown"), [(["--dim=n=8"], "Figures are for the sizes n=8."), ([], "lower bound")]
+)
+def test_the_page_names_its_sizes(tool, testdata, flags, shown):
+    tool("--passes=dce", *flags, "--report=report.html", testdata / "graphopt" / "v1.json", "out.json")
+    assert shown in page_after(tool.folder / "report.html", 'byId("data").remove();').replace("<wbr>", "")
+
+
+def test_the_page_names_its_gpu_and_the_whole_verdict_and_can_be_zoomed(tool, testdata):
+    words = ["--passes=dgc{nranks=2}", "--hardware=a100", "--report=report.html"]
     tool(*words, testdata / "demo" / "resnet50.json", "out.json")
     zoom = """const canvas = byId("after"), box = canvas.getBoundingClientRect();
         for (const [kind, x] of [["pointerdown", 200], ["pointerup", 400]])

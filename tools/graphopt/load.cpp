@@ -30,7 +30,7 @@ void reject_unused_bindings(const Program& program, const Bindings& bindings) {
   const std::vector<std::string> names = dimension_names(program);
   for (const auto& [name, size] : bindings) {
     if (std::ranges::count(names, name) > 0) continue;
-    fail("--dim: it has no dynamic dimension '{}'; it has {}{}", name,
+    fail("--dim: the program has no dynamic dimension '{}'; it has {}{}", name,
          names.empty() ? "none" : join_some(names, 10), suggestion(name, names));
   }
 }

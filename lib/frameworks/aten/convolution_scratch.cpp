@@ -68,7 +68,7 @@ class Convolution {
     const bool is_depthwise = inputs == 1 && outputs == 1;
     const double in_blocks = groups_ * padded(inputs) * padded(outputs);
     double count = groups_ == 1 ? in_blocks : is_depthwise ? padded(groups_) : groups_ * inputs * outputs;
-    if (makes(1)) count *= kThreads;
+    if (makes(1)) count *= unfolds_slices() ? kThreads * (kThreads + 1) : kThreads;
     const bool has_depthwise_kernel =
         is_depthwise && !is_transposed_ && !(makes(1) && (window() > 9 || is_3d() || is_dilated_));
     if (groups_ > 1 && may_be_channels_last() && !has_depthwise_kernel)
@@ -83,13 +83,17 @@ class Convolution {
     const bool copies_images = is_backward_ || is_transposed_ || window() == 1;
     if (copies_images && (is_half() || is_strided_)) sum += blocked(input_, 1);
     if (is_transposed_ || (copies_images && is_half())) sum += blocked(output_, 1);
+    if (unfolds_slices()) sum += columns(3) * 4 + blocked(input_, 1);
     return sum * kThreads;
   }
 
-  /// The elements of one image's matrix, for one group.
-  [[nodiscard]] Polynomial columns() const {
+  // Without AVX-512, the weight's gradient is a product of matrices for each slice of a volume.
+  [[nodiscard]] bool unfolds_slices() const { return is_3d() && makes(1) && may_be_channels_last(); }
+
+  /// The elements of one image's matrix, for one group; from axis 3, of one slice's.
+  [[nodiscard]] Polynomial columns(std::size_t first_axis = 2) const {
     return elements_formula(call_.program.sized_type_of(weight_), 1) *
-           elements_formula(call_.program.sized_type_of(is_transposed_ ? input_ : output_), 2);
+           elements_formula(call_.program.sized_type_of(is_transposed_ ? input_ : output_), first_axis);
   }
 
   [[nodiscard]] Polynomial bytes(ValueId value) const {

@@ -6,6 +6,7 @@ from torch import nn
 
 import graphopt.torch
 from gpu_check.decoder import Decoder
+from graphopt.torch._compat.allocator import allocator_settings, reserving_at_most
 
 GIB = 2**30
 
@@ -49,6 +50,17 @@ def test_what_largest_answers_on_the_host_trains_on_the_card(card):
     train(model, [length] * 2)
     with pytest.raises(graphopt.GraphoptError, match="CUDA out of memory"):
         train(model, [2 * length])
+
+
+def test_limiting_the_cache_frees_no_segment_that_holds_a_tensor():
+    device, settings = torch.device("cuda", 0), allocator_settings()
+    torch.empty(GIB, dtype=torch.uint8, device=device)
+    in_its_segment = torch.empty(GIB // 2, dtype=torch.uint8, device=device)
+    reserved = torch.cuda.memory_reserved()
+    with reserving_at_most(device, reserved + GIB // 2, GIB // 8), pytest.raises(torch.OutOfMemoryError):
+        torch.empty(3 * GIB // 4, dtype=torch.uint8, device=device)
+    assert torch.cuda.memory_reserved() >= GIB + torch.cuda.memory_allocated() - in_its_segment.nbytes
+    assert allocator_settings() == settings
 
 
 def test_the_generator_moves_as_in_eager_mode_and_the_host_never_waits(card):

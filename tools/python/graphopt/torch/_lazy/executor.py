@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError
-from graphopt.torch._compat.allocator import allocator_settings, reserving_at_most
+from graphopt.torch._compat.allocator import is_native, reserving_at_most
 from graphopt.torch._compat.dispatch import active_fake_mode
 from graphopt.torch._lazy.calls import Meta, Role, event_call
 from graphopt.torch._lazy.inputs import Unavailable
@@ -170,13 +170,12 @@ class Executor:
             not plan.counts().get("missing_allowance_bytes")
             or self._device.type != "cuda"
             or active_fake_mode()
+            or not is_native()
         ):
             return Run(plan, tape, bindings)
         usable = self._budget.usable_bytes()
         most, large = usable - usable // _SHARE_FOR_CONTEXT, usable // _LARGE_BLOCKS
-        return Run(
-            plan, tape, bindings, partial(reserving_at_most, self._device, most, large, allocator_settings())
-        )
+        return Run(plan, tape, bindings, partial(reserving_at_most, self._device, most, large))
 
     # One plan for the whole step
 

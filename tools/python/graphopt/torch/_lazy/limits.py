@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graphopt._core.budgets import Budget, free_host_memory, size_text
 from graphopt._core.executable import BUDGET_NOT_MET, GraphoptError
 from graphopt._core.reports import FitReport
+from graphopt.torch._compat.allocator import split_segments
 from graphopt.torch._compat.modules import parameters_of, parts_of
 from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._lazy.memory import EagerMemory
@@ -71,11 +72,11 @@ def free_memory(device: torch.device) -> int:
 
 def _fragmented_bytes(device: torch.device, size: int) -> int:
     """The free bytes, in segments that the allocator cannot give back, that hold no block of this size."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else ()
+    segments = split_segments() if device.type == "cuda" else ()
     return sum(
         block["size"] % size
         for segment in segments
-        if segment["device"] == device.index and segment["active_size"] and not segment["is_expandable"]
+        if segment["device"] == device.index
         for block in segment["blocks"]
         if block["state"] == "inactive"
     )

@@ -192,7 +192,8 @@ std::vector<Remark> explain_fit(const Program& program, const Planner& planner,
         remarks[i].detail = describe_tiles(tiling, value).value_or(remarks[i].detail);
     } else if (before[value] != kNone && remarks[i].action != "view" && remarks[i].action != "resident") {
       const std::string reason = tiling::why_whole(search->tileable(), value);
-      remarks[i].detail += "; the value is not tiled: " + (reason.empty() ? "tiles would cost more time" : reason);
+      remarks[i].detail +=
+          "; the value is not tiled: " + (reason.empty() ? "tiles would cost more time" : reason);
     }
   }
   locate_remarks(program, values, remarks);

@@ -31,6 +31,7 @@ def card():
     torch.compiler.reset()
     gc.collect()
     torch.cuda.synchronize()
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     _transfers._link.cache_clear()
     standin = Card()

@@ -139,9 +139,9 @@ TEST_CASE("pins are obeyed, and a conflict names both rules") {
 
   CHECK(contains(error_of([&] { rewritten(program, "fit{keep=net.3 offload=h3}"); }),
                  "keep=net.3 and offload=h3 conflict over h3"));
-  CHECK(contains(
-      error_of([&] { rewritten(parse(slow_chain(12, "@collective")), "fit{recompute=h3}"); }),
-      "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as the op is a collective"));
+  CHECK(contains(error_of([&] { rewritten(parse(slow_chain(12, "@collective")), "fit{recompute=h3}"); }),
+                 "recompute=h3 conflicts with the rule that op 2 (f3 in net.3) is never run twice, as the op "
+                 "is a collective"));
 }
 
 TEST_CASE("pins on the results of one op hold for each result") {

@@ -102,8 +102,9 @@ const Framework& framework() {
       .remat = {.copy = emit_copy,
                 .mark_clone = mark_clone,
                 .fence = fence,
-                .order_advice = "to reach this peak in Paddle, run with graphopt.paddle or set "
-                                "FLAGS_enable_pir_in_executor_trace_run=1; Paddle's CSE pass may undo recomputation"},
+                .order_advice =
+                    "to reach this peak in Paddle, run with graphopt.paddle or set "
+                    "FLAGS_enable_pir_in_executor_trace_run=1; Paddle's CSE pass may undo recomputation"},
       .tiles = tiling::tile_ops(),
       .interface = InterfaceOps{declare_input, declare_output, shape_of, define_placeholder},
       .training = TrainingOps{emit_sum, emit_tuple, emit_members, append_update, append_loss, store_in_scope,

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from manual import DOCS, ROOT, follow_page, run_as_printed
+from manual import DOCS, ROOT
+from manual_commands import follow_page, run_as_printed
 
 TUTORIALS = ("tutorial-paddle.md", "tutorial-pytorch.md", "ci.md")  # tested beside their frameworks
 PAGES = [

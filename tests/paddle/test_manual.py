@@ -7,7 +7,8 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from finetuning import GLYPHS, follow_manual
-from manual import DOCS, follow_page
+from manual import DOCS
+from manual_commands import follow_page
 
 
 def run_example(page, position, testdata, tmp_path, more=""):

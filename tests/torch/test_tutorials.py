@@ -7,7 +7,8 @@ import transformers as hf
 import yaml
 
 import stacks
-from manual import DOCS, follow_page, run_as_printed
+from manual import DOCS
+from manual_commands import follow_page, run_as_printed
 
 
 def test_a_language_model_is_fine_tuned_in_three_ways(tmp_path):

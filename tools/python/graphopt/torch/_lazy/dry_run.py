@@ -100,7 +100,7 @@ def _weight(step: Step, tensor: Tensor, is_streamed: bool) -> Tensor:
         weight.quant_state = map_tensors(
             state, lambda each: _stand_in(step, each, Role.PARAMETER, is_parameter=True)
         )
-        return weight  # type: ignore[no-any-return]
+        return weight
     return _stand_in(step, tensor, Role.PARAMETER, isinstance(tensor, nn.Parameter), is_streamed)
 
 

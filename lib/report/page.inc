@@ -153,17 +153,19 @@ function opAt(step, column, width) {
   return highest(step, edge(column), edge(column + 1));
 }
 
-// A strip under the axis. A plan may interleave the phases, so each is named at its first op.
+// A strip under the axis. A plan may interleave the phases, so each is named where its longest stretch starts.
 function drawPhases(step, plot) {
-  const named = new Set();
-  let free = 0;
+  const longest = new Map();
+  let stretch = {}, free = 0;
   for (let column = 0; column < plot.width && step.ops.length; column++) {
     const phase = step.ops[opAt(step, column, plot.width)][3];
     plot.pen.fillStyle = PHASE_COLOURS[phase];
     plot.pen.fillRect(LEFT + column, plot.y(0) + 2, 1, 4);
-    if (named.has(phase)) continue;
-    named.add(phase);
-    const x = Math.max(free, Math.min(LEFT + column, plot.x(1) - 40));
+    if (phase !== stretch.phase) stretch = {phase, start: column, length: 0};
+    if (++stretch.length > (longest.get(phase)?.length ?? 0)) longest.set(phase, stretch);
+  }
+  for (const {phase, start} of [...longest.values()].sort((a, b) => a.start - b.start)) {
+    const x = Math.max(free, Math.min(LEFT + start, plot.x(1) - 40));
     plot.text(PHASES[phase], x, plot.y(0) + 18, "left", "#1d2733");
     free = x + 64;
   }

@@ -15,7 +15,7 @@ FitOptions::Budget read_budget(const Options& options) {
     return {is_free ? Kind::FreeMemory : Kind::DeviceMemory, options.sizes(name), 0,
             options.if_given("allowance", &Options::bytes)};
   }
-  if (options.given("allowance")) fail("allowance: it goes with device_memory");
+  if (options.given("allowance")) fail("allowance: this option goes with device_memory");
   if (options.text("budget") == "min") return {Kind::Lowest};
   if (!options.text("budget").ends_with('%')) return {Kind::Bytes, options.sizes("budget")};
   return {options.given("budget") ? Kind::Share : Kind::Default, {}, options.number("budget")};

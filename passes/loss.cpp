@@ -12,11 +12,11 @@ LossSettings read_loss(const Options& options) {
   const std::vector<std::string> kinds = loss_kinds();
   const std::string kind = options.text("kind");
   for (const auto& [name, owner] : {std::pair("axis", "cross_entropy"), {"blank", "ctc"}}) {
-    if (options.given(name) && kind != owner) fail("{}: it is for kind={}", name, owner);
+    if (options.given(name) && kind != owner) fail("{}: this option is for kind={}", name, owner);
   }
   if (options.given("takes") && (kind == "mse" || kind == "l1"))
     fail("takes: kind={} takes the output as it is", kind);
-  if (options.text("label").empty()) fail("label: it needs a name");
+  if (options.text("label").empty()) fail("label: this option needs a name");
   return {static_cast<LossSettings::Kind>(std::ranges::find(kinds, kind) - kinds.begin()),
           options.text("label"), options.if_given("axis", &Options::count), options.count("blank"),
           options.given("takes") ? std::optional(options.text("takes") == "probabilities") : std::nullopt};

@@ -23,17 +23,17 @@ OptimizerSettings read_settings(const Options& options) {
                                     {"beta1", "adamw"},
                                     {"beta2", "adamw"},
                                     {"epsilon", "adamw"}}) {
-    if (options.given(name) && kind != owner) fail("{}: it is for kind={}", name, owner);
+    if (options.given(name) && kind != owner) fail("{}: this option is for kind={}", name, owner);
   }
   for (const char* name : {"momentum", "beta1", "beta2"}) {
     if (static_cast<float>(std::min(options.number(name), 1.0)) == 1)
       fail("{}: {} would make the optimizer's state grow for ever; it must be below 1 in float32", name,
            options.text(name));
   }
-  if (settings.nesterov && settings.momentum == 0) fail("nesterov: it needs a momentum above 0");
+  if (settings.nesterov && settings.momentum == 0) fail("nesterov: this option needs a momentum above 0");
   // Paddle keeps these as float32.
   if (static_cast<float>(std::min(settings.epsilon, 1.0)) == 0)
-    fail("epsilon: it must be above 0, or a zero gradient gives NaN");
+    fail("epsilon: the value must be above 0, or a zero gradient gives NaN");
   for (const char* name : {"lr", "epsilon", "weight_decay", "clip_value", "clip_norm", "clip_global_norm"}) {
     if (options.given(name) && options.number(name) > std::numeric_limits<float>::max())
       fail("{}: {} is too large for float32", name, options.text(name));
@@ -49,7 +49,7 @@ OptimizerSettings read_settings(const Options& options) {
     if (settings.clipping != Clipping::None) fail("{}: give only one way to clip", name);
     settings.clipping = clipping;
     settings.clipping_limit = options.number(name);
-    if (settings.clipping_limit == 0) fail("{}: it must be above 0", name);
+    if (settings.clipping_limit == 0) fail("{}: the value must be above 0", name);
   }
   settings.has_master_weights = options.flag("master_weights");
   return settings;

@@ -31,7 +31,7 @@ std::string describe(const Terms& terms, const Numbering& side, TermId id) {
 }
 
 std::string explain_signatures(const Op& in_a, const Op& in_b) {
-  if (in_a.name != in_b.name) return "it is another op";
+  if (in_a.name != in_b.name) return "the op is a different one";
   for (const auto& [one, other] : {std::pair(&in_a, &in_b), std::pair(&in_b, &in_a)}) {
     for (const Attribute& attribute : one->attributes) {
       const Attribute* match = other->attribute(attribute.name);
@@ -39,8 +39,9 @@ std::string explain_signatures(const Op& in_a, const Op& in_b) {
       if (differs && !attribute.annotation) return fmt::format("attribute '{}' differs", attribute.name);
     }
   }
-  if (in_a.operands.size() != in_b.operands.size()) return "it has another number of operands";
-  return in_a.body != in_b.body ? "its regions or other keys differ" : "its result types or facts differ";
+  if (in_a.operands.size() != in_b.operands.size()) return "the op has another number of operands";
+  return in_a.body != in_b.body ? "the op's regions or other keys differ"
+                                : "the op's result types or facts differ";
 }
 
 bool overwritten_by_unknown_op(const Terms& terms, const Numbering& side, TermId id) {

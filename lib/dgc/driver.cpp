@@ -20,7 +20,7 @@ std::vector<DgcStage> read_stages(const DgcOptions& options, PassLog& log) {
   const std::int64_t begin = options.ramp_begin;
   const std::int64_t ramp = options.ramp_steps;
   const std::vector<double>& sparsities = options.sparsities;
-  if (ramp == 0) fail("rampup_step: it must be at least 1");
+  if (ramp == 0) fail("rampup_step: the value must be at least 1");
   if (std::max(begin, ramp) > kMostSteps) fail("the ramp is longer than {} steps", kMostSteps);
   const auto start_of = [&, count = std::ssize(sparsities)](std::size_t stage) {
     return begin + (static_cast<std::int64_t>(stage) * ramp + count - 1) / count;
@@ -42,9 +42,9 @@ std::vector<DgcStage> read_stages(const DgcOptions& options, PassLog& log) {
 DgcSettings read_settings(const DgcOptions& options, PassLog& log) {
   DgcSettings settings{.stages = read_stages(options, log), .group = {options.ranks.value_or(0)}};
   if (options.ranks == 0 || settings.group.ranks > kMostRanks)
-    fail("nranks: it must be from 1 to {}", kMostRanks);
+    fail("nranks: the value must be from 1 to {}", kMostRanks);
   settings.clip_norm = options.clip_norm;
-  if (settings.clip_norm == 0.0) fail("clip_norm: it must be above 0");
+  if (settings.clip_norm == 0.0) fail("clip_norm: the value must be above 0");
   return settings;
 }
 
@@ -72,10 +72,11 @@ std::optional<Program> take_over_all_reduces(const Program& input, const DgcOpti
 std::string reason_to_leave(const Program& program, const OptimizerStep& step) {
   const Type& type = program.type_of(step.parameter);
   if (type.kind == Type::Kind::Tuple) return "one op updates it together with others";
-  if (!type.is_tensor() || !program.type_of(step.gradient).is_tensor()) return "it or its gradient is sparse";
+  if (!type.is_tensor() || !program.type_of(step.gradient).is_tensor())
+    return "the parameter or its gradient is sparse";
   if (type.is_dynamic() || program.type_of(step.gradient).dims != type.dims)
-    return "its shape, or its gradient's, is not fixed";
-  if (!is_float(type.element)) return fmt::format("its elements are {}", name_of(type.element));
+    return "the parameter's shape, or its gradient's, is not fixed";
+  if (!is_float(type.element)) return fmt::format("the parameter's elements are {}", name_of(type.element));
   return step.obstacle;
 }
 
@@ -112,7 +113,7 @@ std::vector<DgcTarget> choose_targets(const Program& program, const DgcSettings&
                                ? "another op may write it during the step"
                                : "";
       if (elements < std::max<std::int64_t>(least_elements, 1))
-        reason = fmt::format("it has fewer than min_elements={} elements", least_elements);
+        reason = fmt::format("the parameter has fewer than min_elements={} elements", least_elements);
       if (reason.empty() || (settings.group.ranks != 1 && elements > 0))
         targets.push_back({id, step, reason.empty()});
       const std::int64_t sent = entries_sent(elements, settings.stages.back().sparsity);

@@ -22,7 +22,8 @@ std::int64_t share_of(std::int64_t bytes, double share) {
 
 void check_options(const Program& input, const FitOptions& options, const PassSettings& settings) {
   const FitOptions::Budget& budget = options.budget;
-  if (options.effort <= 0 || options.effort > 1e6) fail("effort: it must be above 0, and at most a million");
+  if (options.effort <= 0 || options.effort > 1e6)
+    fail("effort: the value must be above 0, and at most a million");
   if (budget.is_of_gpus() && settings.budget_share < 1)
     fail("device_memory needs the whole step, as it subtracts all that is resident; give budget");
   if (budget.kind == BudgetKind::FreeMemory &&
@@ -30,8 +31,8 @@ void check_options(const Program& input, const FitOptions& options, const PassSe
     fail("free_memory: give one size for each GPU; the program has {}", count_of(input.gpu_count(), "GPU"));
   if (options.preferred.size() > 1 && options.preferred.size() != budget.sizes.size())
     fail("prefer: give one size, or one for each of free_memory");
-  if (options.frees_late && budget.is_of_gpus()) fail("late_frees: it goes with budget");
-  if (options.is_outgrown && !options.margins) fail("outgrown: it goes with margins");
+  if (options.frees_late && budget.is_of_gpus()) fail("late_frees: this option goes with budget");
+  if (options.is_outgrown && !options.margins) fail("outgrown: this option goes with margins");
 }
 
 /// In bytes, of a budget that is not the lowest peak.

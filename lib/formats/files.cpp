@@ -118,7 +118,7 @@ std::string read_file(const std::string& path, std::size_t most_bytes) {
   if (file != nullptr) {
     const auto require_room = [&](std::size_t size) {
       if (size > most_bytes)
-        fail("{}: it is larger than the limit of {}", path,
+        fail("{}: the file is larger than the limit of {}", path,
              format_bytes(static_cast<std::int64_t>(most_bytes)));
     };
     if (struct stat status{}; fstat(fileno(file), &status) == 0 && S_ISREG(status.st_mode)) {

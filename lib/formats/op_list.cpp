@@ -23,7 +23,7 @@ class Scanner {
       const std::size_t start = at_;
       skip_value();
       items.push_back(text_.substr(start, at_ - start));
-      if (items.size() > kMostOps) fail("it has more than the limit of {} ops", kMostOps);
+      if (items.size() > kMostOps) fail("the program has more than the limit of {} ops", kMostOps);
     }
     return std::string(text_.substr(0, begin)).append(text_.substr(at_));
   }

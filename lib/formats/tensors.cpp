@@ -48,7 +48,7 @@ std::string_view take_header(std::string_view& file, std::size_t size) {
   std::uint64_t length = 0;
   if (file.size() >= size) std::memcpy(&length, file.data(), size);
   if (file.size() < size || length > file.size() - size)
-    fail("it is cut short, or is neither a safetensors nor a .npy file");
+    fail("the file is cut short, or is neither a safetensors nor a .npy file");
   const std::string_view header = file.substr(size, length);
   file.remove_prefix(size + length);
   return header;
@@ -62,11 +62,11 @@ Tensor read_npy(std::string_view file) {
     const std::size_t at = header.find(key);
     const std::size_t begin = at == std::string_view::npos ? at : header.find(open, at + key.size());
     const std::size_t end = begin == std::string_view::npos ? begin : header.find(close, begin + 1);
-    if (end == std::string_view::npos) fail("its header has no {}", key);
+    if (end == std::string_view::npos) fail("the file's header has no {}", key);
     return header.substr(begin + 1, end - begin - 1);
   };
   if (trim(field("'fortran_order'", ':', ',')) != "False")
-    fail("it is in Fortran order; save numpy.ascontiguousarray of it");
+    fail("the file is in Fortran order; save numpy.ascontiguousarray of it");
   std::vector<std::int64_t> dims;
   for (const std::string_view dim : split(trim(field("'shape'", '(', ')'), ", "), ','))
     dims.push_back(parse_integer(trim(dim)).value_or(-1));
@@ -91,7 +91,7 @@ std::string decode_base64(Node node) {
 Tensors read_tensors(std::string_view file, const std::string& name) {
   if (file.starts_with("\x93NUMPY")) return {{name, read_npy(file)}};
   if (file.starts_with("PK\x03\x04"))
-    fail("it is a zip archive, such as .npz or .pt; give safetensors or .npy files");
+    fail("the file is a zip archive, such as .npz or .pt; give safetensors or .npy files");
   Document document;
   Tensors tensors;
   for (const Member& member : document.parse(take_header(file, 8)).members()) {
@@ -99,7 +99,8 @@ Tensors read_tensors(std::string_view file, const std::string& name) {
     const Node entry = member.value;
     const std::int64_t begin = entry["data_offsets"].item(0).integer();
     const std::int64_t end = entry["data_offsets"].item(1).integer();
-    if (begin < 0 || end < begin || end > std::ssize(file)) entry.fail("its data are not within the file");
+    if (begin < 0 || end < begin || end > std::ssize(file))
+      entry.fail("a tensor's data are not within the file");
     const std::string_view dtype = entry["dtype"].string();
     const std::vector<std::int64_t> dims = entry["shape"].integers();
     tensors[std::string(member.key)] = entry.locate([&] {

@@ -7,7 +7,7 @@ namespace graphopt {
 using namespace kernels;
 
 const Lowered& Lowering::operand(Slot slot) const {
-  if (slot >= op.operands.size() || op.operands[slot] == kNone) fail("it has no operand {}", slot);
+  if (slot >= op.operands.size() || op.operands[slot] == kNone) fail("the op has no operand {}", slot);
   return frame.values[op.operands[slot]];
 }
 
@@ -23,7 +23,7 @@ View Lowering::optional(Slot slot) const {
 
 View Lowering::in(Slot slot) const {
   const View view = optional(slot);
-  if (!view) fail("its operand {} is missing, or is no tensor", slot);
+  if (!view) fail("the op's operand {} is missing, or is no tensor", slot);
   return view;
 }
 
@@ -34,7 +34,7 @@ std::vector<double> Lowering::numbers(Slot slot) const {
   std::vector<double> all;
   for (const View& part : is_tuple ? members(slot) : std::vector{value.view}) {
     const auto known = emit.known_values(part);
-    if (!known) cannot_run("it has no kernel for an operand {} that depends on the data", slot);
+    if (!known) cannot_run("the op has no kernel for an operand {} that depends on the data", slot);
     all.insert(all.end(), known->begin(), known->end());
   }
   return all;
@@ -51,12 +51,12 @@ Formula Lowering::scalar(Slot slot) const {
 }
 
 double Lowering::number(Slot slot) const {
-  if (numbers(slot).size() != 1) fail("its operand {} must be one number", slot);
+  if (numbers(slot).size() != 1) fail("the op's operand {} must be one number", slot);
   return numbers(slot)[0];
 }
 
 ValueId Lowering::result_id(Slot slot) const {
-  if (slot >= op.results.size()) fail("it has no result {}", slot);
+  if (slot >= op.results.size()) fail("the op has no result {}", slot);
   return op.results[slot];
 }
 
@@ -113,8 +113,8 @@ void Lowering::set(Slot slot, const View& view) {
   const Type& type = frame.program.sized_type_of(op.results[slot]);
   require(!type.is_dynamic(), "a result whose size is not known beforehand");
   if (!view || view.element != type.element || view.shape() != type.dims)
-    fail("its result {} is declared as {}, but comes to {}{}", slot, to_string(type), name_of(view.element),
-         view.shape());
+    fail("the op's result {} is declared as {}, but comes to {}{}", slot, to_string(type),
+         name_of(view.element), view.shape());
   result(slot).view = view;
 }
 
@@ -145,7 +145,7 @@ AttributeList Lowering::items(std::string_view name) const {
 Dims Lowering::integers(std::string_view name) const {
   if (const auto* one = op.find<Index>(name)) return {*one};
   if (attribute(name) != nullptr && op.find<Integers>(name) == nullptr)
-    cannot_run("it has no kernel for a '{}' that is not a list of fixed whole numbers", name);
+    cannot_run("the op has no kernel for a '{}' that is not a list of fixed whole numbers", name);
   return op.get(name, Integers());
 }
 
@@ -153,7 +153,7 @@ std::vector<double> Lowering::reals(std::string_view name) const {
   std::vector<double> all;
   for (const AttributeValue& item : items(name)) {
     const std::optional<double> number = item.real();
-    if (!number) cannot_run("it has no kernel for a '{}' that is not a list of fixed numbers", name);
+    if (!number) cannot_run("the op has no kernel for a '{}' that is not a list of fixed numbers", name);
     all.push_back(*number);
   }
   return all;
@@ -161,14 +161,14 @@ std::vector<double> Lowering::reals(std::string_view name) const {
 
 double Lowering::real(std::string_view name, std::optional<double> fallback) const {
   const std::optional<double> number = attribute(name) == nullptr ? fallback : attribute(name)->real();
-  if (!number) fail("its attribute '{}' is missing, or is not a real number", name);
+  if (!number) fail("the op's attribute '{}' is missing, or is not a real number", name);
   return *number;
 }
 
 Index Lowering::integer(std::string_view name, std::optional<Index> fallback) const {
   if (const auto* number = op.find<Index>(name)) return *number;
   if (attribute(name) != nullptr || !fallback)
-    fail("its attribute '{}' is missing, or is not a whole number", name);
+    fail("the op's attribute '{}' is missing, or is not a whole number", name);
   return *fallback;
 }
 
@@ -234,7 +234,7 @@ void lower_exchange(Lowering& call, Index ranks) {
     if (count) call.result(slot).count = make_count(emit, count * static_cast<double>(parts));
     pad(emit, {all, call.result(slot).count});
     const View result = call.out_in_place(slot);
-    if (!result || result.elements() != all.elements()) fail("its result does not fit {} ranks", ranks);
+    if (!result || result.elements() != all.elements()) fail("the op's result does not fit {} ranks", ranks);
     const View shaped = all.reshaped(result.shape());
     emit.assign(result, facts.exchange == Exchange::Mean ? shaped / static_cast<double>(ranks) : shaped);
   }

@@ -94,7 +94,7 @@ void derive_costs(Program& program, const std::vector<OpId>& producers) {
   std::int64_t total = 0;
   for (const Value& value : program.values) {
     total += program.types.bytes(value.sized);
-    if (total > kMostBytes) fail("its values add up to more than {}", format_bytes(kMostBytes));
+    if (total > kMostBytes) fail("the program's values add up to more than {}", format_bytes(kMostBytes));
   }
   const bool is_resized = !program.example_bindings.empty() && program.bindings != program.example_bindings;
   for (Op& op : program.ops) {

@@ -47,7 +47,7 @@ bool is_open(const Type& type) { return type.is_dynamic() || is_container(type);
 
 Type sized_type(Type type, const Inferred& value) {
   const auto whole = [](double size) {
-    if (size > static_cast<double>(kMostBytes)) fail("it is larger than {}", format_bytes(kMostBytes));
+    if (size > static_cast<double>(kMostBytes)) fail("the value is larger than {}", format_bytes(kMostBytes));
     return static_cast<std::int64_t>(size);
   };
   if (is_container(type)) {
@@ -349,7 +349,7 @@ Sizes ShapeCall::numbers(Slot operand) const {
       continue;
     }
     const Size count = product(part.dims);
-    if (!count.is_exact() || count.high() > kMostContents) fail("its contents are not followed");
+    if (!count.is_exact() || count.high() > kMostContents) fail("the value's contents are not followed");
     std::generate_n(std::back_inserter(all), static_cast<std::size_t>(count.high()), Size::unknown);
   }
   return all;
@@ -372,7 +372,7 @@ Integers ShapeCall::integers(std::string_view name) const {
   Integers all;
   for (const Size& number : setting(name)) {
     if (!number.is_exact() || std::abs(number.high()) > static_cast<double>(kMostBytes))
-      fail("it is not known");
+      fail("the value is not known");
     all.push_back(static_cast<std::int64_t>(number.high()));
   }
   return all;

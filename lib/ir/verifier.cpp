@@ -9,11 +9,12 @@ namespace {
 void verify_slots(const Op& op) {
   const auto operand = [&](Slot slot, std::string_view fact) {
     if (slot >= op.operands.size() || op.operands[slot] == kNone) {
-      fail("its '{}' fact names operand {}, which it does not have", fact, slot);
+      fail("the op's '{}' fact names operand {}, which it does not have", fact, slot);
     }
   };
   const auto result = [&](Slot slot, std::string_view fact) {
-    if (slot >= op.results.size()) fail("its '{}' fact names result {}, which it does not have", fact, slot);
+    if (slot >= op.results.size())
+      fail("the op's '{}' fact names result {}, which it does not have", fact, slot);
   };
   const Facts& facts = op.facts;
   for (const Alias reuse : facts.reuses) {
@@ -47,7 +48,7 @@ void verify_slots(const Op& op) {
   if (facts.exchange != Exchange::None) {
     if (op.operands.empty() || op.operands.size() != op.results.size() ||
         std::ranges::count(op.operands, kNone) > 0)
-      fail("it needs a result for each operand");
+      fail("the op needs a result for each operand");
     if (facts.ranks < 0 || facts.ranks > kNone) fail("{} is not a number of ranks", facts.ranks);
   }
   if (facts.update) {
@@ -61,23 +62,23 @@ void verify_kind(const Program& program, const Op& op) {
   if (facts.kind == OpKind::Pack) {
     if (op.results.size() != 1 || program.type_of(op.results[0]).kind != Type::Kind::Tuple ||
         program.type_of(op.results[0]).members.size() != op.operands.size()) {
-      fail("its result must be one tuple with a member for each operand");
+      fail("the op's result must be one tuple with a member for each operand");
     }
     return;
   }
   if (facts.kind == OpKind::Store && (op.operands.size() != 2 || std::ranges::count(op.operands, kNone) > 0 ||
                                       !op.results.empty() || !program.values[op.operands[1]].is_input()))
-    fail("it takes a value and an input, and has no result");
+    fail("the op takes a value and an input, and has no result");
   const bool needs_first = facts.is_copy() || facts.kind == OpKind::Unpack || facts.kind == OpKind::Fence ||
                            facts.kind == OpKind::OnesLike || facts.kind == OpKind::Reshape;
   if (!needs_first) return;
-  if (op.operands.empty() || op.operands[0] == kNone) fail("it needs an operand");
+  if (op.operands.empty() || op.operands[0] == kNone) fail("the op needs an operand");
   if (facts.kind == OpKind::Unpack) {
     if (facts.first_member + op.results.size() > program.type_of(op.operands[0]).members.size()) {
-      fail("it takes more members than {} has", program.label(op.operands[0]));
+      fail("the op takes more members than {} has", program.label(op.operands[0]));
     }
   } else if (op.results.empty()) {
-    fail("it needs a result");
+    fail("the op needs a result");
   }
 }
 
@@ -98,10 +99,10 @@ void verify_structure(const Program& program) {
     const Op& op = program.ops[id];
     try {
       op.for_each_use([&](Slot /*slot*/, ValueId value) {
-        if (!defined[value]) fail("it reads {} before that is defined", program.label(value));
+        if (!defined[value]) fail("the op reads {} before that is defined", program.label(value));
       });
       for (const ValueId result : op.results) {
-        if (defined[result]) fail("it defines {} a second time", program.label(result));
+        if (defined[result]) fail("the op defines {} a second time", program.label(result));
         defined[result] = true;
       }
       verify_slots(op);

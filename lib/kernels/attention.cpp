@@ -23,7 +23,7 @@ struct Block {
 class Scorer {
  public:
   Scorer(Emitter& emit, const Attention& attention) : emit_(emit), attention_(attention) {
-    if (attention.query.rank != 4) fail("its query must have four axes");
+    if (attention.query.rank != 4) fail("the op's query must have four axes");
     query = widened(attention.query);
     key = for_each_head(attention.key);
     value = for_each_head(attention.value);

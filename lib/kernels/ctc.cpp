@@ -24,7 +24,8 @@ View spell_states(Emitter& emit, const CtcTargets& targets) {
 
 void ctc_loss(Emitter& emit, const View& losses, const View& gradient, const View& scores,
               const CtcTargets& targets) {
-  if (scores.rank != 3 || targets.labels.rank != 2) fail("it needs scores of three axes and labels of two");
+  if (scores.rank != 3 || targets.labels.rank != 2)
+    fail("the op needs scores of three axes and labels of two");
   const Index frames = scores.dim(0);
   const Index batch = scores.dim(1);
   emit.limit_indices(targets.labels, scores.dim(2));

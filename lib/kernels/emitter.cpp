@@ -59,8 +59,8 @@ void Emitter::emit(Kernel kernel) {
   for (const View& view : kernel.views) {
     if (!view) fail("an operand or a result is missing");
     const Buffer& buffer = buffers[view.buffer];
-    if (view.extent() * bytes_of(view.element) > buffer.bytes) fail("it reaches beyond a tensor's end");
-    if (buffer.region == Buffer::Region::Host) fail("it computes on a tensor that is on the host");
+    if (view.extent() * bytes_of(view.element) > buffer.bytes) fail("the op reaches beyond a tensor's end");
+    if (buffer.region == Buffer::Region::Host) fail("the op computes on a tensor that is on the host");
   }
   if (kernels.size() == kMostKernels)
     fail("the program needs more than the limit of {} kernels", kMostKernels);
@@ -105,7 +105,7 @@ View Emitter::reshape(const View& view, const Dims& dims) {
 
 void Emitter::limit_indices(const View& index, Index limit) {
   if (!index || is_float(index.element) || index.element == Element::Bool)
-    fail("its indices must be whole numbers");
+    fail("the op's indices must be whole numbers");
   for (const BufferId source : buffers[index.buffer].suggestion.sources) {
     Index& known = buffers[source].suggestion.limit;
     known = known == 0 ? limit : std::min(known, limit);
@@ -113,8 +113,8 @@ void Emitter::limit_indices(const View& index, Index limit) {
 }
 
 void Emitter::gather(const View& output, const View& source, const std::vector<Lookup>& lookups, bool wraps) {
-  if (lookups.size() > Gather::kMostIndices) fail("it has more than {} indices", Gather::kMostIndices);
-  if (output.element != source.element) fail("its result has another element type than its operand");
+  if (lookups.size() > Gather::kMostIndices) fail("the op has more than {} indices", Gather::kMostIndices);
+  if (output.element != source.element) fail("the op's result has another element type than its operand");
   Gather gather{.wraps = wraps, .op = op};
   std::vector<View> views{output, source.broadcast(output.shape()), status};
   for (const auto& [index, limit, stride] : lookups) {
@@ -128,7 +128,7 @@ void Emitter::gather(const View& output, const View& source, const std::vector<L
 
 void Emitter::scatter(const View& target, Index axis, const View& index, const View& source,
                       Reduction reduction) {
-  if (target.element != source.element) fail("it writes another element type than its target's");
+  if (target.element != source.element) fail("the op writes another element type than its target's");
   Dims shape = target.shape();
   shape[static_cast<std::size_t>(target.axis(axis))] =
       index.broadcast(broadcast_dims(index.shape(), Dims(shape.size(), 1))).dim(axis);
@@ -140,7 +140,7 @@ void Emitter::scatter(const View& target, Index axis, const View& index, const V
 }
 
 void Emitter::draw(const View& output, Sequence sequence, const View& stream) {
-  if (stream && stream.elements() == 0) fail("its seed is empty");
+  if (stream && stream.elements() == 0) fail("the op's seed is empty");
   emit({sequence, {output, stream ? stream : generator}});
   if (!stream) assign(generator, generator + 1);
   // Half precision rounds some draws up to the bound that they must stay below.

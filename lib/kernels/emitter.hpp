@@ -15,7 +15,7 @@ inline Element precision_for(Element element) { return element == Element::F64 ?
 
 /// Refuses a form of an op that has no kernel.
 inline void require(bool holds, std::string_view form) {
-  if (!holds) cannot_run("it has no kernel for {}", form);
+  if (!holds) cannot_run("the op has no kernel for {}", form);
 }
 
 struct Buffer {

@@ -111,7 +111,7 @@ Kernel make_map(const Assignments& assignments, Reduction reduction, double scal
   std::vector<View>& views = assembler.views;
   for (const auto& [output, formula] : assignments) {
     if (!output) fail("a result is missing");
-    if (output.shape() != assignments[0].first.shape()) fail("its results differ in shape");
+    if (output.shape() != assignments[0].first.shape()) fail("the op's results differ in shape");
     views.push_back(output);
   }
   for (const auto& [output, formula] : assignments) map.results[map.outputs++] = assembler.add(formula);

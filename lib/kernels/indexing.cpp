@@ -21,7 +21,7 @@ struct IndexedAxes {
       axes.push_back(tensor.axis(static_cast<Index>(i)));
       shape = broadcast_dims(shape, indices[i].shape());
     }
-    if (axes.empty()) fail("it has no index");
+    if (axes.empty()) fail("the op has no index");
     if (axes.back() - axes.front() + 1 == std::ssize(axes)) place = static_cast<int>(axes.front());
   }
 };
@@ -192,7 +192,7 @@ void concatenate(Emitter& emit, const View& output, const std::vector<View>& par
     emit.assign(output.sliced(axis, start, part.dim(axis)), part);
     start += part.dim(axis);
   }
-  if (output.elements() > 0 && start != output.dim(axis)) fail("its operands do not fill its result");
+  if (output.elements() > 0 && start != output.dim(axis)) fail("the op's operands do not fill its result");
 }
 
 void keep_triangle(Emitter& emit, const View& output, const View& input, Index shift, bool is_upper) {

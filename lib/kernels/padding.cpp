@@ -6,7 +6,7 @@ namespace graphopt::kernels {
 namespace {
 
 View iota(Emitter& emit, const View& vector) {
-  if (vector.rank != 1) fail("it needs a vector");
+  if (vector.rank != 1) fail("the op needs a vector");
   return emit.iota(vector.dims[0]);
 }
 

@@ -147,7 +147,7 @@ void grouped_matmul(Emitter& emit, const View& output, const View& a, const View
 void contract(Emitter& emit, const Lettered& output, std::vector<Lettered> factors) {
   const auto is_spelt = [](const Lettered& each) { return each.view.rank == std::ssize(each.letters); };
   if (factors.empty() || !is_spelt(output) || !std::ranges::all_of(factors, is_spelt))
-    fail("its equation does not fit its tensors");
+    fail("the op's equation does not fit its tensors");
   while (factors.size() > 1) {
     std::string needed = output.letters;
     for (std::size_t i = 2; i < factors.size(); ++i) needed += factors[i].letters;

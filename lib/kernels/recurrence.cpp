@@ -174,7 +174,7 @@ std::vector<Layer> run_layers(Emitter& emit, const Recurrence& recurrence,
                               const Recurrence::Results& results) {
   const Recurrence::Operands& operands = recurrence.operands;
   if (operands.weights.empty() || std::ssize(operands.weights) % recurrence.directions != 0)
-    fail("its weights do not make whole layers");
+    fail("the op's weights do not make whole layers");
   if (recurrence.lengths) emit.suggest(recurrence.lengths, {1, static_cast<double>(operands.input.dim(0))});
   std::vector<Layer> layers;
   View input = emit.contiguous(operands.input, precision_for(operands.input.element));

@@ -100,7 +100,7 @@ void top_k(Emitter& emit, const View& values, const View& positions, const View&
           "a computed count, except of a vector of float32 or less");
   if (positions.rank != 1 || positions.element != Element::I64 || positions.dims[0] > vector.dims[0] ||
       vector.dims[0] > std::numeric_limits<int>::max() || count.elements() != 1)
-    fail("its result does not fit its operands");
+    fail("the op's result does not fit its operands");
   if (positions.elements() == 0) return;
   emit.emit({TopK{}, {positions, emit.contiguous(vector, Element::F32), count}});
   take(emit, values, vector, 0, positions);

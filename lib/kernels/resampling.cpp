@@ -30,8 +30,8 @@ std::vector<Taps> matrix_of(const Resampling& resampling, Place place, bool is_t
   Index count = 0;
   for (; place.position < place.length && place.source_length > 0; ++place.position) {
     for (const auto& [from, weight] : resampling.taps(place)) {
-      if (from < 0 || from >= place.source_length) fail("it reaches beyond its operand");
-      if (++count > kMostTaps) cannot_run("it has more than {} weights along one axis", kMostTaps);
+      if (from < 0 || from >= place.source_length) fail("the op reaches beyond its operand");
+      if (++count > kMostTaps) cannot_run("the op has more than {} weights along one axis", kMostTaps);
       if (weight == 0) continue;
       rows[static_cast<std::size_t>(is_transposed ? from : place.position)].push_back(
           {is_transposed ? place.position : from, weight});
@@ -170,7 +170,7 @@ Resampling flipping(const Dims& axes) {
 }
 
 Resampling rolling(const Dims& axes, const Dims& shifts) {
-  if (axes.size() != shifts.size()) fail("it needs a shift for each axis");
+  if (axes.size() != shifts.size()) fail("the op needs a shift for each axis");
   return {axes, [=](const Place& place) {
             return Taps{{wrapped(place.position - shifts[place.axis] % place.length, place.length)}};
           }};

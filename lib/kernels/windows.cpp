@@ -157,7 +157,7 @@ void solve(Emitter& emit, const ConvolutionLayer& layer, Finds finds, const Trip
 /// Calls `visit` with the part of the image and the patches that meet at each tap.
 template <typename Visit>
 void for_each_tap(const View& image, const View& patches, const ConvolutionLayer& layer, const Visit& visit) {
-  if (layer.windows.size() != 2) fail("it needs a window of two axes");
+  if (layer.windows.size() != 2) fail("the op needs a window of two axes");
   const Window& rows = layer.windows[0];
   const Window& columns = layer.windows[1];
   for (const Window& window : layer.windows) check(window);
@@ -227,7 +227,7 @@ void fold_patches(Emitter& emit, const View& image, const View& patches, const C
 void max_pool(Emitter& emit, const Pooling& pooling, const View& pooled, const View& image,
               const View& positions) {
   const std::size_t axes = pooling.windows.size();
-  if (axes < 1 || axes > 3) fail("it needs a window of one to three axes");
+  if (axes < 1 || axes > 3) fail("the op needs a window of one to three axes");
   MaxPool pool{.is_adaptive = pooling.is_adaptive};
   for (std::size_t i = 0; i < axes; ++i) check(pool.windows[3 - axes + i] = pooling.windows[i]);
   const std::vector views{

@@ -74,9 +74,9 @@ std::string with_underscores(std::string name) {
 void Options::set(const std::string& name, const std::vector<std::string>& items) {
   const OptionSpec& option = spec(name);
   within(fmt::format("option {}", option.name), [&] {
-    if (given(option.name)) fail("it is given twice");
+    if (given(option.name)) fail("the option is given twice");
     if (items.size() > 1 && !is_list(option.kind) && option.kind != Kind::Sizes)
-      fail("it takes one value; options are separated by spaces, not commas");
+      fail("the option takes one value; options are separated by spaces, not commas");
     std::vector<std::string> values = items;
     if (values.empty()) values.emplace_back(option.kind == Kind::Flag ? "true" : "");
     for (const std::string& value : values) check_value(option, value);
@@ -90,7 +90,7 @@ const OptionSpec& Options::spec(const std::string& name) const {
     if (with_underscores(option.name) == with_underscores(name)) return option;
     names.push_back(option.name);
   }
-  fail("there is no option '{}'; it has {}{}", name, names.empty() ? "none" : join(names),
+  fail("there is no option '{}'; the pass has {}{}", name, names.empty() ? "none" : join(names),
        suggestion(name, names));
 }
 

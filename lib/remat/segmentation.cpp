@@ -69,7 +69,7 @@ std::vector<plan::Segment> find_marked_segments(const Program& program, OpId bac
     if (!mark || program.ops[id].is_declaration()) continue;
     if (mark != open) {
       if (!seen.insert(*mark).second)
-        fail("{}: it is marked for segment {}, but another segment has begun since", program.place(id),
+        fail("{}: the op is marked for segment {}, but another segment has begun since", program.place(id),
              *mark);
       segments.push_back({id, id});
       open = mark;
@@ -113,7 +113,7 @@ Segmentation by_selected_segments(const RematContext& context, const std::vector
 
 Segmentation by_layers(const RematContext& context, const RecomputeOptions& options) {
   const auto every = static_cast<std::size_t>(options.every.value_or(1));
-  if (every == 0) fail("every: it must be at least 1");
+  if (every == 0) fail("every: the value must be at least 1");
   const std::vector<OpRange> layers = options.layers
                                           ? require_calls(context, "layers", *options.layers)
                                           : find_layers(context.program(), context.problem().backward_begin);

@@ -72,8 +72,8 @@ class Compiler {
 
   std::vector<Lowered> lower_nested(const Program& nested, std::vector<Lowered> inputs) {
     if (inputs.size() != nested.inputs.size())
-      fail("its body takes {} values, not {}", nested.inputs.size(), inputs.size());
-    if (++depth_ > kDeepestNesting) fail("its bodies are nested more than {} deep", kDeepestNesting);
+      fail("the op's body takes {} values, not {}", nested.inputs.size(), inputs.size());
+    if (++depth_ > kDeepestNesting) fail("the op's bodies are nested more than {} deep", kDeepestNesting);
     Frame frame = frame_for(nested, Region::Scratch);
     for (std::size_t i = 0; i < inputs.size(); ++i) frame.values[nested.inputs[i]] = std::move(inputs[i]);
     for (OpId id = 0; id < nested.op_count(); ++id) add_op(frame, id);
@@ -110,7 +110,7 @@ class Compiler {
     }
     buffer.suggestion.sources = {view.buffer};
     if (details.contents && std::ssize(*details.contents) != buffer.bytes)
-      fail("its constant has {} bytes, not {}", details.contents->size(), buffer.bytes);
+      fail("the op's constant has {} bytes, not {}", details.contents->size(), buffer.bytes);
     if (details.contents) emitter_.set_contents(view.buffer, *details.contents);
     step_.values[id].view = view;
   }
@@ -272,9 +272,9 @@ class Compiler {
 Executable compile(const Program& program, std::int64_t ranks) {
   const std::int64_t wanted = required_ranks(program);
   if (wanted == 1 && ranks > 1 && is_compressed(program))
-    fail("it is for 1 rank, but runs on {0}; rewrite the original with dgc{{nranks={0}}}", ranks);
+    fail("the program is for 1 rank, but runs on {0}; rewrite the original with dgc{{nranks={0}}}", ranks);
   if (wanted > 0 && wanted != ranks)
-    fail("it is for {0} ranks, but runs on {1}; start it with mpirun -n {0}", wanted, ranks);
+    fail("the program is for {0} ranks, but runs on {1}; start it with mpirun -n {0}", wanted, ranks);
   return Compiler(program, ranks).compile();
 }
 

@@ -34,10 +34,10 @@ Executor::Executor(const Program& program, Executable executable, std::unique_pt
   footprint_ = {executable_.size_of(Region::Arena),
                 executable_.size_of(Region::Scratch) + static_cast<std::int64_t>(workspace),
                 executable_.size_of(Region::Resident), executable_.size_of(Region::Host)};
-  const std::string needs = fmt::format("it needs {} ({} bytes): {} of arena, {} of scratch and {} resident",
-                                        format_bytes(footprint_.on_device()), footprint_.on_device(),
-                                        format_bytes(footprint_.arena), format_bytes(footprint_.scratch),
-                                        format_bytes(footprint_.resident));
+  const std::string needs = fmt::format(
+      "the program needs {} ({} bytes): {} of arena, {} of scratch and {} resident",
+      format_bytes(footprint_.on_device()), footprint_.on_device(), format_bytes(footprint_.arena),
+      format_bytes(footprint_.scratch), format_bytes(footprint_.resident));
   if (memory_limit && footprint_.on_device() > *memory_limit)
     throw Error(fmt::format("out of memory: the limit is {}, and {}", format_bytes(*memory_limit), needs),
                 Error::Cause::BudgetNotMet);
@@ -89,7 +89,7 @@ Tensor Executor::read(const View& view) const {
 }
 
 void Executor::exchange(const kernels::Collective& collective, const std::vector<View>& views) {
-  if (ranks_ == nullptr) fail("it needs other ranks");
+  if (ranks_ == nullptr) fail("the op needs other ranks");
   backend_->finish();
   Index wanted = 0;
   std::memcpy(&wanted, read(views[2]).bytes.data(), sizeof wanted);

@@ -46,8 +46,8 @@ bool spans_gpus(const Program& program, const TilingRule& rule) {
 std::string_view obstacle_in_effects(const Op& op) {
   if (op.facts.effect == Effect::Random) return "a tile of it would draw other random numbers";
   if (op.facts.effect == Effect::Unknown) return "nothing is known of it";
-  if (op.facts.effect != Effect::Pure) return "it has side effects";
-  return op.facts.writes.empty() ? "" : "it works in place";
+  if (op.facts.effect != Effect::Pure) return "the op has side effects";
+  return op.facts.writes.empty() ? "" : "the op works in place";
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
   for (ValueId value = 0; value < is_returned.size(); ++value)
     is_returned[value] = storages.any_of(value, is_output);
   for (const ValueId value : kept_whole) {
-    if (producers[value] != kNone) obstacles[producers[value]] = "its result is to be kept whole";
+    if (producers[value] != kNone) obstacles[producers[value]] = "the op's result is to be kept whole";
   }
 
   const std::set<std::string> lengths = find_known_lengths(program);
@@ -94,21 +94,21 @@ Dataflow::Dataflow(Program prepared, const std::vector<ValueId>& kept_whole)
     if (op.facts.is_copy() && op.facts.views.empty()) {
       const OpId source = producers[op.operands[0]];
       if (source == kNone || program.ops[source].facts.is_copy() || !program.ops[source].facts.views.empty())
-        obstacle = "it copies a layout that its tiles could not be joined in";
+        obstacle = "the op copies a layout that its tiles could not be joined in";
     }
-    if (spans_gpus(program, *rule)) obstacle = "its tensors are on several GPUs";
+    if (spans_gpus(program, *rule)) obstacle = "the op's tensors are on several GPUs";
     if (!has_only(*rule, lengths, framework_of(program).tiles.shorten_length != nullptr))
       obstacle = "one of its dynamic lengths is that of no input";
     for (Slot slot = 0; slot < op.results.size(); ++slot) {
       const ValueId result = op.results[slot];
       const Slot viewed = op.facts.viewed_by(slot);
-      if (program.values[result].persistent) obstacle = "its result is persistent";
+      if (program.values[result].persistent) obstacle = "the op's result is persistent";
       is_overwritten[result] = std::ranges::any_of(storages.of_value[result], [&](StorageId storage) {
         return !writers[storage].empty() && writers[storage].back() > id;
       });
-      if (viewed != kNone && is_overwritten[result]) obstacle = "it views what is later changed in place";
+      if (viewed != kNone && is_overwritten[result]) obstacle = "the op views what is later changed in place";
       if (viewed != kNone) views_before[result] = views_before[op.operands[viewed]] + 1;
-      if (views_before[result] > kLongestChainOfViews) obstacle = "it ends a long chain of views";
+      if (views_before[result] > kLongestChainOfViews) obstacle = "the op ends a long chain of views";
     }
     if (!obstacle.empty()) continue;
     for (TensorIndex place = 0; place < rule->operands; ++place) {

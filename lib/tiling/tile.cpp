@@ -29,9 +29,9 @@ Tileable find_named(const Program& program, const std::vector<ValueId>& values, 
 
 PassResult run_tile(const Program& program, const TileOptions& options) {
   constexpr std::int64_t kMostOps = 10'000'000;
-  if (options.count < 2) fail("count: it must be at least 2");
+  if (options.count < 2) fail("count: the value must be at least 2");
   if (options.batch && !options.values.empty()) fail("give only one of batch and values");
-  if (options.axis && options.values.empty()) fail("axis: it goes with values");
+  if (options.axis && options.values.empty()) fail("axis: this option goes with values");
   const std::vector<ValueId> values = select_values(program, options.values);
   const auto tileable = std::make_shared<const Tileable>(find_named(program, values, options));
   PassResult result;

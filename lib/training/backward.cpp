@@ -133,7 +133,7 @@ class Differentiator {
         const bool is_between =
             writer < end && (program_.values[value].is_input() || writer > producers_[value]);
         if (is_between && (!only_shape || program_.ops[writer].facts.kind == OpKind::Reshape))
-          fail("{}: its gradient needs {}, which {} changes in place", program_.place(reader),
+          fail("{}: the op's gradient needs {}, which {} changes in place", program_.place(reader),
                program_.label(value), program_.place(writer));
       }
     }

@@ -83,7 +83,7 @@ def shortfall(op: Any, calls: list[Call], folder: Path) -> str | None:
         for fault in faults(calls[start : start + 300], folder)
         if fault
     ]
-    forms = [re.search(r"it has no kernel for (.*)", fault) for fault in found]
+    forms = [re.search(r"the op has no kernel for (.*)", fault) for fault in found]
     if not all(forms):
         raise SystemExit(f"{op}: {found[forms.index(None)]}")
     reasons = ", ".join(sorted({form[1] for form in forms if form}))

@@ -29,7 +29,7 @@ def test_the_main_job(tool, mlp):
         "peak memory    34.1 MiB -> ",
         "modelled time  ",
         "FLAGS_enable_pir_in_executor_trace_run=1",
-        "skipped, as it has fewer",
+        "skipped, as the parameter has fewer",
     ):
         assert part in done.stdout
     assert "set nranks to save traffic" in done.stderr and "out.new_state.json" in done.stderr

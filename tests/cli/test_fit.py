@@ -131,7 +131,7 @@ def test_presets_rates_and_profiles_set_the_modelled_time(tool, testdata):
         (["--passes=fit{keep=nothing}"], "keep: .*nothing"),
         (["--hardware=abacus"], "'abacus' is not one of v100"),
         (["--profile=times.json"], r"times.json: at ops\[0\].seconds: expected a number from 0"),
-        (["--profile=other.json"], "other.json: it times none of the program's ops"),
+        (["--profile=other.json"], "other.json: the profile times none of the program's ops"),
     ],
 )
 def test_bad_usage(tool, mlp, words, message):

@@ -21,7 +21,7 @@ def files(tool, testdata):
     [
         ("in.json out.json --report=link.json", "both IN and --report"),
         ("in.json out.json --report=./out.json", "both OUT and --report"),
-        ("in.json - --report=/dev/stdout", "standard output: it is both OUT and --report"),
+        ("in.json - --report=/dev/stdout", "standard output: the file is both OUT and --report"),
         ("00-input.json out.json --dump-dir=.", "both IN and a file of --dump-dir"),
         ("diff in.json in2.json --report=in2.json", "both B and --report"),
         ("run in.json --save=in.json", "both IN and --save"),

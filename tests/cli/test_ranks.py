@@ -94,12 +94,12 @@ def test_ranks_that_disagree_say_so(tool, mlp):
     tool.rewrite("dgc{nranks=2 sparsity=0.9}", mlp, "other.json")
     tool.rewrite("dgc{nranks=1}", mlp, "one.json")
     assert (
-        "it is for 2 ranks, but runs on 1; start it with mpirun -n 2"
+        "the program is for 2 ranks, but runs on 1; start it with mpirun -n 2"
         in tool("run", "out.json", status=2).stderr
     )
     for words, message in [
         (rank("one.json", count=2), "for 1 rank, but runs on 2; rewrite the original with dgc{nranks=2}"),
-        (rank("out.json", count=3), "it is for 2 ranks, but runs on 3"),
+        (rank("out.json", count=3), "the program is for 2 ranks, but runs on 3"),
         (rank("out.json", "--save=state", count=2), "put {rank} into the name"),
         (
             [*rank("out.json"), ":", *rank("other.json")],

@@ -252,8 +252,8 @@ def test_diff_and_the_page_say_what_was_tiled(tool, whole):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("count=1", "count: it must be at least 2"),
-        ("axis=0", "axis: it goes with values"),
+        ("count=1", "count: the value must be at least 2"),
+        ("axis=0", "axis: this option goes with values"),
         ("values=p batch", "give only one of batch and values"),
         ("values=p axis=2", "p is f32[60,600], which has no axis 2"),
         ("values=p axis=1", "p (f32[60,600]) cannot be tiled along axis 1"),

@@ -206,8 +206,8 @@ def test_each_skip_has_its_reason(tmp_path):
     report = graphopt.rewrite(program.write(path), tmp_path / "out.json", "dgc{nranks=1}")["passes"][0]
     decisions = {entry["subject"]: (entry["action"], entry["detail"]) for entry in report["decisions"]}
     assert decisions == {
-        layer[0].weight.name: ("skipped", "it or its gradient is sparse"),
+        layer[0].weight.name: ("skipped", "the parameter or its gradient is sparse"),
         layer[1].weight.name: ("compressed", "32 of 32768 entries a step"),
-        layer[1].bias.name: ("skipped", "it has fewer than min_elements=16384 elements"),
+        layer[1].bias.name: ("skipped", "the parameter has fewer than min_elements=16384 elements"),
     }
     assert "one rank" in report["warnings"][0]

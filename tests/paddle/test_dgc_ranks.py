@@ -85,7 +85,7 @@ def train(rank, _):
 def go_wrong(rank, _):
     with pytest.raises(graphopt.GraphoptError, match=r"for 1 rank, but runs on 2; .* dgc\{nranks=2\}"):
         graphopt.paddle.load("one.json", "model")
-    with pytest.raises(graphopt.GraphoptError, match="it is for 3 ranks, but runs on 2"):
+    with pytest.raises(graphopt.GraphoptError, match="the program is for 3 ranks, but runs on 2"):
         graphopt.paddle.load("three.json", "model")
     with pytest.raises(graphopt.GraphoptError, match="disagree on the program"):
         graphopt.paddle.load(f"two{rank}.json", "model")

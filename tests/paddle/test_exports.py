@@ -66,7 +66,7 @@ def test_a_loss_and_its_gradients_are_paddles(tool, options, last, labels, judge
         ("output=logits", "'logits' is none of the outputs, which are"),
         ("axis=3", "the output has 3 axes"),
         ("kind=ctc blank=6", "the output has only 6 classes"),
-        ("kind=mse blank=1", "it is for kind=ctc"),
+        ("kind=mse blank=1", "this option is for kind=ctc"),
         ("label=x", "'x'"),
         ("},loss{", "an output named loss already"),
     ],

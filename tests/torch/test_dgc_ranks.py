@@ -112,7 +112,7 @@ def go_wrong(rank, ranks):
 
     with pytest.raises(graphopt.GraphoptError, match=r"for 1 rank, but runs on 2; .* dgc\{nranks=2\}"):
         load("nranks=1")
-    with pytest.raises(graphopt.GraphoptError, match="it is for 3 ranks, but runs on 2"):
+    with pytest.raises(graphopt.GraphoptError, match="the program is for 3 ranks, but runs on 2"):
         load("nranks=3")
     with pytest.raises(graphopt.GraphoptError, match="disagree on the program: rank 0 differs from rank 1"):
         load(f"nranks=2 sparsity=0.9{rank}")

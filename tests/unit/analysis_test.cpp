@@ -74,8 +74,8 @@ TEST_CASE("layers are the finest blocks that cover the repeated part") {
 }
 
 TEST_CASE("facts that do not fit their op are rejected") {
-  CHECK(
-      contains(error_of([] { parse("in x; = f x&; out x"); }), "op 0 (f): its 'views' fact names result 0"));
+  CHECK(contains(error_of([] { parse("in x; = f x&; out x"); }),
+                 "op 0 (f): the op's 'views' fact names result 0"));
   CHECK(contains(error_of([] { parse("in x; a = f x~!; out a"); }), "shape only, yet is written"));
   CHECK(
       contains(error_of([] { parse("in x; a = f x @optimizer; out a"); }), "'update' fact names operand 1"));

@@ -68,7 +68,7 @@ TEST_CASE("random pipelines are proved, execute to the same bits and keep their 
       if (error != "no error") {
         INFO(error);
         REQUIRE((error.ends_with(" before that is defined") || error.ends_with(" is never defined") ||
-                 error.ends_with(": it computes on a tensor that is on the host")));
+                 error.ends_with(": the op computes on a tensor that is on the host")));
         continue;
       }
       const bool is_proved = check::prove(original, corrupted).verdict == check::Verdict::Proved;

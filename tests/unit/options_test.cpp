@@ -30,7 +30,7 @@ TEST_CASE("a malformed pipeline says what is wrong") {
       {"recompute{every=2", "lacks a closing }"},
       {"recompute}", "closes nothing"},
       {"recompute{}dgc", "a comma is missing"},
-      {"recompute{evry=2}", "recompute: there is no option 'evry'; it has checkpoints"},
+      {"recompute{evry=2}", "recompute: there is no option 'evry'; the pass has checkpoints"},
       {"recompute{every}", "a value is missing; write every=N"},
       {"recompute{every=2x}", "'2x' is not a whole number"},
       {"recompute{every=2 every=3}", "given twice"},

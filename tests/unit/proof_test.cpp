@@ -31,7 +31,7 @@ TEST_CASE("a swapped operand is the first divergence, however far it spreads") {
 }
 
 TEST_CASE("another op, type or interface is different") {
-  CHECK(contains(divergence("in x; a = f x; out a", "in x; a = g x; out a"), "it is another op"));
+  CHECK(contains(divergence("in x; a = f x; out a", "in x; a = g x; out a"), "the op is a different one"));
   CHECK(contains(divergence("in x; a = f x; out a", "in x; a:4 = f x; out a"), "result types"));
   CHECK(contains(divergence("in x; a = f x; out a", "in x; a = f x; out a x"), "A has no output 1"));
   CHECK(contains(divergence("in x; out x", "in x:4; out x"), "and B input 'x' of type u8[4]"));

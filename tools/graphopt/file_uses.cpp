@@ -51,7 +51,7 @@ void check_file_uses(const std::vector<FileUse>& uses) {
     require_writable(writer.path);
     for (const FileUse& other : uses) {
       if (&other != &writer && spoils(writer, other))
-        fail("{}: it is both {} and {}; each needs a file of its own",
+        fail("{}: the file is both {} and {}; each needs a file of its own",
              is_standard_output(writer.path) ? "standard output" : writer.path, other.role, writer.role);
     }
   }

@@ -45,7 +45,7 @@ void reject_other_names_of_model(const std::filesystem::path& path) {
        {is_weights ? std::filesystem::path(path).replace_extension(".json") : path / "inference.json",
         path / "model.json", std::filesystem::path(path) += ".json"})
     if (is_file(meant))
-      fail("{}: it is not a program's file; did you mean '{}'?", path.string(), meant.string());
+      fail("{}: this is not a program's file; did you mean '{}'?", path.string(), meant.string());
 }
 
 std::shared_ptr<const Profile> load_profile(const std::string& path) {
@@ -66,11 +66,13 @@ void require_measured_ops(const Program& program, const std::string& profile) {
       bytes.at(is_timed ? 1 : 0) += cost_of(program, op, {}).memory_bytes;
   }
   if (timed == 0)
-    fail("{}: it times none of the program's ops; names and types must match, at the bound sizes", profile);
+    fail("{}: the profile times none of the program's ops; names and types must match, at the bound sizes",
+         profile);
   spdlog::info("{} times {}", profile, count_of(timed, "op"));
   if (program.profile->extrapolates && bytes[0] > bytes[1] / 2)
     spdlog::warn(
-        "{}: it covers only {:.0f}% of the step's memory traffic; is it of another model, or other sizes?",
+        "{}: the profile covers only {:.0f}% of the step's memory traffic; is it of another model, or other "
+        "sizes?",
         profile, 100 * bytes[1] / (bytes[0] + bytes[1]));
 }
 

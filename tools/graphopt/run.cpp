@@ -15,7 +15,7 @@ RunVerdict hold_to(const Tensors& expected, const runtime::NamedTensors& results
       fail("--expect: '{}' is no state of the program, nor '{}' and the name of an output", entry.first,
            runtime::kOutputPrefix);
   }
-  if (expected.empty()) fail("--expect: it holds no tensor");
+  if (expected.empty()) fail("--expect: the file holds no tensor");
   return {runtime::compare(results, expected, tolerance), tolerance};
 }
 
@@ -24,7 +24,8 @@ RunVerdict hold_to(const Tensors& expected, const runtime::NamedTensors& results
 Status run(const Arguments& arguments) {
   const RunArguments& settings = arguments.run;
   if (settings.devices.size() > 1) fail("--device: run takes one");
-  if (settings.tolerance && settings.expect.empty()) fail("--tolerance: it is for comparing with --expect");
+  if (settings.tolerance && settings.expect.empty())
+    fail("--tolerance: this flag is for comparing with --expect");
   check_file_uses(file_uses(arguments, false));
   const Program program = load(arguments, 0);
   Tensors inputs = read_inputs(arguments, {&program});

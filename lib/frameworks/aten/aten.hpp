@@ -25,7 +25,8 @@ void add_attention_ops(OpTable& ops);
 void add_graphopt_ops(OpTable& ops);
 void add_tiling_families(OpTable& ops);  ///< It comes after the others.
 
-inline constexpr const char* kForeignOptimizer = "its optimizer op is not one that graphopt.torch exports";
+inline constexpr const char* kForeignOptimizer =
+    "the program's optimizer op is not one that graphopt.torch exports";
 
 /// Appends a new op, with the facts of its record.
 void append(Builder& builder, Op op);

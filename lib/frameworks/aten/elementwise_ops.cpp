@@ -217,7 +217,7 @@ std::vector<std::optional<Formula>> arguments(const Lowering& call,
 
 Formula argument(const Lowering& call, std::string_view name, Slot slot) {
   const std::optional<Formula> found = arguments(call, {name}, slot)[0];
-  if (!found) fail("it has no operand {}, nor an attribute '{}'", slot, name);
+  if (!found) fail("the op has no operand {}, nor an attribute '{}'", slot, name);
   return *found;
 }
 

@@ -61,7 +61,7 @@ void read_sgd(const OpContext& call, OptimizerStep& step) {
 
 void adam(Lowering& call) {
   const AttributeList betas = call.items("betas");
-  if (betas.size() != 2) fail("it needs two betas");
+  if (betas.size() != 2) fail("the op needs two betas");
   Adam step{call.in(0),      call.in(1), call.in(2),
             call.in(3),      call.in(4), {betas[0].real().value_or(NAN), betas[1].real().value_or(NAN)},
             call.real("eps")};

@@ -102,7 +102,7 @@ void index_add(Lowering& call) {
 
 void stack(Lowering& call) {
   const Index axis = call.integer("dim", 0);
-  if (call.out().dim(axis) != std::ssize(call.op.operands)) fail("its operands do not fill its result");
+  if (call.out().dim(axis) != std::ssize(call.op.operands)) fail("the op's operands do not fill its result");
   for (Slot slot = 0; slot < call.op.operands.size(); ++slot)
     call.emit.assign(call.out().selected(axis, slot), call.in(slot));
 }

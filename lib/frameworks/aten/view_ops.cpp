@@ -38,7 +38,7 @@ void split(Lowering& call) {
   Index start = 0;
   for (Slot slot = 0; slot < call.op.results.size(); ++slot) {
     const Dims shape = call.result_shape(slot);
-    if (std::ssize(shape) <= axis) fail("its result {} has too few axes", slot);
+    if (std::ssize(shape) <= axis) fail("the op's result {} has too few axes", slot);
     call.set(slot, call.in(0).sliced(axis, start, shape[static_cast<std::size_t>(axis)]));
     start += shape[static_cast<std::size_t>(axis)];
   }
@@ -78,7 +78,7 @@ View strided(const Lowering& call, const View& base, const Dims& shape) {
     const Index stride = view.strides[axis] = strides[static_cast<std::size_t>(axis)];
     fits = stride >= 0 && stride <= (view.dims[axis] > 1 ? most / (view.dims[axis] - 1) : kMostBytes);
   }
-  if (!fits || view.extent() > room) fail("its strides reach beyond its operand's storage");
+  if (!fits || view.extent() > room) fail("the op's strides reach beyond its operand's storage");
   return view;
 }
 
@@ -137,7 +137,7 @@ OpRecord size_function(std::function<double(double, double)> function) {
     Slot next = 0;
     for (const AttributeValue& item : call.items("args"))
       arguments.push_back(is_operand(item) ? call.number(next++) : item.real().value_or(NAN));
-    if (arguments.size() != 2) fail("it needs two arguments");
+    if (arguments.size() != 2) fail("the op needs two arguments");
     call.result().numbers = {{function(arguments[0], arguments[1])}};
   }};
 }

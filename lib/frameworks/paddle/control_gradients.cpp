@@ -14,7 +14,7 @@ void require_repeatable(const Program& block) {
     for (const auto& inner : op.blocks) require_repeatable(*inner);
     if (op.facts.effect == Effect::Random || op.facts.effect == Effect::Collective ||
         op.facts.effect == Effect::Unknown || (op.name.ends_with('_') && op.name != "pd_op.share_data_"))
-      fail("its gradient runs its block again, in which {} draws, communicates or works in place",
+      fail("the op's gradient runs its block again, in which {} draws, communicates or works in place",
            block.place(id));
   }
 }
@@ -99,7 +99,7 @@ std::vector<std::size_t> wanted_captures(const GradientCall& call) {
   for (std::size_t i = 0; i < call.op.captured.size(); ++i) {
     if (!call.wanted[call.op.operands.size() + i]) continue;
     if (!has_gradient(call.builder.program().type_of(call.op.captured[i])))
-      fail("its block uses {}, which needs a gradient and is no tensor of real numbers",
+      fail("the op's block uses {}, which needs a gradient and is no tensor of real numbers",
            call.builder.program().label(call.op.captured[i]));
     positions.push_back(i);
   }
@@ -242,7 +242,7 @@ std::vector<ValueId> differentiate_blocks(const GradientCall& call,
   for (const ValueId result : op.results) {
     const Type& type = call.builder.program().type_of(result);
     if (!type.is_tensor())
-      fail("it gives {}, which is no tensor, such as a list that grows",
+      fail("the op gives {}, which is no tensor, such as a list that grows",
            call.builder.program().label(result));
   }
   if (op.name == "pd_op.if") return differentiate_branches(call, differentiate);

@@ -81,7 +81,7 @@ void lower_while(Lowering& call) {
   const std::size_t to_end = jump(emit, condition);
   const std::vector<Lowered> yielded = lower_block(call, 0, variables);
   if (yielded.size() != variables.size() + 1)
-    fail("its body yields {} values, not {}", yielded.size(), variables.size() + 1);
+    fail("the op's body yields {} values, not {}", yielded.size(), variables.size() + 1);
   std::vector<View> next;  // copies, as one variable may take another's value
   for (const Lowered& value : yielded)
     next.push_back(value.view ? emit.computed(value.view, value.view.shape(), value.view.element) : View());
@@ -122,7 +122,7 @@ void tuple_push(Lowering& call) {
 void tuple_pop(Lowering& call) {
   const Lowered::Stack& stack = stack_of(call);
   if (stack.entry.size() != call.op.results.size())
-    fail("it takes {} values from entries of {}", call.op.results.size(), stack.entry.size());
+    fail("the op takes {} values from entries of {}", call.op.results.size(), stack.entry.size());
   const auto pop = [&](View& view) {
     if (!view) return;
     view = call.emit.allocate(call.frame.region, view.element, view.shape());
@@ -137,7 +137,7 @@ void tuple_pop(Lowering& call) {
 
 void has_elements(Lowering& call) {
   if (call.out().element != Element::Bool || call.out().elements() != 1)
-    fail("its result must be one boolean");
+    fail("the op's result must be one boolean");
   call.emit.emit({Stack{Stack::Action::HasElements, stack_of(call).id}, {call.out()}});
 }
 

@@ -45,17 +45,17 @@ std::string declared_name(const Program& program, OpId id) {
   for (const char* attribute : {"name", "parameter_name", "output_name", "value"}) {
     if (const auto* name = program.ops[id].find<std::string>(attribute)) return *name;
   }
-  fail("{}: it has no name", program.place(id));
+  fail("{}: the op has no name", program.place(id));
 }
 
 void declare(Program& program, OpId id) {
   const Op& op = program.ops[id];
   if (op.facts.effect == Effect::Output) {
-    if (op.operands.size() != 1) fail("{}: it must have one operand", program.place(id));
+    if (op.operands.size() != 1) fail("{}: the op must have one operand", program.place(id));
     program.outputs.push_back({declared_name(program, id), op.operands[0]});
     return;
   }
-  if (op.results.size() != 1) fail("{}: it must have one result", program.place(id));
+  if (op.results.size() != 1) fail("{}: the op must have one result", program.place(id));
   Value& value = program.values[op.results[0]];
   value.name = declared_name(program, id);
   value.origin = value.persistent ? Origin::State : Origin::Data;

@@ -34,7 +34,7 @@ Formula share_of_larger(F a, F b) { return less(b, a) + equal(a, b) * 0.5; }
 
 void add_n(Lowering& call) {
   const std::vector<View> terms = call.members(0);
-  if (terms.empty()) fail("it has nothing to add");
+  if (terms.empty()) fail("the op has nothing to add");
   call.emit.assign(call.out(), terms.size() == 1 ? Formula(terms[0]) : terms[0] + terms[1]);
   for (std::size_t i = 2; i < terms.size(); ++i) call.emit.assign(call.out(), call.out() + terms[i]);
 }

@@ -19,7 +19,7 @@ ConvolutionLayer sliding_over(const Lowering& call, const View& image, const Dim
   const std::string algorithm = call.text("padding_algorithm", "EXPLICIT");
   const Dims paddings = call.integers("paddings");
   const std::size_t per_axis = paddings.size() == 2 * sizes.size() ? 2 : 1;
-  if (image.rank != std::ssize(sizes) + 2) fail("it needs an image of {} axes", sizes.size());
+  if (image.rank != std::ssize(sizes) + 2) fail("the op needs an image of {} axes", sizes.size());
   ConvolutionLayer layer{.groups = call.integer("groups", 1),
                          .is_transposed = call.op.name.find("transpose") != std::string::npos};
   for (std::size_t i = 0; i < sizes.size(); ++i) {
@@ -64,7 +64,7 @@ ConvolutionLayer patches_of(const Lowering& call) {
   const Dims paddings = call.integers("paddings");
   const Dims dilations = call.integers("dilations");
   if (sizes.size() != 2 || strides.size() != 2 || paddings.size() != 4 || dilations.size() != 2)
-    fail("it needs a window of two axes");
+    fail("the op needs a window of two axes");
   return {
       {{sizes[0], strides[0], paddings[0], dilations[0]}, {sizes[1], strides[1], paddings[1], dilations[1]}},
       {paddings[2], paddings[3]}};

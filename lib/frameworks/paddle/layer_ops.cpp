@@ -108,7 +108,7 @@ std::vector<Lettered> lettered(const Lowering& call, std::vector<View> tensors, 
   equation.replace(arrow, 2, ",");
   tensors.push_back(result);
   const std::vector<std::string_view> words = split(equation, ',');
-  if (words.size() != tensors.size()) fail("its equation does not fit its tensors");
+  if (words.size() != tensors.size()) fail("the op's equation does not fit its tensors");
   std::vector<Lettered> all;
   for (const View& tensor : tensors) {
     std::string letters(words[all.size()]);
@@ -160,7 +160,7 @@ Recurrence::Operands recurrent_operands(const View& input, const std::vector<Vie
                                         const std::vector<View>& list) {
   Recurrence::Operands operands{input, states.empty() ? View() : states[0],
                                 states.size() < 2 ? View() : states[1]};
-  if (list.size() % 4 != 0) fail("it needs two weights and two biases for each layer");
+  if (list.size() % 4 != 0) fail("the op needs two weights and two biases for each layer");
   for (std::size_t i = 0, half = list.size() / 2; i < half; i += 2)
     operands.weights.push_back({list[i], list[i + 1], list[half + i], list[half + i + 1]});
   return operands;

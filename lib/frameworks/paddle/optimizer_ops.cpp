@@ -155,7 +155,7 @@ void read_momentum(const OpContext& call, OptimizerStep& step) {
   read_any_optimizer(call, step);
   step.rule = OptimizerStep::Rule::Momentum;
   step.velocity = call.operand("velocity");
-  if (step.velocity == kNone) step.obstacle = "its Momentum op has no velocity";
+  if (step.velocity == kNone) step.obstacle = "the op's Momentum op has no velocity";
   step.momentum = op.get("mu", 0.0);
   step.nesterov = op.get("use_nesterov", false);
   step.gradient_scale = op.get("rescale_grad", 1.0);
@@ -178,7 +178,7 @@ void read_any_optimizer(const OpContext& call, OptimizerStep& step) {
     };
   }
   if (call.operand("skip_update") != kNone) step.skip = call.record.signature->operand("skip_update");
-  if (!call.op.metadata.mesh.empty()) step.obstacle = "it is on a process mesh";
+  if (!call.op.metadata.mesh.empty()) step.obstacle = "the op is on a process mesh";
 }
 
 void add_optimizer_ops(OpTable& ops) {

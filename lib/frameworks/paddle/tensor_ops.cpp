@@ -37,7 +37,7 @@ Part part_of(const Lowering& call, const View& whole, Slot starts, bool has_step
   const Dims ends = call.whole_numbers(starts + 1);
   const Dims steps = has_steps ? call.whole_numbers(starts + 2) : Dims(axes.size(), 1);
   if (first.size() != axes.size() || ends.size() != axes.size() || steps.size() != axes.size())
-    fail("it needs a start and an end for each axis");
+    fail("the op needs a start and an end for each axis");
   Part part{whole};
   for (std::size_t i = 0; i < axes.size(); ++i) {
     if (steps[i] >= 0) {
@@ -145,7 +145,8 @@ void split_evenly(Lowering& call) {
 
 void stack(Lowering& call) {
   const std::vector<View> parts = call.members(0);
-  if (call.out().dim(call.integer("axis")) != std::ssize(parts)) fail("its operands do not fill its result");
+  if (call.out().dim(call.integer("axis")) != std::ssize(parts))
+    fail("the op's operands do not fill its result");
   for (Index i = 0; const View& part : parts)
     call.emit.assign(call.out().selected(call.integer("axis"), i++), part);
 }

@@ -74,7 +74,7 @@ PassResult run_backward(const Program& input, BackwardOptions options) {
   }
   if (!framework_of(input).training)
     fail(
-        "it differentiates only Paddle programs; a PyTorch step comes with its backward pass from "
+        "the pass differentiates only Paddle programs; a PyTorch step comes with its backward pass from "
         "graphopt.torch.export");
   if (input.outputs.empty()) fail("the program fetches nothing, so there is nothing to differentiate");
   if (std::ranges::any_of(

@@ -32,7 +32,7 @@ const Output& choose_output(const Program& program, const std::optional<std::str
 PassResult run_loss(const Program& input, const LossOptions& options) {
   const Framework& framework = framework_of(input);
   if (!framework.training)
-    fail("it works only on Paddle programs; give a PyTorch loss to graphopt.torch.export");
+    fail("the pass works only on Paddle programs; give a PyTorch loss to graphopt.torch.export");
   if (std::ranges::any_of(input.ops, [](const Op& op) { return op.facts.kind == OpKind::Gradient; }))
     fail("the program has a backward pass already");
   const Output& output = choose_output(input, options.output);
@@ -60,8 +60,9 @@ PassResult run_loss(const Program& input, const LossOptions& options) {
   result.log.notes.push_back(
       fmt::format("'{}' is fetched, from '{}'; the step is fed {}", kLossName, output.name, join(labels)));
   if (added.bypassed != kNone)
-    result.log.notes.push_back(fmt::format("it takes the scores before {}", input.place(added.bypassed)));
-  if (added.takes_probabilities) result.log.notes.emplace_back("it takes the output for probabilities");
+    result.log.notes.push_back(
+        fmt::format("the loss takes the scores before {}", input.place(added.bypassed)));
+  if (added.takes_probabilities) result.log.notes.emplace_back("the loss takes the output for probabilities");
   if (options.keeps_outputs) {
     result.program = std::move(program);
   } else {

@@ -15,7 +15,8 @@ namespace graphopt {
 PassResult run_optimizer(const Program& program, const OptimizerSettings& settings,
                          const std::vector<std::string>& no_decay) {
   const std::optional<TrainingOps>& training = framework_of(program).training;
-  if (!training) fail("it works only on Paddle programs; give a PyTorch optimizer to graphopt.torch.export");
+  if (!training)
+    fail("the pass works only on Paddle programs; give a PyTorch optimizer to graphopt.torch.export");
   if (std::ranges::any_of(program.ops, [](const Op& op) { return op.facts.update.has_value(); }))
     fail("the program has an optimizer already");
 

@@ -109,7 +109,8 @@ void power(S c) {
 }
 
 std::size_t position(const Size& at, std::size_t count) {
-  if (!at.is_exact() || std::abs(at.high()) > static_cast<double>(count)) fail("its position is not known");
+  if (!at.is_exact() || std::abs(at.high()) > static_cast<double>(count))
+    fail("the op's position is not known");
   return axis_at(static_cast<std::int64_t>(at.high()), count);
 }
 

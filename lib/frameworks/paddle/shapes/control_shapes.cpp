@@ -23,7 +23,7 @@ class Block {
  public:
   Block(S call, std::size_t region)
       : call_(call), program_(std::make_shared<Program>(read_pir_region(call.program, call.op, region))) {
-    if (call.nesting.depth >= kDeepestNesting) fail("its blocks are nested too deeply");
+    if (call.nesting.depth >= kDeepestNesting) fail("the op's blocks are nested too deeply");
     std::vector<ValueId> yielded;
     if (!program_->ops.empty() && program_->ops.back().name == "cf.yield") {
       yielded = program_->ops.back().operands;
@@ -31,7 +31,7 @@ class Block {
     }
     derive_structure(*program_, producers_ = program_->producers());
     if (yielded.size() != call.op.results.size() + (call.op.name == "pd_op.while" ? 1 : 0))
-      fail("its block yields other values");
+      fail("the op's block yields other values");
     for (const ValueId value : yielded) {
       if (value == kNone) fail("a block yields a value that is absent");
       program_->outputs.push_back({"", value});
@@ -41,12 +41,12 @@ class Block {
   /// Sizes the block for these arguments. What it pushes counts `repeats` times.
   std::vector<Inferred> run(std::vector<Inferred> arguments, double repeats) {
     for (const ValueId value : call_.op.captured) arguments.push_back(call_.of(value));
-    if (arguments.size() != program_->inputs.size()) fail("its block takes other arguments");
+    if (arguments.size() != program_->inputs.size()) fail("the op's block takes other arguments");
     Nesting& shared = call_.nesting;
     Nesting inner{shared.ops_left - program_->op_count(),
                   repeats == 0 || shared.repeats == 0 ? 0 : repeats * shared.repeats, shared.depth + 1};
     shared.ops_left = inner.ops_left;
-    if (inner.ops_left < -Nesting().ops_left) fail("its loops are too long to follow");
+    if (inner.ops_left < -Nesting().ops_left) fail("the op's loops are too long to follow");
     for (Value& value : program_->values) value.sized = value.type;
     std::vector<Inferred> yielded = infer_shapes(*program_, producers_, inner, &arguments);
     shared.ops_left = inner.ops_left;
@@ -97,7 +97,7 @@ void set_results(S c, const std::vector<Inferred>& values) {
 
 // Both branches are sized, for the runtime. One that the condition rules out counts for nothing.
 void branch(S c) {
-  if (c.op.operands.size() != 1) fail("it has more than its condition");
+  if (c.op.operands.size() != 1) fail("the op has more than its condition");
   const Size condition = c.number(0);
   std::optional<std::vector<Inferred>> results;
   for (const std::size_t region : {0U, 1U}) {
@@ -151,7 +151,7 @@ std::vector<Inferred> run_any_turn(Block& body, std::vector<Inferred> variables,
 // The operands are the condition and the variables, and the body yields the next of each. The loop is
 // followed turn by turn while the condition is known.
 void loop(S c) {
-  if (c.op.operands.size() != c.op.results.size() + 1) fail("its variables are not its results");
+  if (c.op.operands.size() != c.op.results.size() + 1) fail("the op's variables are not its results");
   Block body(c, 0);
   std::vector<Inferred> first;
   for (Slot slot = 1; slot < c.op.operands.size(); ++slot) first.push_back(c.in(slot));
@@ -191,7 +191,7 @@ void push(S c) {
   double bytes = 0;
   for (Slot slot = 1; slot < c.op.operands.size(); ++slot) {
     const Inferred& value = c.in(slot);
-    if (value.stack == c.in(0).stack) fail("it pushes a stack on itself");
+    if (value.stack == c.in(0).stack) fail("the op pushes a stack on itself");
     entry.push_back(either(is_first ? value : stack.entry[slot - 1], value));
     if (counted.insert(value.stack ? static_cast<const void*>(value.stack.get()) : value.writes.get()).second)
       bytes += most_bytes(c.program.type_of(c.op.operands[slot]), value);

@@ -19,7 +19,7 @@ std::pair<std::string_view, std::string_view> name_and_axes(std::string_view wor
 void read_axes(std::string_view letters, const Sizes& dims, std::map<char, Sizes>& found) {
   const bool has_star = letters.find('*') != std::string_view::npos;
   if (has_star ? dims.size() + 1 < letters.size() : dims.size() != letters.size())
-    fail("it has another rank");
+    fail("an operand has another rank");
   std::size_t axis = 0;
   for (const char letter : letters) {
     const std::size_t end = axis + (letter == '*' ? dims.size() + 1 - letters.size() : 1);
@@ -58,7 +58,7 @@ ShapeRule spelt(std::string_view pattern) {
 }
 
 Sizes part_of(const Sizes& dims, std::size_t first, std::size_t end) {
-  if (first > end || end > dims.size()) fail("it has too few axes");
+  if (first > end || end > dims.size()) fail("an operand has too few axes");
   return {dims.begin() + static_cast<std::ptrdiff_t>(first), dims.begin() + static_cast<std::ptrdiff_t>(end)};
 }
 

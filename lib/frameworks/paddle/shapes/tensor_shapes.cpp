@@ -142,7 +142,8 @@ void concatenate(S c) {
     for (std::size_t axis = 0; axis < dims.size(); ++axis) {
       const Size& size = parts[i].dims.at(axis);
       const bool clashes = size.low() > dims[axis].high() || size.high() < dims[axis].low();
-      if (axis != along && clashes && size.low() > 0 && dims[axis].low() > 0) fail("its operands do not fit");
+      if (axis != along && clashes && size.low() > 0 && dims[axis].low() > 0)
+        fail("the op's operands do not fit");
       dims[axis] = axis == along ? dims[axis] + size : broadcast(dims[axis], size);
     }
   }

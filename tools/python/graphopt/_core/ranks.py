@@ -23,14 +23,15 @@ def require_agreement(gather: Callable[[int], list[int]], what: str, own: int) -
 
 def require_count(wanted: int, running: int, advice: str) -> None:
     if wanted != running:
-        raise GraphoptError(f"it is for {wanted} ranks, but runs on {running}; {advice}")
+        raise GraphoptError(f"the program is for {wanted} ranks, but runs on {running}; {advice}")
 
 
 def require_one_rank(inputs: Iterable[str], running: int) -> None:
     """For a program with no exchange. If dgc wrote it, several ranks would train apart."""
     if running > 1 and COUNTER in inputs:
         raise GraphoptError(
-            f"it is for 1 rank, but runs on {running}; rewrite the original with dgc{{nranks={running}}}"
+            f"the program is for 1 rank, but runs on {running}; "
+            f"rewrite the original with dgc{{nranks={running}}}"
         )
 
 

@@ -174,7 +174,9 @@ def _search(lowest: Callable[[int], _Point], point: _Point, limit: int, size: in
             return max(below, int(guess * (1 - _RESOLUTION / 2)))
         earlier, point = point, lowest(max(below + 1, min(guess, 64 * point.n)))
     if below == 0:
-        raise GraphoptError(f"not even n = 1 fits: it needs a GPU of {size_text(point.need)}", BUDGET_NOT_MET)
+        raise GraphoptError(
+            f"not even n = 1 fits: the step needs a GPU of {size_text(point.need)}", BUDGET_NOT_MET
+        )
     return below
 
 

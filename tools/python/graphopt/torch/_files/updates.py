@@ -117,7 +117,7 @@ class StepReader(ProgramReader):
             self._flush()
         attributes = op.get("attrs", {})
         if strays := attributes.keys() - self._inputs[rate]["settings"].keys():
-            raise GraphoptError(f"it takes no argument '{min(strays)}'")
+            raise GraphoptError(f"the op takes no argument '{min(strays)}'")
         batch = self._batches.setdefault((op["op"], rate, repr(attributes)), (attributes, []))
         batch[1].append([name and self.nodes[name] for name in (parameter, gradient, *state)])
         self._elements += elements

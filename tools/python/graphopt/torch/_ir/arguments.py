@@ -131,7 +131,7 @@ def decode_call(
     """Positional and keyword arguments. Keywords come from the schema, as FX writes them into source code."""
     arguments = signature_of(target).arguments
     if strays := attributes.keys() - arguments.keys():
-        raise GraphoptError(f"it takes no argument '{min(strays)}'")
+        raise GraphoptError(f"the op takes no argument '{min(strays)}'")
     rest = iter(operands)
     positional: list[Any] = []
     keywords = {}

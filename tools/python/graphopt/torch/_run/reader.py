@@ -83,7 +83,7 @@ class ProgramReader:
                 raise GraphoptError(f"op {position} ({op['op']}): {error}") from error
             except (LookupError, TypeError, ValueError, RuntimeError, StopIteration) as error:
                 raise GraphoptError(
-                    f"op {position} ({op['op']}): its operands or attributes are malformed: {error!r}"
+                    f"op {position} ({op['op']}): the op's operands or attributes are malformed: {error!r}"
                 ) from error
 
     def _add_op(self, op: Json) -> None:

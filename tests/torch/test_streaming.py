@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -281,6 +282,47 @@ def penalty_on_weights(model):
     return model.blocks[0][1].weight.grad
 
 
+def momentum_teacher(model):
+    teacher = Language()
+    for own, other in zip(teacher.parameters(), model.parameters(), strict=True):
+        own.data = own.data * 0.9 + other.data * 0.2
+    return teacher.eval()(words(0))
+
+
+def data_shared_with_an_ordinary_tensor(model):
+    (row := torch.zeros(1)).data = model.head.weight.data[3]
+    train(model, torch.optim.SGD(model.parameters(), 0.1), [0])
+    row += 1
+    return torch.cat([row, model.head.weight[3]])
+
+
+def removed_parametrization(model):
+    layer = model.blocks[0][1]
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    train(model, torch.optim.SGD(model.parameters(), 0.1), [0])
+    return layer.weight
+
+
+def copies(model):
+    shallow, deep = copy.copy(model.head.weight), copy.deepcopy(model.state_dict())
+    train(model, torch.optim.SGD(model.parameters(), 0.1), [0])
+    deep["head.weight"][0] = 0
+    return shallow + deep["embedding.weight"]
+
+
+def tensor_of_elements(model):
+    weight = model.head.weight.detach()
+    return torch.tensor([weight[0, 0], weight[1, 1]])
+
+
+def compiled_optimizer(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    train(model, optimizer)
+    return model.head.weight
+
+
 def evaluation(model):
     with torch.inference_mode():
         return model.eval()(words(0)).clone()
@@ -298,6 +340,12 @@ def evaluation(model):
         closure,
         gradient_scaler,
         penalty_on_weights,
+        momentum_teacher,
+        data_shared_with_an_ordinary_tensor,
+        removed_parametrization,
+        copies,
+        tensor_of_elements,
+        compiled_optimizer,
         evaluation,
     ],
 )
@@ -322,7 +370,10 @@ def test_a_full_disk_is_an_error_before_any_streamed_weight_changes(streamed, mo
         torch.manual_seed(0)
         each(words(0)).backward()
     torch.optim.Adam(plain.parameters()).step()
-    with monkeypatch.context() as patch, pytest.raises(graphopt.GraphoptError, match="No space left"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(graphopt.GraphoptError, match="No space left.*not repeat"),
+    ):
         patch.setattr(os, "posix_fallocate", fail)
         torch.optim.Adam(model.parameters()).step()
     assert_same(model, plain)  # with room again, the update ends when a weight is read
@@ -347,6 +398,71 @@ def test_an_interrupted_update_is_an_error_until_a_checkpoint_is_loaded(streamed
     assert_same(model, Language())
 
 
+@pytest.mark.parametrize("updated", [0, 1, 5])
+def test_an_optimizer_that_raises_midway_leaves_an_error(streamed, updated):
+    class Failing(torch.optim.Optimizer):
+        def step(self):
+            for each in self.param_groups[0]["params"][:updated]:
+                each.data.sub_(each.grad * each.norm().item())
+            raise KeyboardInterrupt
+
+    (model := streamed())(words(0)).backward()
+    with pytest.raises(KeyboardInterrupt):
+        Failing(model.parameters(), {}).step()
+    if updated:
+        with pytest.raises(graphopt.GraphoptError, match="may be half updated"):
+            model.blocks[-1][1].weight.sum().item()
+        model.load_state_dict(Language().state_dict())
+    model.zero_grad()
+    assert len({tuple(train(each, torch.optim.Adam(each.parameters()))) for each in (model, Language())}) == 1
+
+
+def test_ctrl_c_waits_for_the_weights_to_be_stored(streamed, monkeypatch):
+    plain, model, own = Language(), streamed(), offload._transfer
+    for each in (plain, model):
+        torch.manual_seed(0)
+        each(words(0)).backward()
+    torch.optim.Adam(plain.parameters()).step()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(offload, "_transfer", lambda *args: signal.raise_signal(signal.SIGINT) or own(*args))
+        torch.optim.Adam(model.parameters()).step()
+    assert_same(model, plain)
+
+
+@pytest.mark.parametrize("remedy", ["more memory", "a checkpoint"])
+def test_an_update_that_does_not_fit_loses_nothing(tmp_path, remedy):
+    plain, size = nn.Embedding(4096, WIDTH), 4096 * WIDTH * 4
+    options = {"disk": tmp_path, "exact": True, "effort": 0.02}
+    model = fit(copy.deepcopy(plain), device_memory=3 * size, **options)
+    model(words(0)).sum().backward()
+    with pytest.raises(torch.OutOfMemoryError, match="a larger device_memory"):
+        torch.optim.Adam(model.parameters()).step()
+    if remedy == "a checkpoint":
+        model.load_state_dict(plain.state_dict())
+    else:
+        fit(model, device_memory=7 * size, **options)
+        plain(words(0)).sum().backward()
+        torch.optim.Adam(plain.parameters()).step()
+    assert_same(model, plain)
+
+
+def test_a_forked_process_is_refused_and_changes_nothing(streamed):
+    model = streamed()
+
+    class Reads(torch.utils.data.Dataset):
+        def __getitem__(self, _):
+            return model.head.weight.detach().zero_().sum()
+
+    with pytest.raises(RuntimeError, match="a forked process"):
+        next(iter(torch.utils.data.DataLoader(Reads(), sampler=[0], num_workers=1)))
+    assert_same(model, Language())
+
+
+def test_cpp_code_that_reads_a_streamed_tensor_is_refused(streamed):
+    with pytest.raises(RuntimeError, match="graphopt streams this tensor"):
+        torch.jit.save(torch.jit.script(copy.deepcopy(streamed().blocks[0])), io.BytesIO())
+
+
 def test_a_refused_step_leaves_no_gradient(streamed):
     model = streamed()
     with pytest.raises(torch.OutOfMemoryError):
@@ -361,6 +477,7 @@ def test_a_refused_step_leaves_no_gradient(streamed):
         ({"disk": "no/such/folder"}, "disk: 'no/such/folder' is not a folder"),
         ({"device": "gpu"}, "device: Expected one of"),
         ({"device": "cuda:99"}, "there is no GPU cuda:99"),
+        ({"device_memory": "1MiB"}, "alone take .* Try disk="),
         ({"device_memory": "much"}, "device_memory: "),
     ],
 )

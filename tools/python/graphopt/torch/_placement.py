@@ -86,6 +86,8 @@ class Placement:
         placement = Placement(device, device_memory, host_bytes, folder, [])
         if host_bytes or folder:
             placement.choose_streamed(model)
+        elif device.type == "cpu" and device_memory is not None:
+            _require_room_without_disk(model, device_memory)
         return placement
 
     def choose_streamed(self, model: nn.Module) -> None:
@@ -160,6 +162,9 @@ def adopt_tiers(model: nn.Module, state: ModelState) -> None:
     state.tiers = tiers_of(model)
     if state.tiers is not None:
         state.tiers.evict()
+        state.tiers.state = state
+        for step in {each.step for each in state.tiers.storages} - {None}:  # an update that had no room
+            step.graph.budget.members[0] = state
         state.tiers.resident_limit = None
         state.planner.asks_for_residency = state.budget.is_free_memory()
 
@@ -214,6 +219,15 @@ def _resident_bytes(model: nn.Module) -> int:
     return sum(map(_footprint, parameters)) + sum(each.nbytes for each in model.buffers())
 
 
+def _require_room_without_disk(model: nn.Module, device_memory: int) -> None:
+    if (resident := _resident_bytes(model)) >= device_memory:
+        raise OutOfMemoryError(
+            f"CPU out of memory. Weights, gradients and Adam's state alone take {size_text(resident)}, and "
+            f"device_memory is {size_text(device_memory)}. Try disk=, with which a model on a CPU streams them",
+            BUDGET_NOT_MET,
+        )
+
+
 def _streamable(model: nn.Module, device: torch.device) -> list[nn.Parameter]:
     """Not a parameter of another class, one of a recurrent layer, or one that shares its memory."""
     fixed = {
@@ -262,6 +276,8 @@ def _checked_folder(given: Any) -> Path:
 def _loaded_state(parameter: Any, state: Any) -> Tensor | None:
     if type(parameter) is not StreamedTensor or state.shape != parameter.shape or state.numel() <= 1:
         return None
+    if type(state) is StreamedTensor and (state.dtype, state.device) == (parameter.dtype, parameter.device):
+        return state
     data = state.on_host() if type(state) is StreamedTensor else state
     return streamed_copy(parameter.streamed_storage.tiers, data, meta_of(parameter), Kind.STATE)
 

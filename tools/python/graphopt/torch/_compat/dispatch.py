@@ -177,6 +177,11 @@ def make_wrapper(kind: type, shape: Any, stride: Any, offset: int, dtype: Any, d
     return tensor
 
 
+def refuse_address(wrapper: Tensor, message: str) -> None:
+    """Code that only reads the wrapper's memory then gets an error too."""
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(wrapper), message)
+
+
 def point_at(wrapper: Tensor, storage: Any, shape: Any, stride: Any, offset: int) -> None:
     """Changes the wrapper itself, unseen by its class and by autograd."""
     with (

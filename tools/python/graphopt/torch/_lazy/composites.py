@@ -18,7 +18,6 @@ _TAKE_ADDRESSES = (aten.sparse_coo_tensor.indices, aten.sparse_coo_tensor.indice
 
 def install(mode: type) -> None:
     """`mode` is the class of the dispatch mode that records."""
-    dispatch.before_composite(aten._has_compatible_shallow_copy_type.default, _before_data_is_assigned)
     dispatch.before_composite(aten.ctc_loss.Tensor, functools.partial(_ctc_loss, mode))
     dispatch.before_composite(aten.cross_entropy_loss.default, functools.partial(_cross_entropy, mode))
     dispatch.before_composite(aten.tensor_split.tensor_indices_or_sections, _tensor_split)
@@ -40,13 +39,6 @@ def _run_eagerly(mode: type, op: Any, *args: Any, **kwargs: Any) -> Any:
     args = tree_map_only(LazyTensor, LazyTensor.materialized, args)
     with dispatch.without_mode(mode):
         return op(*args, **kwargs)
-
-
-def _before_data_is_assigned(_: Tensor, source: Tensor) -> None:
-    """`tensor.data = source` takes the source's storage, and this is the only op that it calls."""
-    if type(source) is LazyTensor:
-        real = source.lazy_storage.owner.real_tensor(source, may_write=True)
-        dispatch.point_at(source, real.untyped_storage(), real.shape, real.stride(), real.storage_offset())
 
 
 def _ctc_loss(mode: type, scores: Tensor, targets: Tensor, *rest: Any) -> Any:

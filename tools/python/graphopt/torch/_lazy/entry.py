@@ -1,6 +1,7 @@
 """Where a script enters a step: at a model's call, at autograd's engine, and at an optimizer's update."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
-from graphopt.torch._lazy import barrier, composites
+from graphopt.torch._lazy import barrier, composites, updates
 from graphopt.torch._lazy.edges import first_edge, hooks_on_first_edges
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.limits import ModelState
 from graphopt.torch._lazy.results import are_smaller_than_sources
 from graphopt.torch._lazy.step import RecordingMode, Step, live_steps, open_step
-from graphopt.torch._lazy.streamed import StreamedTensor, this_thread
-from graphopt.torch._lazy.tensor import is_lazy
+from graphopt.torch._lazy.streamed import StreamedTensor
+from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
 
 _RECENT_STEPS = 3  # a loop drops its variables within a step or two
 
@@ -25,6 +26,7 @@ _RECENT_STEPS = 3  # a loop drops its variables within a step or two
 def step_for_call(state: ModelState, device: torch.device) -> Step:
     """The step that a model's call joins."""
     install()
+    updates.note_failures()
     if dispatch.is_in_selective_checkpoint():  # its mode would come after the one that records
         raise GraphoptError(
             "a fitted model is inside selective checkpointing; remove that, or fit a model around it"
@@ -77,15 +79,13 @@ def _run_in_step(run: Callable[[], Any], roots: Any, creates_graph: bool, accumu
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimizer's kernels may take addresses in C++, which the write barrier does not see."""
-    if not dispatch.is_being_traced():
-        this_thread.is_updating |= any(
-            type(each) is StreamedTensor for group in optimizer.param_groups for each in group["params"]
-        )
-    if dispatch.is_being_traced() or not barrier.is_watching():
+    if dispatch.is_being_traced():
         return
-    parameters = [
-        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
-    ]
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    updates.begin(optimizer, parameters, sys._getframe(1))
+    if not barrier.is_watching():
+        return
+    parameters = [each for each in parameters if each.grad is not None]
     step = open_step()
     # A call that gets no backward pass leaves its step open, and the update would copy all that it has read.
     if (
@@ -99,20 +99,33 @@ def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         barrier.announce(barrier.Access.WRITE, parameter)
 
 
-def _after_update(*_: Any) -> None:
-    if not dispatch.is_being_traced() and this_thread.is_updating:
-        this_thread.is_updating = False
-        if (step := open_step()) is not None and not is_in_recorded_pass():
+def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if dispatch.is_being_traced() or not updates.is_updating():
+        return
+    with updates.postponing_ctrl_c():
+        if updates.end(optimizer) and (step := open_step()) is not None and not is_in_recorded_pass():
             # The allocator's cached segments suit either the two passes or the update, but not both.
             torch.cuda.empty_cache()
             step.store()
             torch.cuda.empty_cache()
 
 
+def _before_data_is_assigned(target: Tensor, source: Any) -> None:
+    """`target.data = source` takes the source's storage, and this is the only op that it calls."""
+    if type(source) is LazyTensor:
+        real = source.lazy_storage.owner.real_tensor(source, may_write=True)
+        dispatch.point_at(source, real.untyped_storage(), real.shape, real.stride(), real.storage_offset())
+    elif type(source) is StreamedTensor and type(target) is not StreamedTensor:
+        dispatch.assign_data(source, source.stop_streaming())
+
+
 @functools.cache
 def install() -> None:
     barrier.install()
     composites.install(RecordingMode)
+    dispatch.before_composite(
+        torch.ops.aten._has_compatible_shallow_copy_type.default, _before_data_is_assigned
+    )
     autograd.wrap_engine(_run_engine)
     register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)

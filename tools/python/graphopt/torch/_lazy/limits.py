@@ -143,11 +143,15 @@ class StepBudget:
         given = "the free memory" if budget.is_free_memory() else f"the budget of {budget.text}"
         given += "" if budget.text.endswith("B") else f" ({size_text(self.size())})"
         planner = self.members[0].planner
+        is_update = self.largest_store > 0 and not self.has_calls
+        lacks_disk = self.device.type == "cpu" and bool(self.members[0].room) and not self.members[0].tiers
         remedies = {
             f"a budget of {size_text(lowest * 1.1)}": not budget.is_free_memory(),
-            "a smaller batch with gradient accumulation": True,
-            "host_memory=": self.device.type == "cuda" and not planner.may_offload(),
-            "exact=False": not planner.may_round,
+            "an optimizer with fused=True, or a larger device_memory": is_update,
+            "disk=, with which a model on a CPU streams its weights": lacks_disk,
+            "a smaller batch with gradient accumulation": not is_update,
+            "host_memory=": self.device.type == "cuda" and not planner.may_offload() and not is_update,
+            "exact=False": not planner.may_round and not is_update,
         }
         return OutOfMemoryError(
             f"{self.device.type.upper()} out of memory. No plan was found within {given}. "

@@ -28,6 +28,9 @@ from graphopt.torch._lazy.tensor import LazyTensor, Storage, is_lazy
 
 # Calls without gradients that may join a step. More are an evaluation, whose results would hold its batches.
 _MOST_TEACHERS = 8
+_UPDATE_IS_PENDING = (
+    "The model is half updated. The update goes on when a weight is next used, so do not repeat the step"
+)
 
 
 class _Thread(threading.local):
@@ -346,9 +349,11 @@ class Step:
             try:
                 if self.is_open:
                     self._begin_last_sync()
-            except GraphoptError:
+            except GraphoptError as error:
                 if self.graph.unstored:  # it is tried again when they are read, and holds up no other step
                     _thread.steps = [ref for ref in _thread.steps if ref() is not self]
+                    if not self.graph.budget.has_calls:
+                        error.args = (f"{error}. {_UPDATE_IS_PENDING}",)
                 raise
             self.drain()
             self._make_ordinary(only)
@@ -361,6 +366,12 @@ class Step:
                 self.syncs.sync()
             elif self.graph.unstored:
                 self.finish()
+
+    def discard(self) -> None:
+        """Ends the step at once. The streamed tensors that it was to write are lost."""
+        with self.graph.lock:
+            self.syncs.batch, self.syncs.has_ended = None, True
+            self.drain()
 
     def _abort(self, error: BaseException) -> None:
         """After the caller's own error, its results are still computed. After any other they stay lazy."""

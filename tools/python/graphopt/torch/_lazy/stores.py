@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import dispatch
-from graphopt.torch._lazy import barrier
+from graphopt.torch._lazy import barrier, updates
 from graphopt.torch._lazy.backing import Kind, Tiers
 from graphopt.torch._lazy.calls import Meta
 from graphopt.torch._lazy.graph import CannotDefer, Graph
@@ -29,6 +29,8 @@ class StreamedStorage:
         self.resident: Tensor | None = None  # in place of that: a tensor that was assigned to `data`
         self.step: Any = None  # that has the newer contents
         self.is_valid = False  # its backing memory has been written whole
+        self.is_half_updated = False  # it is a weight of an update that has failed
+        self.writes = 0
         self.is_known_to_kernels = False  # a kernel on the GPU may have its backing memory's address
         self._is_of_backward = False  # those newer contents are
         self._norm: tuple[Any, Tensor] | None = None  # a call, and its result on the present contents
@@ -49,9 +51,10 @@ class StreamedStorage:
         return not self.is_valid and self.resident is None and not (self.step and self.step.is_open)
 
     def current_backing(self) -> Tensor:
+        updates.note_failures()
         if self.step is not None:
             self.step.store()
-        if self.backing is None or not self.is_valid:
+        if self.backing is None or not self.is_valid or self.is_half_updated:
             raise GraphoptError(
                 f"a streamed {list(self.meta.shape)} tensor was lost to the error that interrupted its step, "
                 "and the model may be half updated; clear the gradients, or load a checkpoint"
@@ -76,13 +79,28 @@ class StreamedStorage:
             return offload.fetch(backing, device=self.meta.device)
 
     def store(self, tensor: Tensor) -> None:
-        if self.step is not None:
-            self.step.store()
+        try:
+            if self.step is not None:
+                self.step.store()
+        except GraphoptError:
+            if self._kind is not Kind.WEIGHT or self.step is None:
+                raise
+            self.step.discard()  # loading a checkpoint ends an update that cannot go on
         barrier.announce(barrier.Access.WRITE, backing := self.allocate())
-        self.is_valid, self._norm = False, None
+        self.is_valid, self.is_half_updated, self._norm = False, False, None
+        self.writes += 1
         with dispatch.unseen():
             offload.store(tensor, backing, overlap=True)  # freeing the tensor waits for the copy
         self.note_stored()
+
+    def stop_streaming(self) -> None:
+        """An ordinary tensor is about to share the contents, so they stay on the device from now on."""
+        if self.is_shared_with_numpy():
+            raise GraphoptError(
+                "a streamed tensor cannot share its memory with both a NumPy array and an ordinary tensor; "
+                "assign a clone of the streamed tensor"
+            )
+        self.resident, self.backing = self.fetch(), None
 
     def write_on_host(self, tensor: Tensor) -> None:
         """Of a new storage."""
@@ -113,6 +131,7 @@ class StreamedStorage:
         value.owner().is_read, self._is_of_backward = True, graph.budget.has_backward
         graph.budget.largest_store = max(graph.budget.largest_store, self.meta.nbytes)
         graph.unstored[self], self.step, self._norm = value, graph.owner(), None
+        self.writes += 1
         if self._kind is Kind.GRADIENT and self._is_of_backward and (call := self.tiers.norm_call):
             op, is_of_list, args, kwargs = call
             with graph.owner().suspended(), contextlib.suppress(CannotDefer):

@@ -6,7 +6,6 @@ and stored at the next sync point. Anywhere else it runs at once, on a fetched c
 """
 
 import copy
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,26 +19,23 @@ from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.tensors import is_plain
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
-from graphopt.torch._lazy import barrier
+from graphopt.torch._lazy import barrier, updates
 from graphopt.torch._lazy.backing import Kind, Tiers
 from graphopt.torch._lazy.calls import Meta, meta_of
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.graph import laid_out
 from graphopt.torch._lazy.step import RecordingMode, Step, open_step
 from graphopt.torch._lazy.stores import StreamedStorage
-from graphopt.torch._lazy.tensor import LazyTensor, is_lazy
+from graphopt.torch._lazy.tensor import LazyTensor, as_number, is_lazy
 
 aten = torch.ops.aten
 Views = tuple[Callable[[Tensor], Tensor], ...]  # that lead from a storage to a tensor
 _OVERWRITING = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar)
 _NORMS = (aten._foreach_norm.Scalar, aten.linalg_vector_norm.default)
-
-
-class _Thread(threading.local):
-    is_updating = False  # an optimizer's step is under way
-
-
-this_thread = _Thread()
+_HAS_NO_ADDRESS = (
+    "graphopt streams this tensor, so C++ code cannot read its memory. Load the model's state_dict() into "
+    "a new model, and use that one"
+)
 
 
 def _on_copy(name: str) -> Callable[..., Any]:
@@ -72,6 +68,7 @@ class StreamedTensor(Tensor):
         tensor: StreamedTensor = dispatch.make_wrapper(
             StreamedTensor, meta.shape, meta.stride, meta.offset, meta.dtype, meta.device
         )
+        dispatch.refuse_address(tensor, _HAS_NO_ADDRESS)
         tensor.streamed_storage, tensor.streamed_views = storage, views
         return tensor
 
@@ -90,6 +87,12 @@ class StreamedTensor(Tensor):
         backing = self.streamed_storage.on_host()
         with dispatch.without_modes():
             return self.view_of(backing.detach())
+
+    def stop_streaming(self) -> Tensor:
+        """Returns an ordinary tensor that shares this one's contents for good."""
+        self.streamed_storage.stop_streaming()
+        with dispatch.without_modes():
+            return self.view_of(self.streamed_storage.fetch())
 
     def has_streamed_gradient(self) -> bool:
         storage = self.streamed_storage
@@ -135,11 +138,24 @@ class StreamedTensor(Tensor):
             return nn.Parameter(data, self.requires_grad).__reduce_ex__(protocol)
         return data.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
-        own = {name: item for name, item in vars(self).items() if not name.startswith("streamed_")}
-        vars(twin).update(copy.deepcopy(own, memo))
+    def _script_attributes(self) -> dict[str, Any]:
+        return {name: item for name, item in vars(self).items() if not name.startswith("streamed_")}
+
+    def __copy__(self) -> Any:
+        vars(twin := self.data.requires_grad_(self.requires_grad)).update(self._script_attributes())
         return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """As in PyTorch, the copies of tensors that share memory share memory, unless they are parameters."""
+        storage = self.streamed_storage
+        if isinstance(self, nn.Parameter) or storage.resident is not None:
+            twin = self.detach().clone()
+        else:
+            if storage not in memo:
+                memo[storage] = StreamedTensor.of(storage).clone()
+            twin = self.view_of(memo[storage]).detach()
+        vars(twin).update(copy.deepcopy(self._script_attributes(), memo))
+        return twin.requires_grad_(self.requires_grad)
 
     def data_ptr(self) -> int:
         address = int(self.on_host().data_ptr())
@@ -149,6 +165,7 @@ class StreamedTensor(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
+    __bool__, __float__, __index__ = map(as_number, ("__bool__", "__float__", "__index__"))
     tolist = _on_copy("tolist")
     __repr__ = _on_copy("__repr__")
     __format__ = _on_copy("__format__")
@@ -175,12 +192,16 @@ def _replaced(item: Any, change: Callable[[Any], Any]) -> Any:
 
 @dispatch.without_dynamo
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    updates.note_failures()
     effect = effects.effect_of(op)
     if op.namespace == "aten" and dispatch.is_composite(op):  # in inference mode
         return dispatch.call_composite(op, args, kwargs)
     if effect is Effect.VIEW and effects.is_built_in(op):
         return _view(op, args, kwargs)
     if op is aten.detach_.default:
+        return args[0]
+    if op is aten.set_.source_Tensor:
+        args[0].data = args[1]
         return args[0]
     if op.namespace == "c10d":
         return _collective(op, args, kwargs)
@@ -273,7 +294,7 @@ class _Call:
         is_accumulating = node is not None and autograd.accumulated_leaf(node) is not None
         is_of_model = mode is not None and not is_accumulating
         has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors)
-        is_update = this_thread.is_updating or (is_accumulating and is_in_recorded_pass() and bool(step))
+        is_update = updates.is_updating() or (is_accumulating and is_in_recorded_pass() and bool(step))
         is_update |= self._can_wait() and not (step and step.graph.budget.has_calls) and node is None
         if any(each.is_shared_with_numpy() for each in self._targets):
             return self._run_now(streams_results=False)

@@ -101,10 +101,10 @@ def _on_data(name: str, may_write: bool) -> Callable[..., Any]:
     return method
 
 
-def _as_number(name: str) -> Callable[..., Any]:
+def as_number(name: str) -> Callable[..., Any]:
     """`torch.tensor([a, b])` calls these."""
 
-    def method(self: "LazyTensor") -> Any:
+    def method(self: Tensor) -> Any:
         with dispatch.with_subclasses():
             return getattr(Tensor, name)(self)
 
@@ -191,10 +191,10 @@ class LazyTensor(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    __bool__ = _as_number("__bool__")
-    __complex__ = _as_number("__complex__")
-    __float__ = _as_number("__float__")
-    __index__ = _as_number("__index__")
+    __bool__ = as_number("__bool__")
+    __complex__ = as_number("__complex__")
+    __float__ = as_number("__float__")
+    __index__ = as_number("__index__")
     tolist = _on_data("tolist", False)
     __repr__ = _on_data("__repr__", False)
     __format__ = _on_data("__format__", False)

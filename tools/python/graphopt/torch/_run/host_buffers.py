@@ -34,9 +34,19 @@ class Pool(abc.ABC):
         self.taken_bytes = 0
         self.sizes: dict[int, int] = {}  # of all its buffers, by address
         self.resident: dict[int, Tensor] = {}  # copies on the device, which are newer than their buffers
+        self._process_id = os.getpid()
+
+    def require_own_process(self) -> None:
+        """A fork gets no copy of the buffers: it shares files with its parent, and cannot use pinned memory."""
+        if self._process_id != os.getpid():
+            raise GraphoptError(
+                "a forked process, such as a DataLoader's worker, cannot use its parent's streamed tensors. "
+                "Use the model in the process that called fit, or save it and load it in the child"
+            )
 
     def take(self, size: int) -> Tensor:
         """A uint8 tensor of this size. Its buffer returns to the pool when the last view of it is freed."""
+        self.require_own_process()
         buffer = min((each for each in self._free if each[0] >= size), default=None)
         if buffer is None:
             self.release(size)  # or growing batches would pile unused buffers up
@@ -131,6 +141,8 @@ class DiskPool(Pool):
 
 def pool_of(tensor: Tensor) -> Pool | None:
     pool: Pool | None = _pools.get(tensor.untyped_storage())
+    if pool is not None:
+        pool.require_own_process()
     return pool
 
 

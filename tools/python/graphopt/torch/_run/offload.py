@@ -68,6 +68,7 @@ def make_resident(pool: Pool, address: int, device: torch.device) -> None:
 
 
 def evict(pool: Pool, address: int) -> None:
+    pool.require_own_process()
     with unseen():
         _transfer(buffer := pool.whole_buffer(address), pool.resident[address], overlap=False)
     drop_pages(buffer)

@@ -108,7 +108,10 @@ std::string name_of_all(const std::set<std::string_view>& scopes) {
     const std::size_t separator = depth == 0 ? 0 : 1;
     name.append(module.substr(0, separator));
     module.remove_prefix(separator);
-    name += is_common ? std::string(module) : without_numbers(module);
+    const std::string pattern = is_common ? std::string(module) : without_numbers(module);
+    name += pattern;
+    if (pattern != "*" && pattern.size() < module.size() && module[pattern.size()] != '_')
+      name += '*';  // fc1 and fc2
   }
   return name;
 }

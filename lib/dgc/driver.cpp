@@ -175,10 +175,9 @@ void describe_stages(const DgcSettings& settings, const Traffic& traffic, PassLo
 void describe_gain(const Traffic& traffic, PassLog& log) {
   log.figures["compression"] = traffic.compression();
   log.figures["break_even_bytes_per_second"] = traffic.break_even_bytes_per_second;
-  std::string note =
-      fmt::format("the whole model's gradients are {:.0f} times smaller", traffic.compression());
+  std::string note = fmt::format("a rank sends {:.0f} times fewer bytes", traffic.compression());
   if (traffic.break_even_bytes_per_second > 0)
-    note += fmt::format(", which pays on a link slower than {} Gbit/s",
+    note += fmt::format(", which saves time on a network slower than {} Gbit/s",
                         three_digits(traffic.break_even_bytes_per_second * 8e-9));
   log.notes.push_back(std::move(note));
   const auto is_small = [](const Remark& decision) {
@@ -199,7 +198,7 @@ void summarize(const Program& before, const Program& after, const std::vector<Dg
   log.counts["compressed_elements"] = count_entries(before, targets, 0);
   log.counts["selected_elements"] = count_entries(before, targets, settings.stages.back().sparsity);
   log.counts["collectives"] = traffic.collectives;
-  log.notes.push_back(fmt::format("{} of {} compressed, to {} of their {} entries a step", compressed,
+  log.notes.push_back(fmt::format("{} of {} compressed; a step sends {} of their {} entries", compressed,
                                   count_of(log.decisions.size(), "parameter"),
                                   log.counts["selected_elements"], log.counts["compressed_elements"]));
   if (settings.group.ranks != 1) {

@@ -167,7 +167,8 @@ CurvePoint FitDriver::estimate(std::int64_t budget) const {
 const std::vector<plan::Plan>& FitDriver::descent() {
   if (descent_.empty()) {
     descent_ = plan::descend(graph_, first_, transfers(0.9), work_, [&](std::int64_t peak) {
-      settings_.progress(fmt::format("fit: looking for a peak below {}", format_bytes(peak)));
+      settings_.progress(
+          fmt::format("fit: finding how low the peak can go; now below {}", format_bytes(peak)));
     });
   }
   return descent_;

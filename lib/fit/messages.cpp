@@ -18,15 +18,18 @@ std::string describe_peak(const AppliedPlan& plan) {
   std::int64_t allocated = memory.scratch;
   for (Slot slot = 0; slot < op.results.size(); ++slot)
     allocated += op.facts.viewed_by(slot) == kNone ? plan.program.device_bytes_of(op.results[slot]) : 0;
-  return fmt::format("at {}{}, which allocates {}; {} of that peak are gradients",
-                     op.metadata.recomputed ? "a clone, " : "", plan.program.place(memory.peak_op),
-                     format_bytes(allocated), format_bytes(memory.gradients));
+  return fmt::format("at {}{}, which allocates {}{}", op.metadata.recomputed ? "a clone, " : "",
+                     plan.program.place(memory.peak_op), format_bytes(allocated),
+                     10 * memory.gradients < memory.peak
+                         ? ""
+                         : ". Gradients take " + format_bytes(memory.gradients) + " of the peak");
 }
 
 /// Whether the option `tile` would meet a budget that plain `fit` does not.
 std::string advise_on_tiling(Planner& planner, std::int64_t budget, std::int64_t lowest) {
   const std::int64_t peak = planner.estimate_peak_with_tiles(budget).value_or(lowest);
-  if (peak <= budget) return ". Try the option tile, with which the step fits; sums then round differently";
+  if (peak <= budget)
+    return ". Try adding tile to fit's options: the step then fits, but sums round differently";
   if (peak >= lowest) return ". The option tile finds nothing lower in a short search";
   return fmt::format(". The option tile lowers the peak to {} in a short search, which is not enough",
                      format_bytes(peak));
@@ -58,7 +61,7 @@ std::string describe_overfull_gpu(const std::vector<GpuRoom>& gpus, const std::s
                        format_bytes(gpu->resident));
   return fmt::format(
       "no plan was found for {} of {}. {} are resident, and the allowance for the context, scratch and the "
-      "allocator is {}; the option allowance sets another. The lowest peak found is {} ({} bytes){}, {}",
+      "allocator is {}; allowance=SIZE changes that. The lowest peak found is {} ({} bytes){}, {}",
       gpus.size() == 1 ? "a GPU" : fmt::format("GPU {},", gpu - gpus.begin()), format_bytes(gpu->bytes),
       format_bytes(gpu->resident), format_bytes(gpu->allowance), format_bytes(gpu->peak), gpu->peak,
       gpus.size() == 1 ? "" : " there. That of all GPUs together is", cause);
@@ -84,9 +87,10 @@ Error refusal_of(const FitOutcome& outcome, const FitOptions& options, const std
       lowest.program.streams() || !find_streamable_inputs(lowest.program).empty() ||
       std::ranges::none_of(outcome.gpus, [](const GpuRoom& gpu) { return gpu.bytes < gpu.resident; });
   const std::string_view of_host = options.host_bytes ? "a larger host_memory, " : "the option host_memory, ";
-  const std::string advice =
-      fmt::format(". Try a smaller batch, {}or a larger {}", host_may_help ? of_host : "",
-                  options.budget.is_of_gpus() ? "GPU" : "budget");
+  // A hundredth more stays above the peak when it is rounded to three digits.
+  const std::string advice = fmt::format(
+      ". Try a smaller batch, {}or {}", host_may_help ? of_host : "",
+      options.budget.is_of_gpus() ? "a larger GPU" : "a budget of " + format_bytes(peak + peak / 100));
   if (options.budget.is_of_gpus())
     return {describe_overfull_gpu(outcome.gpus, cause) + advice,
             {peak, cause, largest_allowance(outcome.gpus)}};
@@ -158,7 +162,7 @@ void summarize_plan(const Program& before, const Program& after, double seconds,
   const bool is_bounded = least <= added * (1 + 1e-9);
   log.figures["least_added_seconds"] = is_bounded ? std::min(least, added) : 0;
   const auto percent = [&](double part) { return three_digits(seconds > 0 ? 100 * part / seconds : 0); };
-  log.notes.push_back(fmt::format("within {}: {} recomputed, {} offloaded",
+  log.notes.push_back(fmt::format("planned for {}: {} recomputed, {} offloaded",
                                   format_bytes(log.counts["budget_bytes"]), count_of(clones, "op"),
                                   count_of(copies, "value")));
   if (!bound) return log.notes.push_back(fmt::format("adds {}% time", percent(added)));

@@ -31,13 +31,21 @@ struct Texts {
 Json step_json(const Program& program, const Stats& stats, Texts& texts) {
   const std::vector<std::string_view> scopes = inherit_scopes(program);
   const Phases phases = infer_phases(program);
-  std::vector<OpId> position;  // among the ops that are not declarations
+  std::vector<OpId> position;                               // among the ops that are not declarations
+  std::map<std::string, std::set<std::string_view>> alike;  // by their names without numbers
+  for (const std::string_view scope : std::set(scopes.begin(), scopes.end()))
+    alike[without_numbers(scope)].insert(scope);
+  std::map<std::string_view, std::size_t> folded_names;
+  for (const auto& [pattern, members] : alike) {
+    const std::size_t name = texts(name_of_all(members));
+    for (const std::string_view scope : members) folded_names[scope] = name;
+  }
   Json ops = Json::array();
   for (OpId id = 0; id < program.op_count(); ++id) {
     position.push_back(static_cast<OpId>(ops.size()));
     if (!program.ops[id].is_declaration())
       ops.push_back({texts(program.ops[id].name), texts(scopes[id]), id, static_cast<int>(phases.of_op[id]),
-                     texts(without_numbers(scopes[id]))});
+                     folded_names.at(scopes[id])});
   }
   position.push_back(static_cast<OpId>(ops.size()));
   Json lives = Json::array();

@@ -8,6 +8,8 @@ R"page(<!doctype html>
   body { font: 14px/1.45 system-ui, sans-serif; color: #1d2733; background: white; max-width: 1100px; margin: 24px auto; padding: 0 16px }
   h1 { font-size: 20px; margin: 0; overflow-wrap: break-word }
   h2 { font-size: 15px; margin: 26px 0 6px }
+  h3 { font-size: 13px; margin: 8px 0 0 }
+  h3::first-letter { text-transform: uppercase }
   p { margin: 4px 0; color: #556270; overflow-wrap: break-word }
   #warnings p { color: #6b4e00; background: #fff8e1; border-left: 4px solid #d9a400; padding: 8px 12px; margin: 10px 0 }
   #failures p { color: #8e2418; background: #fdecea; border-left: 4px solid #c0392b; padding: 8px 12px; margin: 10px 0 }
@@ -32,13 +34,13 @@ R"page(<!doctype html>
 <section id="placement"><h2>GPU and host</h2><div class="scrolls"><table id="tiers"></table></div><p id="link"></p></section>
 <h2>Memory over the step</h2>
 <p id="legend"></p>
-<p>Drag across a chart to zoom in on those ops. Click a chart to give it its own scale, and again to reset it.</p>
-<canvas id="before"></canvas>
-<canvas id="after"></canvas>
+<p>Drag across a chart to zoom in. Click to zoom out, or to switch between the shared scale and the chart's own.</p>
+<h3 id="before-title"></h3><canvas id="before"></canvas>
+<h3 id="after-title"></h3><canvas id="after"></canvas>
 <h2 id="moment"></h2>
 <p id="place"></p>
 <div class="scrolls"><table id="alive"></table></div>
-<section id="trade"><h2>Peak against time</h2><p>The plans that fit finds for the input, and this result.</p><canvas id="curve"></canvas></section>
+<section id="trade"><h2>Peak against time</h2><p>Blue: what fit alone can reach on the input. Red: this result, which includes the time of other passes, such as dgc.</p><canvas id="curve"></canvas></section>
 <section id="dgc"><h2>Exchange of gradients</h2><p id="sent"></p><canvas id="scaling"></canvas></section>
 <h2>Decisions by module</h2>
 <div class="scrolls"><table id="layers"></table></div>
@@ -58,7 +60,7 @@ function scaled(value, base, units) {
   return `${+value.toPrecision(3)} ${units[unit]}`;
 }
 const bytes = size => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
-const seconds = time => scaled(time * 1e6, 1000, ["µs", "ms", "s"]);
+const seconds = time => scaled(Math.round(time * 1e8) / 100, 1000, ["µs", "ms", "s"]);
 const change = (from, to) => from > 0 ? ` (${to >= from ? "+" : ""}${(100 * (to / from - 1)).toFixed(1)}%)` : "";
 
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
@@ -153,22 +155,22 @@ function opAt(step, column, width) {
   return highest(step, edge(column), edge(column + 1));
 }
 
-// A strip under the axis. A plan may interleave the phases, so each is named where its longest stretch starts.
+// A strip under the axis. A plan may interleave the phases, so each is named in the middle of its columns.
 function drawPhases(step, plot) {
-  const longest = new Map();
-  let stretch = {}, free = 0;
+  const columns = PHASES.map(() => []);
   for (let column = 0; column < plot.width && step.ops.length; column++) {
     const phase = step.ops[opAt(step, column, plot.width)][3];
     plot.pen.fillStyle = PHASE_COLOURS[phase];
     plot.pen.fillRect(LEFT + column, plot.y(0) + 2, 1, 4);
-    if (phase !== stretch.phase) stretch = {phase, start: column, length: 0};
-    if (++stretch.length > (longest.get(phase)?.length ?? 0)) longest.set(phase, stretch);
+    columns[phase].push(column);
   }
-  for (const {phase, start} of [...longest.values()].sort((a, b) => a.start - b.start)) {
-    const x = Math.max(free, Math.min(LEFT + start, plot.x(1) - 40));
-    plot.text(PHASES[phase], x, plot.y(0) + 18, "left", "#1d2733");
+  let free = 0;
+  columns.forEach((own, phase) => {
+    if (!own.length) return;
+    const x = Math.max(free, LEFT + own[own.length >> 1]);
+    plot.text(PHASES[phase], x, plot.y(0) + 18, "center", "#1d2733");
     free = x + 64;
-  }
+  });
 }
 
 function drawStep(step) {
@@ -194,8 +196,7 @@ function drawStep(step) {
   line(plot, [[share, peak / top]], "#c0392b");
   plot.text(`peak ${bytes(peak)}`, plot.x(share), plot.y(peak / top) - 7, share > 0.9 ? "right" : "center", "#c0392b");
   const shown = step.end - step.begin < step.ops.length ? `${step.end - step.begin} of ` : "";
-  const isRight = share < 0.3;
-  plot.text(`${step.name}: ${shown}${count(step.ops.length, "op")} in order`, plot.x(isRight ? 1 : 0), 11, isRight ? "right" : "left", "#1d2733");
+  byId(`${step.name}-title`).textContent = `${step.name}: ${shown}${count(step.ops.length, "op")} in order`;
   follow(step, plot);
 }
 
@@ -303,12 +304,12 @@ byId("trade").hidden = data.curve.length < 2;
 byId("dgc").hidden = !exchange?.selected_bytes;
 if (exchange?.selected_bytes) {
   byId("sent").textContent = `Dense, a rank would send ${bytes(exchange.dense_bytes)} a step. ` +
-      (exchange.collectives ? `Along the ramp it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
-      `The whole model's gradients are ${exchange.compression.toFixed(0)} times smaller. ` +
-      (exchange.break_even_bytes_per_second ? `That pays on a link slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(3)} Gbit/s. ` : "") +
+      (exchange.collectives ? `With DGC it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
+      `That is ${exchange.compression.toFixed(0)} times fewer bytes. ` +
+      (exchange.break_even_bytes_per_second ? `That saves time on a network slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(3)} Gbit/s. ` : "") +
       `Gathering moves fewer bytes below ${exchange.break_even_ranks} ranks. The modelled time of the exchange:`;
 }
-fill("layers", ["Module", "Change", "Ops", "Size", "Time", "Which"], data.layers.map(layer => [
+fill("layers", ["Module", "Change", "Ops", "Size", "Time", "Which"], data.layers.sort((a, b) => b.bytes - a.bytes).map(layer => [
   times(layer.scope, layer.instances), layer.change, layer.ops, bytes(layer.bytes), (layer.seconds < 0 ? "-" : "+") + seconds(Math.abs(layer.seconds)),
   layer.types.slice(0, 4).map(([name, calls]) => `${name.split(".")[1] ?? name} ×${calls}`).join(", ") +
     (layer.detail && `: ${layer.detail}`)]));

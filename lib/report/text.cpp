@@ -174,18 +174,18 @@ std::string pass_text(const PassReport& pass, bool lists_values) {
 
 std::string run_text(const RunReport& run) {
   const runtime::Footprint& memory = run.footprint;
-  std::string text = fmt::format("device         {}\nsteps          {}, of {} at the median\n", run.device,
-                                 run.step_seconds.size(), format_seconds(median(run.step_seconds)));
+  std::string text =
+      fmt::format("device         {}\nsteps          {}, with a median time of {}\n", run.device,
+                  run.step_seconds.size(), format_seconds(median(run.step_seconds)));
   text += fmt::format("arena          {} at its high-water mark; {} predicted\n", format_bytes(memory.arena),
                       format_bytes(run.predicted_peak));
-  text += fmt::format("beside it      {} scratch, {} resident; {} in all\n", format_bytes(memory.scratch),
+  text += fmt::format("other memory   {} scratch, {} resident; {} in all\n", format_bytes(memory.scratch),
                       format_bytes(memory.resident), format_bytes(memory.on_device()));
   if (memory.host > 0) text += fmt::format("host memory    {}\n", format_bytes(memory.host));
   if (run.ranks > 1)
     text += fmt::format("ranks          {}; rank 0 sent {} in the first step and {} in the last\n", run.ranks,
                         format_bytes(run.step_bytes_sent.front()), format_bytes(run.step_bytes_sent.back()));
-  if (run.made_up_inputs > 0)
-    text += fmt::format("made up        {}\n", count_of(run.made_up_inputs, "input"));
+  if (run.made_up_inputs > 0) text += fmt::format("random inputs  {}\n", run.made_up_inputs);
   for (std::size_t i = 0; i < std::min<std::size_t>(run.scalars.size(), 4); ++i) {
     const auto& [name, values] = run.scalars[i];
     text += line_of("{:<14} {:.7g}{}", name, values.front(),
@@ -211,7 +211,10 @@ std::string verdict_text(const RunVerdict& verdict) {
          (verdict.first_value.empty() ? ""
                                       : line_of("the first value to differ is {}", verdict.first_value)) +
          line_of("{} of {} differ: {}", comparison.different.size(), count_of(comparison.compared, "tensor"),
-                 join_some(comparison.different));
+                 join_some(comparison.different)) +
+         (verdict.tolerance == 0
+              ? "after tiling, or to allow for rounding, add --rounding-may-differ\n"
+              : fmt::format("the tolerance is {:g}; --tolerance sets another\n", verdict.tolerance));
 }
 
 }  // namespace
@@ -265,11 +268,9 @@ std::string stats_text(const Program& program, const Stats& stats, const Breakdo
 
 std::string proof_text(const check::Proof& proof) {
   if (proof.is_equal()) return line_of("{}", proved_line(proof));
-  if (proof.only_updates_differ) {
-    std::string text = line_of("{}", proved_line(proof)) + "different: the updates of\n";
-    for (const std::string& state : proof.different_states) text += line_of("  {}", state);
-    return text;
-  }
+  if (proof.only_updates_differ)
+    return line_of("{}", proved_line(proof)) +
+           line_of("the updates differ for {}", join_some(proof.different_states, 3));
   std::string text = line_of("{}: {}", name_of(proof.verdict), proof.divergence);
   if (!proof.different_outputs.empty())
     text += line_of("outputs affected: {}", join_some(proof.different_outputs));

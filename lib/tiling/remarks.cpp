@@ -28,8 +28,10 @@ std::string describe_cut(const Program& program, ValueId value, const Cut& cut) 
   const Shape shape = shape_of(program.type_of(value)).value_or(Shape());
   const std::size_t axis = locate(shape, cut).value_or(AxisCut()).axis;
   return fmt::format("along {}axis {} of {}",
-                     shape.at(axis) == cut.size ? "" : "the " + cut.size.formula() + " in ", axis,
-                     to_string(program.type_of(value)));
+                     shape.at(axis) == cut.size
+                         ? ""
+                         : "a dimension of length " + cut.size.formula() + " that is folded into ",
+                     axis, to_string(program.type_of(value)));
 }
 
 /// An op that reads the value's storage and is no member of `region`, or kNone.

@@ -131,6 +131,7 @@ def test_another_name_of_an_export_leads_to_its_program(tool, name):
 def test_missing_files_and_arguments(tool):
     assert "in.json: cannot read it: No such file" in refusal(tool, "in.json")
     assert "Is a directory" in refusal(tool, ".")
+    assert "put quotes around" in refusal(tool, "--passes=fit{budget=1MiB", "tile}", "in.json")
     assert "expected IN and OUT" in tool(status=2).stderr
     assert "expected A and B" in tool("verify", "a.json", status=2).stderr
 

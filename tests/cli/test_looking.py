@@ -169,7 +169,7 @@ def test_the_page_names_its_gpu_and_the_whole_verdict_and_can_be_zoomed(tool, te
           canvas.dispatchEvent(new PointerEvent(kind, {clientX: box.left + x}));
         byId("title").textContent = `shows ${(after.end - after.begin) / after.ops.length}`;"""
     page = page_after(tool.folder / "report.html", zoom).replace("<wbr>", "")
-    assert "modelled for the GPU a100" in page and "different: the updates of" in page
+    assert "modelled for the GPU a100" in page and "the updates differ for" in page
     assert 0.15 < float(re.findall(r"shows ([\d.]+)", page)[0]) < 0.25
     assert re.search(r'id="alive">.*?<td>[^<]* x\d+</td>', page)  # like modules are folded
 

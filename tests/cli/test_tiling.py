@@ -201,7 +201,7 @@ def test_a_mean_of_means_is_different(tool):
 
 def test_plain_fit_keeps_every_bit_and_says_whether_tiles_would_help(tool, whole):
     message = tool("--passes=fit{budget=20%}", whole, "out.json", status=3).stderr
-    assert "Try the option tile, with which the step fits" in message
+    assert "Try adding tile to fit's options: the step then fits" in message
     assert "which is not enough" in tool("--passes=fit{budget=8}", whole, "out.json", status=3).stderr
     report = tool.rewrite("fit{budget=20% tile}", whole)
     assert report["peak_bytes"] <= 0.2 * tool.json("stats", whole)["peak_bytes"]

@@ -372,7 +372,7 @@ def test_a_full_disk_is_an_error_before_any_streamed_weight_changes(streamed, mo
     torch.optim.Adam(plain.parameters()).step()
     with (
         monkeypatch.context() as patch,
-        pytest.raises(graphopt.GraphoptError, match="No space left.*not repeat"),
+        pytest.raises(graphopt.GraphoptError, match=r"No space left.*not repeat"),
     ):
         patch.setattr(os, "posix_fallocate", fail)
         torch.optim.Adam(model.parameters()).step()

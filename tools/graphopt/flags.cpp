@@ -45,7 +45,9 @@ void add_sizing_options(CLI::App& app, Arguments& arguments) {
 void add_device_options(CLI::App& app, Arguments& arguments) {
   const auto choose = [&](const std::string& name) {
     arguments.hardware = find_device(name);
-    if (!arguments.hardware) fail("--hardware: '{}' is not one of {}", name, join(device_names()));
+    if (!arguments.hardware)
+      fail("--hardware: '{}' is not one of {}; for another GPU, give --flops and --memory-bandwidth", name,
+           join(device_names()));
   };
   app.add_option_function<std::string>("--hardware", choose, "Modelled rates of " + join(device_names()))
       ->type_name("NAME");

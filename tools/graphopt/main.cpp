@@ -140,6 +140,9 @@ int dispatch(std::vector<std::string> words, bool explains_all = false) {
     app.parse(words);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
+    const bool is_cut = std::ranges::count(arguments.passes, '{') > std::ranges::count(arguments.passes, '}');
+    if (is_cut)
+      fail("--passes: '{}' lacks a '}}'; put quotes around a pipeline that has spaces", arguments.passes);
     fail("{}; see {} --help", error.what(), app.get_name());
   }
   if (arguments.completes) {

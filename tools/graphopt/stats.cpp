@@ -26,9 +26,10 @@ std::vector<std::string> exceeded_limits(const Arguments& arguments, const Stats
         fmt::format("the peak of {} ({} bytes) exceeds --max-peak={}; try the pass fit with that budget",
                     format_bytes(stats.memory.peak), stats.memory.peak, format_bytes(*arguments.max_peak)));
   if (is_too_slow)
-    failures.push_back(fmt::format(
-        "the added time of {:.3g}% exceeds --max-overhead={:g}%; try a larger budget, or fit{{tile}}",
-        100 * (stats.cost.seconds / plain_seconds - 1), 100 * *arguments.max_overhead));
+    failures.push_back(
+        fmt::format("the added time of {:.3g}% exceeds --max-overhead={:g}%; try a larger budget, or see "
+                    "what fit{{curve tile}} can reach",
+                    100 * (stats.cost.seconds / plain_seconds - 1), 100 * *arguments.max_overhead));
   for (const std::string& failure : failures) spdlog::error("{}", failure);
   return failures;
 }

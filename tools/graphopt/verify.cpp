@@ -15,7 +15,11 @@ Status verify(const Arguments& arguments) {
   if (arguments.run.is_asked) return verify_by_running(arguments, a, b);
   const check::Proof proof = check::prove(a, b);
   const bool accepted = is_accepted(arguments, proof);
-  write_file("-", arguments.json ? proof_json(proof, accepted) : proof_text(proof));
+  std::string text = proof_text(proof);
+  if (proof.only_updates_differ || proof.verdict == check::Verdict::Rounding)
+    text += fmt::format("{} --{}-may-differ\n", accepted ? "accepted by" : "to accept that, add",
+                        proof.is_equal() ? "rounding" : "updates");
+  write_file("-", arguments.json ? proof_json(proof, accepted) : text);
   return accepted ? Status::Done : status_of(proof.verdict);
 }
 

@@ -73,10 +73,9 @@ bool append_without_dropout(Builder& builder, const Op& op) {
 
 void add_filling_ops(OpTable& ops) {
   ops.add("ones new_ones", {.lower = fill_with(1), .tiling = tiling::fill(1)});
-  ops.add("ones_like",
-          {.lower = fill_with(1),
-           .tiling = tiling::fill(1),
-           .decompose = {tiling::scalar_ones_as_constant, "ones like a scalar are the constant 1"}});
+  ops.add("ones_like", {.lower = fill_with(1),
+                        .tiling = tiling::fill(1),
+                        .decompose = {tiling::scalar_ones_as_constant, "ones_like(scalar) is 1"}});
   ops.add("zeros zeros_like new_zeros", {.lower = fill_with(0.0), .tiling = tiling::fill(0.0)});
   ops.add("empty.memory_format empty_permuted empty_strided empty_like new_empty new_empty_strided zero",
           {.lower = fill_with(0.0)});

@@ -65,8 +65,7 @@ void add_layer_ops(OpTable& ops) {
                      .tiling = tiling::spelt("*mk *kn *mn", {{0}, {1}})});
   ops.add("addmm", {.lower = [](C c) { addmm_into(c, c.out()); }, .tiling = tiling::addmm});
   ops.add("addmm.out",
-          {.lower = addmm_out,
-           .decompose = {tiling::fused_sum_as_product, "addmm into its own addend is mm and then add_"}});
+          {.lower = addmm_out, .decompose = {tiling::fused_sum_as_product, "c.addmm_(a, b) is c += a @ b"}});
   ops.add("baddbmm", {.lower = [](C c) { addmm_into(c, c.out()); }});
   ops.add("bitsandbytes::gemm_4bit", {.tiling = tiling::packed_product});
   ops.add("_grouped_mm graphopt::grouped_mm", {.lower = grouped_mm});

@@ -223,7 +223,7 @@ def _require_room_without_disk(model: nn.Module, device_memory: int) -> None:
     if (resident := _resident_bytes(model)) >= device_memory:
         raise OutOfMemoryError(
             f"CPU out of memory. Weights, gradients and Adam's state alone take {size_text(resident)}, and "
-            f"device_memory is {size_text(device_memory)}. Try disk=, with which a model on a CPU streams them",
+            f"device_memory is {size_text(device_memory)}. Try disk=, which streaming on a CPU needs",
             BUDGET_NOT_MET,
         )
 

@@ -128,10 +128,10 @@ class Executor:
         request.record(self._tape, request.values(), location)
         try:
             run = self._whole(request) or self._piecewise(request, location, wanted_later)
-        except GraphoptError as error:
+        except BaseException as error:
             self._tape.truncate(length)
             request.extras = []
-            if error.status != BUDGET_NOT_MET:
+            if not isinstance(error, GraphoptError) or error.status != BUDGET_NOT_MET:
                 raise
             if self._budget.members[0].make_room(self._device):
                 self.is_piecewise = was_piecewise

@@ -148,7 +148,7 @@ class StepBudget:
         remedies = {
             f"a budget of {size_text(lowest * 1.1)}": not budget.is_free_memory(),
             "an optimizer with fused=True, or a larger device_memory": is_update,
-            "disk=, with which a model on a CPU streams its weights": lacks_disk,
+            "disk=, which streaming on a CPU needs": lacks_disk,
             "a smaller batch with gradient accumulation": not is_update,
             "host_memory=": self.device.type == "cuda" and not planner.may_offload() and not is_update,
             "exact=False": not planner.may_round and not is_update,

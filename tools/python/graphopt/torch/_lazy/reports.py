@@ -10,10 +10,7 @@ from graphopt.torch._lazy.planner import Plan
 from graphopt.torch._lazy.recorder import Recorder
 from graphopt.torch._run.fusion import fused_ops
 
-_ALWAYS_ASSUMED = (
-    "the recorded program is the step: writes in place became new values, and random ops are replayed from "
-    "saved states of their generators"
-)
+_ALWAYS_ASSUMED = "the recording is right; the proof covers only the recorded ops"
 
 
 def update_reports(graph: Graph, executor: Executor, recorder: Recorder, size: int) -> None:

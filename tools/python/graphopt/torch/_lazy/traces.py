@@ -96,7 +96,7 @@ class Traces:
         elif self._seconds_lost < 0:
             reason = "the script takes gradients of gradients"
         else:
-            reason = "so far that has cost less than tracing would"
+            reason = "tracing its blocks would not have been faster so far"
         report = replace(
             report, notes=[*report.notes, *(notes or [f"each step is recorded op by op: {reason}"])]
         )

@@ -1,4 +1,4 @@
-"""Optimizers' updates of streamed weights. An update either ends, or leaves its weights marked as half updated.
+"""Updates of streamed weights. An update either ends, or leaves its weights marked as half updated.
 
 PyTorch has hooks for the start and the end of `optimizer.step()`, but none for an exception. So an update has
 failed if the frame of its call has left the stack before the second hook.

@@ -37,7 +37,7 @@ class Pool(abc.ABC):
         self._process_id = os.getpid()
 
     def require_own_process(self) -> None:
-        """A fork gets no copy of the buffers: it shares files with its parent, and cannot use pinned memory."""
+        """A forked process shares the files with its parent, and cannot use pinned memory."""
         if self._process_id != os.getpid():
             raise GraphoptError(
                 "a forked process, such as a DataLoader's worker, cannot use its parent's streamed tensors. "

@@ -43,7 +43,7 @@ class Runner {
   RewriteReport run(const std::vector<Stage>& stages) && {
     for (const Stage& stage : stages) {
       if (stage.pass->is_last && &stage != &stages.back())
-        fail("{}: this pass must be the last", stage.pass->name);
+        fail("{}: this must be the last pass", stage.pass->name);
     }
     for (const Stage& stage : stages) {
       if (stage.pass->is_last) restore_budgets();

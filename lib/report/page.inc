@@ -305,7 +305,7 @@ byId("dgc").hidden = !exchange?.selected_bytes;
 if (exchange?.selected_bytes) {
   byId("sent").textContent = `Dense, a rank would send ${bytes(exchange.dense_bytes)} a step. ` +
       (exchange.collectives ? `With DGC it sends ${exchange.stage_bytes.map(bytes).join(", then ")}. ` : "") +
-      `That is ${exchange.compression.toFixed(0)} times fewer bytes. ` +
+      `Compressed, the gradients are ${exchange.compression.toFixed(0)} times smaller. ` +
       (exchange.break_even_bytes_per_second ? `That saves time on a network slower than ${+(exchange.break_even_bytes_per_second * 8e-9).toPrecision(3)} Gbit/s. ` : "") +
       `Gathering moves fewer bytes below ${exchange.break_even_ranks} ranks. The modelled time of the exchange:`;
 }

@@ -97,8 +97,8 @@ def test_git_shows_a_program_as_a_listing(tmp_path):
         for block in re.findall(r"```sh\n(.*?)```", (DOCS / "ci.md").read_text(), re.S)
         if "textconv" in block
     ]
-    steps = "cp testdata/paddle/mlp.json a.pir.json; git add a.pir.json\n"
-    steps += "graphopt --passes=recompute a.pir.json a.pir.json; git diff"
+    steps = "cp testdata/paddle/mlp.json model.json; git add model.json\n"
+    steps += "graphopt --passes=recompute model.json model.json; git diff"
     assert re.search(
         r"^\+%\d+: f32\[2048,256\] = pd_op.gelu.*\[recomputed\]",
         run_as_printed(recipe + steps, tmp_path),

@@ -4,6 +4,7 @@ import copy
 import errno
 import io
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -201,6 +202,12 @@ def test_a_checkpoint_is_plain_and_training_resumes_from_it(streamed):
     assert_same(resumed, plain)
 
 
+def test_a_saved_parameter_keeps_its_attributes(streamed):
+    (weight := streamed().head.weight).group = "no decay"
+    loaded = pickle.loads(pickle.dumps(weight))
+    assert (type(loaded), vars(loaded)) == (nn.Parameter, {"group": "no decay"})
+
+
 def test_safetensors_saves_tied_weights(streamed, tmp_path):
     safetensors.torch.save_model(streamed(), tmp_path / "model.safetensors")
     (loaded := Language()).apply(lambda each: getattr(each, "reset_parameters", int)())
@@ -293,7 +300,8 @@ def data_shared_with_an_ordinary_tensor(model):
     (row := torch.zeros(1)).data = model.head.weight.data[3]
     train(model, torch.optim.SGD(model.parameters(), 0.1), [0])
     row += 1
-    return torch.cat([row, model.head.weight[3]])
+    torch.empty(0).set_(model.blocks[0][1].weight.detach())[0] = 0
+    return torch.cat([row, model.head.weight[3], model.blocks[0][1].weight[0]])
 
 
 def removed_parametrization(model):

@@ -134,8 +134,10 @@ class StreamedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         data = self.on_host()
-        if isinstance(self, nn.Parameter):
-            return nn.Parameter(data, self.requires_grad).__reduce_ex__(protocol)
+        data = nn.Parameter(data, self.requires_grad) if isinstance(self, nn.Parameter) else data
+        vars(data).update(
+            {name: item for name, item in self._script_attributes().items() if name != "_is_param"}
+        )
         return data.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def _script_attributes(self) -> dict[str, Any]:
@@ -148,7 +150,9 @@ class StreamedTensor(Tensor):
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         """As in PyTorch, the copies of tensors that share memory share memory, unless they are parameters."""
         storage = self.streamed_storage
-        if isinstance(self, nn.Parameter) or storage.resident is not None:
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(self.detach().clone(), self.requires_grad)
+        if storage.resident is not None:
             twin = self.detach().clone()
         else:
             if storage not in memo:
@@ -201,6 +205,8 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op is aten.detach_.default:
         return args[0]
     if op is aten.set_.source_Tensor:
+        if type(args[0]) is not StreamedTensor:
+            return op(args[0], args[1].stop_streaming())
         args[0].data = args[1]
         return args[0]
     if op.namespace == "c10d":

@@ -425,7 +425,9 @@ def test_an_optimizer_that_raises_midway_leaves_an_error(streamed, updated):
     assert len({tuple(train(each, torch.optim.Adam(each.parameters()))) for each in (model, Language())}) == 1
 
 
-def test_ctrl_c_waits_for_the_weights_to_be_stored(streamed, monkeypatch):
+def test_ctrl_c_waits_for_the_weights_to_be_stored(streamed, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     plain, model, own = Language(), streamed(), offload._transfer
     for each in (plain, model):
         torch.manual_seed(0)

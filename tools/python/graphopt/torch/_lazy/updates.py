@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
+from graphopt.torch._compat.tensors import version_of
+
 _under_way: list["Update"] = []
 
 
@@ -45,7 +47,7 @@ def _storage_of(parameter: Tensor) -> Any:
 
 def _count_of_writes(parameter: Tensor) -> int:
     storage = _storage_of(parameter)
-    return int(storage.writes if storage else 0 if parameter.is_inference() else parameter._version)
+    return int(storage.writes) if storage else version_of(parameter)
 
 
 def begin(optimizer: object, parameters: list[Tensor], frame: FrameType) -> None:

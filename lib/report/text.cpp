@@ -36,8 +36,7 @@ std::string resident_line(const Memory& memory) {
 
 std::string host_lines(const Memory& memory) {
   if (memory.host_peak + memory.streamed() == 0) return "";
-  const std::string line =
-      fmt::format("host memory    {}\n", format_bytes(memory.host_peak + memory.streamed()));
+  std::string line = fmt::format("host memory    {}\n", format_bytes(memory.host_peak + memory.streamed()));
   if (memory.streamed() == 0) return line;
   return line + fmt::format("  streamed     {} parameters, {} gradients, {} state\n",
                             format_bytes(memory.streamed_parameters), format_bytes(memory.streamed_gradients),

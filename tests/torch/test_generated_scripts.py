@@ -22,6 +22,7 @@ from training_scripts.judge import judge
 from training_scripts.meter import mark, metering
 from training_scripts.script import Action, Script
 from training_scripts.shrinking import shrunk
+from training_scripts.streaming import judge_maybe_streamed
 
 FIRST = int(os.environ.get("GRAPHOPT_FIRST_SEED", 0))
 COUNT = int(os.environ.get("GRAPHOPT_SCRIPTS", 240))
@@ -46,6 +47,14 @@ def test_scripts_are_right_with_streamed_weights():
         "--option=streamed=True",
     )
     assert int(re.search(r"(\d+) right .* 0 wrong", output)[1]) >= 28, output
+
+
+@pytest.mark.parametrize(
+    "seed", [7153, 7276], ids=["a hook fails after an update", "a kernel fails before a hook"]
+)
+def test_a_failing_backward_pass_is_right_with_streamed_weights(seed):
+    outcome = judge_maybe_streamed(generate(seed), {"effort": 0.02, "streamed": True})
+    assert outcome.verdict == "right", outcome.text
 
 
 def test_scripts_are_right_with_traced_blocks(monkeypatch):

@@ -86,10 +86,10 @@ class BackwardPass:
             leaf = autograd.accumulated_leaf(node)
             if leaf is None or type(leaf) is LazyTensor or not leaf.requires_grad:
                 continue
-            if postpones and hasattr(leaf, "streamed_storage") and leaf.has_streamed_gradient():
-                self._stream_gradient(leaf)
-                continue
             has_hooks = autograd.has_gradient_hooks(leaf) or any(autograd.node_hooks(node))
+            if postpones and hasattr(leaf, "streamed_storage") and leaf.has_streamed_gradient():
+                self._stream_gradient(leaf, has_hooks)
+                continue
             gradient = Gradient(leaf, has_hooks, _grad.__get__(leaf) is None)
             if has_hooks or not is_midway:
                 self._hook_first(leaf, functools.partial(self._arrive, gradient))
@@ -125,7 +125,7 @@ class BackwardPass:
             self._undo.callback(autograd.set_sequence_number, node, number)
         self._undo.enter_context(_watching_grad())
 
-    def _stream_gradient(self, leaf: Any) -> None:
+    def _stream_gradient(self, leaf: Any, has_hooks: bool) -> None:
         """The leaf's node runs while the pass is recorded, on a gradient that the last sync point stores."""
 
         def stream(gradient: Tensor | None) -> Tensor | None:
@@ -144,7 +144,6 @@ class BackwardPass:
             if storage is not None and storage.is_lost():
                 _grad.__set__(leaf, None)
 
-        has_hooks = autograd.has_gradient_hooks(leaf)
         self._hook_first(leaf, stream)
         if _grad.__get__(leaf) is None:
             self.after_failure.append(clear_if_lost)

@@ -32,7 +32,7 @@ class StreamedStorage:
         self.is_half_updated = False  # it is a weight of an update that has failed
         self.writes = 0
         self.is_known_to_kernels = False  # a kernel on the GPU may have its backing memory's address
-        self._is_of_backward = False  # those newer contents are
+        self._is_of_backward = False  # those newer contents are a gradient of a backward pass
         self._norm: tuple[Any, Tensor] | None = None  # a call, and its result on the present contents
         self.arrays: list[weakref.ref[Any]] = []  # of NumPy, that share its backing memory
 
@@ -128,11 +128,12 @@ class StreamedStorage:
         """The step's next sync point stores it."""
         if self.step not in (None, graph.owner()):
             self.step.store()
-        value.owner().is_read, self._is_of_backward = True, graph.budget.has_backward
+        value.owner().is_read = True
+        self._is_of_backward = graph.budget.has_backward and self._kind is Kind.GRADIENT
         graph.budget.largest_store = max(graph.budget.largest_store, self.meta.nbytes)
         graph.unstored[self], self.step, self._norm = value, graph.owner(), None
         self.writes += 1
-        if self._kind is Kind.GRADIENT and self._is_of_backward and (call := self.tiers.norm_call):
+        if self._is_of_backward and (call := self.tiers.norm_call):
             op, is_of_list, args, kwargs = call
             with graph.owner().suspended(), contextlib.suppress(CannotDefer):
                 self._norm = (
@@ -163,7 +164,9 @@ def prepare_stores(graph: Graph, given: Sequence[Storage]) -> dict[StreamedStora
     """
     unstored, found = dict(graph.unstored), {}
     staying = [each.value for each in graph.lazy_storages() if each.value and each not in given]
-    read_later = {id(value.data) for value in sources(staying)}
+    read_later = {
+        id(value.data) for value in sources(staying, without_cache=True)
+    }  # the cache may be dropped
     backings = [storage.allocate() for storage in unstored]
     for (storage, value), backing in zip(unstored.items(), backings, strict=True):
         target = graph.input(backing, is_trained=True)

@@ -149,21 +149,23 @@ class Tape:
         return list(map(own, roots))
 
 
-def ancestors(roots: Iterable[Value]) -> list[Node]:
-    """The nodes that must run to give these values, in order."""
+def ancestors(roots: Iterable[Value], *, without_cache: bool = False) -> list[Node]:
+    """The nodes that must run to give these values, in order. A cached value has both data and a node."""
     found: set[Node] = set()
     waiting = list(roots)
     while waiting:
         value = waiting.pop()
-        if value.data is None and value.node is not None and value.node not in found:
+        if (without_cache or value.data is None) and value.node is not None and value.node not in found:
             found.add(value.node)
             waiting += value.node.operands
     return sorted(found, key=lambda node: node.first)
 
 
-def sources(roots: Sequence[Value]) -> list[Value]:
+def sources(roots: Sequence[Value], *, without_cache: bool = False) -> list[Value]:
     """The values with data from which these would be computed."""
-    operands = (operand for node in ancestors(roots) for operand in node.operands)
+    operands = (
+        operand for node in ancestors(roots, without_cache=without_cache) for operand in node.operands
+    )
     return [value for value in dict.fromkeys([*roots, *operands]) if value.data is not None]
 
 

@@ -255,7 +255,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Event& recorded = *reinterpret_cast<Event*>(event);
   const bool is_pending =
-      recorded.seconds > standin_seconds || (standin_host_is_ahead && recorded.waits == waits);
+      recorded.seconds > standin_seconds || (standin_host_is_ahead != 0 && recorded.waits == waits);
   return is_pending ? cudaErrorNotReady : cudaSuccess;
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {

@@ -1,6 +1,7 @@
 """Weights, gradients and optimizer state that are streamed from a disk. Eager mode is the judge."""
 
 import copy
+import ctypes
 import errno
 import io
 import os
@@ -158,6 +159,20 @@ def test_clipping_fetches_no_gradient_for_its_norm_unless_that_has_changed(strea
             gradients = [parameter.grad for parameter in each.parameters()]
             norms.append(nn.utils.get_total_norm(gradients, foreach=foreach).item())
         assert norms[0] == norms[1] and (len(fetched) > 10 if step == 0 else len(fetched) == step - 1)
+
+
+def test_a_storage_or_an_address_that_the_script_holds_stays_current(streamed):
+    def script(model):
+        optimizer, weights = torch.optim.SGD(model.parameters(), 0.1), [b[1].weight for b in model.blocks]
+        storages = [each.untyped_storage() for each in weights[:6]]
+        arrays = [(ctypes.c_float * WIDTH).from_address(each.data_ptr()) for each in weights[6:]]
+        train(model, optimizer)
+        torch._foreach_mul_([each.data for each in weights], 2)
+        return [torch.empty(0).set_(each).tolist() for each in storages], list(map(list, arrays))
+
+    model, plain = streamed(device_memory=6 * MEMORY), Language()
+    assert script(model) == script(plain)
+    assert model.head.weight.streamed_storage.tiers.resident_bytes() > 0
 
 
 def test_a_weight_that_an_earlier_state_dict_shares_stays(tmp_path):

@@ -96,7 +96,11 @@ class Tiers:
             self.resident_limit - self.resident_bytes(),
             (self.state.room or free_memory)(self.device) - _TENSORS_IN_UPDATE * largest,
         )
-        shared = {each.backing.data_ptr() for each in self.storages if each.is_shared_with_numpy()}
+        shared = {
+            each.backing.data_ptr()
+            for each in self.storages
+            if each.backing is not None and each.must_stay_current()
+        }
         torch.cuda.empty_cache()
         for _, size, pool, address in buffers:
             if size <= room and address not in pool.resident and address not in shared:

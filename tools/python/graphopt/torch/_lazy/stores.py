@@ -31,6 +31,7 @@ class StreamedStorage:
         self.is_valid = False  # its backing memory has been written whole
         self.is_half_updated = False  # it is a weight of an update that has failed
         self.writes = 0
+        self.is_exposed = False  # the script has its backing memory's address, and may use that at any time
         self.is_known_to_kernels = False  # a kernel on the GPU may have its backing memory's address
         self._is_of_backward = False  # those newer contents are a gradient of a backward pass
         self._norm: tuple[Any, Tensor] | None = None  # a call, and its result on the present contents
@@ -46,6 +47,10 @@ class StreamedStorage:
     def is_shared_with_numpy(self) -> bool:
         self.arrays = [ref for ref in self.arrays if ref() is not None]
         return bool(self.arrays)
+
+    def must_stay_current(self) -> bool:
+        """Whether the script can reach its backing memory unseen, so newer contents cannot be elsewhere."""
+        return self.is_exposed or self.is_shared_with_numpy()
 
     def is_lost(self) -> bool:
         return not self.is_valid and self.resident is None and not (self.step and self.step.is_open)
@@ -145,7 +150,7 @@ class StreamedStorage:
         """Clipping takes the same norm at every step. The backward pass then computes it beside the gradient,
         which need not be fetched for it.
         """
-        if self._kind is not Kind.GRADIENT or self.resident is not None or self.is_shared_with_numpy():
+        if self._kind is not Kind.GRADIENT or self.resident is not None or self.must_stay_current():
             return None
         self.current_backing()
         self.tiers.norm_call = call

@@ -51,6 +51,7 @@ def _on_host(name: str) -> Callable[..., Any]:
     """Code that saves a checkpoint tells by these which tensors share memory."""
 
     def method(self: "StreamedTensor") -> Any:
+        self.streamed_storage.is_exposed = True
         return getattr(self.on_host(), name)()
 
     return method
@@ -163,6 +164,7 @@ class StreamedTensor(Tensor):
 
     def data_ptr(self) -> int:
         address = int(self.on_host().data_ptr())
+        self.streamed_storage.is_exposed = True
         self.streamed_storage.is_known_to_kernels = self.is_cuda
         return address
 
@@ -330,7 +332,8 @@ class _Call:
     def _can_wait(self) -> bool:
         """Gradients that are clipped then cross the link once, for that and for the update."""
         kinds = set(map(type, self._written))
-        return self._op.__name__.startswith("_foreach_") and kinds == {StreamedTensor}
+        is_exposed = any(each.is_exposed for each in self._targets)
+        return self._op.__name__.startswith("_foreach_") and kinds == {StreamedTensor} and not is_exposed
 
     def _on_bases(self, base_of: Callable[[StreamedStorage], Tensor]) -> Any:
         def operand(tensor: Any) -> Any:

@@ -5,11 +5,14 @@ torchrun --master-addr=127.0.0.1 --nproc-per-node=2 tests/support/stack_check.py
 """
 
 import argparse
+import contextlib
 import gc
+import os
 import time
 
 import torch
 
+from gloo_ranks import process_group
 from stacks import STACKS
 from torch_memory import measured_peak
 
@@ -77,9 +80,11 @@ def main(stacks=STACKS):
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(stacks):
         parser.error(f"no such stack: {', '.join(sorted(unknown))}")
-    passed = [
-        judge(name, stacks[name], arguments.passes, arguments.compile) for name in arguments.names or stacks
-    ]
+    with process_group() if "RANK" in os.environ else contextlib.nullcontext():  # ranks join only once
+        passed = [
+            judge(name, stacks[name], arguments.passes, arguments.compile)
+            for name in arguments.names or stacks
+        ]
     print(f"{sum(passed)} of {len(passed)} stacks pass")
     return int(not all(passed))
 

@@ -1,7 +1,6 @@
 """`fit` under DeepSpeed on two ranks, whose judge is DeepSpeed without it."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 import graphopt.torch
 from fitting import Net, fit, rows
+from gloo_ranks import process_group, run_two_ranks
 
 
 def train(stage, prepare, **zero):
@@ -33,8 +33,8 @@ def train(stage, prepare, **zero):
     return model
 
 
+@process_group()
 def run_rank():
-    dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(os.environ["RANK"]), world_size=2)
     for stage, zero in ((1, {}), (2, {}), (2, {"contiguous_gradients": False})):
         expected = train(stage, lambda model: model, **zero)
         found = train(stage, lambda model: fit(model, "60%", exact=True), **zero)
@@ -46,27 +46,8 @@ def run_rank():
 
 
 def test_zero_1_and_2_give_the_same_updates_and_zero_3_is_refused(tmp_path):
-    environment = os.environ | {
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "OMP_NUM_THREADS": "1",
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # it builds an extension with ninja
-        "PYTHONPATH": str(Path(__file__).parents[1] / "support"),
-        "WORLD_SIZE": "2",
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, tmp_path / "store"],
-            env=environment | {"RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # DeepSpeed builds an extension with ninja
+    run_two_ranks(tmp_path, __file__, DS_ACCELERATOR="cpu", MASTER_ADDR="127.0.0.1", PATH=path)
 
 
 if __name__ == "__main__":

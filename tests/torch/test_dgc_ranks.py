@@ -18,6 +18,7 @@ import dgc_reference as reference
 import graphopt
 import graphopt.torch
 from dgc_reference import CLIP, DECAY, MOMENTUM, MPIRUN, OPTIONS, RATE, STEPS, launch
+from gloo_ranks import process_group
 from graphopt._core.executable import find_program
 
 VARIANTS = {
@@ -196,6 +197,5 @@ def test_mpi_follows_the_paper(tmp_path, monkeypatch, ranks, name):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    globals()[sys.argv[1]](dist.get_rank(), dist.get_world_size())
-    dist.destroy_process_group()
+    with process_group():
+        globals()[sys.argv[1]](dist.get_rank(), dist.get_world_size())

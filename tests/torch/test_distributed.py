@@ -1,13 +1,11 @@
 """Two ranks over gloo, on loopback."""
 
-import os
-import subprocess
-import sys
-
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
+
+from gloo_ranks import process_group, run_two_ranks
 
 
 class Wide(nn.Sequential):
@@ -39,8 +37,8 @@ def gradients(model, backend, **settings):
     return [p.grad for p in model.parameters()]
 
 
+@process_group()
 def run_rank():
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
     reports = []
     options = {"passes": "recompute", "report": reports.append}
 
@@ -57,20 +55,10 @@ def run_rank():
     got = gradients(Wide(sums=True), "graphopt", options=options, fullgraph=True)
     assert all(map(torch.equal, got, gradients(Wide(sums=True), "aot_eager", fullgraph=True)))
     assert reports[-1]["passes"][-1]["changed"]
-    dist.destroy_process_group()
 
 
 def test_split_graphs_and_collectives(tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, tmp_path / "store", str(rank)], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(tmp_path, __file__)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """`graphopt.torch.fit` under the libraries that people train with. `scripts/bench/run stacks` has more."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +8,7 @@ import pytest
 import graphopt.torch
 import stack_check
 import stacks
+from gloo_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,20 +39,4 @@ def test_lightning_trains_a_streamed_model_as_eager_mode_does(tmp_path):
 
 
 def test_ddp_and_fsdp_on_two_ranks(tmp_path):
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "WORLD_SIZE": "2",
-        "STORE": str(tmp_path / "store"),
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, stack_check.__file__, "ddp", "fsdp2"], env=environment | {"RANK": str(rank)}
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(tmp_path, stack_check.__file__, "ddp", "fsdp2")

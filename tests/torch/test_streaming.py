@@ -7,7 +7,6 @@ import io
 import os
 import pickle
 import re
-import subprocess
 import sys
 
 import pytest
@@ -15,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from gloo_ranks import process_group, run_two_ranks
 from graphopt.torch import fit, report
 from graphopt.torch._lazy.streamed import StreamedTensor
 from graphopt.torch._run import offload
@@ -332,10 +332,9 @@ def test_the_files_have_no_names(streamed, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def run_rank(folder, rank):
-    torch.distributed.init_process_group(
-        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2
-    )
+@process_group()
+def run_rank(folder):
+    rank = torch.distributed.get_rank()
     results = []
     for is_streamed in (False, True):
         model = Language()
@@ -351,22 +350,11 @@ def run_rank(folder, rank):
     assert_same(results[1][0], results[0][0])
     torch.distributed.broadcast(model.module.head.weight.detach().fill_(rank)[1:], 1)
     assert model.module.head.weight[:, 0].tolist() == [rank] + [1] * (WORDS - 1)
-    torch.distributed.destroy_process_group()
 
 
 def test_two_ranks_under_ddp(tmp_path):
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": ":".join(sys.path),
-    }
-    ranks = [subprocess.Popen([sys.executable, __file__, tmp_path, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(tmp_path, __file__, tmp_path)
 
 
 if __name__ == "__main__":
-    run_rank(sys.argv[1], int(sys.argv[2]))
+    run_rank(sys.argv[1])

@@ -40,6 +40,11 @@ def test_a_full_disk_is_an_error_before_any_streamed_weight_changes(streamed, mo
     assert_same(model, plain)  # with room again, the update ends when a weight is read
 
 
+def test_export_is_refused_by_name(streamed, tmp_path):
+    with pytest.raises(graphopt.GraphoptError, match="streamed weights cannot be exported"):
+        graphopt.torch.export(tmp_path / "step.json", streamed(), (words(0),))
+
+
 def test_an_interrupted_update_is_an_error_until_a_checkpoint_is_loaded(streamed, monkeypatch):
     own, calls = offload._transfer, iter(range(20))
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx.experimental.proxy_tensor import is_sym_node
 
-from graphopt.torch._compat.tensors import no_autocast
+from graphopt.torch._compat.dispatch import without_mode
+from graphopt.torch._compat.tensors import no_autocast, tree_leaves
 
 __all__ = ["CustomPartitionerFn"]
 
@@ -43,9 +46,12 @@ def compile_joint(
 def run_as_traced(gm: fx.GraphModule, examples: list[Any]) -> Callable[[list[Any]], Any]:
     """A compiler that changes nothing. The casts are in the graph already, so autocast must add none."""
     forward = boxed_nop(gm, examples)
+    values = tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    is_complex = any(isinstance(each, Tensor) and each.is_complex() for each in values)
 
     def run(args: list[Any]) -> Any:
-        with no_autocast():
+        # PyTorch checks the first call under a dispatch mode, in which kernels ignore conjugate bits.
+        with no_autocast(), without_mode(_AnalyzeCustomOpInputOutputMode) if is_complex else nullcontext():
             return forward(args)
 
     run._boxed_call = True  # type: ignore[attr-defined]

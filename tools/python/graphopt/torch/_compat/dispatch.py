@@ -92,6 +92,15 @@ def is_being_transformed() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
 
 
+def restore_math_bits() -> None:
+    """Call it first in a `__torch_dispatch__`. It lasts until that returns.
+
+    PyTorch ignores conjugate and negative bits there, even inside kernels that set them, such as `pinv`'s.
+    """
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_Key.Conjugate, False)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_Key.Negative, False)
+
+
 @contextmanager
 def plain_dispatch() -> Iterator[None]:
     """Ops reach their kernels as they are: no autocast, autograd, inference mode or `torch.func`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -28,6 +28,9 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
 ]
+
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
 def schema(op: OpOverload) -> Any:
@@ -67,6 +70,18 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its type, shape, strides and device say all about it but its data."""
     is_odd = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     return tensor.layout == torch.strided and not (is_odd or tensor._is_zerotensor())
+
+
+def with_math_bits(tensor: _Tensor, like: Tensor) -> _Tensor:
+    """Gives `tensor` the conjugate and negative bits of `like`, in place."""
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def requiring_grad_like(data: Tensor, operand: Tensor) -> Tensor:
+    """For a kernel that gets `data` in place of `operand`. Some skip what only a backward pass needs."""
+    return data.detach().requires_grad_() if operand.requires_grad and torch.is_grad_enabled() else data
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:

@@ -42,6 +42,11 @@ def export(
     """
     if isinstance(args, torch.Tensor):
         raise GraphoptError("args is a tuple of the model's arguments: write (x,) for a single one")
+    if any(hasattr(each, "streamed_storage") for each in model.parameters()):
+        raise GraphoptError(
+            "a model with streamed weights cannot be exported. Export the model before graphopt.torch.fit, "
+            "or load its state_dict() into a new model"
+        )
     traced = capture(model, loss, tuple(args), dict(kwargs or {}), dynamic or {})
     joint = traced.joint
     values = (node.meta.get("val") for node in (*joint.inputs, *joint.forward))

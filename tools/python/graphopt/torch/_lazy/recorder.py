@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from graphopt.torch._compat import autograd, dispatch
 from graphopt.torch._compat.settings import settings_of_custom_op, under_settings
-from graphopt.torch._compat.tensors import OpOverload, is_plain, storage_id
+from graphopt.torch._compat.tensors import OpOverload, is_plain, requiring_grad_like, storage_id
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier, draws, functionalize
@@ -297,6 +297,9 @@ def call_on_real_tensors(
     written = effects.written_tensors(op, args, kwargs)
     lazy = [tensor for tensor in written if id(tensor) in data]
     data = data | {id(tensor): data[id(tensor)].detach() for tensor in lazy}  # whose shape the op may change
+    for tensor in tensors_in([args, list(kwargs.values())]) if _is_kernel(op) else ():
+        if id(tensor) in data:
+            data[id(tensor)] = requiring_grad_like(data[id(tensor)], tensor)
     real = functools.partial(_with_data, data)
     for tensor in written:
         barrier.announce(barrier.Access.WRITE, real(tensor))
@@ -317,6 +320,10 @@ def call_on_real_tensors(
     if originals and isinstance(returned, tuple):
         return tuple(originals.get(id(each), each) for each in returned)
     return originals.get(id(returned), returned)
+
+
+def _is_kernel(op: Any) -> bool:
+    return isinstance(op, OpOverload) and effects.is_built_in(op)
 
 
 def _count_writes(op: Any, written: list[Tensor]) -> None:

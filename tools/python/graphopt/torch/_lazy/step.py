@@ -74,6 +74,7 @@ class RecordingMode(dispatch.TorchDispatchMode):
         self.step, self._fake_mode = step, dispatch.active_fake_mode()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dispatch.restore_math_bits()
         step, kwargs = self.step, kwargs or {}
         if types and any(kind is not LazyTensor and dispatch.is_wrapper_class(kind) for kind in types):
             return NotImplemented  # that class comes back with ops on plain tensors

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from graphopt._core.executable import GraphoptError
 from graphopt.torch._compat import autograd, dispatch
-from graphopt.torch._compat.tensors import is_plain
+from graphopt.torch._compat.tensors import is_plain, requiring_grad_like, with_math_bits
 from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier, updates
@@ -77,6 +77,7 @@ class StreamedTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (cls, LazyTensor) and dispatch.is_wrapper_class(kind) for kind in types):
             return NotImplemented  # that class comes back with ops on plain tensors
+        dispatch.restore_math_bits()
         return _dispatch(op, args, kwargs or {})
 
     def view_of(self, base: Tensor) -> Tensor:
@@ -114,8 +115,7 @@ class StreamedTensor(Tensor):
     def data(self, tensor: Any) -> None:
         if type(tensor) is not StreamedTensor:
             real = (tensor.materialized() if type(tensor) is LazyTensor else tensor).data
-            storage = StreamedStorage(self.streamed_storage.tiers, meta_of(real, real.storage_offset()))
-            storage.resident, tensor = real, StreamedTensor.of(storage)
+            tensor = _resident(self.streamed_storage.tiers, real)
         if tensor is not self:
             dispatch.assign_data(self, tensor)
             self.streamed_storage, self.streamed_views = tensor.streamed_storage, tensor.streamed_views
@@ -188,6 +188,12 @@ def streamed_copy(tiers: Tiers, data: Tensor, meta: Meta, kind: Kind) -> Streame
     return StreamedTensor.of(storage)
 
 
+def _resident(tiers: Tiers, data: Tensor) -> StreamedTensor:
+    storage = StreamedStorage(tiers, meta_of(data, data.storage_offset()))
+    storage.resident = data
+    return with_math_bits(StreamedTensor.of(storage), data)
+
+
 def _replaced(item: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(item, dict):
         return {name: _replaced(each, change) for name, each in item.items()}
@@ -217,7 +223,11 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise GraphoptError(f"{op} cannot take a streamed tensor; give it an ordinary copy of the tensor")
     if effects.is_on_each_tensor(op):
         return _tensor_by_tensor(op, args, kwargs)
-    return _Call(op, args, kwargs).run()
+    returned = _Call(op, args, kwargs).run()
+    if op is aten.clone.default and type(returned) is Tensor and not is_plain(args[0]):
+        # The dispatcher resolves a math bit by this clone, and goes on with its op as for a subclass.
+        return _resident(args[0].streamed_storage.tiers, returned)
+    return returned
 
 
 def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -226,18 +236,20 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with dispatch.without_modes(), torch.inference_mode(base.is_inference()):
         meta = meta_of(base, base.storage_offset())
         if op in (aten.detach.default, aten.alias.default):
-            return StreamedTensor.of(storage, meta, views)
+            return with_math_bits(StreamedTensor.of(storage, meta, views), base)
 
         def tensor(example: Tensor, slot: int | None = None) -> StreamedTensor:
             def view(data: Tensor) -> Any:
                 return op(data, *rest, **kwargs) if slot is None else op(data, *rest, **kwargs)[slot]
 
             own = meta_of(example, example.storage_offset()).to(meta.device)
-            return StreamedTensor.of(storage, own, (*views, view))
+            return with_math_bits(StreamedTensor.of(storage, own, (*views, view)), example)
 
         size = storage.meta.offset * storage.meta.dtype.itemsize + storage.meta.nbytes
         whole = torch.empty(size // base.itemsize, dtype=base.dtype, device="meta")
-        found = op(whole.as_strided(meta.shape, meta.stride, meta.offset), *rest, **kwargs)
+        found = op(
+            with_math_bits(whole.as_strided(meta.shape, meta.stride, meta.offset), base), *rest, **kwargs
+        )
         return tensor(found) if isinstance(found, Tensor) else list(map(tensor, found, range(len(found))))
 
 
@@ -342,6 +354,10 @@ class _Call:
             if (storage := tensor.streamed_storage) not in self._bases:
                 self._bases[storage] = base_of(storage) if storage.resident is None else storage.resident
             view = tensor.view_of(self._bases[storage])
+            if is_lazy(view):  # it is new, so it need not be detached
+                view.requires_grad = tensor.requires_grad and torch.is_grad_enabled()
+            else:
+                view = requiring_grad_like(view, tensor)
             self._originals[id(view)] = tensor, view
             return view
 

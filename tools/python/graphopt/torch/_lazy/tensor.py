@@ -125,6 +125,7 @@ class LazyTensor(Tensor):
         """Reached only outside a model's call, as from the caller's loss."""
         if any(kind is not LazyTensor and dispatch.is_wrapper_class(kind) for kind in types):
             return NotImplemented  # that class comes back with ops on plain tensors
+        dispatch.restore_math_bits()
         return _dispatch(op, args, kwargs or {})
 
     def view_of(self, base: Tensor) -> Tensor:

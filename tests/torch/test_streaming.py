@@ -123,6 +123,50 @@ def test_a_storage_or_an_address_that_the_script_holds_stays_current(streamed):
     assert model.head.weight.streamed_storage.tiers.resident_bytes() > 0
 
 
+def test_an_update_keeps_its_order_with_writes_through_a_held_address(streamed):
+    class Native(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            row = (ctypes.c_float * WIDTH).from_address(weight.data_ptr())
+            weight.mul_(0.5)
+            self.before = weight.clone()
+            row[0] += 1
+
+    def script(model):
+        (optimizer := Native([model.head.weight], {})).step()
+        return model.head.weight[0].tolist(), optimizer.before[0].tolist()
+
+    assert script(streamed()) == script(Language())
+
+
+def test_saving_does_not_take_a_weights_place_on_the_device(streamed, tmp_path):
+    def resident_bytes(saves):
+        model = streamed(device_memory=6 * MEMORY)
+        if saves:
+            safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+        return report(model).placement["device"]["weights"]
+
+    assert resident_bytes(True) == resident_bytes(False) > 4 * WIDTH * WORDS
+
+
+@pytest.mark.parametrize("is_set_before_fit", [True, False])
+def test_gradients_have_their_parameters_grad_dtype(streamed, is_set_before_fit):
+    def script(prepare):
+        model = Language().bfloat16()
+        model = model if is_set_before_fit else prepare(model)
+        for each in model.parameters():
+            each.grad_dtype = torch.float32
+        for batch in range(3):
+            model = prepare(model) if batch == 1 and is_set_before_fit else model
+            torch.manual_seed(batch)
+            model(words(batch)).backward()
+        return [each.grad.tolist() for each in model.parameters()]
+
+    assert script(streamed) == script(lambda model: model)
+
+
 def test_a_weight_that_an_earlier_state_dict_shares_stays(tmp_path):
     state = (model := Language()).state_dict()
     fit(model, device_memory=MEMORY, disk=tmp_path).head.weight.data.zero_()

@@ -40,6 +40,14 @@ def test_a_full_disk_is_an_error_before_any_streamed_weight_changes(streamed, mo
     assert_same(model, plain)  # with room again, the update ends when a weight is read
 
 
+def test_an_ordinary_tensor_cannot_take_memory_whose_address_the_script_holds(streamed):
+    weight = streamed().head.weight
+    address = weight.data_ptr()
+    with pytest.raises(graphopt.GraphoptError, match="its address has been taken"):
+        torch.empty(0).data = weight.data
+    assert weight.data_ptr() == address
+
+
 def test_export_is_refused_by_name(streamed, tmp_path):
     with pytest.raises(graphopt.GraphoptError, match="streamed weights cannot be exported"):
         graphopt.torch.export(tmp_path / "step.json", streamed(), (words(0),))

@@ -33,6 +33,8 @@ class IsShared(Exception):
 def take_place_of(parameter: Tensor, wrapper: Tensor) -> None:
     """Turns a parameter into the wrapper, so that an optimizer which has the parameter has the wrapper."""
     wrapper.requires_grad_(parameter.requires_grad)
+    if parameter.grad_dtype != parameter.dtype:
+        wrapper.grad_dtype = parameter.grad_dtype
     vars(wrapper).update(vars(parameter), _is_param=True)
     hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     try:

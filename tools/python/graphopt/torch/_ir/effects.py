@@ -35,7 +35,7 @@ _UNDECLARED_WRITES = (
 )
 # Only their libraries know how large their workspaces are, and their backward ops write those.
 _HIDDEN_STATE = ("_cudnn_rnn", "_cudnn_init_dropout", "miopen_rnn", "mkldnn_rnn", "_pin_memory")
-_WRONG_FAKE_SHAPES = ("multilabel_margin_loss",)
+_WRONG_FAKE_TYPES = ("multilabel_margin_loss", "quantize_per_")
 
 
 class Effect(enum.Enum):
@@ -56,7 +56,7 @@ def effect_of(op: Any) -> Effect:
     signature, name = schema(op), op.overloadpacket.__name__
     if Tag.inplace_view in op.tags:
         return Effect.RESHAPES_IN_PLACE
-    if name.startswith(_HIDDEN_STATE + _WRONG_FAKE_SHAPES) or op is aten.record_stream.default:
+    if name.startswith(_HIDDEN_STATE + _WRONG_FAKE_TYPES) or op is aten.record_stream.default:
         return Effect.UNKNOWN
     if signature.is_mutable or name in _UNDECLARED_WRITES:
         return Effect.WRITES

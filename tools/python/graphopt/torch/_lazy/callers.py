@@ -9,6 +9,14 @@ from types import FrameType
 import torch
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_KEEP_NO_ADDRESS = (  # to save a checkpoint, they compare addresses or read through them at once
+    "accelerate.utils.",
+    "graphopt.",
+    "huggingface_hub.serialization.",
+    "safetensors.",
+    "torch.distributed.checkpoint.",
+    "transformers.modeling_utils.",
+)
 
 
 class _Code(enum.Enum):
@@ -48,3 +56,8 @@ def calling_line(*, wants_line: bool) -> str | None:
         )
         frame = frame.f_back
     return ""
+
+
+def may_keep_address() -> bool:
+    """Call it from a tensor's method that gives its caller the tensor's address or storage."""
+    return not f"{sys._getframe(2).f_globals.get('__name__')}.".startswith(_KEEP_NO_ADDRESS)

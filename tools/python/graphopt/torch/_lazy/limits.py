@@ -139,11 +139,11 @@ class StepBudget:
         return max(self.size() // 16, 2**20 * (self._budget()[0].share is not None))
 
     def refusal(self, lowest: int, cause: str) -> OutOfMemoryError:
-        budget = self._budget()[0]
+        is_update = self.largest_store > 0 and not self.has_calls
+        budget = Budget.parse(None) if is_update else self._budget()[0]  # no budget holds for an update
         given = "the free memory" if budget.is_free_memory() else f"the budget of {budget.text}"
         given += "" if budget.text.endswith("B") else f" ({size_text(self.size())})"
         planner = self.members[0].planner
-        is_update = self.largest_store > 0 and not self.has_calls
         lacks_disk = self.device.type == "cpu" and bool(self.members[0].room) and not self.members[0].tiers
         remedies = {
             f"a budget of {size_text(lowest * 1.1)}": not budget.is_free_memory(),

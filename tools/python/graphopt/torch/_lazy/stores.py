@@ -100,10 +100,10 @@ class StreamedStorage:
 
     def stop_streaming(self) -> None:
         """An ordinary tensor is about to share the contents, so they stay on the device from now on."""
-        if self.is_shared_with_numpy():
+        if self.resident is None and self.must_stay_current():
             raise GraphoptError(
-                "a streamed tensor cannot share its memory with both a NumPy array and an ordinary tensor; "
-                "assign a clone of the streamed tensor"
+                "a streamed tensor cannot share its memory with an ordinary tensor once a NumPy array, its "
+                "storage or its address has been taken; assign a clone of the streamed tensor"
             )
         self.resident, self.backing = self.fetch(), None
 

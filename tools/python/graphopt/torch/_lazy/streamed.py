@@ -21,7 +21,8 @@ from graphopt.torch._ir import effects
 from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier, updates
 from graphopt.torch._lazy.backing import Kind, Tiers
-from graphopt.torch._lazy.calls import Meta, meta_of
+from graphopt.torch._lazy.callers import may_keep_address
+from graphopt.torch._lazy.calls import Meta, make_meta, meta_of
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.graph import laid_out
 from graphopt.torch._lazy.step import RecordingMode, Step, open_step
@@ -51,7 +52,7 @@ def _on_host(name: str) -> Callable[..., Any]:
     """Code that saves a checkpoint tells by these which tensors share memory."""
 
     def method(self: "StreamedTensor") -> Any:
-        self.streamed_storage.is_exposed = True
+        self.streamed_storage.is_exposed |= may_keep_address()
         return getattr(self.on_host(), name)()
 
     return method
@@ -102,7 +103,8 @@ class StreamedTensor(Tensor):
 
     def as_gradient(self, step: Step, gradient: Tensor) -> Tensor:
         """A streamed tensor in this one's layout, which autograd takes for its `grad` without a copy."""
-        storage = StreamedStorage(self.streamed_storage.tiers, meta_of(self), Kind.GRADIENT)
+        meta = make_meta(self.shape, self.stride(), 0, gradient.dtype, self.device)  # `grad_dtype` may differ
+        storage = StreamedStorage(self.streamed_storage.tiers, meta, Kind.GRADIENT)
         with step.suspended():
             storage.assign(step.graph, laid_out(step.graph, step.graph.value_of(gradient), storage.meta))
             return StreamedTensor.of(storage)
@@ -121,7 +123,7 @@ class StreamedTensor(Tensor):
             self.streamed_storage, self.streamed_views = tensor.streamed_storage, tensor.streamed_views
 
     def numpy(self, *, force: bool = False) -> Any:
-        if not self.is_cpu or (self.requires_grad and not force):
+        if not (self.is_cpu and is_plain(self)) or (self.requires_grad and not force):
             return _on_copy("numpy")(self, force=force)
         with dispatch.without_modes():
             array = self.on_host().numpy()
@@ -164,7 +166,7 @@ class StreamedTensor(Tensor):
 
     def data_ptr(self) -> int:
         address = int(self.on_host().data_ptr())
-        self.streamed_storage.is_exposed = True
+        self.streamed_storage.is_exposed |= may_keep_address()
         self.streamed_storage.is_known_to_kernels = self.is_cuda
         return address
 
@@ -316,17 +318,18 @@ class _Call:
         has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors)
         is_update = updates.is_updating() or (is_accumulating and is_in_recorded_pass() and bool(step))
         is_update |= self._can_wait() and not (step and step.graph.budget.has_calls) and node is None
-        if any(each.is_shared_with_numpy() for each in self._targets):
-            return self._run_now(streams_results=False)
+        streams_results = not (is_of_model or has_graph or node)
+        if any(each.must_stay_current() for each in (storages if is_update else self._targets)):
+            return self._run_now(streams_results=streams_results)
         if is_update and not (is_of_model or has_graph):
             step = step or Step(storages[0].tiers.state, storages[0].meta.device)
             return self._record_update(step)
-        if not (is_of_model or has_graph or node) and (norm := self._known_norm()) is not None:
+        if streams_results and (norm := self._known_norm()) is not None:
             return norm
         lazy: list[Any] = list(filter(is_lazy, self._tensors))
         step = step if is_of_model else lazy[0].lazy_storage.owner.successor() if lazy else None
         if step is None or self._targets:
-            return self._run_now(streams_results=not (is_of_model or has_graph or node))
+            return self._run_now(streams_results=streams_results)
         with step.graph.lock:
             args, kwargs = self._on_lazy_tensors(step)
             return self._op(*args, **kwargs)
@@ -344,8 +347,7 @@ class _Call:
     def _can_wait(self) -> bool:
         """Gradients that are clipped then cross the link once, for that and for the update."""
         kinds = set(map(type, self._written))
-        is_exposed = any(each.is_exposed for each in self._targets)
-        return self._op.__name__.startswith("_foreach_") and kinds == {StreamedTensor} and not is_exposed
+        return self._op.__name__.startswith("_foreach_") and kinds == {StreamedTensor}
 
     def _on_bases(self, base_of: Callable[[StreamedStorage], Tensor]) -> Any:
         def operand(tensor: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels that look at more than elements: at a conjugate bit, a scale, or `requires_grad`."""
+"""Kernels that look at more than elements: at a conjugate bit, or at whether a gradient is required."""
 
 import pytest
 import torch
@@ -33,9 +33,6 @@ FUNCTIONS = TRACEABLE | {
     "pinv of a conjugate": lambda weight: torch.linalg.pinv(as_complex(weight).conj()).imag,
     "lstsq": lambda weight: (
         torch.linalg.lstsq(as_complex(weight), as_complex(weight.cos()), driver="gels")[0].imag
-    ),
-    "quantized": lambda weight: (
-        weight * torch.quantize_per_tensor(2 * weight.detach(), 0.1, 0, torch.qint8).int_repr()
     ),
     "write": written_through_a_conjugate,
     "sparse": largest_of_neighbours,

@@ -273,6 +273,18 @@ def update_in_the_backward_pass(model):
     return model.blocks[0][1].weight
 
 
+def quantized_state(model):
+    class Quantizing(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            self.state[weight]["last"] = torch.quantize_per_tensor(weight.grad, 1e-5, 0, torch.qint8)
+            weight.sub_(self.state[weight]["last"].dequantize())
+
+    train(model, Quantizing([model.head.weight], {}), [0])
+    return model.head.weight
+
+
 def closure(model):
     optimizer = torch.optim.Adam(model.parameters())
     for step in range(2):
@@ -352,6 +364,7 @@ def evaluation(model):
         write_between_the_passes,
         average_of_weights,
         update_in_the_backward_pass,
+        quantized_state,
         closure,
         gradient_scaler,
         penalty_on_weights,

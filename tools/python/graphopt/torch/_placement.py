@@ -20,7 +20,7 @@ from graphopt.torch._compat import optimizers
 from graphopt.torch._compat.tensors import holders_of_storage, is_plain, storage_id
 from graphopt.torch._ir.devices import with_index
 from graphopt.torch._lazy.backing import Kind, Tiers
-from graphopt.torch._lazy.calls import make_meta, meta_of
+from graphopt.torch._lazy.calls import meta_of
 from graphopt.torch._lazy.entry import install
 from graphopt.torch._lazy.limits import ModelState, OutOfMemoryError, default_host_bytes, free_memory
 from graphopt.torch._lazy.streamed import StreamedTensor, streamed_copy
@@ -144,7 +144,7 @@ class Placement:
             except optimizers.IsShared:
                 continue
             if gradient is not None:
-                meta = make_meta(meta.shape, meta.stride, 0, gradient.dtype, self.device)
+                meta = meta.to(self.device, gradient.dtype)
                 parameter.grad = streamed_copy(tiers, gradient, meta, Kind.GRADIENT)
         model.to(self.device)
         if self.device_memory is not None and self.device.type == "cuda":

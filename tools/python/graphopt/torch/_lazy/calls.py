@@ -61,8 +61,8 @@ class Meta:
     def elements(self) -> int:
         return int(torch.Size(self.shape).numel())
 
-    def to(self, device: torch.device) -> "Meta":
-        return make_meta(self.shape, self.stride, self.offset, self.dtype, device)
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Meta":
+        return make_meta(self.shape, self.stride, self.offset, dtype or self.dtype, device)
 
     def on(self, device: Any, make: Callable[..., Tensor] = torch.empty) -> Tensor:
         flat = make(self.offset + self.nbytes // self.dtype.itemsize, dtype=self.dtype, device=device)

@@ -169,9 +169,8 @@ def prepare_stores(graph: Graph, given: Sequence[Storage]) -> dict[StreamedStora
     """
     unstored, found = dict(graph.unstored), {}
     staying = [each.value for each in graph.lazy_storages() if each.value and each not in given]
-    read_later = {
-        id(value.data) for value in sources(staying, without_cache=True)
-    }  # the cache may be dropped
+    # A cached value may be dropped, and computed again.
+    read_later = {id(value.data) for value in sources(staying, without_cache=True)}
     backings = [storage.allocate() for storage in unstored]
     for (storage, value), backing in zip(unstored.items(), backings, strict=True):
         target = graph.input(backing, is_trained=True)

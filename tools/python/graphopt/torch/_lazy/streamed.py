@@ -22,7 +22,7 @@ from graphopt.torch._ir.effects import Effect, tensors_in
 from graphopt.torch._lazy import barrier, updates
 from graphopt.torch._lazy.backing import Kind, Tiers
 from graphopt.torch._lazy.callers import may_keep_address
-from graphopt.torch._lazy.calls import Meta, make_meta, meta_of
+from graphopt.torch._lazy.calls import Meta, meta_of
 from graphopt.torch._lazy.gradients import is_in_recorded_pass
 from graphopt.torch._lazy.graph import laid_out
 from graphopt.torch._lazy.step import RecordingMode, Step, open_step
@@ -103,7 +103,7 @@ class StreamedTensor(Tensor):
 
     def as_gradient(self, step: Step, gradient: Tensor) -> Tensor:
         """A streamed tensor in this one's layout, which autograd takes for its `grad` without a copy."""
-        meta = make_meta(self.shape, self.stride(), 0, gradient.dtype, self.device)  # `grad_dtype` may differ
+        meta = meta_of(self).to(self.device, gradient.dtype)  # `grad_dtype` may differ
         storage = StreamedStorage(self.streamed_storage.tiers, meta, Kind.GRADIENT)
         with step.suspended():
             storage.assign(step.graph, laid_out(step.graph, step.graph.value_of(gradient), storage.meta))

@@ -259,6 +259,28 @@ def test_export_names_a_python_change_that_a_file_cannot_make(tmp_path):
         graphopt.torch.export(tmp_path / "step.json", model, (X,))
 
 
+@pytest.mark.parametrize("is_of_model", [True, False])
+def test_an_attribute_that_a_step_does_not_set_cannot_be_read_stale(is_of_model, tmp_path):
+    class Log:
+        pass
+
+    def stashes(model, x):
+        (model if is_of_model else log).last = loss = model(x)
+        return loss
+
+    model, log = mlp(), Log()
+    holder = model if is_of_model else log
+    holder.last = torch.zeros(())
+    for _ in range(2):  # the second export meets what the first step has left
+        with pytest.warns(GraphoptWarning, match="a loaded step does not"):
+            graphopt.torch.export(tmp_path / "step.json", model, (X,), loss=stashes)
+        graphopt.torch.load(tmp_path / "step.json", model)(X)
+        for use in (float, bool, lambda value: value == 0, lambda value: value.item()):
+            with pytest.raises((GraphoptError, AttributeError), match="last has no value"):
+                use(copy.deepcopy(holder).last)
+    assert stashes(model, X) is holder.last
+
+
 def test_a_written_argument_is_written_in_any_layout_and_may_not_be_given_twice(tmp_path):
     def loss(model, x, y):
         x.mul_(2)

@@ -37,6 +37,7 @@ class Capture:
     dimension_names: dict[Any, str]
     paths: dict[int, list[Path]] = field(default_factory=dict)  # where each tensor was found, by its id
     assumes: dict[str, Tree] = field(default_factory=dict)
+    unset: list[Path] = field(default_factory=list)
 
 
 class _Captured(Exception):
@@ -91,6 +92,7 @@ def capture(
             _write_inputs_in_graph(module.graph, num_fwd_outputs, tensors, buffers)
             captures.append(_make_standalone(module, tensors, arguments, dynamic))
             captures[0].paths, captures[0].assumes = paths, describe_paths(roots, read, changes.filled_in)
+            captures[0].unset = changes.unset
             raise _Captured
 
         def without_gradients(*_: Any) -> Any:

@@ -79,6 +79,7 @@ def export(
         "autocast": autocast_type(devices.own),
         "assumes": traced.assumes,
     }
+    header |= {"unset": traced.unset} if traced.unset else {}
     outputs = [joint.results[0], *of_parameters.values(), *of_arguments.values()]
     extras = {"decompositions": found} if (found := decompositions_for(writer)) else {}
     text = writer.text([writer.names[node] for node in outputs], torch=header, **extras)

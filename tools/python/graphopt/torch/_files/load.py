@@ -17,10 +17,13 @@ from graphopt._core.profiles import write_profile
 from graphopt._core.ranks import COUNTER, TIMEOUT
 from graphopt.torch._compat.modules import note_step
 from graphopt.torch._compat.tensors import no_autocast, storage_id
+from graphopt.torch._files.guards import loss_of
 from graphopt.torch._files.inputs import Inputs
 from graphopt.torch._files.optimizers import Updates
+from graphopt.torch._files.paths import CALL, LOSS, MODEL
 from graphopt.torch._files.profiling import measure_ops, sizes_of
 from graphopt.torch._files.ranks import join
+from graphopt.torch._files.side_effects import remove_stale_values
 from graphopt.torch._files.updates import StepReader
 from graphopt.torch._ir.arguments import Context
 from graphopt.torch._ir.batches import Call, call_of, fixed_arguments, tensor_names
@@ -94,6 +97,9 @@ class TrainingStep:
             loss, *gradients = self._run(*tensors, self._updates.settings() if self._updates else {})
             for argument, copy in copied:
                 argument.copy_(copy)
+        if unset := self._header.get("unset"):
+            roots = {MODEL: self._model, CALL: call, LOSS: loss_of(self._model, self._header["assumes"])}
+            remove_stale_values(roots, map(tuple, unset))
         owners = [self._model.get_parameter(name) for name in self._header["gradients"]]
         owners += [self._inputs.arguments(call)[name] for name in self._header.get("argument_gradients", [])]
         _hand_to_autograd(owners, gradients)

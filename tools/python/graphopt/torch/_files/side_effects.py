@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
@@ -20,11 +20,40 @@ _DRAWS = re.compile("rand|dropout|normal|uniform|bernoulli|multinomial|poisson|e
 class Changes:
     rebound: list[tuple[Tensor, fx.Node]] = field(default_factory=list)  # buffers, with their new tensors
     filled_in: dict[Path, Any] = field(default_factory=dict)  # caches, with an example of their contents
+    unset: list[Path] = field(default_factory=list)  # attributes that the forward pass sets and never reads
+
+
+class NotSetByLoadedStep:
+    """Stands where eager mode would have set a new value, so that the script cannot use the old one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{vars(self).get('_name')} has no value, as a loaded step does not set it; {_WORKAROUND}>"
+
+    def __getattr__(self, _: str) -> NoReturn:
+        raise AttributeError(repr(self))
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise GraphoptError(repr(self))
+
+    __bool__ = __eq__ = __float__ = __getitem__ = _refuse
+    __hash__ = object.__hash__
+
+
+def remove_stale_values(roots: Roots, unset: Iterable[Path]) -> None:
+    """Call it after a loaded step."""
+    for path in unset:
+        holder = look_up(roots, path[:-1])
+        table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+        for key in [key for key in table if str(key) == path[-1]]:
+            table[key] = NotSetByLoadedStep(spell(path))
 
 
 def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path]) -> Changes:
     """Collects rebound buffers and filled caches. Other changes are errors if read, or else warnings."""
-    changes, skipped = Changes(), []
+    changes = Changes()
     for change in assignments:
         holder = parse_source(roots, change.source)
         if holder is not None and is_library(holder[0]):
@@ -44,7 +73,7 @@ def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path
         elif type(old) is type(change.constant) and old == change.constant:
             continue
         elif path not in read:
-            skipped.append(spell(path))
+            changes.unset.append(path)
         elif (old is None or old is ABSENT) and _is_the_same_each_time(change):
             changes.filled_in[path] = change.node.meta["example_value"] if change.node else change.constant
         else:
@@ -53,8 +82,8 @@ def find_changes(roots: Roots, assignments: Iterable[Assignment], read: set[Path
                 f"the forward pass reads {spell(path)} and changes it, so each step would differ from the "
                 f"one that was traced; {advice}, or {_WORKAROUND}"
             )
-    if skipped:
-        names = ", ".join(skipped[:3]) + (" and more" if skipped[3:] else "")
+    if changes.unset:
+        names = ", ".join(map(spell, changes.unset[:3])) + (" and more" if changes.unset[3:] else "")
         warnings.warn(f"the forward pass sets {names}; a loaded step does not", GraphoptWarning, stacklevel=2)
     return changes
 
